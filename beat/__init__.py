@@ -1,0 +1,1 @@
+"""The scheduler process: the event loop and the periodic Celery tasks."""

@@ -1,0 +1,56 @@
+"""`mlsched scheduler`: the event loop, Celery beat and its worker, in one process."""
+
+import socket
+import time
+from pathlib import Path
+
+import structlog
+
+from mlsched.daemon import logs
+from mlsched.daemon.celery_app import make_app, run_worker
+from mlsched.daemon.process import Daemon, await_store
+from mlsched.errors import Unreachable
+from mlsched.model.settings import Settings
+from mlsched.store.broker import SCHEDULER_QUEUE
+from mlsched.store.leader import LeaderStore
+
+from .nudges import Nudges
+from .periodic import add_periodic_tasks, run_beat
+from .scheduler import Scheduler
+
+log = structlog.get_logger()
+
+
+def run(url: str, settings: Settings, health_file: Path | None) -> None:
+    logs.configure("scheduler")
+    daemon = Daemon(health_file)
+    store = LeaderStore(await_store(url))
+    _stand_by(store, daemon)
+    app = make_app(url)
+    scheduler = Scheduler(store, settings, Nudges(app))
+    add_periodic_tasks(app, scheduler, daemon.show_health)
+
+    def lead() -> None:
+        scheduler.run_events()
+        daemon.start_afresh()
+
+    hostname = f"scheduler@{socket.gethostname()}"
+    daemon.spawn("events", lead)
+    daemon.spawn("celery", lambda: run_worker(app, hostname, SCHEDULER_QUEUE, threads=1))
+    daemon.spawn("beat", lambda: run_beat(app))
+    daemon.run_until_stopped(scheduler.resign)
+
+
+def _stand_by(store: LeaderStore, daemon: Daemon) -> None:
+    announced = False
+    while True:
+        try:
+            if store.acquire():
+                return
+            daemon.show_health()
+            if not announced:
+                log.info("another scheduler holds the lease; standing by")
+                announced = True
+        except Unreachable as error:
+            log.warning("Redis is away", error=str(error))
+        time.sleep(0.25)

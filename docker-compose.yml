@@ -1,0 +1,111 @@
+# `docker compose up` needs no edits. docs/compose.md says how to submit to this cluster.
+name: mlsched
+
+x-image: &image
+  build: .
+  init: true
+
+x-role: &role
+  <<: *image
+  user: "1000:1000"
+  restart: unless-stopped
+  security_opt: ["no-new-privileges:true"]
+  cap_drop: [ALL]
+  environment:
+    MLSCHED_URL: redis://redis:6379/0
+    MLSCHED_PASSWORD_FILE: /secrets/redis-password
+    MLSCHED_HOME: /var/lib/mlsched
+  depends_on:
+    redis:
+      condition: service_healthy
+
+# A daemon touches this file every few seconds, through Redis and Celery.
+x-alive: &alive
+  test: ["CMD-SHELL", "find /tmp/alive -newermt '-30 seconds' | grep -q ."]
+  interval: 5s
+  timeout: 3s
+  retries: 3
+  start_period: 30s
+
+services:
+  # Runs once and exits. It alone is root, since Docker makes new volumes as root.
+  setup:
+    <<: *image
+    user: "0:0"
+    network_mode: none
+    cap_drop: [ALL]
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    command:
+      [python, -m, mlsched.local.compose_setup, --owner, "1000", --secrets, /secrets,
+       --outputs, /outputs, --data, /data]
+    volumes:
+      - secrets:/secrets
+      - redis:/data
+      - ./outputs:/outputs
+
+  redis:
+    image: redis:7.4-bookworm
+    init: true
+    user: "1000:1000"
+    restart: unless-stopped
+    security_opt: ["no-new-privileges:true"]
+    cap_drop: [ALL]
+    command: [redis-server, /secrets/redis.conf, --dir, /data, --bind, 0.0.0.0, --port, "6379"]
+    ports: ["127.0.0.1:${MLSCHED_REDIS_PORT:-6380}:6379"]
+    volumes:
+      - secrets:/secrets:ro
+      - redis:/data
+    depends_on:
+      setup:
+        condition: service_completed_successfully
+    healthcheck:
+      test:
+        - CMD-SHELL
+        - REDISCLI_AUTH=$$(cat /secrets/redis-password) redis-cli -p 6379 ping | grep -q PONG
+      interval: 2s
+      timeout: 3s
+      retries: 30
+
+  scheduler:
+    <<: *role
+    # Containers have neither the submitter's folder nor their PATH.
+    command:
+      [mlsched, scheduler, --set, snapshot=true, --set, node_env=true, --health-file, /tmp/alive]
+    volumes:
+      - secrets:/secrets:ro
+    healthcheck: *alive
+
+  # Scale with `--scale worker=N`. Replicas divide the machine's cores and GPUs between them.
+  worker:
+    <<: *role
+    command:
+      [mlsched, node, --name, worker, --replica, --set, storage=/outputs, --health-file, /tmp/alive]
+    shm_size: 8gb
+    volumes:
+      - secrets:/secrets:ro
+      - nodes:/var/lib/mlsched
+      - ./outputs:/outputs
+    healthcheck: *alive
+
+  flower:
+    <<: *role
+    command:
+      [mlsched, flower, --host, 0.0.0.0, --port, "5555", --password-file, /secrets/flower-password]
+    ports: ["127.0.0.1:${MLSCHED_FLOWER_PORT:-5555}:5555"]
+    volumes:
+      - secrets:/secrets:ro
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck', timeout=2)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 30s
+
+volumes:
+  secrets:
+  redis:
+  nodes:

@@ -1,0 +1,1 @@
+"""Small real training scripts, also run by `mlsched demo`."""

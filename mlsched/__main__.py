@@ -1,0 +1,5 @@
+"""`python -m mlsched`."""
+
+from mlsched.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,138 @@
+"""`up`, `down`, `restart` and `info`."""
+
+import signal
+import sys
+from typing import Any
+
+import mlsched
+from mlsched.cli.parser import Parser, checked
+from mlsched.cli.terminal import print_json, print_table, say
+from mlsched.client.session import Session
+from mlsched.core.reasons import describe_node
+from mlsched.errors import BadInput
+from mlsched.local import control
+from mlsched.local.home import Home, given_url, host_name
+from mlsched.local.layout import Layout
+from mlsched.local.shutdown import shut_down
+from mlsched.model import values
+from mlsched.store.connection import public_url
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise BadInput(
+            "nodes and the scheduler need Linux; from here, use a cluster through MLSCHED_URL"
+        )
+
+
+def add_capacity(parser: Parser) -> None:
+    parser.add_argument(
+        "--cpus",
+        type=checked(values.whole(1, 4096)),
+        metavar="N",
+        help="declare this many cores per node",
+    )
+    parser.add_argument(
+        "--gpus",
+        type=checked(values.whole(0, 256)),
+        metavar="N",
+        help="declare this many GPUs per node",
+    )
+
+
+def up(parser: Parser) -> int:
+    parser.add_argument("-d", "--detach", action="store_true", help="return once jobs can run")
+    parser.add_argument(
+        "--nodes",
+        type=checked(values.whole(0, 64)),
+        default=1,
+        metavar="N",
+        help="divide the machine into this many nodes (default 1)",
+    )
+    add_capacity(parser)
+    parser.add_argument("--flower", action="store_true", help="start Flower too, on loopback")
+    parser.add_settings()
+    arguments = parser.read()
+    require_linux()
+    home, host = Home.find(), host_name()
+    layout = Layout(
+        nodes=tuple(host if n == 1 else f"{host}-{n}" for n in range(1, arguments.nodes + 1)),
+        cpus=arguments.cpus,
+        gpus=arguments.gpus,
+        flower=arguments.flower,
+        overrides=tuple(arguments.set),
+        url=given_url(arguments.url),
+    )
+    keeper = control.start(home, layout, to_files=arguments.detach, outlive_caller=arguments.detach)
+    _announce(home, layout, "mlsched is up" if keeper else "mlsched was up already", arguments.json)
+    if keeper is None or arguments.detach:
+        return 0
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: keeper.terminate())
+    status = keeper.wait()
+    say("mlsched is down; jobs that were running carry on, and the next `up` takes them back")
+    return 1 if status else 0
+
+
+def _announce(home: Home, layout: Layout, headline: str, as_json: bool) -> None:
+    session = Session(layout.url)
+    about = _describe(session, home)
+    say(f"{headline}, with its data in {home.path}")
+    for name, node in session.overview().nodes.items():
+        if name in layout.nodes:
+            say(
+                f"  node {name}: {describe_node(node.spec)}"
+                + ", oversubscribed" * node.spec.oversubscribed
+            )
+    if about["flower_url"]:
+        say(f"  Flower: {about['flower_url']}")
+    if as_json:
+        print_json(about)
+        sys.stdout.flush()
+    session.close()
+
+
+def down(parser: Parser) -> None:
+    parser.add_argument("--cancel", action="store_true", help="cancel running jobs first")
+    arguments = parser.read(url=False)
+    home = Home.find()
+    cancelled = shut_down(home, arguments.cancel, say)
+    say(f"no cluster was running from {home.path}" if cancelled is None else "mlsched is down")
+    if arguments.json:
+        print_json({"stopped": cancelled is not None, "cancelled": cancelled or []})
+
+
+def restart(parser: Parser) -> None:
+    arguments = parser.read(url=False)
+    home = Home.find()
+    _announce(home, control.restart(home), "mlsched has restarted", arguments.json)
+
+
+def _describe(session: Session, home: Home) -> dict[str, Any]:
+    cluster, state = session.overview(), control.running(home) or {}
+    if state.get("url") != session.connection.url:
+        state = {}
+    return {
+        "version": cluster.version or mlsched.__version__,
+        "policy": cluster.settings.policy,
+        "policy_error": cluster.policy_error,
+        "scheduler_running": cluster.scheduler_running,
+        "url": public_url(session.connection.url),
+        "user": session.user,
+        "home": str(home.path) if state else None,
+        "processes": [
+            {"role": c["role"], "pid": c["pid"]} for c in state.get("children", ()) if c["pid"]
+        ],
+        "flower_url": state.get("flower_url"),
+        "web_url": None,
+    }
+
+
+def info(parser: Parser) -> None:
+    arguments = parser.read()
+    about = _describe(Session(arguments.url), Home.find())
+    if arguments.json:
+        print_json(about)
+        return
+    about["processes"] = ", ".join(f"{each['role']} {each['pid']}" for each in about["processes"])
+    print_table(None, (row for row in about.items() if row[1] not in (None, "")))

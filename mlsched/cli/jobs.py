@@ -1,0 +1,202 @@
+"""`status`, `show`, `why`, `wait` and `cancel`."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from mlsched.cli.parser import Parser, checked
+from mlsched.cli.terminal import clock, print_json, print_table, say, shorten
+from mlsched.client.display import printable
+from mlsched.client.output import last_lines
+from mlsched.client.session import Session
+from mlsched.client.views import job_view, why_view
+from mlsched.core.reasons import describe_request
+from mlsched.model import values, wording
+from mlsched.model.job import Job, State
+
+Row = tuple[str, object]
+
+
+def _note(view: dict[str, Any]) -> str:
+    if view["unreachable"]:
+        return "its node is unreachable"
+    if view["reason"] == "exit_code":
+        return f"exit code {view['exit_code']}"
+    return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
+
+
+def _print_jobs(session: Session, jobs: list[Job], as_json: bool) -> None:
+    cluster = session.overview()
+    views = [job_view(job, cluster) for job in jobs]
+    if as_json:
+        print_json(views)
+    elif views:
+        header = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "NOTE")
+        print_table(header, map(_row, views))
+    else:
+        say("no jobs; queue one with: mlsched submit -- python train.py")
+    if not cluster.scheduler_running:
+        say("the scheduler is not running, so these states may be out of date")
+    if cluster.policy_error:
+        say(f"the policy failed, and a plain order was used: {cluster.policy_error}")
+
+
+def _row(view: dict[str, Any]) -> list[object]:
+    return [
+        view["id"],
+        shorten(view["name"], 30),
+        view["state"],
+        None if State(view["state"]).finished else f"{view['priority']:.3f}",
+        wording.duration(view["run_seconds"]) if view["started_at"] else None,
+        view["step"],
+        view["value"],
+        ",".join(dict.fromkeys(task["node"] for task in view["tasks"])) or None,
+        _note(view),
+    ]
+
+
+def status(parser: Parser) -> None:
+    parser.add_argument("--all", action="store_true", help="the whole history too")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    _print_jobs(session, session.jobs(arguments.all), arguments.json)
+
+
+def show(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    job = session.load(arguments.id)
+    view = job_view(job, session.overview()) | {"log_tail": last_lines(session.connection, job)}
+    if arguments.json:
+        print_json(view)
+        return
+    print_table(None, (row for row in _details(job, view) if row[1] not in (None, "")))
+    if view["log_tail"]:
+        print(
+            "\nlast output:",
+            *(f"  {printable(line.expandtabs())}" for line in view["log_tail"]),
+            sep="\n",
+        )
+
+
+def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
+    yield from (
+        (name, view[name]) for name in ("id", "name", "state", "reason", "message", "waiting")
+    )
+    yield "note", "its node is unreachable; it may well be running" if view["unreachable"] else None
+    yield "exit code", job.exit_code
+    yield "command", shorten(shlex.join(job.spec.command), 2000)
+    yield "asked for", describe_request(job.spec)
+    yield "priority", None if job.state.finished else job.priority.value
+    yield "attempts", len(job.attempts)
+    yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
+    yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
+    if view["value"] is not None:
+        kind = " (validation)" if job.progress.decisive is job.progress.validation else ""
+        yield (
+            job.spec.metric,
+            f"{view['value']:.4g} at step {view['step']:.15g}, best {view['best']:.4g}{kind}",
+        )
+    for task in view["tasks"]:
+        gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
+        yield "node", f"{task['node']}, cores {task['cpus']}{gpus}"
+        yield "workdir", task["workdir"]
+        yield (
+            "checkpoints",
+            task["checkpoint_dir"] if job.storage or not job.state.finished else None,
+        )
+        yield "memory limit", task["mem_enforcement"] and f"enforced by {task['mem_enforcement']}"
+        yield "usage", _usage(task["usage"]) if task["usage"] and task["pid"] else None
+
+
+def _usage(usage: dict[str, Any]) -> str:
+    cpu, memory = wording.duration(usage["cpu_seconds"]), wording.size(usage["mem_mib"])
+    gpu = f", {wording.size(usage['gpu_mem_mib'])} on GPUs" if usage["gpu_mem_mib"] else ""
+    return f"{cpu} of CPU, {memory} of memory{gpu}"
+
+
+def why(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    job, cluster = session.load(arguments.id), session.overview()
+    view = why_view(job, cluster)
+    if arguments.json:
+        print_json(view)
+        return
+    cause = view["waiting"] or job.message or (job.attempt and job.attempt.stop) or job.reason
+    print(
+        printable(f"{job.id} {job.state}" + (f": {cause}" if cause and cause != job.state else ""))
+    )
+    if view["expected_start"]:
+        soon = wording.duration(view["expected_start"] - cluster.now)
+        print(f"expected start: {clock(view['expected_start'])} (in {soon})")
+    if view["restarts_from_zero"]:
+        print("it lost its work when it was preempted, so it will not be preempted again")
+    elif (view["protected_until"] or 0) > cluster.now:
+        left = wording.duration(view["protected_until"] - cluster.now)
+        print(f"it cannot be preempted for another {left}")
+    if view["terms"]:
+        print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
+        sources = _sources(view["factors"])
+        print_table(
+            None,
+            (
+                (f"  {name}", f"{term:.3f}", sources.get(name, ""))
+                for name, term in view["terms"].items()
+            ),
+        )
+
+
+def _sources(factors: dict[str, Any]) -> dict[str, str]:
+    """What each term of `auto` was computed from."""
+    slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
+    return {
+        "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
+            **factors
+        ),
+        "deadline": "none ahead" if slack is None else f"{wording.duration(slack)} to spare",
+        "remaining": "length unknown"
+        if remaining is None
+        else f"about {wording.duration(remaining)} to go",
+        "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
+    }
+
+
+def wait(parser: Parser) -> int:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument(
+        "--timeout",
+        type=checked(values.seconds),
+        metavar="DURATION",
+        help="give up after this long",
+    )
+    arguments = parser.read()
+    session = Session(arguments.url)
+    jobs = session.wait(arguments.ids, arguments.timeout)
+    _print_jobs(session, jobs, arguments.json)
+    if unfinished := [job.id for job in jobs if not job.state.finished]:
+        say(f"timed out waiting for {', '.join(unfinished)}")
+    return int(any(job.state is not State.SUCCEEDED for job in jobs))
+
+
+def cancel(parser: Parser) -> None:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    before = [session.load(given) for given in arguments.ids]  # an unknown id cancels nothing
+    # Queued ones first, or they would start in the place of the running ones.
+    after = {
+        job.id: session.cancel(job)
+        for job in sorted(before, key=lambda job: job.attempt is not None)
+    }
+    for job in before:
+        say(
+            f"{job.id} had finished already: {job.state}"
+            if job.state.finished
+            else f"{job.id} {after[job.id].state}"
+        )
+    if arguments.json:
+        cluster = session.overview()
+        print_json([job_view(after[job.id], cluster) for job in before])

@@ -1,0 +1,82 @@
+"""`logs` and `metrics`."""
+
+import sys
+from typing import TextIO
+
+from mlsched.cli.parser import Parser, checked
+from mlsched.cli.terminal import clock, print_json, print_table, say
+from mlsched.client import output
+from mlsched.client.display import Display
+from mlsched.client.job import Job
+from mlsched.client.session import Session
+from mlsched.model import values
+
+
+def print_log(
+    session: Session, job_id: str, stream: TextIO, *, follow: bool, raw: bool, task: int = 0
+) -> None:
+    display = Display(redraw=follow and stream.isatty())
+    for item in output.stream_log(session.connection, lambda: session.load(job_id), task, follow):
+        if isinstance(item, output.Note):
+            print(display.finish(), end="", file=stream, flush=True)
+            say(f"[mlsched: {item.text}]")
+        elif raw:
+            stream.buffer.write(item)
+        else:
+            stream.write(display.feed(item))
+        stream.flush()
+    stream.write(display.finish())
+
+
+def logs(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep on until the job ends")
+    parser.add_argument(
+        "--task",
+        type=checked(values.whole(0, 10**6)),
+        default=0,
+        metavar="N",
+        help="which task (default 0)",
+    )
+    parser.add_argument("--raw", action="store_true", help="the exact bytes, redraws and all")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    record = session.load(arguments.id)
+    if arguments.json:
+        job, task = Job(session, record), arguments.task
+        text = "".join(job.follow(task=task)) if arguments.follow else job.logs(task=task)
+        print_json({"id": record.id, "task": task, "text": text})
+        return
+    if not record.attempts:
+        say(f"{record.id} is {record.state}, and has no output")
+    print_log(
+        session,
+        record.id,
+        sys.stdout,
+        follow=arguments.follow,
+        raw=arguments.raw,
+        task=arguments.task,
+    )
+    if arguments.follow:
+        record = session.load(record.id)
+    if record.state == "failed":
+        say(f"{record.id} failed: {record.message or record.reason}")
+
+
+def metrics(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    job = session.load(arguments.id)
+    points = output.read_metrics(session.connection, job, say)
+    if arguments.json:
+        print_json(points)
+    elif points:
+        names = list(dict.fromkeys(name for point in points for name in point))
+        shown = (
+            {n: "nan" if v is None else v for n, v in p.items()} | {"time": clock(p["time"])}
+            for p in points
+        )
+        print_table(names, ([point.get(name) for name in names] for point in shown))
+    else:
+        say(f"{job.id} reported nothing; if it prints its metric, try --metric or --metric-regex")

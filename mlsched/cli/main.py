@@ -1,0 +1,86 @@
+"""Finding the command, and turning its errors into one line and an exit status."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import mlsched
+from mlsched.cli.parser import Parser
+from mlsched.cli.terminal import say
+from mlsched.errors import BadInput, MlschedError
+
+#: Each command's module and summary. Only the module that is needed gets imported.
+COMMANDS = {
+    "up": ("cluster", "start Redis, the scheduler and nodes on this machine"),
+    "down": ("cluster", "stop them; the queue and history stay"),
+    "restart": ("cluster", "restart them, and leave jobs running"),
+    "submit": ("submit", "queue a command or a job file"),
+    "run": ("submit", "submit, stream the output, and exit with the job's status"),
+    "status": ("jobs", "list jobs"),
+    "show": ("jobs", "show one job"),
+    "why": ("jobs", "say why a job waits, and how its priority is made up"),
+    "logs": ("logs", "print a job's output"),
+    "metrics": ("logs", "print what a job has reported"),
+    "wait": ("jobs", "wait for jobs to finish"),
+    "cancel": ("jobs", "cancel jobs"),
+    "nodes": ("nodes", "list nodes, their capacity and their use"),
+    "info": ("cluster", "show the cluster's version, policy and processes"),
+    "doctor": ("doctor", "check what works on this machine"),
+    "demo": ("demo", "watch real training on a throw-away cluster"),
+    "scheduler": ("roles", "run the scheduler in the foreground"),
+    "node": ("roles", "run a node in the foreground"),
+    "flower": ("roles", "run Flower in the foreground"),
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: mlsched COMMAND [options]",
+            "",
+            *lines,
+            "",
+            "`mlsched COMMAND --help` lists a command's options.",
+        ]
+    )
+
+
+def _dispatch(arguments: list[str]) -> int:
+    leading: list[str] = []  # --url and --json may stand before the command too
+    while arguments and arguments[0].startswith(("--url", "--json")):
+        count = 2 if arguments[0] == "--url" else 1
+        leading, arguments = leading + arguments[:count], arguments[count:]
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"mlsched {mlsched.__version__}" if name == "--version" else _usage())
+        return 0
+    if name not in COMMANDS:
+        from mlsched.model.values import suggest
+
+        raise BadInput(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
+    module, summary = COMMANDS[name]
+    command = getattr(import_module(f"mlsched.cli.{module}"), name)
+    return int(command(Parser(name, summary, leading + arguments[1:])) or 0)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except MlschedError as error:
+        say(f"mlsched: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        say(f"mlsched: {error}")
+        return 1
+    return status

@@ -1,0 +1,58 @@
+"""argparse, with errors of one line."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from mlsched.errors import BadInput
+
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, summary: str, arguments: list[str]) -> None:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        super().__init__(f"mlsched {command}", description=description, allow_abbrev=False)
+        self.arguments = arguments
+
+    def add_url(self) -> None:
+        self.add_argument("--url", help="the cluster (default: MLSCHED_URL, or the local one)")
+
+    def add_settings(self) -> None:
+        self.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting"
+        )
+
+    def read(self, *, url: bool = True, json: bool = True) -> argparse.Namespace:
+        if url:
+            self.add_url()
+        if json:
+            self.add_argument("--json", action="store_true", help="print the result as JSON")
+        parsed, unknown = self.parse_known_intermixed_args(self.arguments)
+        if unknown:
+            self.reject(unknown[0])
+        return parsed
+
+    def reject(self, argument: str) -> NoReturn:
+        from mlsched.model.values import suggest
+
+        if not argument.startswith("-"):
+            self.error(f"unexpected argument {argument!r}")
+        flag = argument.partition("=")[0]
+        flags = [name for name in self._option_string_actions if name.startswith("--")]
+        raise BadInput(f"unknown option {flag}; {suggest(flag, flags)}")
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message.removeprefix('argument ')}; see `{self.prog} --help`")
+
+
+def checked(parse: Callable[[object], T]) -> Callable[[str], T]:
+    """Let argparse use one of the model's parsers, and keep its message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+    return convert

@@ -1,0 +1,86 @@
+"""`scheduler`, `node` and `flower`: one role in the foreground."""
+
+import re
+from pathlib import Path
+
+from mlsched.cli.cluster import add_capacity, require_linux
+from mlsched.cli.parser import Parser, checked
+from mlsched.errors import BadInput
+from mlsched.local import roles
+from mlsched.local.config import load_settings
+from mlsched.local.home import Home, find_url, host_name, read_password
+from mlsched.model import ids, values
+
+
+def _add_daemon_options(parser: Parser) -> None:
+    parser.add_settings()
+    parser.add_argument(
+        "--health-file",
+        type=Path,
+        metavar="FILE",
+        help="touch this every few seconds while all is well",
+    )
+
+
+def scheduler(parser: Parser) -> None:
+    _add_daemon_options(parser)
+    arguments = parser.read(json=False)
+    require_linux()
+    settings = load_settings(Home.find(), arguments.set)
+    roles.run_scheduler(find_url(arguments.url), settings, arguments.health_file)
+
+
+def _share(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", str(value))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError("expected I/N, such as 1/2")
+    return int(match[1]) - 1, int(match[2])
+
+
+def node(parser: Parser) -> None:
+    parser.add_argument("--name", default=host_name(), help="(default: the host's name)")
+    add_capacity(parser)
+    parser.add_argument(
+        "--label", action="append", default=[], metavar="K=V", help="for --require; may be repeated"
+    )
+    division = parser.add_mutually_exclusive_group()
+    division.add_argument(
+        "--share",
+        type=checked(_share),
+        default=(0, 1),
+        metavar="I/N",
+        help="take part I of N of this machine",
+    )
+    division.add_argument(
+        "--replica",
+        action="store_true",
+        help="divide the machine with the other replicas of this home, and number the name",
+    )
+    _add_daemon_options(parser)
+    arguments = parser.read(json=False)
+    require_linux()
+    try:
+        labels = values.pairs(arguments.label)
+    except ValueError as error:
+        raise BadInput(f"--label: {error}") from None
+    name = ids.check_name(arguments.name, "node")
+    options = roles.NodeOptions(
+        name, arguments.cpus, arguments.gpus, labels, arguments.share, arguments.replica
+    )
+    settings = load_settings(Home.find(), arguments.set)
+    roles.run_node(find_url(arguments.url), settings, options, arguments.health_file)
+
+
+def flower(parser: Parser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="(default 127.0.0.1)")
+    parser.add_argument(
+        "--port", type=checked(values.whole(1, 65535)), default=5555, help="(default 5555)"
+    )
+    parser.add_argument(
+        "--password-file", metavar="FILE", help="ask for this password, with the user name mlsched"
+    )
+    arguments = parser.read(json=False)
+    password = read_password(arguments.password_file) if arguments.password_file else None
+    from mlsched.daemon.flower import run
+
+    run(find_url(arguments.url), arguments.host, arguments.port, password)

@@ -1,0 +1,96 @@
+"""`mlsched.Job`."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, Self
+
+from mlsched.client import output, views
+from mlsched.client.display import Display
+from mlsched.client.session import Session
+from mlsched.model import job as model
+
+
+class Job:
+    """A job as it was when last read. `refresh`, `wait` and `cancel` read it again."""
+
+    id: str
+    name: str
+    user: str
+    state: str
+    reason: str | None
+    message: str | None
+    exit_code: int | None
+    priority: float
+    attempts: int
+    submitted_at: float
+    started_at: float | None
+    finished_at: float | None
+
+    def __init__(self, session: Session, record: model.Job) -> None:
+        self._session = session
+        self._take(record)
+
+    def _take(self, record: model.Job) -> Self:
+        self._record = record
+        self.id, self.name, self.user = record.id, record.spec.name, record.user
+        self.state, self.reason = record.state.value, record.reason and record.reason.value
+        self.message, self.exit_code = record.message, record.exit_code
+        self.priority, self.attempts = record.priority.value, len(record.attempts)
+        self.submitted_at, self.started_at = record.submitted_at, record.started_at
+        self.finished_at = record.finished_at
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.name!r} {self.state}>"
+
+    @property
+    def tasks(self) -> list[dict[str, Any]]:
+        """Those of the latest attempt, each with its `node`, `cpus`, `gpus` and `usage`."""
+        tasks: list[dict[str, Any]] = views.job_view(self._record, self._session.overview())[
+            "tasks"
+        ]
+        return tasks
+
+    def refresh(self) -> Self:
+        return self._take(self._session.load(self.id))
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Wait for the job to finish, in whatever state. TimeoutError after `timeout` seconds."""
+        self._take(self._session.wait([self.id], timeout)[0])
+        if not self._record.state.finished:
+            raise TimeoutError(f"{self.id} is still {self.state} after {timeout}s")
+        return self
+
+    def cancel(self) -> Self:
+        """Ask for the job to be ended, without waiting for it. A finished job stays as it is."""
+        return self._take(self._session.cancel(self._session.load(self.id)))
+
+    def logs(self, *, task: int = 0) -> str:
+        """The output so far, with progress bars collapsed and escape codes removed."""
+        return "".join(self._text(task, follow=False))
+
+    def follow(self, *, task: int = 0) -> Iterator[str]:
+        """The same text in pieces as it comes, until the job has finished."""
+        return self._text(task, follow=True)
+
+    def _text(self, task: int, follow: bool) -> Iterator[str]:
+        session, display = self._session, Display()
+        for item in output.stream_log(
+            session.connection, lambda: session.load(self.id), task, follow
+        ):
+            if isinstance(item, output.Note):
+                yield f"{display.finish()}[mlsched: {item.text}]\n"
+            elif text := display.feed(item):
+                yield text
+        if text := display.finish():
+            yield text
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Each report as `{"step": ..., "time": ..., "loss": ...}`; None for a non-finite value."""
+        return output.read_metrics(
+            self._session.connection, self._session.load(self.id), warnings.warn
+        )
+
+    def why(self) -> dict[str, Any]:
+        """What `mlsched why --json` gives: why it waits, and each term of its priority."""
+        return views.why_view(self._session.load(self.id), self._session.overview())

@@ -1,0 +1,134 @@
+"""Reading a job's log and metrics, from Redis's tails and from its nodes' disks."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from mlsched.client.display import render
+from mlsched.client.patience import Patience
+from mlsched.errors import BadInput
+from mlsched.model import metrics, wording
+from mlsched.model.events import OutputKind, OutputRequested
+from mlsched.model.job import Job, Task
+from mlsched.store import output
+from mlsched.store.connection import Connection
+
+_FOLLOW_MS = 100
+_LAST_LINES = 10
+
+
+class Note(NamedTuple):
+    """A remark about the output, which is no part of it."""
+
+    text: str
+
+
+class _Cursor:
+    def __init__(self, connection: Connection, kind: OutputKind) -> None:
+        self._connection = connection
+        self._kind = kind
+        self._offset = 0
+
+    def advance(self, task: Task, wait_ms: int = 0) -> Iterator[bytes | Note]:
+        """All that the task has written since the last call."""
+        node = task.allocation.node
+        pieces = output.read_tail(
+            self._connection, node, task.key, self._kind, self._offset, wait_ms
+        )
+        if task.outcome:
+            size = task.outcome.log_bytes if self._kind == "log" else task.outcome.metrics_bytes
+            pieces.append((size, b""))
+        for start, data in pieces:
+            yield from self._fetch_up_to(task, start)
+            if fresh := data[self._offset - start :]:
+                self._offset += len(fresh)
+                yield fresh
+
+    def _fetch_up_to(self, task: Task, end: int) -> Iterator[bytes | Note]:
+        while self._offset < end:
+            request = OutputRequested(task.allocation.node, task.key, self._kind, self._offset)
+            cause = "past the log limit"
+            try:
+                start, data = output.fetch_chunk(self._connection, request)
+            except output.OutputUnavailable as error:
+                start, data, cause = end, b"", f"only on the node's disk, and {error}"
+            else:
+                if not data:
+                    start, cause = end, "no longer on the node's disk"
+            if (start := min(start, end)) > self._offset:
+                yield Note(f"{start - self._offset:,} bytes are left out here: {cause}")
+            data = data[: end - start]
+            self._offset = start + len(data)
+            if data:
+                yield data
+
+
+def _task(job: Job, attempt: int, index: int) -> Task:
+    return job.attempts[attempt].tasks[index]
+
+
+def stream_log(
+    connection: Connection, load: Callable[[], Job], index: int, follow: bool
+) -> Iterator[bytes | Note]:
+    """One task's output over all attempts. With `follow`, until the job has finished."""
+    job = load()
+    tasks = len(job.attempts[-1].tasks) if job.attempts else 1
+    if not 0 <= index < tasks:
+        raise BadInput(
+            f"--task {index}: {job.id} has {wording.count(tasks, 'task')}, counted from 0"
+        )
+    attempt, cursor, patience = 0, _Cursor(connection, "log"), Patience()
+    while attempt < len(job.attempts) or (follow and not job.state.finished):
+        with patience:
+            if attempt < len(job.attempts):
+                task = _task(job, attempt, index)
+                waits = follow and task.outcome is None
+                yield from cursor.advance(task, _FOLLOW_MS if waits else 0)
+                if not waits:
+                    if task.outcome and (
+                        attempt + 1 < len(job.attempts) or (follow and not job.state.finished)
+                    ):
+                        yield Note(f"attempt {attempt + 1} ended here: {task.outcome.reason}")
+                    attempt, cursor = attempt + 1, _Cursor(connection, "log")
+                    continue
+            else:
+                patience.pause()
+            job = load()
+
+
+def last_lines(connection: Connection, job: Job) -> list[str]:
+    """The end of the latest attempt's log, from Redis alone."""
+    if not job.attempts:
+        return []
+    task = _task(job, -1, 0)
+    node = task.allocation.node
+    since = max(0, output.tail_end(connection, node, task.key, "log") - 16 * 1024)
+    data = b"".join(
+        piece for _, piece in output.read_tail(connection, node, task.key, "log", since)
+    )
+    return [line[:500] for line in render(data[-64 * 1024 :]).split("\n")[:-1][-_LAST_LINES:]]
+
+
+def read_metrics(
+    connection: Connection, job: Job, tell: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    points = []
+    for attempt in job.attempts:
+        chunks = []
+        for item in _Cursor(connection, "metrics").advance(attempt.tasks[0]):
+            if isinstance(item, Note):
+                tell(f"metrics of {job.id}: {item.text}")
+            chunks.append(b"\n" if isinstance(item, Note) else item)
+        points += [
+            _point(report, job.spec.metric) for report in metrics.parse_lines(b"".join(chunks))
+        ]
+    return points
+
+
+def _point(report: dict[str, float | None], metric: str) -> dict[str, Any]:
+    report.pop(metrics.COUNTED, None)
+    step = report.pop("step") or 0.0
+    point = {"step": int(step) if step == int(step) else step, "time": report.pop("time")}
+    # Whatever the script calls it, the job's own metric can be found under its own name.
+    if training := metrics.forms(metric, report)[0]:
+        point[metric] = report[training]
+    return point | report

@@ -1,0 +1,144 @@
+"""One user's connection to a cluster. The Python client and the command line both stand on it."""
+
+import getpass
+import hashlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from mlsched.client.patience import Patience
+from mlsched.core.reasons import impossible
+from mlsched.errors import BadInput, UnknownJob
+from mlsched.local.home import find_url
+from mlsched.model import ids, values
+from mlsched.model.environment import Environment, inheritable
+from mlsched.model.job import Job, State
+from mlsched.model.node import NodeState
+from mlsched.model.options import parse_options
+from mlsched.model.spec import JobSpec, Snapshot, build_spec
+from mlsched.store import records, requests
+from mlsched.store.connection import connect
+
+MAX_ENVIRONMENT_BYTES = 1024 * 1024
+
+
+class Request(NamedTuple):
+    """A submission that has passed every check that needs no cluster."""
+
+    spec: JobSpec
+    options: dict[str, Any]
+
+
+def prepare(command: object, given: Mapping[str, object]) -> Request:
+    options = parse_options(given)
+    try:
+        cwd = values.text(4096)(os.path.abspath(os.path.expanduser(options.get("cwd", "."))))
+    except FileNotFoundError:
+        raise BadInput(
+            "the current folder no longer exists; change to another, or give --cwd"
+        ) from None
+    except ValueError as error:
+        raise BadInput(f"the working folder's name: {error}") from None
+    return Request(build_spec(command, options, cwd, time.time()), options)
+
+
+def _login_name() -> str:
+    try:
+        return ids.tidy_name(getpass.getuser())
+    except (KeyError, OSError):
+        return f"uid{os.getuid()}"
+
+
+class Session:
+    def __init__(self, url: str | None) -> None:
+        self.connection = connect(find_url(url))
+        # Redis's `default` user is the admin, who goes by their login name.
+        self.user = ids.check_name(self.connection.username or _login_name(), "user")
+        self._overview: tuple[float, records.Overview] | None = None
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def overview(self, max_age_seconds: float = 0.0) -> records.Overview:
+        if self._overview is None or time.monotonic() - self._overview[0] >= max_age_seconds:
+            self._overview = (time.monotonic(), records.overview(self.connection))
+        return self._overview[1]
+
+    def submit(self, request: Request) -> Job:
+        cluster = self._check_feasible(request.spec)
+        spec, blobs = _with_blobs(request, cluster)
+        number = requests.submit(self.connection, self.user, spec, blobs)
+        return Job(
+            ids.job_id(self.user, number), self.user, number, spec, time.time(), State.QUEUED
+        )
+
+    def _check_feasible(self, spec: JobSpec) -> records.Overview:
+        """A recent picture will do to accept a job, and only a fresh one to refuse it."""
+        for max_age_seconds in (2.0, 0.0):
+            cluster = self.overview(max_age_seconds)
+            nodes = cluster.nodes.values()
+            any_up = any(node.state is NodeState.UP for node in nodes)
+            if not (any_up and (problem := impossible(spec, [node.spec for node in nodes]))):
+                return cluster
+        raise BadInput(problem)
+
+    def load(self, given_id: object) -> Job:
+        job_id = ids.parse_job_id(given_id, self.user)
+        if (job := records.read_job(self.connection, job_id)) is None:
+            raise UnknownJob(f"no job {job_id}; `mlsched status --all` lists those that exist")
+        return job
+
+    def jobs(self, everything: bool) -> list[Job]:
+        return records.read_jobs(self.connection, self.user, everything)
+
+    def cancel(self, job: Job) -> Job:
+        if job.state.finished:
+            return job
+        requests.cancel(self.connection, job.id)
+        return self.load(job.id)
+
+    def wait(self, given_ids: Sequence[object], timeout_seconds: float | None) -> list[Job]:
+        """The jobs once all have finished, or as they are when the time is up."""
+        jobs = [self.load(given) for given in given_ids]
+        give_up = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        patience = Patience()
+        for position, job in enumerate(jobs):
+            while not job.state.finished:
+                late = give_up is not None and time.monotonic() >= give_up
+                with patience:
+                    jobs[position] = job = self.load(job.id)
+                if late:
+                    break
+                if not job.state.finished:
+                    patience.pause()
+        return jobs
+
+
+def _with_blobs(request: Request, cluster: records.Overview) -> tuple[JobSpec, dict[str, bytes]]:
+    spec, options = request
+    blobs: dict[str, bytes] = {}
+
+    def add(content: bytes) -> str:
+        digest = hashlib.sha256(content).hexdigest()
+        blobs[digest] = content
+        return digest
+
+    node_env = options.get("node_env", cluster.settings.node_env)
+    inherited = {} if node_env else inheritable(os.environ)
+    environment = Environment(inherited, options.get("env", {})).encode()
+    if len(environment) > MAX_ENVIRONMENT_BYTES:
+        raise BadInput(
+            f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
+        )
+    spec = replace(spec, node_env=node_env, environment_blob=add(environment))
+    if options.get("snapshot", cluster.settings.snapshot):
+        from mlsched.client.snapshot import freeze
+
+        frozen = freeze(Path(spec.cwd), cluster.settings.snapshot_limit_mib)
+        command = tuple(map(frozen.relocate, spec.command))
+        spec = replace(spec, command=command, tree=Snapshot(add(frozen.archive), frozen.subfolder))
+    return spec, blobs

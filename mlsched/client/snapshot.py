@@ -1,0 +1,137 @@
+"""Freezing a working tree: what git tracks or would track, as it is on disk now."""
+
+import io
+import os
+import stat
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mlsched.errors import BadInput
+from mlsched.model import wording
+
+MAX_FILES = 50_000
+#: Left out where there is no repository to say what belongs.
+_CLUTTER = (".git", ".venv", "venv", "__pycache__", "node_modules", ".ipynb_checkpoints")
+
+
+class Frozen(NamedTuple):
+    archive: bytes
+    root: Path
+    #: Where the command runs, within the tree.
+    subfolder: str
+    names: frozenset[str]
+
+    def relocate(self, argument: str) -> str:
+        """Point a full path of a frozen file at the copy, or the job would read later edits."""
+        path = Path(os.path.realpath(os.path.dirname(argument)), os.path.basename(argument))
+        if (
+            argument.startswith("/")
+            and path.is_relative_to(self.root)
+            and str(path.relative_to(self.root)) in self.names
+        ):
+            return os.path.join(".", os.path.relpath(path, self.root / self.subfolder))
+        return argument
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
+    except FileNotFoundError:
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+def _names(root: Path, listing: bytes) -> Iterator[str]:
+    """Git lists a submodule or a nested repository as one entry. Its files belong too."""
+    for name in sorted({os.fsdecode(name).rstrip("/") for name in listing.split(b"\0") if name}):
+        if (root / name / ".git").exists() and not (root / name).is_symlink():
+            yield from (f"{name}/{inner}" for inner in _list_repository(root / name))
+        else:
+            yield name
+
+
+def _list_repository(root: Path) -> Iterator[str]:
+    listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listing is None:
+        raise BadInput(f"--snapshot: git cannot list the files of {root}")
+    return _names(root, listing)
+
+
+def _list_folder(root: Path) -> Iterator[str]:
+    """A borrowed, empty repository lets git apply any .gitignore here too."""
+    with tempfile.TemporaryDirectory() as scratch:
+        listing = None
+        if _git(root, "init", "--quiet", "--bare", scratch) is not None:
+            excludes = (f"--exclude={name}" for name in _CLUTTER)
+            borrowed = (f"--git-dir={scratch}", "--work-tree=.")
+            listing = _git(
+                root, *borrowed, "ls-files", "-z", "--others", "--exclude-standard", *excludes
+            )
+    if listing is not None:
+        yield from _names(root, listing)
+        return
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if name not in _CLUTTER)
+        links = [name for name in subfolders if Path(folder, name).is_symlink()]
+        yield from (str(Path(folder, name).relative_to(root)) for name in sorted(files + links))
+
+
+def freeze(folder: Path, limit_mib: int) -> Frozen:
+    """The repository around `folder`, or else the folder itself."""
+    if not folder.is_dir():
+        raise BadInput(f"--snapshot: folder {folder} does not exist")
+    folder = folder.resolve()
+    top = _git(folder, "rev-parse", "--show-toplevel")
+    # A folder that its repository ignores is a tree of its own.
+    in_repository = top is not None and _git(folder, "check-ignore", "--quiet", ".") is None
+    root = Path(os.fsdecode(top.rstrip(b"\n"))) if top and in_repository else folder
+    try:
+        names = _list_repository(root) if in_repository else _list_folder(root)
+        files = _measure(root, names, limit_mib)
+        return Frozen(_archive(root, files), root, str(folder.relative_to(root)), frozenset(files))
+    except OSError as error:
+        raise BadInput(f"--snapshot: cannot read {error.filename}: {error.strerror}") from None
+    except UnicodeEncodeError as error:
+        raise BadInput(f"--snapshot: the file name {error.object!r} is not valid UTF-8") from None
+
+
+def _measure(root: Path, names: Iterator[str], limit_mib: int) -> dict[str, os.stat_result]:
+    files: dict[str, os.stat_result] = {}
+    total = 0
+    for name in names:
+        try:
+            status = (root / name).lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # tracked, and deleted since
+        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            files[name] = status
+            total += status.st_size
+        if len(files) > MAX_FILES:
+            raise BadInput(
+                f"--snapshot: {root} has more than {MAX_FILES} files; list data in .gitignore"
+            )
+        if total > limit_mib << 20:
+            largest = max(files, key=lambda name: files[name].st_size)
+            raise BadInput(
+                f"--snapshot: {root} holds more than the limit of {wording.size(limit_mib)} "
+                f"({largest} is {wording.size(files[largest].st_size / 2**20)}); "
+                "list data in .gitignore, or raise the setting snapshot_limit"
+            )
+    return files
+
+
+def _archive(root: Path, files: dict[str, os.stat_result]) -> bytes:
+    """Without times, so that the same tree always gives the same bytes and is stored once."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as bundle:
+        for name, status in files.items():
+            member, path = zipfile.ZipInfo(name), root / name
+            member.external_attr = status.st_mode << 16
+            is_link = stat.S_ISLNK(status.st_mode)
+            content = os.fsencode(os.readlink(path)) if is_link else path.read_bytes()
+            bundle.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return buffer.getvalue()

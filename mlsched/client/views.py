@@ -1,0 +1,131 @@
+"""Jobs and nodes as plain data: the JSON of the command line, and what the client returns."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from mlsched.core import eviction
+from mlsched.core.reasons import describe_wait, impossible
+from mlsched.model.job import Job, State, Task, Usage
+from mlsched.model.node import GpuReading, Node, NodeState
+from mlsched.model.plan import Wait
+from mlsched.store.records import Overview
+
+
+def _wait(job: Job, cluster: Overview) -> Wait | None:
+    return cluster.waits.get(job.lane or "") if job.state is State.QUEUED else None
+
+
+def _waiting(job: Job, cluster: Overview) -> str | None:
+    if job.state is not State.QUEUED:
+        return None
+    if not cluster.scheduler_running:
+        return "the scheduler is not running"
+    wait = _wait(job, cluster)
+    return describe_wait(job.id, wait) if wait else "not looked at yet"
+
+
+def _usage(task: Task, node: Node | None) -> dict[str, Any] | None:
+    live = node.reading.tasks.get(task.key) if node else None
+    usage: Usage | None = task.outcome.usage if task.outcome else live
+    return asdict(usage) | {"gpu_mem_mib": sum(usage.gpu_mem_mib.values())} if usage else None
+
+
+def _task(task: Task, cluster: Overview) -> dict[str, Any]:
+    node, site = cluster.nodes.get(task.allocation.node), task.site
+    return {
+        "node": task.allocation.node,
+        "cpus": list(task.cpus),
+        "gpus": list(task.gpus),
+        "pid": site and site.pid,
+        "workdir": site and site.workdir,
+        "checkpoint_dir": site and site.checkpoint_dir,
+        "mem_enforcement": site and site.mem_enforcement,
+        "usage": _usage(task, node),
+    }
+
+
+def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
+    spec, curve = job.spec, job.progress.decisive
+    tasks = job.attempts[-1].tasks if job.attempts and job.state is not State.QUEUED else []
+    nodes = (cluster.nodes.get(task.allocation.node) for task in tasks if task.outcome is None)
+    return {
+        "id": job.id,
+        "name": spec.name,
+        "user": job.user,
+        "state": job.state.value,
+        "reason": job.reason and job.reason.value,
+        "message": job.message,
+        "exit_code": job.exit_code,
+        "priority": job.priority.value,
+        "attempts": len(job.attempts),
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "run_seconds": round(job.run_seconds(cluster.now), 3),
+        "waiting": _waiting(job, cluster),
+        "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
+        "command": list(spec.command),
+        "cwd": spec.cwd,
+        "metric": spec.metric,
+        "step": job.progress.step,
+        "value": curve.last,
+        "best": curve.best,
+        "tasks": [_task(task, cluster) for task in tasks],
+    }
+
+
+def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
+    wait, waiting = _wait(job, cluster), _waiting(job, cluster)
+    nodes = [node.spec for node in cluster.nodes.values()]
+    if waiting and nodes and (never := impossible(job.spec, nodes)):
+        waiting = f"no node can run it: {never}"
+    return {
+        "id": job.id,
+        "state": job.state.value,
+        "waiting": waiting,
+        "obstacles": {kind.value: count for kind, count in wait.obstacles.items()} if wait else {},
+        "expected_start": wait.expected_start if wait and wait.job == job.id else None,
+        "policy": cluster.settings.policy,
+        "priority": job.priority.value,
+        "terms": job.priority.terms,
+        "factors": job.priority.factors,
+        "preemptible": job.spec.preemptible and not eviction.loses_work(job),
+        "restarts_from_zero": eviction.loses_work(job),
+        "protected_until": eviction.protected_until(job, cluster.settings),
+    }
+
+
+def node_view(node: Node) -> dict[str, Any]:
+    spec, reading = node.spec, node.reading
+    devices = []
+    for gpu in {gpu.uuid: gpu for gpu in spec.gpus}.values():
+        measured = reading.gpus.get(gpu.uuid, GpuReading())
+        devices.append(
+            {
+                "index": gpu.index,
+                "uuid": gpu.uuid,
+                "name": gpu.name,
+                "mem_mib": sum(slot.mem_mib for slot in spec.gpus if slot.uuid == gpu.uuid),
+                "used_mib": measured.used_mib,
+                "percent": measured.percent,
+                "foreign": [asdict(process) for process in measured.foreign],
+                "error": measured.error,
+            }
+        )
+    return {
+        "name": spec.name,
+        "state": node.state.value,
+        "host": spec.host,
+        "cpus": len(spec.cpus),
+        "gpus": len(spec.gpus),
+        "mem_mib": spec.mem_mib,
+        "booked": asdict(node.booked),
+        "cpu_percent": reading.cpu_percent,
+        "mem_used_mib": reading.mem_used_mib,
+        "cores": sorted({slot.cpu for slot in spec.cpus}),
+        "devices": devices,
+        "labels": spec.labels,
+        "oversubscribed": spec.oversubscribed,
+        "seen_at": node.seen_at,
+    }

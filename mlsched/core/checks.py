@@ -1,0 +1,53 @@
+"""The check that every plan passes before any of it is carried out."""
+
+from mlsched.core import eviction
+from mlsched.core.fit import barrier
+from mlsched.core.ledger import Ledger
+from mlsched.core.state import ClusterState
+from mlsched.model import ids
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Plan
+
+
+class InvalidPlan(Exception):
+    pass
+
+
+def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
+    for job_id in plan.preemptions:
+        job = state.jobs.get(job_id)
+        if job is None or not eviction.may_preempt(job, state.settings, now):
+            raise InvalidPlan(f"preempts {job_id}, which does not allow it now")
+    drafts: dict[str, Ledger] = {}
+    started = set()
+    for start in plan.starts:
+        if start.job not in state.queue or start.job in started:
+            raise InvalidPlan(f"starts {start.job}, which is not queued")
+        started.add(start.job)
+        if len(start.allocations) != 1:
+            raise InvalidPlan(f"gives {start.job} {len(start.allocations)} tasks in place of 1")
+        for index, allocation in enumerate(start.allocations):
+            ledger = state.ledgers.get(allocation.node)
+            if ledger is None or not state.takes_jobs(ledger.node, now):
+                raise InvalidPlan(f"puts {start.job} on {allocation.node}, which is not up")
+            if allocation.node not in drafts:
+                drafts[allocation.node] = ledger.copy()
+            draft = drafts[allocation.node]
+            if problem := _shortfall(state.jobs[start.job], allocation, draft):
+                raise InvalidPlan(f"{start.job} on {allocation.node} {problem}")
+            draft.book(ids.task_key(start.job, 0, index), allocation)
+
+
+def _shortfall(job: Job, given: Allocation, ledger: Ledger) -> str | None:
+    spec = job.spec
+    if obstacle := barrier(job, ledger.node.spec):
+        return f"is ruled out ({obstacle})"
+    asked = (
+        spec.cpus or max(1, len(given.cpu_slots)),
+        spec.gpus,
+        spec.gpu_mem_mib,
+        spec.mem_mib or 0,
+    )
+    if asked != (len(given.cpu_slots), len(given.gpu_slots), given.gpu_mem_mib, given.mem_mib):
+        return "does not get what it asked for"
+    return ledger.conflict(given)

@@ -1,0 +1,27 @@
+"""When a job may be preempted. These rules bind every policy, so that each job finishes."""
+
+from mlsched.model.job import Job, State
+from mlsched.model.settings import Settings
+
+
+def loses_work(job: Job) -> bool:
+    """Whether it has come back from a preemption no further on than the time before."""
+    return any(attempt.resumed is False for attempt in job.attempts)
+
+
+def protected_until(job: Job, settings: Settings) -> float | None:
+    """The end of a running job's minimum run; None if it is not to be preempted at all."""
+    attempt = job.attempt
+    if not job.spec.preemptible or loses_work(job) or not attempt or attempt.started_at is None:
+        return None
+    startup = max(earlier.startup_seconds or 0.0 for earlier in job.attempts)
+    minimum = max(settings.min_run_seconds, settings.min_run_startups * startup)
+    if not attempt.resumed:
+        # With no sign that it resumes, its turns must grow until one is long enough to finish in.
+        minimum = max(minimum, 2 * job.run_seconds(attempt.started_at))
+    return attempt.started_at + minimum
+
+
+def may_preempt(job: Job, settings: Settings, now: float) -> bool:
+    until = protected_until(job, settings)
+    return job.state is State.RUNNING and until is not None and now >= until

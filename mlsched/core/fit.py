@@ -1,0 +1,109 @@
+"""Whether a job's task fits on a node, and on which of its devices."""
+
+import math
+from collections import Counter, defaultdict
+
+from mlsched.core.ledger import Ledger
+from mlsched.model.job import Allocation, Job
+from mlsched.model.node import CpuSlot, NodeSpec
+from mlsched.model.plan import Obstacle
+from mlsched.model.spec import JobSpec
+
+
+def mismatch(spec: JobSpec, node: NodeSpec) -> Obstacle | None:
+    """Why the node could not run the job even when empty."""
+    labels = {"node": node.name, **node.labels}
+    if any(labels.get(label) != value for label, value in spec.require.items()):
+        return Obstacle.LABEL
+    large_gpus = sum(not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0) for gpu in node.gpus)
+    if (
+        (spec.cpus or 1) > len(node.cpus)
+        or (spec.mem_mib or 0) > node.mem_mib
+        or spec.gpus > large_gpus
+    ):
+        return Obstacle.TOO_SMALL
+    return None
+
+
+def barrier(job: Job, node: NodeSpec) -> Obstacle | None:
+    """Why no amount of waiting would let the job run on the node."""
+    if job.storage is not None and job.storage != node.storage:
+        return Obstacle.CHECKPOINT_ELSEWHERE
+    return mismatch(job.spec, node)
+
+
+def fit(job: Job, ledger: Ledger) -> Allocation | Obstacle:
+    spec, node = job.spec, ledger.node.spec
+    if obstacle := barrier(job, node):
+        return obstacle
+    gpu_slots = _choose_gpus(spec, ledger) if spec.gpus else ()
+    if isinstance(gpu_slots, Obstacle):
+        return gpu_slots
+    free = ledger.free_cpu_slots()
+    wanted = spec.cpus or _share_of_cores(spec, node, gpu_slots)
+    # A GPU should not stand idle for want of cores that nobody asked for, so half will do.
+    if len(free) < (spec.cpus or math.ceil(wanted / 2)):
+        return Obstacle.CPUS
+    if spec.mem_mib and spec.mem_mib > ledger.free_mem_mib():
+        return Obstacle.MEMORY
+    near = node.gpus[gpu_slots[0]].numa if gpu_slots else None
+    cpu_slots = _choose_cpus(node.cpus, free, min(wanted, len(free)), near)
+    return Allocation(node.name, cpu_slots, gpu_slots, spec.gpu_mem_mib, spec.mem_mib or 0)
+
+
+def _choose_gpus(spec: JobSpec, ledger: Ledger) -> tuple[int, ...] | Obstacle:
+    gpus = ledger.node.spec.gpus
+    roomy = [slot for slot in range(len(gpus)) if ledger.gpu_has_room(slot, spec.gpu_mem_mib)]
+    usable = [slot for slot in roomy if ledger.gpu_usable(slot)]
+    if len(usable) < spec.gpus:
+        if len(usable) + sum(not ledger.gpu_usable(s) for s in range(len(gpus))) >= spec.gpus:
+            return Obstacle.FOREIGN_GPU
+        return Obstacle.GPU_MEMORY if spec.gpu_mem_mib else Obstacle.GPUS
+    if spec.gpu_mem_mib:
+        # The tightest fit keeps other cards whole.
+        usable.sort(key=lambda slot: (not ledger.gpu_holders(slot), ledger.free_gpu_mem_mib(slot)))
+    else:
+        beside = Counter(gpus[slot].numa for slot in usable)
+        usable.sort(key=lambda slot: _group_rank(beside[gpus[slot].numa], spec.gpus))
+    return tuple(sorted(usable[: spec.gpus]))
+
+
+def _group_rank(size: int, wanted: int) -> tuple[bool, int]:
+    """Prefer the smallest group that is large enough, and failing that the largest."""
+    return (size < wanted, size if size >= wanted else -size)
+
+
+def _share_of_cores(spec: JobSpec, node: NodeSpec, gpu_slots: tuple[int, ...]) -> int:
+    if not gpu_slots:
+        return 1
+    cards = sum(
+        spec.gpu_mem_mib / size if spec.gpu_mem_mib and (size := node.gpus[slot].mem_mib) else 1
+        for slot in gpu_slots
+    )
+    return max(1, int(len(node.cpus) * cards / len(node.gpus)))
+
+
+def _choose_cpus(
+    slots: tuple[CpuSlot, ...], free: list[int], wanted: int, near: int | None
+) -> tuple[int, ...]:
+    """Keep to one NUMA node, the GPU's if it has room, and take siblings together."""
+    # On an oversubscribed node several slots are one CPU. Use each CPU once before any twice.
+    depth = Counter(slot.cpu for slot in slots)
+    depth.subtract(slots[index].cpu for index in free)
+    cores: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+    for index in free:
+        slot = slots[index]
+        cores[depth[slot.cpu], slot.numa, slot.core].append(index)
+        depth[slot.cpu] += 1
+    room = Counter(slots[index].numa for index in free)
+    chosen: list[int] = []
+
+    def rank(core: tuple[int, int, int]) -> tuple[object, ...]:
+        layer, numa, _ = core
+        far = numa != near or room[numa] < wanted
+        siblings = _group_rank(len(cores[core]), wanted - len(chosen))
+        return (layer, far, _group_rank(room[numa], wanted), numa, siblings)
+
+    while len(chosen) < wanted:
+        chosen += cores.pop(min(cores, key=rank))[: wanted - len(chosen)]
+    return tuple(sorted(chosen))

@@ -1,0 +1,83 @@
+"""Why a job waits or cannot run, in words."""
+
+from collections.abc import Sequence
+
+from mlsched.core.fit import mismatch
+from mlsched.model import wording
+from mlsched.model.node import NodeSpec
+from mlsched.model.plan import Obstacle, Wait
+from mlsched.model.spec import JobSpec
+
+_OBSTACLES = {
+    Obstacle.NODE_DOWN: "down",
+    Obstacle.LABEL: "without the required label",
+    Obstacle.TOO_SMALL: "too small for it",
+    Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
+    Obstacle.GPUS: "with too few free GPUs",
+    Obstacle.GPU_MEMORY: "with too little free GPU memory",
+    Obstacle.FOREIGN_GPU: "with GPUs that are faulty or in use outside the queue",
+    Obstacle.CPUS: "with too few free cores",
+    Obstacle.MEMORY: "with too little free memory",
+    Obstacle.RESERVED: "reserved",
+}
+
+
+def describe_wait(job_id: str, wait: Wait) -> str:
+    if wait.replaces:
+        cause = f"waiting for {', '.join(wait.replaces)} to stop on {wait.node}"
+    elif not wait.obstacles:
+        cause = "no node is up"
+    else:
+        cause = ", ".join(
+            f"{wording.count(nodes, 'node')} {_OBSTACLES[obstacle]}"
+            + (f" for {wait.reserved_for}" if obstacle is Obstacle.RESERVED else "")
+            for obstacle, nodes in wait.obstacles.items()
+        )
+    if wait.job != job_id:
+        return f"behind {wait.job}: {cause}"
+    return f"{cause}; {wait.node} is reserved for it" if wait.node and not wait.replaces else cause
+
+
+def impossible(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+    """Why none of the nodes could ever run the job, with what they do have."""
+    obstacles = [mismatch(spec, node) for node in nodes]
+    if not all(obstacles):
+        return None
+    fitting = [
+        node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
+    ]
+    if not fitting:
+        wanted = " ".join(f"{label}={value}" for label, value in spec.require.items())
+        present = {f"{k}={v}" for n in nodes for k, v in {"node": n.name, **n.labels}.items()}
+        return f"job requires {wanted}; the nodes have {', '.join(sorted(present)[:20])}"
+    largest = "the largest node" + (" with that label" if spec.require else "")
+    if spec.gpus > (most := max(len(node.gpus) for node in fitting)):
+        return f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
+    if (spec.cpus or 1) > (most := max(len(node.cpus) for node in fitting)):
+        return f"job asks for {spec.cpus} cores on one node; {largest} has {most}"
+    if spec.mem_mib and spec.mem_mib > (most := max(node.mem_mib for node in fitting)):
+        asked, have = wording.size(spec.mem_mib), wording.size(most)
+        return f"job asks for {asked} of memory; {largest} has {have}"
+    most = max((gpu.mem_mib for node in fitting for gpu in node.gpus), default=0)
+    if spec.gpu_mem_mib and spec.gpu_mem_mib > most > 0:
+        asked, have = wording.size(spec.gpu_mem_mib), wording.size(most)
+        return f"job asks for {asked} on one GPU; the largest GPU has {have}"
+    shapes = sorted({describe_node(node) for node in fitting})[:10]
+    return f"no single node has {describe_request(spec)}; the nodes have {' or '.join(shapes)}"
+
+
+def describe_node(node: NodeSpec) -> str:
+    cores, gpus = wording.count(len(node.cpus), "core"), wording.count(len(node.gpus), "GPU")
+    return f"{cores}, {gpus}, {wording.size(node.mem_mib)} of memory"
+
+
+def describe_request(spec: JobSpec) -> str:
+    parts = []
+    if spec.gpus:
+        share = f"{wording.size(spec.gpu_mem_mib)} on " if spec.gpu_mem_mib else ""
+        parts.append(share + wording.count(spec.gpus, "GPU"))
+    if spec.cpus or not spec.gpus:
+        parts.append(wording.count(spec.cpus or 1, "core"))
+    if spec.mem_mib:
+        parts.append(f"{wording.size(spec.mem_mib)} of memory")
+    return ", ".join(parts)

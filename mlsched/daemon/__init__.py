@@ -1,0 +1,1 @@
+"""What the long-running roles share: logging, Celery and Flower."""

@@ -1,0 +1,64 @@
+"""Celery as mlsched uses it: short tasks that carry ids, and that may be lost or repeated."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+
+from mlsched.store.broker import broker_url
+
+LAUNCH = "mlsched.node.launch"
+STOP = "mlsched.node.stop"
+MONITOR = "mlsched.node.monitor"
+FETCH_OUTPUT = "mlsched.node.fetch_output"
+
+
+def make_app(url: str) -> Celery:
+    # Celery lets these override any configuration, and they may belong to the user's own project.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
+    app = Celery("mlsched", fixups=[])
+    app.conf.update(
+        broker_url=broker_url(url),
+        broker_transport_options={
+            # With emulated acks, Celery 5.7 crashes if Redis stops while a message is unacked.
+            "ack_emulation": False,
+            "socket_timeout": 10,
+            "socket_connect_timeout": 2,
+            "socket_keepalive": not url.startswith("unix:"),
+        },
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        task_publish_retry=False,
+        task_ignore_result=True,
+        task_serializer="json",
+        accept_content=["json"],
+        worker_send_task_events=True,
+        worker_hijack_root_logger=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        result_expires=None,
+    )
+    app.set_default()  # the pool's threads look for tasks in the default app
+    return app
+
+
+def add_task(app: Celery, name: str, function: Callable[..., object]) -> None:
+    def run(*args: object) -> object:
+        return function(*args)
+
+    app.task(name=name, shared=False, lazy=False)(run)
+
+
+def run_worker(app: Celery, hostname: str, queue: str, threads: int) -> None:
+    """Consume one queue, for ever. Signals stay with the caller."""
+    controller: Any = app.WorkController
+    controller(
+        hostname=hostname,
+        queues=[queue],
+        pool_cls="threads",
+        concurrency=threads,
+        without_gossip=True,
+        without_mingle=True,
+    ).start()

@@ -1,0 +1,81 @@
+"""The life of a daemon process: its threads, its signals and its first contact with Redis."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from mlsched.errors import Unreachable
+from mlsched.store.connection import Connection, Refused, connect
+
+log = structlog.get_logger()
+
+
+def await_store(url: str) -> Connection:
+    """Wait for Redis, which may be starting alongside. Wrong credentials fail at once."""
+    complain_at = time.monotonic() + 2
+    while True:
+        try:
+            return connect(url)
+        except Refused:
+            raise
+        except Unreachable as error:
+            if time.monotonic() > complain_at:
+                log.warning("waiting for Redis", error=str(error))
+                complain_at += 30
+            time.sleep(0.05)
+
+
+class Daemon:
+    """Runs threads until a signal arrives or one of them ends."""
+
+    def __init__(self, health_file: Path | None) -> None:
+        self._health_file = health_file
+        #: Exit statuses; None asks for a fresh start.
+        self._ends: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+
+    def spawn(self, name: str, function: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                function()
+            except Exception:
+                log.exception("thread failed", thread=name)
+            finally:
+                self._ends.put(1)
+
+        threading.Thread(target=run, name=name, daemon=True).start()
+
+    def start_afresh(self) -> None:
+        self._ends.put(None)
+
+    def show_health(self) -> None:
+        if self._health_file:
+            with suppress(OSError):
+                self._health_file.touch()
+
+    def run_until_stopped(self, farewell: Callable[[], None]) -> NoReturn:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._ends.put(0))
+        status = self._ends.get()
+        leaving = threading.Thread(target=_quietly, args=(farewell,), daemon=True)
+        leaving.start()
+        leaving.join(timeout=3)
+        log.info("stopped" if status is not None else "starting afresh")
+        sys.stderr.flush()
+        if status is None:
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        # Celery's threads have nothing to save, and would hold up an orderly exit.
+        os._exit(status)
+
+
+def _quietly(function: Callable[[], None]) -> None:
+    with suppress(Unreachable):
+        function()

@@ -1,0 +1,1 @@
+"""A cluster on this machine: its home folder, settings and processes."""

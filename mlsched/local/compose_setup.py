@@ -1,0 +1,47 @@
+"""The first service of `docker-compose.yml`: passwords on first start, and writable volumes."""
+
+import argparse
+import os
+import secrets
+import stat
+from pathlib import Path
+
+from mlsched.local.redis_server import DURABILITY
+
+
+def prepare(secrets_folder: Path, data: Path, outputs: Path, owner: int) -> None:
+    for name in ("redis-password", "flower-password"):
+        if not (secrets_folder / name).exists():
+            _write(secrets_folder / name, secrets.token_hex(24), owner)
+    options = {"requirepass": (secrets_folder / "redis-password").read_text(), **DURABILITY}
+    _write(
+        secrets_folder / "redis.conf", "".join(f'{k} "{v}"\n' for k, v in options.items()), owner
+    )
+    if os.geteuid() != 0:
+        return
+    for folder in (secrets_folder, data):
+        os.chown(folder, owner, owner)
+    # The outputs are a folder of the host's. It keeps its owner, and the jobs' group may write.
+    os.chown(outputs, -1, owner)
+    outputs.chmod(outputs.stat().st_mode | stat.S_IRWXG)
+
+
+def _write(path: Path, text: str, owner: int) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    if os.geteuid() == 0:
+        os.chown(draft, owner, owner)
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--owner", type=int, required=True)
+    parser.add_argument("--secrets", type=Path, required=True)
+    parser.add_argument("--outputs", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    arguments = parser.parse_args()
+    prepare(arguments.secrets, arguments.data, arguments.outputs, arguments.owner)

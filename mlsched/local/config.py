@@ -1,0 +1,32 @@
+"""Settings from `config.toml` and `--set`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from mlsched.errors import BadInput
+from mlsched.local.documents import read_document
+from mlsched.local.home import Home
+from mlsched.model import wording
+from mlsched.model.settings import Settings, parse_settings
+from mlsched.policies import make_policy
+
+
+def _flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def load_settings(home: Home, overrides: Sequence[str]) -> Settings:
+    fields = {}
+    if home.config.exists():
+        fields = parse_settings(dict(_flatten(read_document(home.config))), str(home.config))
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise BadInput(f"--set {wording.excerpt(override)}: expected KEY=VALUE")
+        fields |= parse_settings({key: value}, "--set")
+    settings = Settings(**fields)
+    make_policy(settings.policy)
+    return settings

@@ -1,0 +1,200 @@
+"""Starting, restarting and stopping the cluster of one home."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from mlsched.errors import BadInput, MlschedError, Unreachable
+from mlsched.local import redis_server
+from mlsched.local.children import end_with_parent
+from mlsched.local.config import load_settings
+from mlsched.local.home import Home
+from mlsched.local.layout import Layout
+from mlsched.local.locks import is_locked, try_lock
+from mlsched.model import events
+from mlsched.model.node import NodeState
+from mlsched.store import records, requests
+from mlsched.store.connection import connect
+
+START_SECONDS = 60
+
+
+def running(home: Home) -> dict[str, Any] | None:
+    """What the keeper last said of itself, if it lives."""
+    return home.read("running") if is_locked(home.path / "keeper.lock") else None
+
+
+def start(
+    home: Home, layout: Layout, *, to_files: bool, outlive_caller: bool
+) -> subprocess.Popen[bytes] | None:
+    """Return the keeper once jobs can run, or None if this very layout was running already."""
+    load_settings(home, layout.overrides)
+    if layout.url:
+        connect(layout.url).close()
+    else:
+        redis_server.find_server()
+    home.create()
+    earlier = Layout.load(home)
+    if (lock := _take_lock(home)) is None:
+        if layout != Layout.load(home):
+            raise BadInput("the cluster is up with other options; run `mlsched down` first")
+        _await_ready(home, layout)
+        return None
+    try:
+        _check_running_jobs(home, earlier, layout)
+        home.remove("running")
+        layout.save(home)
+        keeper = _spawn_keeper(home, lock, to_files, outlive_caller)
+    finally:
+        os.close(lock)
+    try:
+        url = _await_ready(home, layout)
+        _retire(url, set(earlier.nodes if earlier else ()) - set(layout.nodes))
+    except BaseException:
+        keeper.terminate()
+        keeper.wait()
+        raise
+    return keeper
+
+
+def _take_lock(home: Home) -> int | None:
+    for _ in range(5):  # someone who only looks holds it for an instant
+        if (lock := try_lock(home.path / "keeper.lock")) is not None:
+            return lock
+        time.sleep(0.01)
+    return None
+
+
+def _check_running_jobs(home: Home, earlier: Layout | None, layout: Layout) -> None:
+    """Jobs outlive their daemons, and only the nodes that started them can take them back."""
+    if earlier is None or (earlier.nodes, earlier.cpus, earlier.gpus) == (
+        layout.nodes,
+        layout.cpus,
+        layout.gpus,
+    ):
+        return
+    for name in earlier.nodes:
+        locks = list(home.node_folder(name).glob("*/locks/*"))
+        if any(map(is_locked, locks)) or (locks and name not in layout.nodes):
+            sizes = {"nodes": len(earlier.nodes), "cpus": earlier.cpus, "gpus": earlier.gpus}
+            flags = " ".join(f"--{flag} {n}" for flag, n in sizes.items() if n is not None)
+            raise BadInput(
+                f"node {name} still has jobs from the last start; run `mlsched up {flags}` "
+                "to take them back, then `mlsched down`"
+            )
+
+
+def _spawn_keeper(
+    home: Home, lock: int, to_files: bool, outlive_caller: bool
+) -> subprocess.Popen[bytes]:
+    with ExitStack() as stack:
+        log = stack.enter_context((home.logs / "keeper.log").open("wb")) if to_files else None
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "mlsched.local.keeper", *["--to-files"] * to_files],
+            cwd=home.path,
+            env={**os.environ, "MLSCHED_HOME": str(home.path), "MLSCHED_KEEPER_LOCK": str(lock)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+            preexec_fn=None if outlive_caller else end_with_parent,
+        )
+
+
+def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) -> str:
+    give_up = time.monotonic() + START_SECONDS
+    exits_before = {
+        child["name"]: child["exits"] for child in (running(home) or {}).get("children", ())
+    }
+    while time.monotonic() < give_up:
+        if not is_locked(home.path / "keeper.lock"):
+            raise MlschedError(f"the cluster did not start: {_last_words(home, 'keeper')}")
+        state = home.read("running")
+        if state and state["start"] != unless_start:
+            for child in state["children"]:
+                if child["exits"] > (0 if unless_start else exits_before.get(child["name"], 0)):
+                    raise MlschedError(
+                        f"{child['name']} did not start: {_last_words(home, child['name'])}"
+                    )
+            with suppress(Unreachable, OSError):
+                if _is_ready(state, layout):
+                    return str(state["url"])
+        time.sleep(0.02)
+    raise MlschedError(f"the cluster was not ready after {START_SECONDS}s; see {home.logs}")
+
+
+def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
+    """A node's record names its process only once Celery, Redis and the scheduler all work."""
+    connection = connect(state["url"])
+    try:
+        cluster = records.overview(connection)
+    finally:
+        connection.close()
+    pids = {child["pid"] for child in state["children"]}
+    ours = [
+        node
+        for name, node in cluster.nodes.items()
+        if name in layout.nodes and node.spec.pid in pids
+    ]
+    up = sum(node.state is NodeState.UP for node in ours)
+    if up < len(layout.nodes) or not (cluster.scheduler_running and cluster.version):
+        return False
+    if state["flower_url"]:
+        socket.create_connection(
+            ("127.0.0.1", int(state["flower_url"].rpartition(":")[2])), 1
+        ).close()
+    return True
+
+
+def _last_words(home: Home, name: str) -> str:
+    path = home.logs / f"{name}.log"
+    with suppress(OSError, IndexError):
+        line = path.read_text(errors="replace").strip().splitlines()[-1]
+        with suppress(ValueError, KeyError, TypeError):
+            line = json.loads(line)["event"]
+        return f"{line.removeprefix('mlsched: ')} (see {path})"
+    return "see its output above"
+
+
+def _retire(url: str, names: set[str]) -> None:
+    """Local nodes of an earlier start would otherwise count as down for ever."""
+    if names:
+        connection = connect(url)
+        for name in names:
+            requests.administer(connection, events.NodeRetired(name))
+        wait_until(lambda: not requests.admin_events_pending(connection), 5)
+        connection.close()
+
+
+def restart(home: Home) -> Layout:
+    state, layout = running(home), Layout.load(home)
+    if state is None or layout is None:
+        raise Unreachable(f"no cluster is running from {home.path}; start one with `mlsched up`")
+    load_settings(home, layout.overrides)
+    os.kill(state["pid"], signal.SIGUSR1)
+    _await_ready(home, layout, unless_start=state["start"])
+    return layout
+
+
+def stop(home: Home) -> None:
+    if state := running(home):
+        os.kill(state["pid"], signal.SIGTERM)
+        if not wait_until(lambda: not is_locked(home.path / "keeper.lock"), 60):
+            raise MlschedError(f"the cluster is still stopping; see {home.logs}")
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,77 @@
+"""Reading TOML and YAML files as people save them."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from mlsched.errors import BadInput
+from mlsched.model import values
+
+MAX_BYTES = 1024 * 1024
+
+
+def read_document(path: Path, *, is_yaml: bool = False) -> dict[str, Any]:
+    """The file's top-level table, with its keys folded to one spelling."""
+    text = _read_text(path)
+    try:
+        content = _parse_yaml(text) if is_yaml else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not valid {'YAML' if is_yaml else 'TOML'}: {error}") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path}: expected names and their values")
+    folded: dict[str, Any] = {}
+    for key, value in content.items():
+        if (name := values.key_name(key)) in folded:
+            raise BadInput(f"{path}: {name} is given twice")
+        folded[name] = value
+    return folded
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{path}: larger than the limit of {MAX_BYTES >> 20}M")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    # A title is several words with no `=` or `:`. Blanking it keeps the line numbers true.
+    title = re.match(r"\s*(\w[^\n=:]* [^\n=:]*)\n", text)
+    if title and not re.fullmatch(r"[a-z_.-]+\s+\S+\s*", title[1]):
+        text = text.replace(title[1], "", 1)
+    return text
+
+
+def _parse_yaml(text: str) -> object:
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        """Leaves every value as text, so that `no` and `1:30` reach their parsers as written."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            names = [key.value for key, _ in node.value]
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                raise ValueError(f"{twice} is given twice")
+            return super().construct_mapping(node, deep)
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent):
+                raise ValueError("aliases (*name) are not supported")
+            return super().compose_node(parent, index)
+
+    try:
+        return yaml.load(text, Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
+        raise ValueError(f"{error.problem}{line}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from None

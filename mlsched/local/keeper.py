@@ -1,0 +1,175 @@
+"""The process behind `mlsched up`. It starts the daemons, and starts again any that dies.
+
+SIGTERM stops them all. SIGUSR1 stops them and runs this afresh, which picks up an upgrade.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from mlsched.daemon import logs
+from mlsched.errors import MlschedError
+from mlsched.local import redis_server
+from mlsched.local.children import Child, stop_all
+from mlsched.local.config import load_settings
+from mlsched.local.home import Home
+from mlsched.local.layout import Layout
+from mlsched.local.locks import try_lock
+
+log = structlog.get_logger()
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+#: Carries the keeper's lock through a restart.
+_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
+
+
+def _free_port(preferred: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _wait_for_lock(path: Path, seconds: float) -> int:
+    give_up = time.monotonic() + seconds
+    while (lock := try_lock(path)) is None:
+        if time.monotonic() > give_up:
+            raise MlschedError(f"another process holds {path}")
+        time.sleep(0.05)
+    return lock
+
+
+class Keeper:
+    def __init__(
+        self, home: Home, layout: Layout, to_files: bool, socket_path: Path | None
+    ) -> None:
+        self._home, self._layout, self._to_files = home, layout, to_files
+        self._socket = socket_path
+        self._url = layout.url or f"unix://{socket_path}"
+        self._start_id = uuid.uuid4().hex
+        self._flower_url: str | None = None
+        self._redis = [self._redis_child(socket_path)] if socket_path else []
+        sets = [f"--set={override}" for override in layout.overrides]
+        self._scheduler = [self._role("scheduler", "scheduler", *sets)]
+        self._rest = [self._node(position, sets) for position in range(len(layout.nodes))]
+        if layout.flower:
+            port = _free_port(load_settings(home, layout.overrides).flower_port)
+            self._flower_url = f"http://127.0.0.1:{port}"
+            self._rest.append(self._role("flower", "flower", f"--port={port}"))
+        self._children = self._redis + self._scheduler + self._rest
+
+    def _redis_child(self, socket_path: Path) -> Child:
+        data = self._home.path / "redis"
+        data.mkdir(mode=0o700, exist_ok=True)
+        command = redis_server.server_command(redis_server.find_server()[0], socket_path)
+        # Redis holds this too, so that two can never write one file, even after a keeper's death.
+        lock = _wait_for_lock(data / "lock", 20)
+        env = {**os.environ, "LC_ALL": "C"}  # it refuses to start under a locale that is missing
+        return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
+
+    def _node(self, position: int, sets: list[str]) -> Child:
+        layout = self._layout
+        sizes = {"cpus": layout.cpus, "gpus": layout.gpus}
+        return self._role(
+            "node",
+            f"node-{layout.nodes[position]}",
+            f"--name={layout.nodes[position]}",
+            f"--share={position + 1}/{len(layout.nodes)}",
+            *(f"--{name}={size}" for name, size in sizes.items() if size is not None),
+            *sets,
+        )
+
+    def _role(self, role: str, name: str, *arguments: str) -> Child:
+        # -P keeps the current folder off the import path. The URL stays out of the process list.
+        command = [sys.executable, "-P", "-m", "mlsched", role, *arguments]
+        env = {**os.environ, "MLSCHED_HOME": str(self._home.path), "MLSCHED_URL": self._url}
+        log_file = self._home.logs / f"{name}.log" if self._to_files else None
+        return Child(role, name, command, self._home.path, env, log_file)
+
+    def run(self, signals: int) -> bool:
+        """Keep the daemons running until told otherwise. Returns whether to start afresh."""
+        try:
+            while True:
+                self._tend()
+                waiting = any(child.process is None for child in self._children)
+                if select.select([signals], [], [], 0.05 if waiting else 30)[0]:
+                    received = set(os.read(signals, 1024))
+                    if received & {*_STOP_SIGNALS, signal.SIGUSR1}:
+                        return not received & _STOP_SIGNALS
+        finally:
+            # Nodes first, so that the scheduler still records their leaving.
+            for group in (self._rest, self._scheduler, self._redis):
+                stop_all(group)
+
+    def _tend(self) -> None:
+        changed = False
+        for child in self._children:
+            child.trim_log()
+            if (status := child.collect()) is not None:
+                log.warning("daemon died; starting it again", daemon=child.name, status=status)
+                changed = True
+            elif child.process is None and time.monotonic() >= child.start_at:
+                child.start()
+                changed = True
+        if changed:
+            with suppress(OSError):
+                self._describe()
+
+    def _describe(self) -> None:
+        children = [
+            {"role": c.role, "name": c.name, "pid": c.process and c.process.pid, "exits": c.exits}
+            for c in self._children
+        ]
+        about = {"pid": os.getpid(), "start": self._start_id, "url": self._url}
+        self._home.write("running", {**about, "flower_url": self._flower_url, "children": children})
+
+
+def _socket_for(home: Home, restarting: bool) -> Path:
+    """Across a restart it stays where connected clients know it."""
+    earlier = home.read("running") if restarting else None
+    return (
+        Path(earlier["url"].removeprefix("unix://")) if earlier else redis_server.socket_path(home)
+    )
+
+
+def main() -> int:
+    logs.configure("keeper")
+    home = Home.find()
+    signals, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+    for number in (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    lock = int(os.environ.pop(_LOCK_VARIABLE))
+    layout = Layout.load(home)
+    assert layout is not None
+    socket_path = None if layout.url else _socket_for(home, restarting="--again" in sys.argv)
+    try:
+        if Keeper(home, layout, "--to-files" in sys.argv, socket_path).run(signals):
+            signal.pthread_sigmask(signal.SIG_BLOCK, {*_STOP_SIGNALS, signal.SIGUSR1})
+            arguments = [sys.executable, *dict.fromkeys([*sys.orig_argv[1:], "--again"])]
+            os.execve(sys.executable, arguments, {**os.environ, _LOCK_VARIABLE: str(lock)})
+    except (MlschedError, OSError) as error:
+        log.error(str(error))
+        return 1
+    finally:
+        home.remove("running")
+        if socket_path and not socket_path.is_relative_to(home.path):
+            with suppress(OSError):
+                socket_path.parent.rmdir()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,23 @@
+"""What `mlsched up` was asked for. The keeper reads it at each start."""
+
+import msgspec
+
+from mlsched.local.home import Home
+
+
+class Layout(msgspec.Struct, frozen=True):
+    nodes: tuple[str, ...]
+    cpus: int | None = None
+    gpus: int | None = None
+    flower: bool = False
+    overrides: tuple[str, ...] = ()
+    #: A Redis that someone else runs.
+    url: str | None = None
+
+    @classmethod
+    def load(cls, home: Home) -> "Layout | None":
+        stored = home.read("layout")
+        return None if stored is None else msgspec.convert(stored, cls)
+
+    def save(self, home: Home) -> None:
+        home.write("layout", msgspec.to_builtins(self))

@@ -1,0 +1,39 @@
+"""How the command line reaches the scheduler and node packages, which load only when needed."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mlsched.model.settings import Settings
+
+
+class NodeOptions(NamedTuple):
+    name: str
+    cpus: int | None
+    gpus: int | None
+    labels: dict[str, str]
+    #: Its position among the nodes of this machine, from 0, and their number.
+    share: tuple[int, int]
+    #: Whether it works out its name and share with other replicas.
+    replica: bool
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    remedy: str | None = None
+
+
+def run_scheduler(url: str, settings: Settings, health_file: Path | None) -> None:
+    import_module("mlsched_beat.main").run(url, settings, health_file)
+
+
+def run_node(url: str, settings: Settings, options: NodeOptions, health_file: Path | None) -> None:
+    import_module("mlsched_workers.main").run(url, settings, options, health_file)
+
+
+def node_findings() -> Iterator[Finding]:
+    findings: Callable[[], Iterator[Finding]] = import_module("mlsched_workers.checkup").findings
+    return findings()

@@ -1,0 +1,1 @@
+"""Plain typed data: specs, jobs, nodes, events and plans."""

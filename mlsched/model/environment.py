@@ -1,0 +1,36 @@
+"""A job's variables. They are stored apart from its public record, and never displayed."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+#: What describes the submitter's own process, cluster or credentials, and would mislead a job.
+_NOT_INHERITED = re.compile(
+    r"MLSCHED_(?!HOME$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
+    r"|(PET|TORCHELASTIC|SLURM|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
+)
+
+
+def inheritable(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: v for name, v in variables.items() if not _NOT_INHERITED.fullmatch(name)}
+
+
+class Environment(NamedTuple):
+    inherited: dict[str, str]
+    #: From `--env`.
+    explicit: dict[str, str]
+
+    def encode(self) -> bytes:
+        # The standard library's JSON, unlike msgspec's, carries values that are not valid UTF-8.
+        return json.dumps(self._asdict(), sort_keys=True).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Environment":
+        """Raises ValueError if the data is not an environment."""
+        try:
+            stored = json.loads(data)
+            return cls(*({str(k): str(v) for k, v in stored[part].items()} for part in cls._fields))
+        except (TypeError, KeyError, AttributeError, RecursionError):
+            raise ValueError("not an environment") from None

@@ -1,0 +1,110 @@
+"""What can happen. Every event may arrive twice, and applying it again changes nothing."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from mlsched.model.job import Outcome, Site
+from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.spec import JobSpec
+
+OutputKind = Literal["log", "metrics"]
+
+
+class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Submitted(_Event, frozen=True):
+    number: int
+    spec: JobSpec
+
+
+class SubmittedUnreadable(_Event, frozen=True):
+    """A submission that has an id, and a spec that cannot be decoded."""
+
+    number: int
+    problem: str
+
+
+class CancelRequested(_Event, frozen=True):
+    job: str
+
+
+class OutputRequested(_Event, frozen=True):
+    """A client wants output that only the node's disk still holds."""
+
+    node: str
+    task: str
+    kind: OutputKind
+    offset: int
+
+
+class NodeJoined(_Event, frozen=True):
+    spec: NodeSpec
+    reading: Reading
+
+
+class NodeMeasured(_Event, frozen=True):
+    reading: Reading
+
+
+class NodeLeft(_Event, frozen=True):
+    pass
+
+
+class TaskStarted(_Event, frozen=True):
+    task: str
+    seconds_ago: float
+    site: Site
+
+
+class TaskEnded(_Event, frozen=True):
+    task: str
+    seconds_ago: float
+    outcome: Outcome
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """One report. A value is None when absent and "nan" when not finite, which JSON lacks."""
+
+    step: float
+    #: Since the task started.
+    seconds: float
+    training: float | Literal["nan"] | None = None
+    validation: float | Literal["nan"] | None = None
+    epoch: float | None = None
+    #: Whether `step` is only a count of reports.
+    counted: bool = False
+
+
+class Reported(_Event, frozen=True):
+    task: str
+    #: Grows with each batch of a task.
+    offset: int
+    samples: list[Sample]
+
+
+class Paused(_Event, frozen=True):
+    """Start nothing for a while; 0 seconds ends a pause."""
+
+    seconds: float
+
+
+class NodeRetired(_Event, frozen=True):
+    """Drop a node from the cluster, unless it still has tasks."""
+
+    node: str
+
+
+UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
+NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskStarted | TaskEnded | Reported
+AdminEvent = Paused | NodeRetired
+Event = UserEvent | NodeEvent | AdminEvent
+
+
+class Envelope(NamedTuple):
+    event: Event
+    #: The user or node whose stream carried it. The event itself has no say in this.
+    sender: str
+    at: float

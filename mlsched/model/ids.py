@@ -1,0 +1,51 @@
+"""Names of users, nodes, jobs and tasks. They become parts of keys and of file names."""
+
+import re
+
+from mlsched.errors import BadInput, UnknownJob
+from mlsched.model import wording
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})")
+
+
+def check_name(name: str, kind: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise BadInput(
+            f"{kind} name {wording.excerpt(name)}: use up to 64 letters, digits, '.', '_' or '-'"
+        )
+    return name
+
+
+def tidy_name(name: str) -> str:
+    """Make a valid name from a login or host name."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:56] or "_"
+
+
+def job_id(user: str, number: int) -> str:
+    return f"{user}-{number}"
+
+
+def parse_job_id(given: object, user: str) -> str:
+    """The full id for `USER-N`, or for a bare `N` of `user`."""
+    if not (match := _JOB_ID.fullmatch(str(given).strip())):
+        raise UnknownJob(f"no job {wording.excerpt(given)}: an id looks like {user}-7, or just 7")
+    return job_id(match[1] or user, int(match[2]))
+
+
+def owner(job: str) -> str:
+    return job.rpartition("-")[0]
+
+
+def task_key(job: str, attempt: int, task: int) -> str:
+    return f"{job}.{attempt}.{task}"
+
+
+def split_task_key(key: str) -> tuple[str, int, int]:
+    job, attempt, task = key.rsplit(".", 2)
+    return job, int(attempt), int(task)
+
+
+def owns_task(user: str, key: str) -> bool:
+    """Whether `key`, from outside, is a well-formed key of a task of `user`."""
+    return re.fullmatch(re.escape(user) + r"-[0-9]+\.[0-9]+\.[0-9]+", key) is not None

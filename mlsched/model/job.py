@@ -1,0 +1,216 @@
+"""A job, its attempts and their tasks, as the scheduler records them."""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+from mlsched.model.spec import JobSpec
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+
+
+class Reason(StrEnum):
+    """Why an attempt ended, other than by completing its work."""
+
+    CONVERGED = "converged"
+    TARGET = "target"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    #: The node handed the task back without starting it.
+    DECLINED = "declined"
+    EXIT_CODE = "exit_code"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIME_LIMIT = "time_limit"
+    DIVERGED = "diverged"
+    LAUNCH_FAILED = "launch_failed"
+    REJECTED = "rejected"
+    SUPERVISOR_LOST = "supervisor_lost"
+    NODE_LOST = "node_lost"
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """What one task books. Slots index the node's `cpus` and `gpus`."""
+
+    node: str
+    cpu_slots: tuple[int, ...]
+    gpu_slots: tuple[int, ...] = ()
+    #: Booked on each GPU; None takes them whole.
+    gpu_mem_mib: int | None = None
+    mem_mib: int = 0
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """What a task uses now; once it has ended, its total CPU time and its peak memory."""
+
+    cpu_seconds: float = 0
+    cpu_percent: float = 0
+    mem_mib: int = 0
+    #: By the UUID of the GPU.
+    gpu_mem_mib: dict[str, int] = {}
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How a task ended, as its node saw it."""
+
+    exit_code: int | None = None
+    reason: Reason | None = None
+    message: str | None = None
+    #: Whether it left files on its node's storage that another attempt would need.
+    saved_state: bool = False
+    usage: Usage = field(default_factory=Usage)
+    log_bytes: int = 0
+    metrics_bytes: int = 0
+
+
+class Site(Struct, frozen=True):
+    """Where a started task lives on its node."""
+
+    pid: int
+    workdir: str
+    checkpoint_dir: str
+    #: `cgroup` or `polling`, if it has a memory limit.
+    mem_enforcement: str | None = None
+
+
+class Task(Struct, omit_defaults=True):
+    key: str
+    allocation: Allocation
+    #: Real device numbers.
+    cpus: tuple[int, ...]
+    gpus: tuple[int, ...] = ()
+    gpu_uuids: tuple[str, ...] = ()
+    site: Site | None = None
+    outcome: Outcome | None = None
+    #: How far into the task's metrics the scheduler has read, so that repeats are dropped.
+    metrics_offset: int = 0
+
+
+class Attempt(Struct, omit_defaults=True):
+    number: int
+    placed_at: float
+    tasks: list[Task]
+    started_at: float | None = None
+    finished_at: float | None = None
+    #: Why the scheduler has asked it to stop.
+    stop: Reason | None = None
+    #: Whether it started on hardware that was reserved for a job ahead of it.
+    backfilled: bool = False
+    #: The (epoch, step) of its first report, where the script gave either.
+    first_position: tuple[float, float] | None = None
+    #: From its start to its first report.
+    startup_seconds: float | None = None
+    #: Whether it kept the work of the attempt before; None while nothing shows either way.
+    resumed: bool | None = None
+
+    def run_seconds(self, now: float) -> float:
+        if self.started_at is None:
+            return 0.0
+        return max(0.0, (now if self.finished_at is None else self.finished_at) - self.started_at)
+
+
+class Curve(Struct, omit_defaults=True):
+    """A bounded summary of one series: each point is the mean of `stride` finite reports."""
+
+    points: list[float] = []
+    stride: int = 1
+    pending_sum: float = 0.0
+    pending_count: int = 0
+    last: float | None = None
+    best: float | None = None
+    non_finite_run: int = 0
+
+
+class Progress(Struct, omit_defaults=True):
+    training: Curve = field(default_factory=Curve)
+    validation: Curve = field(default_factory=Curve)
+    step: float | None = None
+    seconds_per_step: float | None = None
+    #: The (step, seconds into the attempt) from which the speed is measured.
+    pace_origin: tuple[float, float] | None = None
+
+    @property
+    def decisive(self) -> Curve:
+        """The curve that stop rules read: validation, where the job reports it."""
+        reported = self.validation.last is not None or self.validation.non_finite_run
+        return self.validation if reported else self.training
+
+
+class Priority(Struct, frozen=True, omit_defaults=True):
+    value: float = 0.0
+    #: The summands of `value`.
+    terms: dict[str, float] = {}
+    #: What the terms were computed from.
+    factors: dict[str, float | None] = {}
+
+
+class Job(Struct, omit_defaults=True):
+    id: str
+    user: str
+    number: int
+    spec: JobSpec
+    submitted_at: float
+    state: State
+    reason: Reason | None = None
+    message: str | None = None
+    exit_code: int | None = None
+    finished_at: float | None = None
+    attempts: list[Attempt] = []
+    progress: Progress = field(default_factory=Progress)
+    priority: Priority = field(default_factory=Priority)
+    #: The storage that holds its checkpoint. It resumes only on nodes that have it.
+    storage: str | None = None
+    #: While queued: its line of the queue, under which the reason for waiting is kept.
+    lane: str | None = None
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The attempt that holds resources now."""
+        last = self.attempts[-1] if self.attempts else None
+        return last if last and last.finished_at is None else None
+
+    @property
+    def started_at(self) -> float | None:
+        return next((a.started_at for a in self.attempts if a.started_at is not None), None)
+
+    @property
+    def family(self) -> str:
+        return f"{self.user}/{self.spec.family}"
+
+    def run_seconds(self, now: float) -> float:
+        return sum(attempt.run_seconds(now) for attempt in self.attempts)
+
+    def waited_seconds(self, now: float) -> float:
+        """All of its time in the queue, before and between attempts."""
+        waited, since = 0.0, self.submitted_at
+        for attempt in self.attempts:
+            waited += max(0.0, attempt.placed_at - since)
+            if attempt.finished_at is None:
+                return waited
+            since = attempt.finished_at
+        return waited + max(0.0, (self.finished_at or now) - since)
+
+
+class Assignment(Struct, frozen=True, omit_defaults=True):
+    """One task that a node should be running."""
+
+    key: str
+    spec: JobSpec
+    cpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    grace_seconds: float
+    #: Where to count on from, for a script whose reports carry no step.
+    last_step: float = 0
+    started: bool = False
+    stop: Reason | None = None

@@ -1,0 +1,148 @@
+"""The options of a job. The flag, the file key, the keyword and the docs all follow from here."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
+
+from mlsched.errors import BadInput
+from mlsched.model import values, wording
+
+
+class Option(NamedTuple):
+    parse: Callable[[object], object]
+    #: How the value is shown in help; None for a switch.
+    metavar: str | None
+    help: str
+    #: The field of the spec that holds it, where the name differs.
+    field: str | None = None
+
+
+class _Path(Protocol):
+    def __fspath__(self) -> str: ...
+
+
+def _metric_regex(value: object) -> str:
+    pattern = values.text(1000)(value)
+    try:
+        groups = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    if groups.groups <= len(groups.groupindex.keys() & {"step", "epoch"}):
+        raise ValueError(r"expected a group around the value, as in 'error=(\S+)'")
+    return pattern
+
+
+def _metric(value: object) -> str:
+    if (name := values.text(64)(value)).lower() in ("step", "time", "epoch", "attempt"):
+        raise ValueError("that name is taken by a column of the curve")
+    return name
+
+
+def _environment(value: object) -> dict[str, str]:
+    variables = values.pairs(value)
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        raise ValueError("CUDA_VISIBLE_DEVICES is set by the scheduler; ask with --gpus")
+    return variables
+
+
+_Duration = str | float | timedelta
+_Pairs = Mapping[str, object] | Sequence[str]
+_steps = values.whole(1, 10**15)
+
+
+class JobOptions(TypedDict, total=False):
+    """The keywords of `Client.submit`."""
+
+    name: Annotated[str, Option(values.text(200), "NAME", "label in lists (default: the script)")]
+    cpus: Annotated[
+        int,
+        Option(
+            values.whole(1, 100_000), "N", "cores (default 1, or with GPUs their share of the node)"
+        ),
+    ]
+    gpus: Annotated[int, Option(values.whole(0, 100_000), "N", "GPUs (default 0)")]
+    gpu_mem: Annotated[
+        str | int,
+        Option(values.size_mib, "SIZE", "share GPUs, booking this much on each", "gpu_mem_mib"),
+    ]
+    mem: Annotated[str | int, Option(values.size_mib, "SIZE", "memory limit", "mem_mib")]
+    time: Annotated[
+        _Duration,
+        Option(values.positive_seconds, "DURATION", "time limit of each attempt", "time_seconds"),
+    ]
+    env: Annotated[_Pairs, Option(_environment, "K=V", "set a variable; may be repeated")]
+    cwd: Annotated[
+        str | _Path, Option(values.text(4096), "DIR", "folder to run in (default: the current one)")
+    ]
+    require: Annotated[
+        _Pairs, Option(values.pairs, "LABEL=V", "only nodes with this label; may be repeated")
+    ]
+    snapshot: Annotated[bool, Option(values.boolean, None, "freeze and ship the working tree")]
+    node_env: Annotated[
+        bool, Option(values.boolean, None, "use the node's environment in place of yours")
+    ]
+    preemptible: Annotated[bool, Option(values.boolean, None, "may be stopped and run again later")]
+    grace: Annotated[
+        _Duration,
+        Option(values.seconds, "DURATION", "time to save when asked to stop", "grace_seconds"),
+    ]
+    family: Annotated[
+        str,
+        Option(
+            values.text(200), "NAME", "which of your earlier jobs predict it (default: same script)"
+        ),
+    ]
+    urgency: Annotated[int, Option(values.whole(1, 10), "1..10", "how much it matters (default 5)")]
+    deadline: Annotated[
+        _Duration | datetime,
+        Option(values.moment, "WHEN", "wanted by then: a duration from now or an ISO time"),
+    ]
+    steps: Annotated[int, Option(_steps, "TOTAL", "steps of a full run, for the time remaining")]
+    metric: Annotated[str, Option(_metric, "NAME", "the value to watch (default loss)")]
+    mode: Annotated[
+        Literal["min", "max"],
+        Option(values.choice("min", "max"), "min|max", "which way is better (default: by name)"),
+    ]
+    metric_regex: Annotated[
+        str, Option(_metric_regex, "REGEX", "find the metric in the output with this pattern")
+    ]
+    stop: Annotated[
+        Literal["never", "converged", "target"],
+        Option(
+            values.choice("never", "converged", "target"),
+            "never|converged|target",
+            "when it may be stopped early (default never)",
+        ),
+    ]
+    target: Annotated[float, Option(values.number, "VALUE", "the value for --stop target")]
+    min_steps: Annotated[
+        int, Option(values.whole(0, 10**15), "N", "no early stop before this step")
+    ]
+
+
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in JobOptions.__annotations__.items()
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Check and convert options from any source. None stands for "not given"."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in OPTIONS:
+            raise BadInput(
+                f"unknown option {wording.excerpt(name)}; {values.suggest(name, OPTIONS)}"
+            )
+        if value is None:
+            continue
+        try:
+            parsed[name] = OPTIONS[name].parse(value)
+        except ValueError as error:
+            shown = "" if name == "env" else f" {wording.excerpt(value)}"  # may hold a secret
+            raise BadInput(f"{flag(name)}{shown}: {error}") from None
+    return parsed

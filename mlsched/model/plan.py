@@ -1,0 +1,51 @@
+"""What a policy decides, and why the jobs that it leaves in the queue must wait."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from mlsched.model.job import Allocation
+
+
+class Obstacle(StrEnum):
+    """What keeps a task off one node."""
+
+    NODE_DOWN = "node_down"
+    LABEL = "label"
+    TOO_SMALL = "too_small"
+    CHECKPOINT_ELSEWHERE = "checkpoint_elsewhere"
+    GPUS = "gpus"
+    GPU_MEMORY = "gpu_memory"
+    FOREIGN_GPU = "foreign_gpu"
+    CPUS = "cpus"
+    MEMORY = "memory"
+    RESERVED = "reserved"
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """Why the first job of a lane did not start. Those behind it need the same things."""
+
+    job: str
+    #: How many nodes each obstacle ruled out.
+    obstacles: dict[Obstacle, int] = {}
+    #: The node that is being kept or cleared for this job.
+    node: str | None = None
+    expected_start: float | None = None
+    #: Jobs that are stopping, and whose place it will take.
+    replaces: tuple[str, ...] = ()
+    #: The job whose reservation is in the way.
+    reserved_for: str | None = None
+
+
+class Start(Struct, frozen=True):
+    job: str
+    #: One for each task.
+    allocations: tuple[Allocation, ...]
+    backfilled: bool = False
+
+
+class Plan(Struct):
+    starts: list[Start] = []
+    preemptions: list[str] = []
+    #: By lane.
+    waits: dict[str, Wait] = {}

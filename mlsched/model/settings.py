@@ -1,0 +1,65 @@
+"""The settings of a cluster: the keys of `config.toml` and of `--set`."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Struct
+
+from mlsched.errors import BadInput
+from mlsched.model import values, wording
+
+
+class Setting(NamedTuple):
+    key: str
+    parse: Callable[[object], object]
+
+
+_weight = values.between(0, 100)
+
+
+class Settings(Struct, frozen=True):
+    policy: Annotated[str, Setting("policy", values.text(64))] = "auto"
+    reserve_after_seconds: Annotated[float, Setting("reserve_after", values.seconds)] = 3600.0
+    min_run_seconds: Annotated[float, Setting("min_run", values.seconds)] = 10.0
+    min_run_startups: Annotated[float, Setting("min_run_startups", _weight)] = 5.0
+    grace_seconds: Annotated[float, Setting("grace", values.seconds)] = 30.0
+    node_timeout_seconds: Annotated[float, Setting("node_timeout", values.positive_seconds)] = 20.0
+    history_jobs: Annotated[int, Setting("history", values.whole(1, 10**9))] = 100_000
+    snapshot: Annotated[bool, Setting("snapshot", values.boolean)] = False
+    snapshot_limit_mib: Annotated[int, Setting("snapshot_limit", values.size_mib)] = 100
+    node_env: Annotated[bool, Setting("node_env", values.boolean)] = False
+
+    alpha: Annotated[float, Setting("auto.alpha", values.between(0, 1))] = 0.3
+    deadline_weight: Annotated[float, Setting("auto.deadline_weight", _weight)] = 0.3
+    remaining_weight: Annotated[float, Setting("auto.remaining_weight", _weight)] = 0.3
+    waiting_weight: Annotated[float, Setting("auto.waiting_weight", _weight)] = 0.35
+    preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
+
+    storage: Annotated[str | None, Setting("storage", values.text(4096))] = None
+    log_limit_mib: Annotated[int, Setting("log_limit", values.size_mib)] = 64
+    cgroups: Annotated[bool, Setting("cgroups", values.boolean)] = True
+    foreign_gpu_mem_mib: Annotated[int, Setting("foreign_gpu_mem", values.size_mib)] = 600
+    flower_port: Annotated[int, Setting("flower.port", values.whole(1, 65535))] = 5555
+
+
+#: Each key's field and parser.
+KEYS: dict[str, tuple[str, Callable[[object], object]]] = {
+    hint.__metadata__[0].key: (field, hint.__metadata__[0].parse)
+    for field, hint in Settings.__annotations__.items()
+}
+
+
+def parse_settings(given: Mapping[str, object], source: str) -> dict[str, Any]:
+    """Fields of `Settings` from keys and values. `source` says where those came from."""
+    fields = {}
+    for spelling, value in given.items():
+        if (key := values.key_name(spelling)) not in KEYS:
+            raise BadInput(
+                f"{source}: unknown setting {wording.excerpt(key)}; {values.suggest(key, KEYS)}"
+            )
+        field, parse = KEYS[key]
+        try:
+            fields[field] = parse(value)
+        except ValueError as error:
+            raise BadInput(f"{source}: {key} = {wording.excerpt(value)}: {error}") from None
+    return fields

@@ -1,0 +1,125 @@
+"""What a user asks for. A spec is public, so it names its environment only by a hash."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from mlsched.errors import BadInput
+from mlsched.model import metrics, values
+from mlsched.model.options import OPTIONS, parse_options
+
+MAX_COMMAND_CHARACTERS = 256 * 1024
+_SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
+
+
+class Snapshot(Struct, frozen=True):
+    blob: str
+    #: Where in the tree the command runs.
+    subfolder: str
+
+
+class JobSpec(Struct, frozen=True, omit_defaults=True):
+    command: tuple[str, ...]
+    name: str
+    family: str
+    cwd: str
+    environment_blob: str = ""
+    tree: Snapshot | None = None
+    node_env: bool = False
+    cpus: int | None = None
+    gpus: int = 0
+    gpu_mem_mib: int | None = None
+    mem_mib: int | None = None
+    time_seconds: float | None = None
+    require: dict[str, str] = {}
+    preemptible: bool = False
+    grace_seconds: float | None = None
+    urgency: int = 5
+    deadline_at: float | None = None
+    steps: int | None = None
+    metric: str = "loss"
+    mode: Literal["min", "max"] = "min"
+    metric_regex: str | None = None
+    stop: Literal["never", "converged", "target"] = "never"
+    target: float | None = None
+    min_steps: int = 0
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.environment_blob, *([self.tree.blob] if self.tree else [])]
+
+
+_FIELDS = {
+    name: field
+    for name, option in OPTIONS.items()
+    if (field := option.field or name) in JobSpec.__struct_fields__
+}
+
+
+def parse_command(command: object) -> tuple[str, ...]:
+    """Read a list of arguments, or a line of text as a shell would."""
+    if isinstance(command, str):
+        needs_shell = re.search(r"[|&;<>()$`*?~#\n]|^\s*\w+=", command.strip())
+        try:
+            command = ["/bin/sh", "-c", command] if needs_shell else shlex.split(command)
+        except ValueError as error:
+            raise BadInput(f"command: {str(error).lower()}") from None
+    if not isinstance(command, list | tuple) or not command or command[0] == "":
+        raise BadInput("no command to run; give one, as in: mlsched submit -- python train.py")
+    argument = values.text(MAX_COMMAND_CHARACTERS)
+    try:
+        words = tuple("" if word == "" else argument(word) for word in command)
+    except ValueError as error:
+        raise BadInput(f"command: {error} in each argument") from None
+    if sum(len(word) + 1 for word in words) > MAX_COMMAND_CHARACTERS:
+        raise BadInput(f"command: the limit is {MAX_COMMAND_CHARACTERS} characters")
+    return words
+
+
+def _script(command: Sequence[str]) -> str:
+    """The part of a command that says which program this is."""
+    for before, word in zip(("", *command), command, strict=False):
+        if before == "-m" or _SCRIPT.fullmatch(word):
+            return word[-200:]
+    return command[0][-200:]
+
+
+def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float) -> JobSpec:
+    """Make a checked spec from parsed options."""
+    words = parse_command(command)
+    script = _script(words)
+    fields = {field: options[name] for name, field in _FIELDS.items() if name in options}
+    fields["cwd"] = cwd
+    fields.setdefault("name", script.rpartition("/")[2] or script)
+    fields.setdefault("family", script)
+    fields.setdefault("mode", metrics.natural_mode(fields.get("metric", "loss")))
+    if "gpu_mem" in options:
+        fields.setdefault("gpus", 1)
+    if (deadline := options.get("deadline")) is not None:
+        at = deadline.timestamp() if isinstance(deadline, datetime) else now + deadline
+        if at <= now:
+            raise BadInput(f"--deadline {deadline}: that time has passed")
+        fields["deadline_at"] = at
+    spec = JobSpec(command=words, **fields)
+    validate(spec)
+    return spec
+
+
+def validate(spec: JobSpec) -> None:
+    """Raise BadInput unless the spec makes sense. The scheduler trusts no client to have."""
+    parse_command(spec.command)
+    parse_options({name: getattr(spec, field) for name, field in _FIELDS.items()})
+    if spec.stop == "target" and spec.target is None:
+        raise BadInput("--stop target needs --target VALUE")
+    if spec.gpu_mem_mib and not spec.gpus:
+        raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
+    if spec.steps and spec.min_steps > spec.steps:
+        raise BadInput(f"--min-steps {spec.min_steps} is more than --steps {spec.steps}")
+    if spec.tree and (
+        spec.tree.subfolder.startswith("/") or ".." in spec.tree.subfolder.split("/")
+    ):
+        raise BadInput("the snapshot's folder lies outside the snapshot")

@@ -1,0 +1,30 @@
+"""Quantities as people read them."""
+
+
+def size(mib: float) -> str:
+    return f"{mib:.0f}M" if mib < 1024 else f"{round(mib / 1024, 1):g}G"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(max(seconds, 0), 1):g}s"
+    whole = round(seconds)
+    for large, large_unit, small, small_unit in (
+        (86400, "d", 3600, "h"),
+        (3600, "h", 60, "m"),
+        (60, "m", 1, "s"),
+    ):
+        if whole >= large:
+            rest = whole % large // small
+            return f"{whole // large}{large_unit}" + (f"{rest}{small_unit}" if rest else "")
+    return f"{whole}s"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount} {noun}" if amount == 1 else f"{amount} {noun}s"
+
+
+def excerpt(value: object) -> str:
+    """A user's value, quoted and short enough for a one-line message."""
+    shown = repr(value)
+    return shown if len(shown) <= 60 else shown[:57] + "..."

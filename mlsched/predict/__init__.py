@@ -1,0 +1,1 @@
+"""What a job's reports and its family's history say about its future."""

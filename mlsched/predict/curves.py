@@ -1,0 +1,46 @@
+"""Keeping a bounded summary of a series, and reading it through its noise."""
+
+import math
+from statistics import median
+from typing import Literal
+
+from mlsched.model.job import Curve
+
+MAX_POINTS = 128
+#: Beyond this a value has overflowed in all but name, and sums of such values would.
+_LARGEST = 1e100
+
+
+def add(curve: Curve, value: float | Literal["nan"], mode: str) -> None:
+    if isinstance(value, str) or not abs(value) < _LARGEST:
+        curve.non_finite_run += 1
+        return
+    curve.non_finite_run = 0
+    curve.last = value
+    better = min if mode == "min" else max
+    curve.best = value if curve.best is None else better(curve.best, value)
+    curve.pending_sum += value
+    curve.pending_count += 1
+    if curve.pending_count < curve.stride:
+        return
+    curve.points.append(curve.pending_sum / curve.stride)
+    curve.pending_sum, curve.pending_count = 0.0, 0
+    if len(points := curve.points) == MAX_POINTS:
+        curve.points = [(a + b) / 2 for a, b in zip(points[::2], points[1::2], strict=True)]
+        curve.stride *= 2
+
+
+def as_loss(curve: Curve, mode: str) -> list[float]:
+    """The points, turned so that lower is better."""
+    return curve.points if mode == "min" else [-point for point in curve.points]
+
+
+def noise(points: list[float]) -> float:
+    """The standard deviation of a point around the trend, robust to spikes and to bends."""
+    jerks = [
+        abs(points[i] - 3 * points[i + 1] + 3 * points[i + 2] - points[i + 3])
+        for i in range(len(points) - 3)
+    ]
+    # For Gaussian noise a third difference has 20 times the variance, and a median size of
+    # 0.6745 of its own deviation.
+    return median(jerks) / (0.6745 * math.sqrt(20)) if jerks else 0.0

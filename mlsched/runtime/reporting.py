@@ -1,0 +1,77 @@
+"""`report` and `should_stop`.
+
+Nodes hand a copy of this file to jobs whose environment lacks mlsched. So it imports nothing but
+the standard library, and keeps to what Python 3.7 understands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+
+#: Names the folder through which a job and its supervisor talk.
+CONTROL_VARIABLE = "MLSCHED_CONTROL_DIR"
+#: Writes to a pipe up to this size are never interleaved, whoever else is writing.
+_ATOMIC_BYTES = 4096
+
+_pipe: int | None = None
+_marks: set[str] = set()
+
+
+def report(step: object = None, **metrics: object) -> None:
+    """Tell the scheduler how training is going, as in `report(step=i, loss=loss)`.
+
+    Values may be numbers or one-element tensors; others are left out. This never blocks and never
+    raises, and outside mlsched it does nothing.
+    """
+    global _pipe
+    try:
+        folder = os.environ.get(CONTROL_VARIABLE)
+        if not folder:
+            return
+        values = {}
+        for name, value in {"step": step, **metrics}.items():
+            with contextlib.suppress(Exception):
+                item = getattr(value, "item", None)  # float() warns on a tensor with gradients
+                values[name] = float(item() if item else value)  # type: ignore[arg-type]
+        values["time"] = time.time()
+        if _pipe is None:
+            # Opened for reading too, so that a write can never raise SIGPIPE.
+            _pipe = os.open(os.path.join(folder, "reports"), os.O_RDWR | os.O_NONBLOCK)
+        for line in _lines(values):
+            os.write(_pipe, line)
+    except Exception:
+        pass
+
+
+def _lines(values: dict[str, float]) -> list[bytes]:
+    line = json.dumps(values, separators=(",", ":")).encode() + b"\n"
+    if len(line) <= _ATOMIC_BYTES:
+        return [line]
+    common = {name: value for name, value in values.items() if name in ("step", "time")}
+    rest = [item for item in values.items() if item[0] not in common]
+    if len(rest) < 2:
+        return []
+    middle = len(rest) // 2
+    return _lines({**common, **dict(rest[:middle])}) + _lines({**common, **dict(rest[middle:])})
+
+
+def should_stop() -> bool:
+    """Whether the scheduler wants this job to save its work and exit. False outside mlsched."""
+    folder = os.environ.get(CONTROL_VARIABLE)
+    if not folder:
+        return False
+    _mark(folder, "listening")
+    asked = os.path.exists(os.path.join(folder, "stop"))
+    if asked:
+        _mark(folder, "heard")
+    return asked
+
+
+def _mark(folder: str, name: str) -> None:
+    if name not in _marks:
+        with contextlib.suppress(OSError):
+            os.close(os.open(os.path.join(folder, name), os.O_CREAT | os.O_WRONLY, 0o600))
+            _marks.add(name)

@@ -1,0 +1,85 @@
+"""Every key. The prefixes are drawn so that one Redis ACL pattern covers one kind of access.
+
+public:       anyone reads, the scheduler writes
+core:         the scheduler and admins
+user:U:       user U writes; nodes read blobs and cancels
+node:N:       node N writes
+assigned:N    node N reads, the scheduler writes
+out:U@N/      node N writes, user U reads
+"""
+
+from mlsched.model import ids
+
+FORMAT = 1
+
+CLUSTER = "mlsched:public:cluster"
+LEASE = "mlsched:public:lease"
+JOBS = "mlsched:public:jobs"
+UNFINISHED = "mlsched:public:unfinished"
+FINISHED = "mlsched:public:finished"
+NODES = "mlsched:public:nodes"
+WAITS = "mlsched:public:waits"
+STREAMS = "mlsched:public:streams"
+
+LEADER = "mlsched:core:leader"
+ADMIN_EVENTS = "mlsched:core:events"
+FAMILIES = "mlsched:core:families"
+LAST_NUMBERS = "mlsched:core:last-numbers"
+UNUSED_BLOBS = "mlsched:core:unused-blobs"
+SET_ASIDE = "mlsched:core:set-aside"
+
+SCHEDULER_QUEUE = "mlsched.scheduler"
+
+
+def user_events(user: str) -> str:
+    return f"mlsched:user:{user}:events"
+
+
+def job_counter(user: str) -> str:
+    return f"mlsched:user:{user}:counter"
+
+
+def submission_token(user: str, token: str) -> str:
+    return f"mlsched:user:{user}:token:{token}"
+
+
+def cancels(user: str) -> str:
+    return f"mlsched:user:{user}:cancels"
+
+
+def blob(user: str, digest: str) -> str:
+    return f"mlsched:user:{user}:blob:{digest}"
+
+
+def node_events(node: str) -> str:
+    return f"mlsched:node:{node}:events"
+
+
+def node_reports(node: str) -> str:
+    return f"mlsched:node:{node}:reports"
+
+
+def node_claim(node: str) -> str:
+    return f"mlsched:node:{node}:claim"
+
+
+def assigned(node: str) -> str:
+    return f"mlsched:assigned:{node}"
+
+
+def node_queue(node: str) -> str:
+    return f"mlsched.node.{node}/"
+
+
+def output(node: str, task: str, kind: str) -> str:
+    return f"mlsched:out:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}/{kind}"
+
+
+def output_chunk(node: str, task: str, kind: str, offset: int) -> str:
+    return f"{output(node, task, kind)}/{offset}"
+
+
+def role_and_sender(key: str) -> tuple[str, str]:
+    """For a stream or blob: `user`, `node` or `core`, and whose it is."""
+    _, role, sender, *_ = key.split(":")
+    return role, sender

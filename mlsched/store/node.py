@@ -1,0 +1,97 @@
+"""What a node reads and writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from mlsched.model import events, ids
+from mlsched.model.job import Assignment
+from mlsched.store import keys, output, streams
+from mlsched.store.connection import Command, Connection, as_dict
+
+_ASSIGNMENT = msgspec.json.Decoder(Assignment)
+CLAIM_SECONDS = 15
+#: With this many events unread no scheduler is listening, and measurements would only pile up.
+_BACKLOG = 50
+
+_CLAIM = """
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+return 1
+"""
+
+
+class LaunchFiles(NamedTuple):
+    cancelled: bool
+    environment: bytes | None
+    snapshot: bytes | None
+
+
+class NodeStore:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+
+    def claim_name(self, identity: str) -> bool:
+        """Two machines under one name would each run the other's jobs."""
+        key = keys.node_claim(self.name)
+        return bool(self.connection.script(_CLAIM, [key], identity, CLAIM_SECONDS))
+
+    def register(self) -> str:
+        """Have the scheduler read this node's streams, and return the cluster's id."""
+        streams.register(self.connection, keys.node_events(self.name), keys.node_reports(self.name))
+        return streams.cluster_id(self.connection)
+
+    def assignments(self) -> tuple[str, dict[str, Assignment]]:
+        """The cluster's id, and the tasks that this node should be running."""
+        cluster, flat = self.connection.atomically(
+            [("HGET", keys.CLUSTER, "id"), ("HGETALL", keys.assigned(self.name))]
+        )
+        wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
+        return (cluster or b"").decode(), wanted
+
+    def launch_files(self, assignment: Assignment, with_snapshot: bool) -> LaunchFiles:
+        job = ids.split_task_key(assignment.key)[0]
+        user, spec = ids.owner(job), assignment.spec
+        digests = spec.blobs if with_snapshot else [spec.environment_blob]
+        cancelled, blobs = self.connection.atomically(
+            [
+                ("SISMEMBER", keys.cancels(user), job),
+                ("MGET", *(keys.blob(user, digest) for digest in digests)),
+            ]
+        )
+        return LaunchFiles(bool(cancelled), blobs[0], blobs[1] if len(blobs) > 1 else None)
+
+    def backlog_and_membership(self) -> tuple[bool, bool]:
+        """Whether the scheduler is far behind, and whether it has a record of this node."""
+        unread, known = self.connection.atomically(
+            [("XLEN", keys.node_events(self.name)), ("HEXISTS", keys.NODES, self.name)]
+        )
+        return unread >= _BACKLOG, bool(known)
+
+    def shipped_bytes(self, task: str, kind: events.OutputKind) -> int:
+        return output.tail_end(self.connection, self.name, task, kind)
+
+    def publish(
+        self,
+        happened: Sequence[events.NodeEvent],
+        task: str = "",
+        pieces: Mapping[events.OutputKind, output.Piece] | None = None,
+    ) -> None:
+        """Write a task's new output and the events that go with it, in one step."""
+        commands: list[Command] = [
+            output.append_tail(self.name, task, kind, piece)
+            for kind, piece in (pieces or {}).items()
+        ]
+        for event in happened:
+            stream = keys.node_reports if isinstance(event, events.Reported) else keys.node_events
+            commands.append(streams.append(stream(self.name), event))
+            if isinstance(event, events.TaskEnded):
+                commands += output.expire_tails(self.name, event.task)
+        self.connection.atomically(commands)
+
+    def leave(self) -> None:
+        left = streams.append(keys.node_events(self.name), events.NodeLeft())
+        self.connection.atomically([left, ("DEL", keys.node_claim(self.name))])

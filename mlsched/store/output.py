@@ -1,0 +1,82 @@
+"""A task's log and metrics. The node has them whole; Redis has a tail, and chunks on request.
+
+A tail is a stream whose entry ids are byte offsets: each entry is named after the offset at which
+its data ends. So a repeated write is refused, trimming is by size, and a reader sees any gap.
+"""
+
+import struct
+import time
+from collections.abc import Sequence
+
+from mlsched.errors import MlschedError
+from mlsched.model import ids
+from mlsched.model.events import OutputKind, OutputRequested
+from mlsched.store import keys, streams
+from mlsched.store.connection import Command, Connection
+
+TAIL_BYTES: dict[OutputKind, int] = {"log": 256 * 1024, "metrics": 1024 * 1024}
+#: For how long after a task's end its tails stay in Redis.
+TAIL_SECONDS = 7 * 86400
+CHUNK_BYTES = 2 * 1024 * 1024
+_CHUNK_SECONDS = 15
+_FETCH_SECONDS = 10.0
+_OFFSET = struct.Struct("!Q")
+
+Piece = tuple[int, bytes]
+
+
+class OutputUnavailable(MlschedError):
+    pass
+
+
+def append_tail(node: str, task: str, kind: OutputKind, piece: Piece) -> Command:
+    start, data = piece
+    end = start + len(data)
+    oldest = max(0, end - TAIL_BYTES[kind] + 1)
+    return ("XADD", keys.output(node, task, kind), "MINID", oldest, f"{end}-0", "data", data)
+
+
+def expire_tails(node: str, task: str) -> list[Command]:
+    return [("EXPIRE", keys.output(node, task, kind), TAIL_SECONDS) for kind in TAIL_BYTES]
+
+
+def tail_end(connection: Connection, node: str, task: str, kind: OutputKind) -> int:
+    last = connection.call("XREVRANGE", keys.output(node, task, kind), "+", "-", "COUNT", 1)
+    return _end(last[0][0]) if last else 0
+
+
+def read_tail(
+    connection: Connection, node: str, task: str, kind: OutputKind, offset: int, wait_ms: int = 0
+) -> list[Piece]:
+    """The pieces of the tail that end after `offset`."""
+    block: Sequence[str | int] = ("BLOCK", wait_ms) if wait_ms else ()
+    key = keys.output(node, task, kind)
+    reply = connection.call("XREAD", *block, "STREAMS", key, f"{offset}-0")
+    entries = reply[0][1] if reply else []
+    return [(_end(entry_id) - len(fields[1]), fields[1]) for entry_id, fields in entries]
+
+
+def put_chunk(connection: Connection, request: OutputRequested, piece: Piece) -> None:
+    key = keys.output_chunk(request.node, request.task, request.kind, request.offset)
+    connection.call("SET", key, _OFFSET.pack(piece[0]) + piece[1], "EX", _CHUNK_SECONDS)
+
+
+def fetch_chunk(connection: Connection, request: OutputRequested) -> Piece:
+    """Ask the node, through the scheduler, for the first bytes it still has from an offset on."""
+    user = ids.owner(ids.split_task_key(request.task)[0])
+    key = keys.output_chunk(request.node, request.task, request.kind, request.offset)
+    give_up, ask_at, pause = time.monotonic() + _FETCH_SECONDS, 0.0, 0.002
+    while (stored := connection.call("GET", key)) is None:
+        if (now := time.monotonic()) > give_up:
+            raise OutputUnavailable(f"node {request.node} does not answer")
+        if not connection.call("EXISTS", keys.LEASE):
+            raise OutputUnavailable("the scheduler is not running")
+        if now >= ask_at:
+            connection.call(*streams.append(keys.user_events(user), request))
+            ask_at = now + 2
+        time.sleep(pause := min(0.05, pause * 1.5))
+    return _OFFSET.unpack_from(stored)[0], stored[_OFFSET.size :]
+
+
+def _end(entry_id: bytes) -> int:
+    return int(entry_id.partition(b"-")[0])

@@ -1,0 +1,137 @@
+"""What clients read: the scheduler's records, with unconsumed requests laid over them."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from mlsched.core.intake import as_job
+from mlsched.model import events, ids
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.node import Node
+from mlsched.model.plan import Wait
+from mlsched.model.settings import Settings
+from mlsched.store import keys, streams
+from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
+
+JOB = msgspec.json.Decoder(Job)
+NODE = msgspec.json.Decoder(Node)
+WAIT = msgspec.json.Decoder(Wait)
+
+RECENT_SECONDS = 86400
+RECENT_JOBS = 50
+_PAGE = 5000
+
+
+class Overview(NamedTuple):
+    now: float
+    scheduler_running: bool
+    settings: Settings
+    version: str | None
+    policy_error: str | None
+    nodes: dict[str, Node]
+    waits: dict[str, Wait]
+
+
+def overview(connection: Connection) -> Overview:
+    now, lease, cluster, nodes, waits = connection.atomically(
+        [
+            ("TIME",),
+            ("EXISTS", keys.LEASE),
+            ("HGETALL", keys.CLUSTER),
+            ("HGETALL", keys.NODES),
+            ("HGETALL", keys.WAITS),
+        ]
+    )
+    about = as_dict(cluster)
+    return Overview(
+        now=server_seconds(now),
+        scheduler_running=bool(lease),
+        settings=msgspec.json.decode(about.get("settings", b"{}"), type=Settings),
+        version=about.get("version", b"").decode() or None,
+        policy_error=about.get("policy_error", b"").decode() or None,
+        nodes={name: NODE.decode(raw) for name, raw in sorted(as_dict(nodes).items())},
+        waits={lane: WAIT.decode(raw) for lane, raw in as_dict(waits).items()},
+    )
+
+
+def is_durable(connection: Connection) -> bool | None:
+    """Whether Redis puts each write on disk before it answers; None if it will not say."""
+    try:
+        config = as_dict(connection.call("CONFIG", "GET", "appendonly", "appendfsync"))
+    except Refused:
+        return None
+    return config == {"appendonly": b"yes", "appendfsync": b"always"}
+
+
+def read_job(connection: Connection, job_id: str) -> Job | None:
+    user = ids.owner(job_id)
+    raw, cancelled = connection.atomically(
+        [("HGET", keys.JOBS, job_id), ("SISMEMBER", keys.cancels(user), job_id)]
+    )
+    if raw is None:
+        # In one step, since the scheduler may move it from the stream to a record at any moment.
+        raw, entries = connection.atomically(
+            [("HGET", keys.JOBS, job_id), ("XRANGE", keys.user_events(user), "-", "+")]
+        )
+        number = job_id.rpartition("-")[2].encode()
+        pending = _pending(user, [entry for entry in entries if number in entry[1]])
+        job = JOB.decode(raw) if raw else next((j for j in pending if j.id == job_id), None)
+    else:
+        job = JOB.decode(raw)
+    return _as_cancelled(job) if job and cancelled else job
+
+
+def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
+    """Oldest first. Unless `everything`, finished jobs are limited to the latest."""
+    since = "-inf" if everything else server_seconds(connection.call("TIME")) - RECENT_SECONDS
+    limit = -1 if everything else RECENT_JOBS
+    unfinished, finished, entries, cancels = connection.atomically(
+        [
+            ("SMEMBERS", keys.UNFINISHED),
+            ("ZRANGE", keys.FINISHED, "+inf", since, "BYSCORE", "REV", "LIMIT", 0, limit),
+            ("XRANGE", keys.user_events(user), "-", "+"),
+            ("SMEMBERS", keys.cancels(user)),
+        ]
+    )
+    jobs = {job.id: job for job in _pending(user, entries)}
+    jobs.update((job.id, job) for job in _load_jobs(connection, unfinished + finished))
+    for raw_id in cancels:
+        if job := jobs.get(raw_id.decode(errors="replace")):
+            _as_cancelled(job)
+    return sorted(jobs.values(), key=lambda job: (job.submitted_at, job.number))
+
+
+def unfinished_jobs(connection: Connection) -> list[Job]:
+    """As the scheduler has recorded them, with nothing laid over."""
+    return _load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))
+
+
+def _load_jobs(connection: Connection, job_ids: Sequence[bytes]) -> list[Job]:
+    return [
+        JOB.decode(raw)
+        for start in range(0, len(job_ids), _PAGE)
+        for raw in connection.call("HMGET", keys.JOBS, *job_ids[start : start + _PAGE])
+        if raw is not None
+    ]
+
+
+def _pending(user: str, entries: Iterable[Any]) -> list[Job]:
+    jobs = []
+    for entry_id, fields in entries:
+        with suppress(ValueError):
+            envelope = streams.decode(keys.user_events(user), entry_id, fields)
+            if envelope and isinstance(
+                envelope.event, events.Submitted | events.SubmittedUnreadable
+            ):
+                jobs.append(as_job(envelope.event, user, envelope.at))
+    return jobs
+
+
+def _as_cancelled(job: Job) -> Job:
+    if job.state is State.QUEUED:
+        job.state, job.reason = State.CANCELLED, Reason.CANCELLED
+    elif not job.state.finished:
+        job.state = State.STOPPING
+    return job

@@ -1,0 +1,73 @@
+"""Events as entries of Redis Streams."""
+
+import uuid
+from collections.abc import Sequence
+
+import msgspec
+
+from mlsched.model import events
+from mlsched.model.spec import JobSpec
+from mlsched.store import keys
+from mlsched.store.connection import Command, Connection, as_dict
+
+_DECODERS: dict[str, msgspec.json.Decoder[events.Event]] = {
+    "user": msgspec.json.Decoder(events.CancelRequested | events.OutputRequested),
+    "node": msgspec.json.Decoder(events.NodeEvent),
+    "core": msgspec.json.Decoder(events.AdminEvent),
+}
+_SPEC = msgspec.json.Decoder(JobSpec)
+
+#: Lua. Makes a stream known, and wakes the scheduler so that it starts to read it.
+REGISTER = f"""
+local function register(stream)
+  if redis.call('SISMEMBER', '{keys.STREAMS}', stream) == 0 then
+    redis.call('SADD', '{keys.STREAMS}', stream)
+    redis.call('XADD', '{keys.ADMIN_EVENTS}', '*', 'v', '{keys.FORMAT}', 'stream', stream)
+  end
+end
+"""
+
+
+def append(stream: str, event: events.Event) -> Command:
+    return ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
+
+
+def register(connection: Connection, *stream_names: str) -> None:
+    connection.script(REGISTER + "for _, key in ipairs(KEYS) do register(key) end", stream_names)
+
+
+def cluster_id(connection: Connection) -> str:
+    """Tells this store from any other, or from itself after a wipe. Made on first use."""
+    if (known := connection.call("HGET", keys.CLUSTER, "id")) is None:
+        *_, known = connection.atomically(
+            [
+                ("HSETNX", keys.CLUSTER, "format", keys.FORMAT),
+                ("HSETNX", keys.CLUSTER, "id", uuid.uuid4().hex[:8]),
+                ("HGET", keys.CLUSTER, "id"),
+            ]
+        )
+    return str(known.decode())
+
+
+def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelope | None:
+    """The entry's event, or None if it only announces a stream. ValueError if it is malformed."""
+    role, sender = keys.role_and_sender(stream)
+    fields = as_dict(flat)
+    if fields.get("v") != str(keys.FORMAT).encode():
+        raise ValueError(f"an event of format {fields.get('v')!r}; this is format {keys.FORMAT}")
+    if role == "core" and "stream" in fields:
+        return None
+    event: events.Event
+    if role == "user" and "number" in fields:
+        if not 0 < (number := int(fields["number"])) < 10**15:
+            raise ValueError(f"job number {number} is out of range")
+        try:
+            event = events.Submitted(number, _SPEC.decode(fields.get("spec", b"")))
+        except (ValueError, RecursionError) as error:
+            event = events.SubmittedUnreadable(number, f"unreadable submission: {error}"[:500])
+    else:
+        try:
+            event = _DECODERS[role].decode(fields.get("event", b""))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+    return events.Envelope(event, sender, int(entry_id.partition(b"-")[0]) / 1000)

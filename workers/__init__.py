@@ -1,0 +1,1 @@
+"""The node process: Celery tasks, supervisors and the hardware monitor."""

@@ -1,0 +1,50 @@
+"""The environment that a task's command gets."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mlsched.model import ids
+from mlsched.model.environment import Environment, inheritable
+from mlsched.model.job import Assignment
+from mlsched.model.node import GpuSlot
+from mlsched.runtime.reporting import CONTROL_VARIABLE
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def task_environment(
+    assignment: Assignment,
+    submitted: Environment,
+    node_variables: Mapping[str, str],
+    gpus: Sequence[GpuSlot],
+    *,
+    workdir: str,
+    checkpoint_dir: str,
+    control_dir: str,
+    standin: Path,
+) -> dict[str, str]:
+    """What was inherited, then our defaults, then `--env`, then what only the scheduler decides."""
+    job, attempt, _ = ids.split_task_key(assignment.key)
+    variables = (
+        inheritable(node_variables) if assignment.spec.node_env else dict(submitted.inherited)
+    )
+    variables.update(dict.fromkeys(THREAD_VARIABLES, str(len(assignment.cpus))))
+    variables["PYTHONUNBUFFERED"] = "1"
+    variables.update(submitted.explicit)
+    paths = [variables.get("PYTHONPATH"), None if os.pathsep in str(standin) else str(standin)]
+    return variables | {
+        "PWD": workdir,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.cuda_name for gpu in gpus),
+        "MLSCHED_JOB_ID": job,
+        "MLSCHED_ATTEMPT": str(attempt),
+        "MLSCHED_CHECKPOINT_DIR": checkpoint_dir,
+        CONTROL_VARIABLE: control_dir,
+    }

@@ -1,0 +1,98 @@
+"""Whose each process on a GPU is: one of our tasks', a stranger's, or nobody's concern."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from mlsched.model.node import ForeignProcess, GpuReading
+from mlsched.runtime.reporting import CONTROL_VARIABLE
+
+from .nvml import GpuProcess, GpuSample
+
+#: The kernel gives the first PID namespace this fixed inode number.
+_HOST_NAMESPACE = "pid:[4026531836]"
+#: Desktop programs that may hold a compute context, and the daemon that MPS clients share.
+_HARMLESS = {
+    *("Xorg", "X", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "plasmashell"),
+    *("gnome-remote-desktop-daemon", "nvidia-cuda-mps-server"),
+}
+
+
+class Holder(NamedTuple):
+    """One of our tasks, on one GPU."""
+
+    key: str
+    pids: frozenset[int]
+
+
+def sees_host_pids() -> bool:
+    """NVML gives the host's pids, which in a container name other processes or none."""
+    with suppress(OSError):
+        return os.readlink("/proc/self/ns/pid") == _HOST_NAMESPACE
+    return True
+
+
+class Attribution:
+    """For one GPU. It remembers its verdicts, since a pid's owner cannot always be looked up."""
+
+    def __init__(self, threshold_mib: int, host_pids: bool, shared_with_other_nodes: bool) -> None:
+        self._threshold_mib = threshold_mib
+        self._host_pids = host_pids
+        self._shared = shared_with_other_nodes
+        #: The task key of each pid on the GPU; None for those that are not ours.
+        self.owners: dict[int, str | None] = {}
+
+    def read(
+        self, sample: GpuSample, holders: list[Holder]
+    ) -> tuple[GpuReading, Mapping[str, int]]:
+        """The GPU's reading, and the MiB that each task uses on it."""
+        self.owners = {p.pid: self._owner(p.pid, holders) for p in sample.processes}
+        used: Counter[str] = Counter()
+        foreign = []
+        for process in sample.processes:
+            if key := self.owners[process.pid]:
+                used[key] += process.mem_mib or 0
+            elif stranger := self._stranger(process):
+                foreign.append(stranger)
+        if not sample.processes and holders:
+            # Some containers are shown memory and no processes.
+            used.update({holder.key: sample.used_mib // len(holders) for holder in holders})
+        elif (
+            not (sample.processes or self._host_pids) and sample.used_mib > 2 * self._threshold_mib
+        ):
+            foreign.append(ForeignProcess(None, None, None, sample.used_mib))
+        other_mib = max(0, sample.used_mib - used.total())
+        return GpuReading(
+            sample.used_mib, other_mib, sample.percent, tuple(foreign), sample.error
+        ), used
+
+    def _owner(self, pid: int, holders: list[Holder]) -> str | None:
+        if key := next((holder.key for holder in holders if pid in holder.pids), None):
+            return key
+        keys = [holder.key for holder in holders]
+        if pid in self.owners:
+            return self.owners[pid] if self.owners[pid] in keys else None
+        if not keys or (self._host_pids and psutil.pid_exists(pid)):
+            return None
+        # It cannot be looked up, and it arrived while a task of ours had the GPU.
+        return next((key for key in keys if key not in self.owners.values()), keys[-1])
+
+    def _stranger(self, process: GpuProcess) -> ForeignProcess | None:
+        if process.mem_mib is not None and process.mem_mib < self._threshold_mib:
+            return None
+        user = command = None
+        if self._host_pids:
+            with suppress(psutil.Error):
+                found = psutil.Process(process.pid)
+                user, command = found.username(), found.name()
+                if self._shared and CONTROL_VARIABLE in found.environ():
+                    return None
+        return (
+            None
+            if command in _HARMLESS
+            else ForeignProcess(process.pid, user, command, process.mem_mib)
+        )

@@ -1,0 +1,140 @@
+"""GPUs, through NVML. They are known by UUID, and numbered in PCI bus order as CUDA will be."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import pynvml
+
+from mlsched.model.node import GpuSlot
+
+T = TypeVar("T")
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    mem_mib: int | None
+
+
+class GpuSample(NamedTuple):
+    used_mib: int = 0
+    percent: int | None = None
+    #: Those that compute. One that only draws, as a desktop does, is left out.
+    processes: tuple[GpuProcess, ...] = ()
+    error: str | None = None
+
+
+def _optional(query: Callable[[], T]) -> T | None:
+    """For what some cards, drivers or versions of the module do not offer."""
+    try:
+        return query()
+    except (pynvml.NVMLError, AttributeError, TypeError):
+        return None
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _memory(handle: Any) -> tuple[int, int]:
+    """Total and used MiB, both without what the driver keeps for itself."""
+    if info := _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)):
+        return (info.total - getattr(info, "reserved", 0)) >> 20, info.used >> 20
+    try:
+        info = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:  # memory shared with the CPU
+            return 0, 0
+        raise
+    return info.total >> 20, info.used >> 20
+
+
+def _numa(bus_id: str) -> int | None:
+    # NVML writes the domain with eight digits, and sysfs with four.
+    try:
+        node = int(Path(f"/sys/bus/pci/devices/{bus_id[-12:].lower()}/numa_node").read_text())
+    except (OSError, ValueError):
+        return None
+    return node if node >= 0 else None
+
+
+def _mig_slices(card: Any) -> list[Any] | None:
+    """None unless the card is in MIG mode, in which only its slices can be used."""
+    mode = _optional(lambda: pynvml.nvmlDeviceGetMigMode(card))
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return None
+
+    def slice_at(index: int) -> Any:
+        return _optional(lambda: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+
+    handles = map(slice_at, range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)))
+    return [handle for handle in handles if handle is not None]
+
+
+def visible(gpus: list[GpuSlot], visible_list: str | None) -> list[GpuSlot]:
+    """Apply a CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at its first invalid entry."""
+    if visible_list is None:
+        return gpus
+    chosen: list[GpuSlot] = []
+    for entry in map(str.strip, visible_list.split(",")):
+        if entry.isdecimal():
+            matches = [gpu for gpu in gpus if gpu.index == int(entry)]
+        else:
+            matches = [gpu for gpu in gpus if len(entry) > 4 and gpu.uuid.startswith(entry)]
+        if not matches or (len(matches) > 1 and not entry.isdecimal()):
+            break
+        chosen += [gpu for gpu in matches if gpu not in chosen]
+    return chosen
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self.gpus: list[GpuSlot] = []
+        #: Why GPUs, or some of them, cannot be seen.
+        self.problem: str | None = None
+        self._handles: dict[str, Any] = {}
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self.problem = str(error)
+            return
+        for index, (bus_id, card) in enumerate(self._cards(count)):
+            try:
+                slices = _mig_slices(card)
+                for handle in [card] if slices is None else slices:
+                    self._add(index, handle, _numa(bus_id))
+            except pynvml.NVMLError as error:
+                self.problem = f"GPU {index}: {error}"
+
+    def _cards(self, count: int) -> list[tuple[str, Any]]:
+        cards = []
+        for position in range(count):
+            try:
+                card = pynvml.nvmlDeviceGetHandleByIndex(position)
+            except pynvml.NVMLError as error:
+                self.problem = f"GPU {position}: {error}"
+                continue
+            bus_id = _optional(lambda card=card: pynvml.nvmlDeviceGetPciInfo(card).busId)  # type: ignore[misc]
+            cards.append((_text(bus_id or ""), card))
+        return sorted(cards, key=lambda entry: entry[0].lower())
+
+    def _add(self, index: int, handle: Any, numa: int | None) -> None:
+        uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
+        name = _text(pynvml.nvmlDeviceGetName(handle))
+        self.gpus.append(GpuSlot(index, uuid, name, _memory(handle)[0], numa))
+        self._handles[uuid] = handle
+
+    def sample(self, uuid: str) -> GpuSample:
+        if (handle := self._handles.get(uuid)) is None:
+            return GpuSample()  # declared, and not seen by NVML
+        try:
+            used_mib = _memory(handle)[1]
+        except pynvml.NVMLError as error:
+            return GpuSample(error=str(error))
+        running = _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) or ()
+        return GpuSample(
+            used_mib,
+            _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            tuple(GpuProcess(p.pid, p.usedGpuMemory and p.usedGpuMemory >> 20) for p in running),
+        )

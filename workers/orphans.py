@@ -1,0 +1,55 @@
+"""Ending what is left of a task whose supervisor has died."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from mlsched.runtime.reporting import CONTROL_VARIABLE
+
+from .supervisor.family import birth
+from .supervisor.folder import TaskFolder, read_json
+
+
+def _find(folder: TaskFolder, cgroup: str | None) -> set[psutil.Process]:
+    """The task's processes carry its folder in their environment, or are kin to one that does."""
+    members: list[str] = []
+    with suppress(OSError):
+        members = Path(cgroup, "cgroup.procs").read_text().split() if cgroup else []
+    sessions: dict[psutil.Process, int] = {}
+    marked = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                sessions[process] = os.getsid(process.pid)
+                if (
+                    str(process.pid) in members
+                    or process.environ().get(CONTROL_VARIABLE) == folder.control
+                ):
+                    marked.add(process)
+    ours = {sessions[process] for process in marked}
+    # The leader may have cleared its environment. Its pid counts only with its time of birth.
+    if started := read_json(folder.started):
+        with suppress(psutil.Error):
+            leader = psutil.Process(started["site"]["pid"])
+            if started["birth"] == birth(leader.pid):
+                ours.add(leader.pid)
+    found = {process for process, session in sessions.items() if session in ours}
+    for process in list(found):
+        with suppress(psutil.Error):
+            found.update(child for child in process.children(recursive=True) if child in sessions)
+    return found
+
+
+def end_orphans(folder: TaskFolder) -> bool:
+    """Kill what remains, and say whether nothing did."""
+    cgroup = (read_json(folder.started) or {}).get("cgroup")
+    remaining = _find(folder, cgroup)
+    for process in remaining:
+        with suppress(psutil.Error):
+            process.kill()
+    if cgroup and not remaining:
+        with suppress(OSError):
+            os.rmdir(cgroup)
+    return not remaining

@@ -1,0 +1,152 @@
+"""Passing on what one task's supervisor has written: its start, output, reports and end."""
+
+import json
+import time
+from typing import Any, Literal
+
+import msgspec
+
+from mlsched.model import events, metrics
+from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
+from mlsched.store.node import NodeStore
+from mlsched.store.output import TAIL_BYTES, Piece
+
+from .hardware.monitor import Watched
+from .supervisor import segments
+from .supervisor.folder import TaskFolder, read_json, send_line
+
+_METRICS_AT_ONCE = 256 * 1024
+
+
+class Relay:
+    """All that it knows can be read again from the task's folder and from the store."""
+
+    def __init__(
+        self, assignment: Assignment, folder: TaskFolder, store: NodeStore, is_new: bool
+    ) -> None:
+        self.assignment = assignment
+        self.folder = folder
+        self._store = store
+        self.started: dict[str, Any] | None = None
+        self.result: dict[str, Any] | None = None
+        self.peak_gpu_mem_mib: dict[str, int] = {}
+        #: When the end was last published, on the monotonic clock.
+        self.ended_at: float | None = None
+        self._start_published = assignment.started
+        self._stop_sent: Reason | None = None
+        self._shipped: dict[events.OutputKind, int] | None = (
+            {"log": 0, "metrics": 0} if is_new else None
+        )
+
+    def look(self) -> None:
+        """Read the supervisor's files. The result first: a start is on disk before it is."""
+        self.result = self.result or read_json(self.folder.result)
+        self.started = self.started or read_json(self.folder.started)
+
+    def watched(self) -> Watched:
+        supervisor = self.started["supervisor"] if self.started and not self.result else None
+        former = frozenset((self.result or {}).get("pids", ()))
+        return Watched(self.assignment.key, self.assignment.gpu_uuids, supervisor, former)
+
+    def forward_stop(self) -> None:
+        stop = self.assignment.stop
+        if (
+            stop
+            and stop is not self._stop_sent
+            and not self.result
+            and request_stop(self.folder, stop, self.assignment.grace_seconds)
+        ):
+            self._stop_sent = stop
+
+    def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
+        key = self.assignment.key
+        # Unknown until the write is acknowledged: it may have happened though no reply came.
+        shipped = self._shipped or {
+            kind: self._store.shipped_bytes(key, kind) for kind in TAIL_BYTES
+        }
+        self._shipped = None
+        while True:
+            pieces = self._new_output(shipped)
+            shipped.update({kind: start + len(data) for kind, (start, data) in pieces.items()})
+            caught_up = "metrics" not in pieces or len(pieces["metrics"][1]) < _METRICS_AT_ONCE // 2
+            happened = self._events(pieces, shipped)
+            if with_end and caught_up:
+                happened += [*also, self._end(shipped)]
+            if happened or pieces:
+                self._store.publish(happened, key, pieces)
+            self._start_published = self._start_published or self.started is not None
+            if caught_up or not with_end:
+                break
+        self._shipped = shipped
+        if with_end:
+            self.ended_at = time.monotonic()
+
+    def _new_output(self, shipped: dict[events.OutputKind, int]) -> dict[events.OutputKind, Piece]:
+        path, tail = self.folder.path, TAIL_BYTES["log"]
+        # Of a flood, only the tail is worth sending. Readers fetch the rest if they want it.
+        log = segments.read(
+            path, "log", max(shipped["log"], segments.size(path, "log") - tail), tail
+        )
+        start, lines = segments.read(path, "metrics", shipped["metrics"], _METRICS_AT_ONCE)
+        pieces: dict[events.OutputKind, Piece] = {
+            "log": log,
+            "metrics": (start, lines[: lines.rfind(b"\n") + 1]),
+        }
+        return {kind: piece for kind, piece in pieces.items() if piece[1]}
+
+    def _events(
+        self, pieces: dict[events.OutputKind, Piece], shipped: dict[events.OutputKind, int]
+    ) -> list[events.NodeEvent]:
+        key, started = self.assignment.key, self.started
+        happened: list[events.NodeEvent] = []
+        if started and not self._start_published:
+            site = msgspec.convert(started["site"], Site)
+            happened.append(events.TaskStarted(key, time.time() - started["at"], site))
+        if "metrics" in pieces:
+            began = started["at"] if started else time.time()
+            samples = _samples(pieces["metrics"][1], self.assignment.spec.metric, began)
+            happened.append(events.Reported(key, shipped["metrics"], samples))
+        return happened
+
+    def _end(self, shipped: dict[events.OutputKind, int]) -> events.TaskEnded:
+        result = self.result or {}
+        message = result.get("message")
+        outcome = Outcome(
+            exit_code=result.get("exit_code"),
+            reason=Reason(result["reason"]) if result.get("reason") else None,
+            message=message and message.encode(errors="replace").decode()[:2000],
+            saved_state=result.get("saved_state", False),
+            usage=Usage(
+                result.get("cpu_seconds", 0), 0, result.get("mem_mib", 0), self.peak_gpu_mem_mib
+            ),
+            log_bytes=shipped["log"],
+            metrics_bytes=shipped["metrics"],
+        )
+        return events.TaskEnded(self.assignment.key, time.time() - result["at"], outcome)
+
+
+def request_stop(folder: TaskFolder, reason: Reason, grace_seconds: float) -> bool:
+    return send_line(folder.commands, json.dumps([reason, grace_seconds]))
+
+
+def _samples(lines: bytes, metric: str, began: float) -> list[events.Sample]:
+    def value(report: dict[str, float | None], name: str | None) -> float | Literal["nan"] | None:
+        if name is None:
+            return None
+        number = report[name]
+        return "nan" if number is None else number
+
+    samples = []
+    for report in metrics.parse_lines(lines):
+        training, validation = metrics.forms(metric, report)
+        samples.append(
+            events.Sample(
+                step=report["step"] or 0,
+                seconds=round((report["time"] or began) - began, 4),
+                training=value(report, training),
+                validation=value(report, validation),
+                epoch=report.get("epoch"),
+                counted=metrics.COUNTED in report,
+            )
+        )
+    return samples

@@ -1,0 +1,1 @@
+"""The process that owns one running task. Standard library only."""

@@ -1,0 +1,82 @@
+"""The processes below this one. As a subreaper it inherits their orphans, so none can slip away."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def adopt_orphans() -> None:
+    if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(c) for tid in threads for c in _read(f"/proc/{pid}/task/{tid}/children").split()]
+
+
+def _all_children() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if stat := _read(f"/proc/{name}/stat"):
+            children.setdefault(int(stat.rpartition(b")")[2].split()[1]), []).append(int(name))
+    return children
+
+
+def children(parent: int) -> list[int]:
+    return _listed_children(parent) if _KERNEL_LISTS_CHILDREN else _all_children().get(parent, [])
+
+
+def descendants(ancestor: int) -> list[int]:
+    table = None if _KERNEL_LISTS_CHILDREN else _all_children()
+    found = [ancestor]
+    for pid in found:
+        found += _listed_children(pid) if table is None else table.get(pid, [])
+    return found[1:]
+
+
+def send(pids: list[int], signal_number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal_number)
+
+
+def resident_bytes(pids: list[int]) -> int:
+    """Quick, and an overestimate: shared pages count once for each process."""
+    sizes = (_read(f"/proc/{pid}/statm").split() for pid in pids)
+    return sum(int(size[1]) for size in sizes if size) * _PAGE_BYTES
+
+
+def private_bytes(pids: list[int]) -> int:
+    """Slower. Shared pages count once, and mapped files, which can be dropped, not at all."""
+    total = 0
+    for pid in pids:
+        lines = (line.split() for line in _read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
+        kib = {line[0]: int(line[1]) for line in lines}
+        own = kib[b"Pss_Anon:"] + kib[b"Pss_Shmem:"] if b"Pss_Anon:" in kib else kib.get(b"Pss:")
+        total += resident_bytes([pid]) if own is None else own * 1024
+    return total
+
+
+def birth(pid: int) -> str | None:
+    """Tells a process from any other that has had its pid, in this boot or another."""
+    if not (stat := _read(f"/proc/{pid}/stat")):
+        return None
+    ticks = stat.rpartition(b")")[2].split()[19]
+    return (_read("/proc/sys/kernel/random/boot_id").strip() + b"/" + ticks).decode()

@@ -1,0 +1,64 @@
+"""A task's folder on its node: all that passes between the node and the task's supervisor."""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+FORMAT = 1
+
+
+class TaskFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.key = os.path.basename(path)
+        #: What to run. It holds the environment, and is removed once read.
+        self.launch = f"{path}/launch.json"
+        self.snapshot = f"{path}/snapshot.zip"
+        #: Made exactly once, and on disk before the command starts.
+        self.claimed = f"{path}/claimed"
+        self.started = f"{path}/started.json"
+        self.result = f"{path}/result.json"
+        #: A pipe for the node's requests to stop.
+        self.commands = f"{path}/commands"
+        #: The only part that the job itself knows of.
+        self.control = f"{path}/control"
+
+
+def write_json(path: str, content: dict[str, Any], durable: bool = False) -> None:
+    """Replace a file in one step, readable by this account alone."""
+    descriptor = os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with open(descriptor, "w") as file:
+        file.write(json.dumps({"format": FORMAT, **content}))
+        if durable:
+            file.flush()
+            os.fsync(descriptor)
+    os.replace(path + ".new", path)
+
+
+def read_json(path: str) -> dict[str, Any] | None:
+    """None if the file is absent, or was cut short by a loss of power."""
+    try:
+        with open(path, "rb") as file:
+            return dict(json.loads(file.read()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def send_line(pipe: str, line: str) -> bool:
+    """Write to a named pipe without waiting. False if nobody reads it, or it is full."""
+    with suppress(OSError):
+        descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, line.encode() + b"\n")
+            return True
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def open_pipe(path: str) -> int:
+    """Make a named pipe and open it so that it never reads as ended."""
+    with suppress(FileExistsError):
+        os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)

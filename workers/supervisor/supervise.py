@@ -1,0 +1,217 @@
+"""One task from start to end: run it, collect its output, see it all gone, write the result."""
+
+import fcntl
+import json
+import os
+import resource
+import select
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import family
+from .detect import Detector
+from .ending import Ending
+from .folder import TaskFolder, open_pipe, read_json, send_line, write_json
+from .memory import MemoryGuard
+from .recorder import Recorder
+from .scanner import Scanner
+from .segments import SegmentWriter
+from .start import Launch, LaunchFailed, start
+from .verdict import judge
+
+_READ_BYTES = 64 * 1024
+_PIPE_BYTES = 1024 * 1024
+_METRICS_LIMIT_BYTES = 256 * 1024 * 1024
+_REMEMBERED_PIDS = 1000
+
+
+def supervise(path: str) -> None:
+    folder = TaskFolder(path)
+    fields = read_json(folder.launch)
+    if fields is None or not _claim(folder):
+        return
+    del fields["format"]
+    launch = Launch(**fields)
+    os.unlink(folder.launch)
+    result = _Supervisor(launch, folder).run()
+    result["saved_state"] = _keep_saved_state(launch)
+    with suppress(OSError):
+        os.unlink(folder.snapshot)
+    while True:
+        try:
+            write_json(folder.result, result, durable=True)
+            break
+        except OSError:
+            time.sleep(1)  # the disk is full, and the result is worth waiting for
+    send_line(launch.wake_pipe, folder.key)
+
+
+def _claim(folder: TaskFolder) -> bool:
+    """Take the one right to start this task, in a way that outlasts a loss of power."""
+    try:
+        descriptor = os.open(folder.claimed, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+    except FileExistsError:
+        return False
+    os.fsync(descriptor)
+    os.close(descriptor)
+    return True
+
+
+def _keep_saved_state(launch: Launch) -> bool:
+    """Remove the job's folders if it left them empty. Say whether anything stays."""
+    for path in (launch.checkpoint_dir, os.path.dirname(launch.checkpoint_dir)):
+        with suppress(OSError):
+            os.rmdir(path)
+    return os.path.isdir(os.path.dirname(launch.checkpoint_dir))
+
+
+class _Supervisor:
+    def __init__(self, launch: Launch, folder: TaskFolder) -> None:
+        self._launch, self._folder = launch, folder
+        self._log = SegmentWriter(folder.path, "log", launch.log_limit_bytes)
+        metrics = SegmentWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
+        self._recorder = Recorder(metrics, launch.last_step)
+        self._scanner = Scanner(Detector(launch.metric, launch.metric_regex), self._warn)
+        self._memory = MemoryGuard(launch.mem_mib, launch.cgroup)
+        self._last_output = b""
+        self._pids: dict[int, None] = {}
+        self._status: int | None = None
+        self._ended_at = 0.0
+
+    def run(self) -> dict[str, Any]:
+        try:
+            self._start()
+        except (LaunchFailed, OSError) as error:
+            self._memory.close()
+            code = error.exit_code if isinstance(error, LaunchFailed) else None
+            return {
+                "at": time.time(),
+                "reason": "launch_failed",
+                "message": str(error),
+                "exit_code": code,
+            }
+        self._watch()
+        return self._result()
+
+    def _start(self) -> None:
+        launch, folder = self._launch, self._folder
+        family.adopt_orphans()
+        os.makedirs(folder.control, mode=0o700, exist_ok=True)
+        self._reports = open_pipe(f"{folder.control}/reports")
+        with suppress(OSError):
+            fcntl.fcntl(self._reports, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._commands = open_pipe(folder.commands)
+        self._signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        # Our own write end stays open, so the pipe never ends, whatever the job closes.
+        self._output, output_sink = os.pipe()
+        os.set_blocking(self._output, False)
+        prepare = self._memory.enter if self._memory.cgroup else None
+        self._process = start(launch, folder, output_sink, prepare)
+        self._began = time.monotonic()
+        self._ending = Ending(folder.control, self._process.pid)
+        self._pids[self._process.pid] = None
+        site = {
+            "pid": self._process.pid,
+            "workdir": launch.workdir,
+            "checkpoint_dir": launch.checkpoint_dir,
+            "mem_enforcement": self._memory.enforcement,
+        }
+        with suppress(OSError):
+            started = {"at": time.time(), "supervisor": os.getpid(), "cgroup": self._memory.cgroup}
+            write_json(
+                folder.started, {**started, "birth": family.birth(self._process.pid), "site": site}
+            )
+        send_line(launch.wake_pipe, folder.key)
+
+    def _watch(self) -> None:
+        readers = {
+            self._output: self._take_output,
+            self._reports: self._recorder.add_reports,
+            self._commands: self._take_commands,
+            self._signals: self._take_signals,
+        }
+        poll_seconds = 0.2 if self._launch.mem_mib or self._launch.time_seconds else 1.0
+        poll_at = self._began + 0.2
+        while self._reap():
+            self._ending.enforce()
+            busy = self._ending.under_way or self._recorder.is_holding
+            timeout = 0.05 if busy else max(0.0, poll_at - time.monotonic())
+            for descriptor in select.select(list(readers), [], [], timeout)[0]:
+                readers[descriptor](_read(descriptor))
+            self._recorder.flush()
+            if time.monotonic() >= poll_at:
+                self._check_limits()
+                poll_at = time.monotonic() + poll_seconds
+        for descriptor in (self._reports, self._output):
+            # Bounded, in case a process that is not ours was handed the pipe.
+            for _ in range(2 * _PIPE_BYTES // _READ_BYTES):
+                if not (data := _read(descriptor)):
+                    break
+                readers[descriptor](data)
+        self._recorder.add_detected(self._scanner.finish())
+        self._recorder.flush(everything=True)
+
+    def _reap(self) -> bool:
+        """Collect the dead, and say whether any process of the job is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._process.pid and self._status is None:
+                self._status, self._ended_at = os.waitstatus_to_exitcode(status), time.time()
+                self._ending.leader_exited()
+
+    def _take_output(self, data: bytes) -> None:
+        self._log.write(data)
+        self._last_output = (self._last_output + data)[-4096:]
+        self._recorder.add_detected(self._scanner.feed(data))
+
+    def _take_commands(self, data: bytes) -> None:
+        for line in data.splitlines():
+            self._ending.request(*json.loads(line))
+
+    def _take_signals(self, numbers: bytes) -> None:
+        if signal.SIGTERM in numbers:
+            self._ending.request("node_lost", self._launch.grace_seconds)
+
+    def _warn(self, message: str) -> None:
+        self._log.write(f"\nmlsched: {message}\n".encode())
+
+    def _check_limits(self) -> None:
+        pids = family.descendants(os.getpid())
+        self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
+        if self._memory.exceeded(pids):
+            self._ending.request("out_of_memory", 0)
+        limit = self._launch.time_seconds
+        if limit and time.monotonic() - self._began >= limit:
+            self._ending.request("time_limit", self._launch.grace_seconds)
+
+    def _result(self) -> dict[str, Any]:
+        status = self._status or 0
+        reason, message = judge(status, self._ending, self._memory, self._launch, self._last_output)
+        self._memory.close()
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return {
+            "at": self._ended_at,
+            "reason": reason,
+            "message": message,
+            "exit_code": status if status >= 0 else 128 - status,
+            "cpu_seconds": round(used.ru_utime + used.ru_stime, 3),
+            "mem_mib": max(self._memory.peak_bytes >> 20, used.ru_maxrss >> 10),
+            "pids": list(self._pids),
+        }
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, _READ_BYTES)
+    except BlockingIOError:
+        return b""
