@@ -1,10 +1,10 @@
 """`demo`: real training on a throw-away cluster."""
 
-import os
 import signal
 import sys
 import tempfile
 import time
+from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,29 +25,31 @@ from mlsched.model.job import Job, State
 class _Training(NamedTuple):
     name: str
     epochs: int
+    arguments: list[str]
     options: dict[str, object]
 
 
 _JOBS = [
-    _Training("svm", 500, {"preemptible": True}),
-    _Training("mlp", 300, {"stop": "converged"}),
-    _Training("resnet", 40, {"stop": "target", "target": 0.05}),
-    _Training("lstm", 200, {"stop": "converged"}),
-    _Training("alexnet", 30, {}),
+    _Training("svm", 500, ["--lr", "0.05"], {"preemptible": True}),
+    _Training("mlp", 300, [], {"stop": "converged"}),
+    _Training("resnet", 40, [], {"stop": "target", "target": 0.05}),
+    _Training("lstm", 200, [], {"stop": "converged"}),
+    _Training("alexnet", 30, [], {}),
 ]
 #: These jobs last seconds, so the minimum run before a preemption is cut to match.
 _LAYOUT = Layout(
     ("node-1", "node-2"), cpus=1, gpus=0, overrides=("min_run=3s", "min_run_startups=1")
 )
 _GIVE_UP_SECONDS = 900
+_NEEDS = ("torch", "sklearn", "rich")
 
 
 def demo(parser: Parser) -> int:
     arguments = parser.read(url=False)
     require_linux()
-    if missing := [name for name in ("torch", "sklearn", "rich") if not find_spec(name)]:
+    if missing := [name for name in _NEEDS if not find_spec(name)]:
         raise BadInput(
-            f"the demo needs {', '.join(missing)}; from mlsched's source: pip install '.[all]'"
+            f"the demo needs {', '.join(missing)}; install them with: pip install '.[all]'"
         )
     began = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -71,11 +73,10 @@ def demo(parser: Parser) -> int:
 def _train(session: Session) -> list[dict[str, Any]]:
     from mlsched.cli.demo_view import LiveView
 
-    package = find_spec("mlsched_examples")
-    assert package and package.origin
-    for name, epochs, options in _JOBS:
-        command = [sys.executable, f"{name}.py", "--epochs", str(epochs)]
-        common = {"name": name, "steps": epochs, "cwd": os.path.dirname(package.origin)}
+    examples = str(resources.files("mlsched_examples"))
+    for name, epochs, arguments, options in _JOBS:
+        command = [sys.executable, f"{name}.py", "--epochs", str(epochs), *arguments]
+        common = {"name": name, "steps": epochs, "cwd": examples}
         session.submit(prepare(command, common | options))
     give_up = time.monotonic() + _GIVE_UP_SECONDS
     with LiveView() as view:

@@ -40,7 +40,8 @@ def _describe(job: Job) -> str:
     if _is_preempted(job):
         return f"is preempted: its loss has flattened, and its priority is {job.priority.value:.2f}"
     if job.state is State.RUNNING:
-        return f"{'resumes' if len(job.attempts) > 1 else 'starts'} at priority {job.priority.value:.2f}"
+        verb = "resumes" if len(job.attempts) > 1 else "starts"
+        return f"{verb} at priority {job.priority.value:.2f}"
     if job.state is State.SUCCEEDED and job.reason:
         return f"stopped early at epoch {job.progress.step:g} ({job.reason})"
     return job.state.value if job.state.finished else ""

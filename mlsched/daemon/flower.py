@@ -33,7 +33,7 @@ def run(url: str, host: str, port: int, password: str | None) -> None:
     options.max_tasks = MAX_TASKS
     options.enable_events = False  # our workers always send them
     options.purge_offline_workers = 600
-    options.basic_auth = [f"{USER}:{password}"] if password else None
+    options.basic_auth = [f"{USER}:{password}"] if password else []
     # Without a password Flower closes its API even to loopback, where it only reads.
     os.environ["FLOWER_UNAUTHENTICATED_API"] = "true"
     web_settings["cookie_secret"] = options.cookie_secret

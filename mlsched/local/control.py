@@ -156,12 +156,17 @@ def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
 
 def _last_words(home: Home, name: str) -> str:
     path = home.logs / f"{name}.log"
-    with suppress(OSError, IndexError):
-        line = path.read_text(errors="replace").strip().splitlines()[-1]
+    lines = []
+    with suppress(OSError):
+        lines = path.read_text(errors="replace").strip().splitlines()[-5:]
+    for line in reversed(lines):
         with suppress(ValueError, KeyError, TypeError):
-            line = json.loads(line)["event"]
+            entry = json.loads(line)
+            if entry["level"] == "info":
+                continue
+            line = entry.get("exception", entry["event"]).strip().rpartition("\n")[2]
         return f"{line.removeprefix('mlsched: ')} (see {path})"
-    return "see its output above"
+    return "see its output"
 
 
 def _retire(url: str, names: set[str]) -> None:

@@ -45,7 +45,8 @@ def _pause(connection: Connection) -> None:
 
 
 def _holding(connection: Connection) -> list[Job]:
-    return [job for job in records.unfinished_jobs(connection) if job.attempt]
+    jobs = (job for job in records.unfinished_jobs(connection) if job.attempt)
+    return sorted(jobs, key=lambda job: (job.user, job.number))
 
 
 def _clear(connection: Connection, cancel: bool, say: Callable[[str], None]) -> list[str]:

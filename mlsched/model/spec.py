@@ -88,6 +88,11 @@ def _script(command: Sequence[str]) -> str:
     return command[0][-200:]
 
 
+def _timestamp(moment: datetime) -> float:
+    # The first and last years of the calendar cannot be converted from local time.
+    return 0.0 if moment.year < 1971 else moment.replace(year=min(moment.year, 9996)).timestamp()
+
+
 def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float) -> JobSpec:
     """Make a checked spec from parsed options."""
     words = parse_command(command)
@@ -100,7 +105,7 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
     if "gpu_mem" in options:
         fields.setdefault("gpus", 1)
     if (deadline := options.get("deadline")) is not None:
-        at = deadline.timestamp() if isinstance(deadline, datetime) else now + deadline
+        at = _timestamp(deadline) if isinstance(deadline, datetime) else now + deadline
         if at <= now:
             raise BadInput(f"--deadline {deadline}: that time has passed")
         fields["deadline_at"] = at

@@ -109,7 +109,8 @@ class Detector:
             if text and (number := re.match(rf"\s*{_VALUE}", text, re.IGNORECASE)):
                 values.setdefault(names.get(index, self._metric), _number(number["value"]))
         measured = [name for name in values if name not in ("step", "epoch")]
-        if len(measured) == 1 and len(pattern.groupindex.keys() - {"step", "epoch"}) == 1:
+        only_name = pattern.groupindex.keys() - {"step", "epoch"}
+        if len(only_name) == len(measured) == 1 and self._metric not in measured[0]:
             values[self._metric] = values.pop(measured[0])
         if "step" not in values and (step := _STEP.search(line) or _EPOCH.search(line)):
             values["step"] = _number(step[1])
@@ -147,7 +148,8 @@ class Detector:
         base = "_".join(w for w in words if w not in _SPLITS)
         if base not in self._main:
             base = "_".join(w for w in words if w not in _SPLITS and w not in _PLAIN)
-            name = "_".join(w for w in words if w not in _PLAIN)
+            if not _PLAIN.isdisjoint(words):
+                name = "_".join(w for w in words if w not in _PLAIN)
         if not _SPLITS.isdisjoint(words):
             return name, None, base
         # The latest such word holds, as in `train loss 2.1 acc 0.4, val loss 2.2 acc 0.3`.

@@ -66,9 +66,8 @@ class Recorder:
         ripe = [values for values in self._held if values["time"] <= before]
         self._held = [values for values in self._held if values["time"] > before]
         known = self._reported_names
-        self._write(
-            [{n: v for n, v in each.items() if _base_name(n) not in known} for each in ripe]
-        )
+        news = ({n: v for n, v in each.items() if _base_name(n) not in known} for each in ripe)
+        self._write([values for values in news if values.keys() - _POSITION])
         if everything:
             last = [series.skipped for series in self._series.values() if series.skipped]
             self._emit(sorted(last, key=lambda report: report["step"]))

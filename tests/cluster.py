@@ -1,0 +1,120 @@
+"""Real clusters for tests: Redis, Celery and processes, driven as a user would drive them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from mlsched import Client
+
+MLSCHED = (sys.executable, "-m", "mlsched")
+
+
+def until(condition, seconds=60):
+    """Wait for a truthy result, and return it."""
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.03)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def reaches(job, state):
+    until(lambda: job.refresh().state == state or job.finished_at)
+    assert job.state == state, (job.reason, job.message, job.logs())
+    return job
+
+
+def printed(job, text):
+    """Wait until the job's log has the text, and return the log."""
+    return until(lambda: (log := job.logs()) and text in log and log)
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+def gate(path):
+    """A command that runs until the file exists."""
+    return ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done', str(path)]
+
+
+class LiveCluster:
+    def __init__(self, home, env=None, program=MLSCHED, **popen):
+        self.home = Path(home)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLSCHED_")}
+        self.env = {**inherited, "MLSCHED_HOME": str(home), **(env or {})}
+        self._program, self._popen = program, {"cwd": self.home.parent, **popen}
+        self._children = []
+        self._client = None
+
+    def up(self, *arguments):
+        self.run("up", "--detach", *arguments)
+        return self
+
+    @property
+    def url(self):
+        return json.loads((self.home / "running.json").read_text())["url"]
+
+    @property
+    def client(self):
+        if self._client is None or self._client[0] != self.url:
+            self._client = (self.url, Client(self.url))
+        return self._client[1]
+
+    def submit(self, command, **options):
+        return self.client.submit(command, **options)
+
+    def spawn(self, *arguments, env=None, **popen):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        child = subprocess.Popen(
+            [*self._program, *map(str, arguments)],
+            env={**self.env, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            **pipes | self._popen | popen,
+        )
+        self._children.append(child)
+        return child
+
+    def run(self, *arguments, status=0, **options):
+        child = self.spawn(*arguments, **options)
+        stdout, stderr = child.communicate(timeout=120)
+        assert child.returncode == status, (stdout, stderr)
+        assert "Traceback" not in str(stderr)
+        return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+
+    def json(self, command, *arguments, status=0):
+        text = self.run(command, "--json", *arguments, status=status).stdout
+        return json.loads(text, parse_constant=lambda name: 1 / 0)
+
+    def pids(self, role):
+        children = json.loads((self.home / "running.json").read_text())["children"]
+        return [child["pid"] for child in children if child["role"] == role and child["pid"]]
+
+    def cancel_all(self):
+        for job in [job.cancel() for job in reversed(self.client.jobs()) if not job.finished_at]:
+            job.wait(60)
+
+    def close(self):
+        try:
+            self.run("down", "--cancel")
+        finally:
+            for child in self._children:
+                child.terminate()
+                child.communicate()
+            if self._client:
+                self._client[1].close()
+
+    def daemon_logs(self):
+        return "".join(path.read_text() for path in sorted((self.home / "logs").glob("*.log")))

@@ -1,0 +1,114 @@
+"""NVML on a machine without GPUs. The cards are read, at each call, from the file FAKE_NVML names.
+
+Constants, structures and errors are the real module's. Like the driver, this refuses calls before
+`nvmlInit`, lists cards in an order of its own, and lacks utilisation for MIG slices.
+"""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+_elsewhere = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
+_spec = importlib.machinery.PathFinder.find_spec("pynvml", _elsewhere)
+real = importlib.util.module_from_spec(_spec)
+_saved, sys.modules["pynvml"] = sys.modules.get("pynvml"), real  # it looks itself up while loading
+_spec.loader.exec_module(real)
+sys.modules.update({"pynvml": _saved} if _saved else {})
+
+RESERVED_MIB = 300
+_ready = False
+
+
+def __getattr__(name):
+    if name.startswith("nvml") and callable(getattr(real, name)):
+        raise NotImplementedError(f"the fake lacks {name}")
+    return getattr(real, name)
+
+
+def _cards():
+    if not _ready:
+        raise real.NVMLError(real.NVML_ERROR_UNINITIALIZED)
+    return json.loads(Path(os.environ["FAKE_NVML"]).read_text())
+
+
+def _device(handle):
+    card = _cards()[handle[0]]
+    if card.get("lost"):
+        raise real.NVMLError(real.NVML_ERROR_GPU_IS_LOST)
+    return card["mig"][handle[1]] if len(handle) > 1 else card
+
+
+def _processes(handle, kind):
+    return [
+        real.nvmlFriendlyObject({"pid": p["pid"], "usedGpuMemory": p["mib"] and p["mib"] << 20})
+        for p in _device(handle).get("processes", [])
+        if p.get("kind", "compute") == kind
+    ]
+
+
+def nvmlInit():
+    global _ready
+    _ready = True
+
+
+def nvmlDeviceGetCount():
+    return len(_cards())
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    if not 0 <= index < len(_cards()):
+        raise real.NVMLError(real.NVML_ERROR_INVALID_ARGUMENT)
+    _device((index,))
+    return (index,)
+
+
+def nvmlDeviceGetUUID(handle):
+    return _device(handle)["uuid"]
+
+
+def nvmlDeviceGetName(handle):
+    return _device(handle).get("name", "NVIDIA Fake")
+
+
+def nvmlDeviceGetPciInfo(handle):
+    return real.nvmlPciInfo_t(busId=b"00000000:%02X:00.0" % _device(handle)["bus"])
+
+
+def nvmlDeviceGetMemoryInfo(handle, version=None):
+    device = _device(handle)
+    used = sum(p["mib"] or 0 for p in device.get("processes", [])) + device.get("unlisted_mib", 0)
+    total, free = (device["mib"] + RESERVED_MIB) << 20, (device["mib"] - used) << 20
+    if not version:
+        return real.c_nvmlMemory_t(total=total, free=free, used=total - free)
+    return real.c_nvmlMemory_v2_t(
+        version=version, total=total, reserved=RESERVED_MIB << 20, free=free, used=used << 20
+    )
+
+
+def nvmlDeviceGetUtilizationRates(handle):
+    if len(handle) > 1:
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+    return real.c_nvmlUtilization_t(gpu=90 if _processes(handle, "compute") else 0)
+
+
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    return _processes(handle, "compute")
+
+
+def nvmlDeviceGetMigMode(device):
+    if "mig" not in _device(device):
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+    return [real.NVML_DEVICE_MIG_ENABLE, real.NVML_DEVICE_MIG_ENABLE]
+
+
+def nvmlDeviceGetMaxMigDeviceCount(device):
+    return 7
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(device, index):
+    if index >= len(_device(device)["mig"]):
+        raise real.NVMLError(real.NVML_ERROR_NOT_FOUND)
+    return (*device, index)

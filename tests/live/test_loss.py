@@ -1,0 +1,118 @@
+"""Loss deciding who runs, and when to stop."""
+
+import sys
+
+import pytest
+
+from tests.cluster import gate, printed, python, reaches, until
+
+#: Trains until its gate exists. It saves when asked, unless told to forget.
+TRAINER = """
+import os, sys, time, mlsched
+shape, gate, *forgetful = sys.argv[1:]
+saved = os.path.join(os.environ["MLSCHED_CHECKPOINT_DIR"], "step")
+step = int(open(saved).read()) if os.path.exists(saved) and not forgetful else 0
+print("from", step)
+while not os.path.exists(gate):
+    step += 1
+    mlsched.report(step=step, loss=max(0.5, 3 - step / 2) if shape == "flat" else 1e5 - 100 * step)
+    if mlsched.should_stop():
+        with open(saved, "w") as file:
+            file.write(str(step))
+        print("saved", step)
+        break
+    time.sleep(0.02)
+"""
+QUICK = ("--set=min_run=0.5s", "--set=min_run_startups=0")
+
+
+def trainer(*arguments):
+    return [*python(TRAINER), *map(str, arguments)]
+
+
+@pytest.mark.parametrize("shapes", [("flat", "falling"), ("falling", "flat")])
+def test_of_two_equal_jobs_the_one_that_has_stopped_learning_gives_way(
+    make_cluster, tmp_path, shapes
+):
+    cluster = make_cluster().up("--cpus=2", *QUICK)
+    jobs = {
+        shape: cluster.submit(trainer(shape, tmp_path / "go"), preemptible=True) for shape in shapes
+    }
+    flat, falling = jobs["flat"], jobs["falling"]
+    until(lambda: falling.refresh().priority > 2 * flat.refresh().priority > 0)
+    newcomer = reaches(cluster.submit(gate(tmp_path / "go")), "running")
+    assert (flat.refresh().state, falling.refresh().state) == ("queued", "running")
+
+    newcomer.cancel()
+    step = printed(flat, "saved").split("saved ")[1].split()[0]
+    printed(flat, f"from {step}")
+    (tmp_path / "go").touch()
+    assert [(job.wait(60).state, job.attempts) for job in (flat, falling)] == [
+        ("succeeded", 2),
+        ("succeeded", 1),
+    ]
+    steps = [point["step"] for point in flat.metrics()]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_job_that_restarts_from_zero_still_finishes(make_cluster, tmp_path):
+    cluster = make_cluster().up("--cpus=1", *QUICK)
+    job = cluster.submit(trainer("flat", tmp_path / "go", "forgetful"), preemptible=True)
+    until(job.metrics)
+    reaches(cluster.submit(["true"], urgency=10), "succeeded")
+    until(lambda: job.why()["restarts_from_zero"])
+    urgent = cluster.submit(["true"], urgency=10)
+    until(lambda: urgent.why()["factors"].get("waited_seconds", 0) >= 3)
+    (tmp_path / "go").touch()
+    assert (job.wait(60).state, job.attempts) == ("succeeded", 2)
+
+
+def test_an_unmodified_job_is_preempted_by_a_signal_and_keeps_its_snapshot(make_cluster, tmp_path):
+    cluster = make_cluster().up("--cpus=1", *QUICK)
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(
+        "import os, signal, sys, time\n"
+        "if os.path.exists('saved'): sys.exit(print('resumed'))\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(0.5) or open('saved', 'w').close()))\n"
+        "print('ready'); time.sleep(600)\n"
+    )
+    wrapper = ["sh", "-c", '"$0" train.py; true', sys.executable]
+    job = cluster.submit(wrapper, cwd=project, snapshot=True, preemptible=True)
+    printed(job, "ready")
+    cluster.submit(["true"], urgency=10)
+    assert (job.wait(60).state, job.attempts) == ("succeeded", 2)
+    assert job.logs() == "ready\n[mlsched: attempt 1 ended here: preempted]\nresumed\n"
+
+
+def test_a_converged_job_is_asked_and_saves(cluster, tmp_path):
+    job = cluster.submit(trainer("flat", tmp_path / "never"), stop="converged").wait(60)
+    assert (job.state, job.reason, job.exit_code) == ("succeeded", "converged", 0)
+    assert "saved" in job.logs()
+
+
+def test_a_job_that_is_asked_and_carries_on_is_signalled_after_its_grace(cluster):
+    code = "import mlsched, time\nwhile True: mlsched.should_stop(); mlsched.report(loss=0.1); time.sleep(0.05)"
+    job = cluster.submit(python(code), stop="target", target=1, grace="0.5s").wait(60)
+    assert (job.state, job.reason, job.exit_code) == ("succeeded", "target", 143)
+    assert job.finished_at - job.started_at >= 0.5
+
+
+def test_a_job_that_crashes_while_saving_has_failed(cluster):
+    code = "import mlsched, time\nwhile not mlsched.should_stop(): mlsched.report(loss=0.1); time.sleep(0.05)\n1 / 0"
+    job = cluster.submit(python(code), stop="target", target=1).wait(60)
+    assert (job.state, job.reason) == ("failed", "exit_code")
+
+
+def test_a_printed_validation_loss_decides_the_target(cluster):
+    code = "import time\nfor e in range(1, 9999): print(f'epoch {e} loss 0.01 val_loss {10 / e}'); time.sleep(0.02)"
+    job = cluster.submit(python(code), stop="target", target=0.5).wait(60)
+    assert job.reason == "target"
+    assert job.metrics()[-1]["val_loss"] <= 0.5
+
+
+def test_nans_end_only_a_job_with_a_stop_rule(cluster, tmp_path):
+    code = "import time\nwhile True: print('step 1 loss nan'); time.sleep(0.02)"
+    ruled, free = cluster.submit(python(code), stop="converged"), cluster.submit(python(code))
+    assert (ruled.wait(60).state, ruled.reason) == ("failed", "diverged")
+    until(lambda: len(free.metrics()) > 30)
+    assert free.refresh().state == "running"

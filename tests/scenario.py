@@ -1,0 +1,127 @@
+"""A builder for short, synchronous stories about the pure core."""
+
+from mlsched.core.cluster import Cluster
+from mlsched.core.invariants import violations
+from mlsched.core.state import Records
+from mlsched.core.view import View
+from mlsched.model import events
+from mlsched.model.job import Outcome, Reason, Site, State
+from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
+from mlsched.model.options import parse_options
+from mlsched.model.settings import Settings
+from mlsched.model.spec import build_spec
+from mlsched.policies import make_policy
+
+SITE = Site(1, "/work", "/checkpoints")
+
+
+def node_spec(name="n1", cpus=1, gpus=0, mem_mib=64_000, gpu_mem_mib=16_384, **fields):
+    return NodeSpec(
+        name,
+        tuple(CpuSlot(i, i) for i in range(cpus)) if isinstance(cpus, int) else tuple(cpus),
+        mem_mib,
+        tuple(GpuSlot(i, f"GPU-{name}-{i}", "card", gpu_mem_mib) for i in range(gpus)),
+        **fields,
+    )
+
+
+def job_spec(command="train.py", now=0.0, **options):
+    return build_spec([command], parse_options(options), "/work", now)
+
+
+def falling(count, start=0):
+    return [10 - 0.05 * step for step in range(start, start + count)]
+
+
+def flattened(count):
+    return [max(0.5, 3 - 0.5 * step) for step in range(count)]
+
+
+class Scenario:
+    """Nodes here start their tasks at once, and end them when the story says so."""
+
+    def __init__(self, *nodes, policy=None, **settings):
+        self.now = 1000.0
+        settings = Settings(**{"node_timeout_seconds": 1e9, **settings})
+        self.cluster = Cluster(settings, policy or make_policy("auto"), Records(), self.now)
+        self.state = self.cluster.state
+        self.jobs = {}
+        self.expects_policy_error = policy is not None
+        for node in nodes or [node_spec()]:
+            self.send(events.NodeJoined(node, Reading()), node.name)
+
+    def send(self, event, sender):
+        self.cluster.handle(events.Envelope(event, sender, self.now))
+        self._settle()
+
+    def _settle(self):
+        self.cluster.schedule(self.now)
+        for job in list(self.state.active.values()):
+            for task in job.attempt.tasks:
+                started = events.TaskStarted(task.key, 0, SITE)
+                self.cluster.handle(events.Envelope(started, task.allocation.node, self.now))
+        self.jobs.update(self.state.take_changes().jobs)
+        assert list(violations(self.state)) == []
+        assert self.expects_policy_error or self.cluster.policy_error is None
+
+    def submit(self, command=None, user="ann", **options):
+        number = self.state.last_numbers.get(user, 0) + 1
+        spec = job_spec(command or f"job{number}.py", self.now, **options)
+        self.send(events.Submitted(number, spec), user)
+        return self.jobs[f"{user}-{number}"]
+
+    def after(self, seconds):
+        self.now += seconds
+        self.cluster.update_priorities(self.now)
+        self.cluster.check_nodes(self.now)
+        self._settle()
+
+    def _from_node(self, job, make_event):
+        task = job.attempt.tasks[0]
+        self.send(make_event(task), task.allocation.node)
+
+    def report(self, job, losses=(), *, first_step=1, validation=(), counted=False, seconds=0.01):
+        def value(series, index):
+            return (
+                None if not series else series[index] if series[index] == series[index] else "nan"
+            )
+
+        samples = [
+            events.Sample(
+                first_step + i,
+                seconds * (i + 1),
+                value(losses, i),
+                value(validation, i),
+                None,
+                counted,
+            )
+            for i in range(len(losses or validation))
+        ]
+        self._from_node(
+            job, lambda task: events.Reported(task.key, task.metrics_offset + 1, samples)
+        )
+
+    def end(self, job, reason=None, exit_code=0, **fields):
+        outcome = Outcome(exit_code, reason, **fields)
+        self._from_node(job, lambda task: events.TaskEnded(task.key, 0, outcome))
+
+    def obey(self, job, **fields):
+        """The job stops as it was asked to."""
+        assert job.state is State.STOPPING
+        self.end(job, job.attempt.stop, **fields)
+
+    def cancel(self, job):
+        self.send(events.CancelRequested(job.id), job.user)
+
+    def measure(self, node="n1", **reading):
+        self.send(events.NodeMeasured(Reading(**reading)), node)
+
+    def wait_of(self, job):
+        return self.state.waits[job.lane]
+
+    def remaining(self, job):
+        return View(self.state, self.now).remaining_seconds(job)
+
+
+def is_preempted(job):
+    return job.attempt is not None and job.attempt.stop is Reason.PREEMPTED
