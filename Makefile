@@ -14,6 +14,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=examples:benchmarks $(BIN)/mypy --explicit-package-bases examples/[a-z]*.py benchmarks/*.py
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed

@@ -85,6 +85,8 @@ class Agent:
         output.put_chunk(self._store.connection, request, piece)
 
     def leave(self) -> None:
+        with suppress(Displaced):
+            self.reconcile()
         self._lock.acquire()  # for good: nothing is launched after this
         self._store.leave()
 

@@ -49,7 +49,7 @@ def demo(parser: Parser) -> int:
     require_linux()
     if missing := [name for name in _NEEDS if not find_spec(name)]:
         raise BadInput(
-            f"the demo needs {', '.join(missing)}; install them with: pip install '.[all]'"
+            f"the demo needs {', '.join(missing)}, which come with: pip install '.[all]'"
         )
     began = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -57,7 +57,8 @@ def demo(parser: Parser) -> int:
     with tempfile.TemporaryDirectory(prefix="mlsched-demo-") as folder:
         home = Home(Path(folder))
         say(
-            f"starting two nodes of one core each, to train {len(_JOBS)} models on handwritten digits"
+            f"starting two nodes of one core each, to train {len(_JOBS)} models on handwritten "
+            "digits"
         )
         keeper = control.start(home, _LAYOUT, to_files=True, outlive_caller=False)
         try:

@@ -8,7 +8,10 @@ from mlsched.client.session import prepare
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 
-TOML = 'command = ["python", "é.py"]\ngpu_mem = "4G"\ntime = "1h"\npreemptible = true\n[env]\nSeed = 1\n'
+TOML = (
+    'command = ["python", "é.py"]\ngpu_mem = "4G"\ntime = "1h"\npreemptible = true\n[env]\n'
+    "Seed = 1\n"
+)
 YAML = "command: python é.py\ngpu_mem: 4G\ntime: 1:00:00\npreemptible: yes\nenv:\n  Seed: 1\n"
 SAVED = {
     "clean": lambda text: text.encode(),

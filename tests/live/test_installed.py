@@ -65,7 +65,7 @@ def account():
 
 @pytest.fixture
 def newcomer(wheel):
-    """No system Redis, no torch, no root, a long home with spaces, and a `workers.py` of their own."""
+    """No system Redis, torch or root; a long home with spaces; a `workers.py` of their own."""
     python, user = account()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         base = Path(folder)
@@ -103,7 +103,10 @@ def newcomer(wheel):
 def test_a_newcomer_needs_nothing_but_the_wheel(newcomer):
     newcomer.up("--cpus=1")
     assert "valkey-server" in newcomer.run("doctor").stdout
-    code = "import time, mlsched, workers; mlsched.report(loss=1); print(workers.MINE); time.sleep(600)"
+    code = (
+        "import time, mlsched, workers; mlsched.report(loss=1); print(workers.MINE); "
+        "time.sleep(600)"
+    )
     assert newcomer.run("submit", "--", "python", "-c", code).stdout == "ann-1\n"
     follower = newcomer.spawn("logs", "-f", 1)
     assert follower.stdout.readline() == "True\n"

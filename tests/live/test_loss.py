@@ -73,7 +73,8 @@ def test_an_unmodified_job_is_preempted_by_a_signal_and_keeps_its_snapshot(make_
     (project / "train.py").write_text(
         "import os, signal, sys, time\n"
         "if os.path.exists('saved'): sys.exit(print('resumed'))\n"
-        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(0.5) or open('saved', 'w').close()))\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(0.5) or open('saved', "
+        "'w').close()))\n"
         "print('ready'); time.sleep(600)\n"
     )
     wrapper = ["sh", "-c", '"$0" train.py; true', sys.executable]
@@ -91,20 +92,29 @@ def test_a_converged_job_is_asked_and_saves(cluster, tmp_path):
 
 
 def test_a_job_that_is_asked_and_carries_on_is_signalled_after_its_grace(cluster):
-    code = "import mlsched, time\nwhile True: mlsched.should_stop(); mlsched.report(loss=0.1); time.sleep(0.05)"
+    code = (
+        "import mlsched, time\nwhile True: mlsched.should_stop(); mlsched.report(loss=0.1); "
+        "time.sleep(0.05)"
+    )
     job = cluster.submit(python(code), stop="target", target=1, grace="0.5s").wait(60)
     assert (job.state, job.reason, job.exit_code) == ("succeeded", "target", 143)
     assert job.finished_at - job.started_at >= 0.5
 
 
 def test_a_job_that_crashes_while_saving_has_failed(cluster):
-    code = "import mlsched, time\nwhile not mlsched.should_stop(): mlsched.report(loss=0.1); time.sleep(0.05)\n1 / 0"
+    code = (
+        "import mlsched, time\nwhile not mlsched.should_stop(): mlsched.report(loss=0.1); "
+        "time.sleep(0.05)\n1 / 0"
+    )
     job = cluster.submit(python(code), stop="target", target=1).wait(60)
     assert (job.state, job.reason) == ("failed", "exit_code")
 
 
 def test_a_printed_validation_loss_decides_the_target(cluster):
-    code = "import time\nfor e in range(1, 9999): print(f'epoch {e} loss 0.01 val_loss {10 / e}'); time.sleep(0.02)"
+    code = (
+        "import time\nfor e in range(1, 9999): print(f'epoch {e} loss 0.01 val_loss {10 / e}'); "
+        "time.sleep(0.02)"
+    )
     job = cluster.submit(python(code), stop="target", target=0.5).wait(60)
     assert job.reason == "target"
     assert job.metrics()[-1]["val_loss"] <= 0.5

@@ -63,7 +63,10 @@ def test_a_pattern_finds_a_metric_in_odd_output(cluster):
 
 
 def test_report_works_in_an_environment_that_lacks_mlsched(cluster, tmp_path):
-    code = "import mlsched; mlsched.report(step=3, loss=float('nan'), acc=0.5, note='x'); print(mlsched.should_stop(), hasattr(mlsched, 'BadInput'))"
+    code = (
+        "import mlsched; mlsched.report(step=3, loss=float('nan'), acc=0.5, note='x'); "
+        "print(mlsched.should_stop(), hasattr(mlsched, 'BadInput'))"
+    )
     bare = cluster.submit([sys.executable, "-S", "-c", code], cwd=tmp_path).wait(60)
     full = cluster.submit(python(code), cwd=tmp_path).wait(60)
     assert (bare.logs(), full.logs()) == ("False False\n", "False True\n")
@@ -72,12 +75,19 @@ def test_report_works_in_an_environment_that_lacks_mlsched(cluster, tmp_path):
 
 
 def test_outside_a_job_the_runtime_does_nothing_and_imports_little():
-    code = "import sys, mlsched; mlsched.report(step=1, loss=object()); print(mlsched.should_stop(), 'redis' in sys.modules)"
+    code = (
+        "import sys, mlsched; mlsched.report(step=1, loss=object()); "
+        "print(mlsched.should_stop(), 'redis' in sys.modules)"
+    )
     assert subprocess.check_output(python(code), text=True) == "False False\n"
 
 
 def test_a_long_curve_arrives_whole_and_in_order(cluster):
-    code = "import mlsched, time\nfor i in range(9000):\n  mlsched.report(step=i, **{n: i / 7 for n in ('loss', 'a', 'b', 'c', 'd', 'e')})\n  time.sleep(0.2 * (i % 3000 == 0))"
+    code = (
+        "import mlsched, time\nfor i in range(9000):\n"
+        "  mlsched.report(step=i, **{n: i / 7 for n in ('loss', 'a', 'b', 'c', 'd', 'e')})\n"
+        "  time.sleep(0.2 * (i % 3000 == 0))"
+    )
     job = cluster.submit(python(code)).wait(60)
     assert [point["step"] for point in job.metrics()] == list(range(9000))
 

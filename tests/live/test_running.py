@@ -9,7 +9,10 @@ import pytest
 from mlsched_workers.hardware import cgroups
 from tests.cluster import gate, is_alive, printed, python, reaches
 
-PRINT_SETTING = "import json, os; print(json.dumps([sorted(os.sched_getaffinity(0)), os.getcwd(), dict(os.environ)]))"
+PRINT_SETTING = (
+    "import json, os; print(json.dumps([sorted(os.sched_getaffinity(0)), os.getcwd(), "
+    "dict(os.environ)]))"
+)
 #: Leaves a double-forked child in a session of its own, which ignores SIGTERM.
 LEAVE_A_DAEMON = """
 import os, signal, time
@@ -123,7 +126,10 @@ def test_each_kind_of_failure_is_told_apart(cluster, command, options, reason, m
 
 
 def test_show_has_the_last_lines_and_the_usage(cluster):
-    code = "import sys, time; held = b'x' * (80 << 20); print(*range(50), sep='\\n')\nwhile time.process_time() < 0.3: pass\nsys.exit('it broke')"
+    code = (
+        "import sys, time; held = b'x' * (80 << 20); print(*range(50), sep='\\n')\n"
+        "while time.process_time() < 0.3: pass\nsys.exit('it broke')"
+    )
     shown = cluster.json("show", cluster.submit(python(code)).wait(60).id)
     assert shown["log_tail"][-2:] == ["49", "it broke"]
     assert shown["tasks"][0]["usage"]["cpu_seconds"] >= 0.25

@@ -12,7 +12,7 @@ def running_with(losses, story=None, **options):
 
 
 def preempt(story, job, **outcome):
-    """An urgent job takes its place as soon as it may, and ends at once. Returns the turn's length."""
+    """An urgent job takes its place when it may, and ends at once. Returns how long that took."""
     began, urgent = story.now, story.submit(urgency=10, deadline="1d")
     while not is_preempted(job):
         story.after(1)

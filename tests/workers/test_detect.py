@@ -20,7 +20,8 @@ LINES = [
     ),
     ('{"step": 40, "loss": 0.93}', {"loss": 0.93, "step": 40}),
     (
-        "469/469 - 4s 8ms/step - accuracy: 0.9012 - loss: 0.3311 - val_accuracy: 0.9534 - val_loss: 0.1602",
+        "469/469 - 4s 8ms/step - accuracy: 0.9012 - loss: 0.3311 - val_accuracy: 0.9534 - "
+        "val_loss: 0.1602",
         {
             "loss": 0.3311,
             "val_loss": 0.1602,
