@@ -24,7 +24,7 @@ log = structlog.get_logger()
 def run(url: str, settings: Settings, health_file: Path | None) -> None:
     logs.configure("scheduler")
     daemon = Daemon(health_file)
-    store = LeaderStore(await_store(url))
+    store = LeaderStore(await_store(url, older_too=True))
     _stand_by(store, daemon)
     app = make_app(url)
     scheduler = Scheduler(store, settings, Nudges(app))

@@ -1,33 +1,26 @@
 """The beat schedule. Only the scheduler that holds the lease runs it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from celery import Celery, beat
 
 from mlsched.daemon.celery_app import add_task
 from mlsched.store.broker import SCHEDULER_QUEUE
 
-from .scheduler import Scheduler
+from .scheduler import PERIODS, Scheduler
 
 
 def add_periodic_tasks(app: Celery, scheduler: Scheduler, show_health: Callable[[], None]) -> None:
-    def check_nodes() -> None:
-        scheduler.check_nodes()
+    def tick(name: str) -> None:
+        scheduler.tick(name)
         show_health()
 
-    every_seconds = {
-        "update_priorities": (scheduler.update_priorities, 1.0),
-        "schedule": (scheduler.schedule, 1.0),
-        "check_nodes": (check_nodes, 5.0),
-    }
     schedule = {}
-    for name, (function, seconds) in every_seconds.items():
-        add_task(app, f"mlsched.beat.{name}", function)
-        schedule[name] = {
-            "task": f"mlsched.beat.{name}",
-            "schedule": seconds,
-            "options": {"queue": SCHEDULER_QUEUE},
-        }
+    for name, seconds in PERIODS.items():
+        task = f"mlsched.beat.{name}"
+        add_task(app, task, partial(tick, name))
+        schedule[name] = {"task": task, "schedule": seconds, "options": {"queue": SCHEDULER_QUEUE}}
     app.conf.beat_schedule = schedule
 
 

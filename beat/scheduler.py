@@ -2,17 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable
+from contextlib import suppress
 
 import structlog
 
 from mlsched.core.cluster import Cluster
 from mlsched.core.state import Changes
-from mlsched.errors import Unreachable
+from mlsched.daemon.process import machine_id
+from mlsched.errors import NotAllowed, Unreachable
 from mlsched.model import events
 from mlsched.model.job import State
 from mlsched.model.settings import Settings
 from mlsched.policies import make_policy
+from mlsched.store import members
+from mlsched.store.connection import Refused
 from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
 
@@ -20,12 +23,19 @@ from .nudges import Nudges
 
 log = structlog.get_logger()
 
+#: The periodic work, by its method of `Cluster`, and how often beat asks for it.
+PERIODS = {"update_priorities": 1.0, "schedule": 1.0, "check_nodes": 2.0}
+_LATE_SECONDS = 2.0
 _RENEW_SECONDS = 1.0
 _POLICY_ERROR_SHOWN_SECONDS = 600
 
 
 class Scheduler:
-    """One lock covers the core and its commit. After a failed commit the core is loaded again."""
+    """One lock covers the core and its commit.
+
+    `_cluster` is None whenever memory may be ahead of the store. If a step fails it stays so, and
+    the event loop loads everything again.
+    """
 
     def __init__(self, store: LeaderStore, settings: Settings, nudges: Nudges) -> None:
         self._store = store
@@ -35,6 +45,7 @@ class Scheduler:
         self._cluster: Cluster | None = None
         self._clock_offset = 0.0
         self._renewed_at = 0.0
+        self._ticked_at: dict[str, float] = {}
         self._shown_error: str | None = None
         self._logged_states: dict[str, State] = {}
 
@@ -42,7 +53,7 @@ class Scheduler:
         """Handle events as they come. Returns if another scheduler takes over."""
         while True:
             try:
-                self._serve(self._load())
+                self._serve()
             except Unreachable as error:
                 log.warning("Redis is away", error=str(error))
                 time.sleep(0.5)
@@ -50,80 +61,102 @@ class Scheduler:
                 log.warning("another scheduler has taken over")
                 return
 
-    def schedule(self) -> None:
-        self._periodic(Cluster.schedule)
-
-    def update_priorities(self) -> None:
-        self._periodic(Cluster.update_priorities)
-
-    def check_nodes(self) -> None:
-        def check(cluster: Cluster, now: float) -> None:
-            cluster.check_nodes(now)
-            self._store.tidy(self._settings.history_jobs)
-
-        self._periodic(check)
+    def tick(self, name: str) -> None:
+        """Do one kind of periodic work."""
+        with self._lock, suppress(Unreachable, NotLeader):  # the event loop meets those too
+            self._tick(name)
 
     def resign(self) -> None:
         self._lock.acquire()  # for good: nothing is decided after this
-        try:
+        with suppress(NotLeader):
             self._store.release()
-        except NotLeader:
-            return
 
     def _now(self) -> float:
         """Redis's clock, the only one that the cluster trusts."""
         return time.monotonic() + self._clock_offset
 
-    def _renew(self) -> None:
-        self._store.renew()
+    def _read_clock(self) -> None:
         self._clock_offset = self._store.now() - time.monotonic()
         self._renewed_at = time.monotonic()
 
     def _load(self) -> Cluster:
-        with self._lock:
-            self._cluster = self._shown_error = None
-            self._renew()
-            records = self._store.load(self._settings)
-            policy = make_policy(self._settings.policy)
-            self._cluster = Cluster(self._settings, policy, records, self._now())
-            self._logged_states = {job.id: job.state for job in records.jobs}
-            log.info("scheduling", policy=self._settings.policy, unfinished_jobs=len(records.jobs))
-            return self._cluster
+        self._cluster = self._shown_error = None
+        records = self._store.load(self._settings, machine_id())
+        with suppress(NotAllowed):
+            members.reapply(self._store.connection)
+        self._read_clock()
+        policy = make_policy(self._settings.policy)
+        self._logged_states = {job.id: job.state for job in records.jobs}
+        self._ticked_at = dict.fromkeys(PERIODS, self._now())
+        log.info("scheduling", policy=self._settings.policy, unfinished_jobs=len(records.jobs))
+        self._cluster = Cluster(self._settings, policy, records, self._now())
+        return self._cluster
 
-    def _serve(self, cluster: Cluster) -> None:
+    def _serve(self) -> None:
         inbox = Inbox(self._store.connection)
+        with self._lock:
+            cluster = self._load()
         while True:
             batch = inbox.read(wait_ms=1000)
             with self._lock:
                 if self._cluster is not cluster:
                     return
                 if batch.positions:
-                    self._step(cluster, Cluster.schedule, batch)
+                    cluster = self._handle(cluster, batch)
                 if time.monotonic() - self._renewed_at > _RENEW_SECONDS:
-                    self._renew()
+                    self._store.renew()
+                    self._read_clock()
+                    # Celery may still be reconnecting. The cluster must not wait for it.
+                    for name, period in PERIODS.items():
+                        if self._now() - self._ticked_at[name] > period + _LATE_SECONDS:
+                            self._tick(name)
 
-    def _periodic(self, work: Callable[[Cluster, float], None]) -> None:
-        with self._lock:
-            if self._cluster is not None:
-                try:
-                    self._step(self._cluster, work, Batch())
-                except (Unreachable, NotLeader):
-                    return  # the event loop meets the same, and deals with it
+    def _tick(self, name: str) -> None:
+        if (cluster := self._cluster) is None:
+            return
+        self._cluster = None
+        now = self._now()
+        since, self._ticked_at[name] = now - self._ticked_at[name], now
+        if name == "check_nodes":
+            if not 0 <= since < PERIODS[name] + 2 * _LATE_SECONDS:
+                cluster.watching_since = now  # this process, Redis or its clock has stalled
+            self._store.tidy(self._settings)
+        getattr(cluster, name)(now)
+        self._commit(cluster, Batch())
 
-    def _step(self, cluster: Cluster, work: Callable[[Cluster, float], None], batch: Batch) -> None:
-        self._cluster = None  # until the commit is through, memory is ahead of the store
+    def _handle(self, cluster: Cluster, batch: Batch) -> Cluster:
+        self._cluster = None
+        while spoiler := self._apply(cluster, batch):
+            # It may have left half of its work behind, so all is read again and redone without it.
+            batch.envelopes.remove(spoiler)
+            cluster = self._load()
+            self._cluster = None
+        if not batch.envelopes or not all(
+            isinstance(e.event, events.Reported) for e in batch.envelopes
+        ):
+            cluster.schedule(self._now())
+        self._commit(cluster, batch)
+        return cluster
+
+    def _apply(self, cluster: Cluster, batch: Batch) -> events.Envelope | None:
+        """Returns the first event that raises, if any does."""
         for envelope in batch.envelopes:
             try:
-                cluster.handle(envelope)
+                if isinstance(envelope.event, events.EnrolRequested):
+                    members.enrol(self._store.connection, envelope.event)
+                else:
+                    # A sender may choose its entry's id, and with it a time that has not come.
+                    cluster.handle(envelope._replace(at=min(envelope.at, self._now() + 1)))
             except Exception as error:
+                if isinstance(error, Unreachable) and not isinstance(error, Refused):
+                    raise
                 batch.set_aside.append(
                     f"{type(envelope.event).__name__} of {envelope.sender}: {error!r}"[:500]
                 )
-        only_reports = batch.envelopes and all(
-            isinstance(envelope.event, events.Reported) for envelope in batch.envelopes
-        )
-        if not only_reports:
-            work(cluster, self._now())
+                return envelope
+        return None
+
+    def _commit(self, cluster: Cluster, batch: Batch) -> None:
         changes = cluster.state.take_changes()
         self._store.commit(changes, batch)
         self._cluster = cluster

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mlsched.errors import BadInput, MlschedError, UnknownJob, Unreachable
+from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unreachable
 from mlsched.runtime.reporting import report, should_stop
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ __all__ = [
     "Client",
     "Job",
     "MlschedError",
+    "NotAllowed",
     "UnknownJob",
     "Unreachable",
     "report",

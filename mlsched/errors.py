@@ -17,6 +17,10 @@ class UnknownJob(BadInput, LookupError):
     """No job has that id."""
 
 
+class NotAllowed(BadInput):
+    """The credential's role does not allow it."""
+
+
 class Unreachable(MlschedError, ConnectionError):
     """The cluster did not answer."""
 

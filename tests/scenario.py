@@ -65,7 +65,7 @@ class Scenario:
         assert self.expects_policy_error or self.cluster.policy_error is None
 
     def submit(self, command=None, user="ann", **options):
-        number = self.state.last_numbers.get(user, 0) + 1
+        number = self.state.tally(user).highest + 1
         spec = job_spec(command or f"job{number}.py", self.now, **options)
         self.send(events.Submitted(number, spec), user)
         return self.jobs[f"{user}-{number}"]

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 import structlog
+from msgspec.structs import replace
 
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.model import events
@@ -21,14 +22,12 @@ from .launcher import Launcher, NotLaunched
 from .orphans import end_orphans
 from .relay import Relay, request_stop
 from .supervisor import segments
-from .supervisor.folder import open_pipe, send_line
+from .supervisor.family import boot_id
+from .supervisor.folder import TaskFolder, open_pipe, read_json, send_line
 
 log = structlog.get_logger()
 
 _RELAY_SECONDS = 0.2
-_RECONCILE_SECONDS = 2.0
-#: An end that the scheduler has not confirmed by then may have been lost.
-_RESEND_SECONDS = 60.0
 #: After this, a process that has not left its GPU is shown as a stranger's, and the task may end.
 _GPU_RELEASE_SECONDS = 60.0
 
@@ -39,14 +38,24 @@ class Displaced(MlschedError):
 
 class Agent:
     def __init__(
-        self, node: NodeSpec, disk: NodeDisk, store: NodeStore, launcher: Launcher, monitor: Monitor
+        self,
+        node: NodeSpec,
+        disk: NodeDisk,
+        store: NodeStore,
+        launcher: Launcher,
+        monitor: Monitor,
+        identity: str,
     ) -> None:
         self._node, self._disk, self._store = node, disk, store
         self._launcher, self._monitor = launcher, monitor
         self._lock = threading.Lock()
         self._relays: dict[str, Relay] = {}
         self._wake = open_pipe(disk.wake_pipe)
-        self._joined = False
+        self._identity = identity
+        self._joined = self._caught_up = False
+        #: The tasks that were assigned before this process began.
+        self._inherited: set[str] | None = None
+        self._unwanted: set[str] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -55,24 +64,38 @@ class Agent:
     def reconcile(self) -> None:
         """Start, adopt and stop tasks. Calling this again, at any time, does no harm."""
         with self._lock:
-            cluster, wanted = self._store.assignments()
-            if cluster != self._disk.cluster:
-                raise Displaced("the cluster's data has been replaced")
-            for key, assignment in wanted.items():
-                if key not in self._relays:
-                    self._take_on(assignment)
-                self._relays[key].assignment = assignment
-                self._relays[key].forward_stop()
-            for key in self._relays.keys() - wanted.keys():
-                if self._relays.pop(key).ended_at is not None:
-                    self._disk.confirm(key)
+            self._reconcile()
+
+    def _reconcile(self) -> set[str]:
+        """Returns the keys of the tasks that the store assigns."""
+        cluster, wanted, up_to_date = self._store.orders()
+        if cluster != self._disk.cluster:
+            raise Displaced("the cluster's data has been replaced")
+        # An earlier process of this node may have handed a task back. Until the scheduler has read
+        # that, the assignment still stands, and starting it would run the job twice.
+        self._caught_up = self._caught_up or up_to_date
+        if self._inherited is None:
+            self._inherited = set(wanted)
+        for key, assignment in wanted.items():
+            if key not in self._relays:
+                self._take_on(assignment)
+            if relay := self._relays.get(key):
+                relay.assignment = assignment
+                relay.forward_stop()
+                if up_to_date:
+                    relay.repeat_what_was_lost()
+        for key in self._relays.keys() - wanted.keys():
+            if self._relays.pop(key).end_published:
+                self._disk.confirm(key)
+        return set(wanted)
 
     def monitor(self) -> None:
         """Measure the hardware and tell the scheduler, for which this is also a sign of life."""
         with self._lock:
-            if not self._store.claim_name(self._disk.identity):
+            if not self._store.claim_name(self._identity):
                 raise Displaced(f"another machine now runs as node {self._node.name}")
             backlog, known = self._store.backlog_and_membership()
+            self._end_unwanted(self._reconcile())
             if not self._joined or not (known or backlog):
                 self._store.publish([events.NodeJoined(self._node, self._measure())])
                 self._joined = True
@@ -91,55 +114,71 @@ class Agent:
         self._store.leave()
 
     def run_relays(self) -> None:
-        """Pass on news when a supervisor says there is some, and on timers in any case."""
-        relay_at = reconcile_at = 0.0
+        """Pass on news when a supervisor says there is some, and on a timer in any case."""
+        relay_at = 0.0
         while True:
-            timeout = (
-                min(relay_at, reconcile_at) if self._relays else reconcile_at
-            ) - time.monotonic()
-            woken = select.select([self._wake], [], [], max(0.0, timeout))[0]
+            busy = self._relays or not self._caught_up
+            timeout = max(0.0, relay_at - time.monotonic()) if busy else 1.0
+            woken = select.select([self._wake], [], [], timeout)[0]
             keys = os.read(self._wake, 65536).decode(errors="replace").split() if woken else []
             try:
-                if time.monotonic() >= reconcile_at:
-                    self.reconcile()
-                    self._end_unwanted()
-                    reconcile_at = time.monotonic() + _RECONCILE_SECONDS
                 if time.monotonic() >= relay_at:
+                    if not self._caught_up:
+                        self.reconcile()
                     keys, relay_at = list(self._relays), time.monotonic() + _RELAY_SECONDS
                 for key in keys:
                     with self._lock:
                         if key in self._relays:
                             self._advance(self._relays[key])
-            except Unreachable as error:
-                log.warning("Redis is away", error=str(error))
+            except Unreachable:
                 time.sleep(0.5)
 
     def _take_on(self, assignment: Assignment) -> None:
         key, folder = assignment.key, self._disk.task_folder(assignment.key)
-        lock = self._disk.lock_task(key)
+        lock, result = None, None
         try:
-            is_new = lock is not None and not (assignment.started or os.path.exists(folder.claimed))
-            relay = Relay(assignment, folder, self._store, is_new)
+            _set_aside_namesake(folder, assignment)
+            is_new = not (
+                assignment.started
+                or self._disk.is_supervised(key)
+                or os.path.exists(folder.claimed)
+            )
+            if is_new and not self._caught_up:
+                return
+            lock = self._disk.lock_task(key)
             if is_new and lock is not None:
-                try:
-                    self._launcher.launch(assignment, lock)
-                except NotLaunched as refusal:
-                    relay.result = refusal.result
-                    send_line(self._disk.wake_pipe, key)
-            self._relays[key] = relay
-            log.info("launching task" if is_new else "adopting task", task=key)
+                self._launcher.launch(assignment, lock)
+        except NotLaunched as refusal:
+            result = refusal.result
+        except Unreachable:
+            raise
+        except OSError as error:
+            # Without its folder the node cannot tell whether it once started the task.
+            log.warning("cannot take on a task", task=key, error=str(error))
+            if assignment.started or not self._fresh_key(key):
+                return
+            is_new, result = True, NotLaunched(Reason.DECLINED, str(error)).result
         finally:
             if lock is not None:
                 os.close(lock)
+        log.info("launching task" if is_new else "adopting task", task=key)
+        self._relays[key] = Relay(assignment, folder, self._store, is_new and self._fresh_key(key))
+        self._relays[key].result = result
+        if result:
+            send_line(self._disk.wake_pipe, key)
+
+    def _fresh_key(self, key: str) -> bool:
+        """Whether the task was assigned after this process began."""
+        return key not in (self._inherited or ())
 
     def _advance(self, relay: Relay) -> None:
-        if relay.ended_at is not None and time.monotonic() - relay.ended_at < _RESEND_SECONDS:
+        if relay.end_published:
             return
         # In this order, a supervisor that has just finished is not taken for a dead one.
         supervised = relay.result is not None or self._disk.is_supervised(relay.assignment.key)
         relay.look()
         if not supervised and relay.result is None and end_orphans(relay.folder):
-            relay.result = self._lost(relay)
+            relay.result = _lost(relay)
         relay.forward_stop()
         ended, also = relay.result is not None, list[events.NodeEvent]()
         if relay.result and relay.assignment.gpu_uuids:
@@ -153,37 +192,47 @@ class Agent:
         self._measure()
         return not self._monitor.is_on_gpu(key) or time.time() - ended_at > _GPU_RELEASE_SECONDS
 
-    def _lost(self, relay: Relay) -> dict[str, object]:
-        if os.path.exists(relay.folder.claimed):
-            reason, message = (
-                Reason.SUPERVISOR_LOST,
-                "its supervisor was killed, or its machine restarted",
-            )
-        elif relay.assignment.started:
-            reason, message = Reason.NODE_LOST, "its node came back without any trace of it"
-        else:
-            reason, message = Reason.LAUNCH_FAILED, "its supervisor did not start"
-        log.warning("task lost", task=relay.assignment.key, cause=message)
-        with suppress(OSError):
-            os.unlink(relay.folder.launch)
-        return {"at": time.time(), "reason": reason, "message": message}
-
-    def _end_unwanted(self) -> None:
+    def _end_unwanted(self, wanted: set[str]) -> None:
         """End tasks that run here although the store no longer assigns them."""
-        with self._lock:
-            for key in set(self._disk.unconfirmed_tasks()) - self._relays.keys():
-                folder = self._disk.task_folder(key)
-                if self._disk.is_supervised(key):
-                    request_stop(folder, Reason.CANCELLED, 5)
-                elif os.path.exists(folder.result) or end_orphans(folder):
-                    self._disk.confirm(key)
+        self._unwanted = self._disk.unconfirmed_tasks() - wanted
+        for key in list(self._unwanted):
+            folder = self._disk.task_folder(key)
+            if self._disk.is_supervised(key):
+                request_stop(folder, Reason.NODE_LOST, 0)
+            elif os.path.exists(folder.result) or end_orphans(folder):
+                self._disk.confirm(key)
+                self._unwanted.remove(key)
 
     def _measure(self, without: Relay | None = None) -> Reading:
-        relays = [r for r in self._relays.values() if r.ended_at is None and r is not without]
+        relays = [r for r in self._relays.values() if not r.end_published and r is not without]
         for relay in relays:
             relay.look()
         reading = self._monitor.measure([relay.watched() for relay in relays])
         for relay in relays:
             for uuid, mib in reading.tasks[relay.assignment.key].gpu_mem_mib.items():
                 relay.peak_gpu_mem_mib[uuid] = max(mib, relay.peak_gpu_mem_mib.get(uuid, 0))
-        return reading
+        ending = "it is ending tasks that were given up" if self._unwanted else None
+        return replace(reading, problem=self._disk.shortage() or ending)
+
+
+def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:
+    """After a restore, ids are given out again. The folder may be that of the earlier job."""
+    claim = read_json(folder.claimed)
+    if claim and claim["submitted_at"] != assignment.submitted_at:
+        os.rename(folder.path, f"{folder.path}.before-{int(time.time())}")
+
+
+def _lost(relay: Relay) -> dict[str, object]:
+    """The result of a task that has none, and no supervisor either."""
+    if os.path.exists(relay.folder.claimed):
+        rebooted = (read_json(relay.folder.claimed) or {}).get("boot", boot_id()) != boot_id()
+        reason = Reason.NODE_LOST if rebooted else Reason.SUPERVISOR_LOST
+        message = "its machine restarted" if rebooted else "its supervisor was killed"
+    elif relay.assignment.started:
+        reason, message = Reason.NODE_LOST, "its node came back without any trace of it"
+    else:
+        reason, message = Reason.DECLINED, "a supervisor did not start"
+    log.warning("task lost", task=relay.assignment.key, cause=message)
+    with suppress(OSError):
+        os.unlink(relay.folder.launch)
+    return {"at": time.time(), "reason": reason, "message": message}

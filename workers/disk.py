@@ -1,77 +1,117 @@
 """A node's folders.
 
-    nodes/NAME/                 lock, identity, the pipe on which supervisors wake the node
+    nodes/NAME/                 its lock, and the pipe on which supervisors wake it
     nodes/NAME/CLUSTER/locks/   one file for each task whose end the scheduler has yet to confirm
     nodes/NAME/CLUSTER/tasks/   one folder for each task: its log, metrics and result
     STORAGE/CLUSTER/JOB/        the job's checkpoints and snapshot
+    SPOOL/CLUSTER/              what a job of another account must reach, since the home is private
 
 Each path has the cluster's id, so that a new cluster never takes an old one's job for its own.
 """
 
 import os
+import shutil
 import uuid
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from mlsched.errors import BadInput
+from mlsched.local.home import Home
 from mlsched.local.locks import is_locked, try_lock
+from mlsched.model import ids, wording
+from mlsched.model.settings import Settings
 
 from .supervisor.folder import TaskFolder
 
+#: With less than this free, a task's result might not fit.
+MIN_FREE_MIB = 16
 
-def _identity(path: Path) -> str:
+
+class Places(NamedTuple):
+    job_folder: Path
+    control_dir: str
+    #: The folder that answers `import mlsched`.
+    standin: Path
+
+
+def identity(path: Path, mode: int = 0o600) -> str:
     """A random name that the first to ask gives a folder, and that everyone after reads."""
     if not path.exists():
         draft = path.with_name(f".{uuid.uuid4().hex}")
-        draft.write_text(uuid.uuid4().hex[:12])
         try:
-            os.link(draft, path)
-        except FileExistsError:
-            pass
-        except OSError:  # a file system without hard links
-            draft.replace(path)
-        draft.unlink(missing_ok=True)
+            draft.touch(mode)
+            draft.write_text(uuid.uuid4().hex)
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                pass
+            except OSError:  # a file system without hard links
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
     return path.read_text()
 
 
+def _install_standin(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    for source, name in (("standin.py", "mlsched.py"), ("reporting.py", "_mlsched_reporting.py")):
+        content = resources.files("mlsched.runtime").joinpath(source).read_bytes()
+        if not (folder / name).exists() or (folder / name).read_bytes() != content:
+            draft = folder / f"{name}.{os.getpid()}"
+            draft.write_bytes(content)
+            draft.chmod(0o644)
+            draft.replace(folder / name)
+    return folder
+
+
 class NodeDisk:
-    def __init__(self, folder: Path, storage: Path, cluster: str) -> None:
+    def __init__(self, home: Home, name: str, cluster: str, settings: Settings) -> None:
+        folder = home.node_folder(name)
         self.cluster = cluster
         self.wake_pipe = str(folder / "wake")
+        self.tasks = folder / cluster / "tasks"
         self._locks = folder / cluster / "locks"
-        self._tasks = folder / cluster / "tasks"
-        self._storage = storage / cluster
+        self._storage = home.storage(settings) / cluster
+        self._spool = home.path / settings.spool / cluster
+        self._has_shared_storage = settings.storage is not None
         try:
-            for path in (self._locks, self._tasks, self._storage):
+            for path in (self._locks, self.tasks, self._storage):
                 path.mkdir(parents=True, exist_ok=True)
             self._own_lock = try_lock(folder / "lock")
             if self._own_lock is None:
-                raise BadInput(
-                    f"a node named {folder.name} already runs here; choose another --name"
-                )
-            self.identity = _identity(folder / "identity")
-            self.storage_id = _identity(self._storage / ".storage-id")
-            self.standin = self._install_standin(folder / "python")
+                raise BadInput(f"a node named {name} already runs here; choose another --name")
+            self.storage_id = identity(self._storage / ".storage-id", 0o644)[:12]
+            self._standin = _install_standin(folder / "python")
         except OSError as error:
-            raise BadInput(f"cannot use {error.filename}: {error.strerror}") from None
-
-    @staticmethod
-    def _install_standin(folder: Path) -> Path:
-        folder.mkdir(exist_ok=True)
-        for source, name in (
-            ("standin.py", "mlsched.py"),
-            ("reporting.py", "_mlsched_reporting.py"),
-        ):
-            draft = folder / f"{name}.new"
-            draft.write_bytes(resources.files("mlsched.runtime").joinpath(source).read_bytes())
-            draft.replace(folder / name)
-        return folder
+            raise BadInput(f"cannot use {error.filename or folder}: {error.strerror}") from None
 
     def task_folder(self, key: str) -> TaskFolder:
-        return TaskFolder(str(self._tasks / key))
+        return TaskFolder(str(self.tasks / key))
 
-    def job_folder(self, job: str) -> Path:
-        return self._storage / job
+    def places(self, key: str, for_another_account: bool) -> Places:
+        job = ids.split_task_key(key)[0]
+        if not for_another_account:
+            return Places(self._storage / job, f"{self.tasks / key}/control", self._standin)
+        storage = self._storage if self._has_shared_storage else self._spool
+        control = self._spool / ".control"
+        control.mkdir(parents=True, exist_ok=True)
+        if self._spool.parent.stat().st_uid != 0:
+            raise PermissionError(f"the spool {self._spool.parent} must belong to root")
+        standin = _install_standin(self._spool / ".python")
+        for path in (self._spool.parent, self._spool, control, standin, storage):
+            path.chmod(path.stat().st_mode & 0o7777 | 0o055)  # whatever root's umask is
+        return Places(storage / job, str(control / key), standin)
+
+    def shortage(self) -> str | None:
+        try:
+            free_mib = shutil.disk_usage(self.tasks).free >> 20
+        except OSError as error:
+            return f"cannot use {self.tasks}: {error.strerror}"
+        return (
+            f"its disk is full ({wording.size(free_mib)} free)" if free_mib < MIN_FREE_MIB else None
+        )
 
     def lock_task(self, key: str) -> int | None:
         """None while the task's supervisor lives."""
@@ -80,8 +120,12 @@ class NodeDisk:
     def is_supervised(self, key: str) -> bool:
         return is_locked(self._locks / key)
 
-    def unconfirmed_tasks(self) -> list[str]:
-        return os.listdir(self._locks)
+    def unconfirmed_tasks(self) -> set[str]:
+        try:
+            return set(os.listdir(self._locks))
+        except OSError:
+            return set()
 
     def confirm(self, key: str) -> None:
-        (self._locks / key).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._locks / key).unlink()

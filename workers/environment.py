@@ -24,13 +24,13 @@ def task_environment(
     node_variables: Mapping[str, str],
     gpus: Sequence[GpuSlot],
     *,
+    node: str,
     workdir: str,
     checkpoint_dir: str,
     control_dir: str,
     standin: Path,
 ) -> dict[str, str]:
     """What was inherited, then our defaults, then `--env`, then what only the scheduler decides."""
-    job, attempt, _ = ids.split_task_key(assignment.key)
     variables = (
         inheritable(node_variables) if assignment.spec.node_env else dict(submitted.inherited)
     )
@@ -43,8 +43,9 @@ def task_environment(
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.cuda_name for gpu in gpus),
-        "MLSCHED_JOB_ID": job,
-        "MLSCHED_ATTEMPT": str(attempt),
+        "MLSCHED_JOB_ID": ids.split_task_key(assignment.key)[0],
+        "MLSCHED_NODE": node,
+        "MLSCHED_ATTEMPT": str(assignment.attempt),
         "MLSCHED_CHECKPOINT_DIR": checkpoint_dir,
         CONTROL_VARIABLE: control_dir,
     }

@@ -1,23 +1,24 @@
 """Handing a task to a new supervisor."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from mlsched.model import ids
 from mlsched.model.environment import Environment
 from mlsched.model.job import Assignment, Reason
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
 from mlsched.store.node import LaunchFiles, NodeStore
 
+from . import accounts
 from .disk import NodeDisk
 from .environment import task_environment
-from .supervisor.folder import TaskFolder, write_json
-from .supervisor.start import Launch
+from .supervisor.folder import write_json
+from .supervisor.launch import Launch
 
 # The last argument only names the process in `ps`.
 _FORKER = "import sys; sys.path.append(sys.argv[1]); from supervisor.forker import serve; serve()"
@@ -45,6 +46,7 @@ class Launcher:
 
     def _start_forker(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests.setblocking(False)  # a frozen forker must not freeze the node
         with theirs:
             self._forker = subprocess.Popen(
                 [
@@ -68,39 +70,40 @@ class Launcher:
         """The task's lock goes along, so it is held without a gap until the supervisor ends."""
         if assignment.stop or not self._has_devices(assignment):
             raise NotLaunched(Reason.DECLINED)
-        job_folder = self._disk.job_folder(ids.split_task_key(assignment.key)[0])
-        unpack = assignment.spec.tree is not None and not (job_folder / "work").is_dir()
-        files = self._store.launch_files(assignment, with_snapshot=unpack)
+        files = self._store.launch_files(assignment)
         if files.cancelled:
             raise NotLaunched(Reason.CANCELLED)
         folder = self._disk.task_folder(assignment.key)
         try:
             os.makedirs(folder.path, mode=0o700, exist_ok=True)
-            if unpack:
+            if assignment.spec.tree:
                 Path(folder.snapshot).write_bytes(files.snapshot or b"")
-            write_json(folder.launch, vars(self._describe(assignment, files, folder, job_folder)))
+            write_json(folder.launch, vars(self._describe(assignment, files)))
             if self._forker.poll() is not None:
                 self._requests.close()
                 self._start_forker()
             socket.send_fds(self._requests, [os.fsencode(folder.path)], [lock])
-        except BrokenPipeError:
-            raise NotLaunched(Reason.DECLINED) from None
         except OSError as error:
-            raise NotLaunched(Reason.LAUNCH_FAILED, f"node {self._node.name}: {error}") from None
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise NotLaunched(Reason.DECLINED, str(error)) from None
 
     def _has_devices(self, assignment: Assignment) -> bool:
         """The node may have restarted with other hardware since the task was placed."""
         cpus, gpus = {slot.cpu for slot in self._node.cpus}, {gpu.uuid for gpu in self._node.gpus}
         return cpus.issuperset(assignment.cpus) and gpus.issuperset(assignment.gpu_uuids)
 
-    def _describe(
-        self, assignment: Assignment, files: LaunchFiles, folder: TaskFolder, job_folder: Path
-    ) -> Launch:
+    def _describe(self, assignment: Assignment, files: LaunchFiles) -> Launch:
         spec = assignment.spec
         try:
             submitted = Environment.decode(files.environment or b"")
-        except ValueError:
-            raise NotLaunched(Reason.LAUNCH_FAILED, "its stored environment is missing") from None
+            login = (
+                accounts.look_up(assignment.account, self._variables)
+                if assignment.account
+                else None
+            )
+        except ValueError as error:
+            raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
+        job_folder, control_dir, standin = self._disk.places(assignment.key, login is not None)
         tree = job_folder / "work"
         workdir = str(tree / spec.tree.subfolder) if spec.tree else spec.cwd
         checkpoint_dir = str(job_folder / "checkpoints")
@@ -114,13 +117,18 @@ class Launcher:
             env=task_environment(
                 assignment,
                 submitted,
-                self._variables,
+                login.variables if login else self._variables,
                 [gpus[uuid] for uuid in assignment.gpu_uuids],
+                node=self._node.name,
                 workdir=workdir,
                 checkpoint_dir=checkpoint_dir,
-                control_dir=folder.control,
-                standin=self._disk.standin,
+                control_dir=control_dir,
+                standin=standin,
             ),
+            attempt=assignment.attempt,
+            submitted_at=assignment.submitted_at,
+            account=login.ids if login else None,
+            control_dir=control_dir,
             workdir=workdir,
             checkpoint_dir=checkpoint_dir,
             tree=str(tree) if spec.tree else None,

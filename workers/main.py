@@ -2,29 +2,33 @@
 
 import os
 import socket
-import time
 from pathlib import Path
 
 import structlog
 
 from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
-from mlsched.daemon.process import Daemon, await_store
-from mlsched.errors import BadInput
-from mlsched.local.home import Home
+from mlsched.daemon.process import Daemon, hide_memory, machine_id
+from mlsched.errors import BadInput, MlschedError, NotAllowed
+from mlsched.local.home import Home, host_name
 from mlsched.local.roles import NodeOptions
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
+from mlsched.store import urls
 from mlsched.store.broker import node_queue
+from mlsched.store.connection import Refused
 from mlsched.store.node import CLAIM_SECONDS, NodeStore
 
-from .agent import Agent, Displaced
-from .disk import NodeDisk
+from . import accounts
+from .agent import Agent
+from .disk import NodeDisk, identity
+from .enrolment import sign_in
 from .hardware import cgroups
 from .hardware.capacity import Capacity, Share, divide
 from .hardware.cpus import read_cpus
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
+from .janitor import Janitor
 from .launcher import Launcher
 from .replicas import Seat
 from .tasks import NodeTasks
@@ -36,53 +40,81 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     logs.configure("node")
     home, daemon, nvml = Home.find(), Daemon(health_file), Nvml()
     home.create()
+    if urls.credentials(url)[0]:
+        hide_memory()
     seat = Seat(home.path / "seats") if options.replica else None
-    name = f"{options.name}-{seat.number}" if seat else options.name
-    cpus, gpus, mem_mib, oversubscribed = _capacity(options, nvml, seat)
-    store = NodeStore(await_store(url), name)
-    disk = NodeDisk(home.node_folder(name), home.storage(settings), store.register())
-    if not store.claim_name(disk.identity):
-        raise BadInput(
-            f"another machine runs as node {name}, or did within {CLAIM_SECONDS}s; "
-            "choose another --name"
-        )
-    host = socket.gethostname()
-    node = NodeSpec(
-        name,
-        cpus,
-        mem_mib,
-        gpus,
-        options.labels,
-        disk.storage_id,
-        oversubscribed,
-        host,
-        os.getpid(),
-    )
+    name = f"{options.name or host_name()}-{seat.number}" if seat else options.name
+    capacity = _capacity(options, nvml, seat)
+    home_identity = identity(home.path / "identity")
+    name, connection = sign_in(url, name, host_name(), home_identity)
+    store = NodeStore(connection, name)
+    disk = NodeDisk(home, name, _register(store, home_identity), settings)
+    node = _describe(name, capacity, options, disk, settings)
     launcher = Launcher(
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )
-    agent = Agent(node, disk, store, launcher, Monitor(node, nvml, settings.foreign_gpu_mem_mib))
+    monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib)
+    agent = Agent(node, disk, store, launcher, monitor, home_identity)
 
     def after_monitor() -> None:
         daemon.show_health()
         if seat and seat.is_outdated() and agent.is_idle:
             daemon.start_afresh()
 
+    def on_displaced(error: MlschedError) -> None:
+        log.warning(str(error))
+        daemon.start_afresh()
+
     def relay() -> None:
         try:
             agent.run_relays()
-        except Displaced as error:
-            log.warning(str(error))
-            time.sleep(1)
-            daemon.start_afresh()
+        except MlschedError as error:
+            on_displaced(error)
 
-    app, queue = make_app(url), node_queue(name)
-    tasks = NodeTasks(app, queue, agent, after_monitor)
-    log.info("node starting", name=name, cpus=len(cpus), gpus=len(gpus))
+    app, queue = make_app(connection.url), node_queue(name)
+    tasks = NodeTasks(app, queue, agent, after_monitor, on_displaced)
+    log.info("node starting", name=name, cpus=len(node.cpus), gpus=len(node.gpus))
     daemon.spawn("relay", relay)
     daemon.spawn("celery", lambda: run_worker(app, f"node@{name}", queue, threads=2))
     daemon.spawn("monitor", tasks.time_monitoring)
+    daemon.spawn("janitor", Janitor(disk, settings.node_log_limit_mib).run)
     daemon.run_until_stopped(agent.leave)
+
+
+def _register(store: NodeStore, home_identity: str) -> str:
+    """Returns the cluster's id."""
+    try:
+        cluster, claimed = store.register(), store.claim_name(home_identity)
+    except (NotAllowed, Refused) as error:
+        if store.connection.username in (None, store.name):
+            raise
+        raise BadInput(
+            f"this credential is for node {store.connection.username}, not {store.name}"
+        ) from error
+    if not claimed:
+        raise BadInput(
+            f"another machine runs as node {store.name}, or did within {CLAIM_SECONDS}s; "
+            "choose another --name"
+        )
+    return cluster
+
+
+def _describe(
+    name: str, capacity: Capacity, options: NodeOptions, disk: NodeDisk, settings: Settings
+) -> NodeSpec:
+    return NodeSpec(
+        name=name,
+        labels=options.labels,
+        storage=disk.storage_id,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        machine=machine_id(),
+        account=accounts.own_name(),
+        is_root=os.geteuid() == 0,
+        trust_all=settings.trust_all,
+        owner=settings.owner,
+        **capacity._asdict(),
+    )
 
 
 def _capacity(options: NodeOptions, nvml: Nvml, seat: Seat | None) -> Capacity:

@@ -1,6 +1,7 @@
 """Ending what is left of a task whose supervisor has died."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from .supervisor.family import birth
 from .supervisor.folder import TaskFolder, read_json
 
 
-def _find(folder: TaskFolder, cgroup: str | None) -> set[psutil.Process]:
+def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Process]:
     """The task's processes carry its folder in their environment, or are kin to one that does."""
     members: list[str] = []
     with suppress(OSError):
@@ -25,7 +26,7 @@ def _find(folder: TaskFolder, cgroup: str | None) -> set[psutil.Process]:
                 sessions[process] = os.getsid(process.pid)
                 if (
                     str(process.pid) in members
-                    or process.environ().get(CONTROL_VARIABLE) == folder.control
+                    or process.environ().get(CONTROL_VARIABLE) == control
                 ):
                     marked.add(process)
     ours = {sessions[process] for process in marked}
@@ -44,12 +45,16 @@ def _find(folder: TaskFolder, cgroup: str | None) -> set[psutil.Process]:
 
 def end_orphans(folder: TaskFolder) -> bool:
     """Kill what remains, and say whether nothing did."""
+    if not (control := (read_json(folder.claimed) or {}).get("control")):
+        return True  # its command never started
     cgroup = (read_json(folder.started) or {}).get("cgroup")
-    remaining = _find(folder, cgroup)
+    remaining = _find(folder, control, cgroup)
     for process in remaining:
         with suppress(psutil.Error):
             process.kill()
-    if cgroup and not remaining:
-        with suppress(OSError):
-            os.rmdir(cgroup)
+    if not remaining:
+        shutil.rmtree(control, ignore_errors=True)
+        for remove, path in ((os.rmdir, cgroup), (os.unlink, folder.snapshot)):
+            with suppress(OSError):
+                remove(path or "")
     return not remaining

@@ -30,8 +30,7 @@ class Relay:
         self.started: dict[str, Any] | None = None
         self.result: dict[str, Any] | None = None
         self.peak_gpu_mem_mib: dict[str, int] = {}
-        #: When the end was last published, on the monotonic clock.
-        self.ended_at: float | None = None
+        self.end_published = False
         self._start_published = assignment.started
         self._stop_sent: Reason | None = None
         self._shipped: dict[events.OutputKind, int] | None = (
@@ -39,9 +38,16 @@ class Relay:
         )
 
     def look(self) -> None:
-        """Read the supervisor's files. The result first: a start is on disk before it is."""
+        """Read the supervisor's files."""
         self.result = self.result or read_json(self.folder.result)
-        self.started = self.started or read_json(self.folder.started)
+        self.started = (
+            self.started or (self.result or {}).get("started") or read_json(self.folder.started)
+        )
+
+    def repeat_what_was_lost(self) -> None:
+        """For when the scheduler has read all that was published, and `assignment` stands."""
+        self._start_published = self.assignment.started or self.assignment.stop is Reason.NODE_LOST
+        self.end_published = False
 
     def watched(self) -> Watched:
         supervisor = self.started["supervisor"] if self.started and not self.result else None
@@ -79,7 +85,7 @@ class Relay:
                 break
         self._shipped = shipped
         if with_end:
-            self.ended_at = time.monotonic()
+            self.end_published = True
 
     def _new_output(self, shipped: dict[events.OutputKind, int]) -> dict[events.OutputKind, Piece]:
         path, tail = self.folder.path, TAIL_BYTES["log"]
@@ -115,6 +121,7 @@ class Relay:
             exit_code=result.get("exit_code"),
             reason=Reason(result["reason"]) if result.get("reason") else None,
             message=message and message.encode(errors="replace").decode()[:2000],
+            run_seconds=result.get("run_seconds"),
             saved_state=result.get("saved_state", False),
             usage=Usage(
                 result.get("cpu_seconds", 0), 0, result.get("mem_mib", 0), self.peak_gpu_mem_mib

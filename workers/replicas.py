@@ -19,15 +19,27 @@ log = structlog.get_logger()
 
 #: For replicas that were started together to see each other.
 SETTLE_SECONDS = 2.0
+_SEAT_VARIABLE = "MLSCHED_SEAT"
+
+
+def _take_seat(folder: Path) -> int:
+    """It is kept through a fresh start, or the others would take that for a replica's leaving."""
+    kept_by, _, kept = os.environ.get(_SEAT_VARIABLE, "").partition(":")
+    if kept_by == str(os.getpid()):
+        return int(kept)
+    number = 1
+    while (lock := try_lock(folder / f"seat-{number}")) is None:
+        number += 1
+    os.set_inheritable(lock, True)
+    os.environ[_SEAT_VARIABLE] = f"{os.getpid()}:{number}"
+    return number
 
 
 class Seat:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.number = 1
-        while try_lock(folder / f"seat-{self.number}") is None:
-            self.number += 1
+        self.number = _take_seat(folder)
         self._share = Share()
         self._outdated_since: float | None = None
 

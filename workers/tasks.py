@@ -5,22 +5,31 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import structlog
 from celery import Celery
 
 from mlsched.daemon import celery_app
-from mlsched.errors import Unreachable
+from mlsched.errors import MlschedError, Unreachable
 
 from .agent import Agent
 
+log = structlog.get_logger()
+
 MONITOR_SECONDS = 2.0
+_CELERY_SECONDS = 1.5
 
 
 class NodeTasks:
     def __init__(
-        self, app: Celery, queue: str, agent: Agent, after_monitor: Callable[[], None]
+        self,
+        app: Celery,
+        queue: str,
+        agent: Agent,
+        after_monitor: Callable[[], None],
+        on_displaced: Callable[[MlschedError], None],
     ) -> None:
         self._app, self._queue, self._agent = app, queue, agent
-        self._after_monitor = after_monitor
+        self._after_monitor, self._on_displaced = after_monitor, on_displaced
         self._monitored = threading.Event()
         celery_app.add_task(app, celery_app.LAUNCH, self._reconcile)
         celery_app.add_task(app, celery_app.STOP, self._reconcile)
@@ -29,22 +38,26 @@ class NodeTasks:
 
     def _reconcile(self, *_task_keys: str) -> None:
         """The keys are for people who watch Flower. The store says what is to be done."""
-        with suppress(Unreachable):
+        with suppress(MlschedError):  # the monitoring task meets the same, and deals with it
             self._agent.reconcile()
 
     def _monitor(self) -> None:
+        self._monitored.set()
         try:
-            with suppress(Unreachable):
-                self._agent.monitor()
-                self._after_monitor()
-        finally:
-            self._monitored.set()
+            self._agent.monitor()
+        except Unreachable as error:
+            log.warning("Redis is away", error=str(error))
+        except MlschedError as error:
+            self._on_displaced(error)
+        else:
+            self._after_monitor()
 
     def time_monitoring(self) -> None:
-        """Through the node's own queue, so that a node whose Celery is stuck falls silent."""
         while True:
             self._monitored.clear()
-            with suppress(Exception):  # the relay loop already says when Redis is away
+            with suppress(Exception):  # the task itself says when Redis is away
                 self._app.send_task(celery_app.MONITOR, queue=self._queue)
-                self._monitored.wait(timeout=3 * MONITOR_SECONDS)
+            # Celery may still be reconnecting. The node works without it, and must not fall silent.
+            if not self._monitored.wait(timeout=_CELERY_SECONDS):
+                self._monitor()
             time.sleep(MONITOR_SECONDS)

@@ -1,7 +1,9 @@
 """`up`, `down`, `restart` and `info`."""
 
+import os
 import signal
 import sys
+from argparse import Namespace
 from typing import Any
 
 import mlsched
@@ -10,12 +12,13 @@ from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.session import Session
 from mlsched.core.reasons import describe_node
 from mlsched.errors import BadInput
-from mlsched.local import control
+from mlsched.local import control, listening
 from mlsched.local.home import Home, given_url, host_name
 from mlsched.local.layout import Layout
 from mlsched.local.shutdown import shut_down
 from mlsched.model import values
-from mlsched.store.connection import public_url
+from mlsched.store import records
+from mlsched.store.urls import public_url
 
 
 def require_linux() -> None:
@@ -25,7 +28,20 @@ def require_linux() -> None:
         )
 
 
-def add_capacity(parser: Parser) -> None:
+def overrides(arguments: Namespace) -> tuple[str, ...]:
+    """`--set`, and the flags that stand for settings."""
+    owner = [f"owner={arguments.owner}"] if arguments.owner else []
+    return (*arguments.set, *owner, *["trust_all=true"] * arguments.trust_all)
+
+
+def add_node_options(parser: Parser) -> None:
+    whose = parser.add_mutually_exclusive_group()
+    whose.add_argument("--owner", metavar="USER", help="if not root: take only this user's jobs")
+    whose.add_argument(
+        "--trust-all",
+        action="store_true",
+        help="if not root: take everyone's jobs, all as this account",
+    )
     parser.add_argument(
         "--cpus",
         type=checked(values.whole(1, 4096)),
@@ -49,7 +65,13 @@ def up(parser: Parser) -> int:
         metavar="N",
         help="divide the machine into this many nodes (default 1)",
     )
-    add_capacity(parser)
+    add_node_options(parser)
+    parser.add_argument(
+        "--listen",
+        type=checked(listening.parse),
+        metavar="HOST:PORT",
+        help="let other machines and accounts connect, with credentials",
+    )
     parser.add_argument("--flower", action="store_true", help="start Flower too, on loopback")
     parser.add_settings()
     arguments = parser.read()
@@ -60,9 +82,12 @@ def up(parser: Parser) -> int:
         cpus=arguments.cpus,
         gpus=arguments.gpus,
         flower=arguments.flower,
-        overrides=tuple(arguments.set),
+        listen=arguments.listen,
+        overrides=overrides(arguments),
         url=given_url(arguments.url),
     )
+    if layout.listen and layout.url:
+        raise BadInput("--listen is for the Redis that `up` starts, and MLSCHED_URL names another")
     keeper = control.start(home, layout, to_files=arguments.detach, outlive_caller=arguments.detach)
     _announce(home, layout, "mlsched is up" if keeper else "mlsched was up already", arguments.json)
     if keeper is None or arguments.detach:
@@ -86,9 +111,16 @@ def _announce(home: Home, layout: Layout, headline: str, as_json: bool) -> None:
             )
     if about["flower_url"]:
         say(f"  Flower: {about['flower_url']}")
+    if layout.listen:
+        about["join_command"] = listening.open_for_nodes(home, layout, session.connection)
+        say("to add a machine, run this on it (the URL is a secret):")
     if as_json:
         print_json(about)
-        sys.stdout.flush()
+    elif layout.listen and "JOURNAL_STREAM" in os.environ and not sys.stdout.isatty():
+        say("  it is kept out of the journal; repeat this `mlsched up` in a terminal to see it")
+    elif layout.listen:
+        print(about["join_command"])
+    sys.stdout.flush()
     session.close()
 
 
@@ -117,6 +149,7 @@ def _describe(session: Session, home: Home) -> dict[str, Any]:
         "policy": cluster.settings.policy,
         "policy_error": cluster.policy_error,
         "scheduler_running": cluster.scheduler_running,
+        "set_aside": records.set_aside(session.connection),
         "url": public_url(session.connection.url),
         "user": session.user,
         "home": str(home.path) if state else None,
@@ -135,4 +168,5 @@ def info(parser: Parser) -> None:
         print_json(about)
         return
     about["processes"] = ", ".join(f"{each['role']} {each['pid']}" for each in about["processes"])
-    print_table(None, (row for row in about.items() if row[1] not in (None, "")))
+    problems = [("set_aside", problem) for problem in about.pop("set_aside")[:10]]
+    print_table(None, [row for row in about.items() if row[1] not in (None, "")] + problems)

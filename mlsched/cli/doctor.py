@@ -16,7 +16,7 @@ from mlsched.local.roles import Finding, node_findings
 from mlsched.model import wording
 from mlsched.model.node import NodeState
 from mlsched.store import records
-from mlsched.store.connection import public_url
+from mlsched.store.urls import public_url
 
 _LOW_DISK_MIB = 1024
 
@@ -88,10 +88,19 @@ def _cluster(home: Home, url: str | None) -> Iterator[Finding]:
         yield Finding("scheduler", "problem", "not running", "start one with `mlsched scheduler`")
     if cluster.policy_error:
         yield Finding("policy", "problem", cluster.policy_error)
+    if set_aside := records.set_aside(session.connection):
+        detail = (
+            f"{len(set_aside)} could not be used and were set aside; the latest: {set_aside[0]}"
+        )
+        yield Finding("events", "note", detail, "`mlsched info` lists more")
     for name, node in cluster.nodes.items():
-        if node.state is not NodeState.UP:
+        if (
+            trouble := node.state.value
+            if node.state is not NodeState.UP
+            else node.trouble(cluster.now)
+        ):
             yield Finding(
-                f"node {name}", "problem", node.state.value, f"look at its log on {node.spec.host}"
+                f"node {name}", "problem", trouble, f"look at its log on {node.spec.host}"
             )
     if not cluster.nodes:
         yield Finding("nodes", "note", "none has joined", "start one with `mlsched node`")

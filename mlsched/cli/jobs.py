@@ -9,10 +9,11 @@ from mlsched.cli.terminal import clock, print_json, print_table, say, shorten
 from mlsched.client.display import printable
 from mlsched.client.output import last_lines
 from mlsched.client.session import Session
-from mlsched.client.views import job_view, why_view
+from mlsched.client.views import history_view, job_view, why_view
 from mlsched.core.reasons import describe_request
 from mlsched.model import values, wording
 from mlsched.model.job import Job, State
+from mlsched.model.node import NodeState
 
 Row = tuple[str, object]
 
@@ -67,7 +68,11 @@ def show(parser: Parser) -> None:
     arguments = parser.read()
     session = Session(arguments.url)
     job = session.load(arguments.id)
-    view = job_view(job, session.overview()) | {"log_tail": last_lines(session.connection, job)}
+    cluster = session.overview()
+    nodes_up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
+    tail = last_lines(session.connection, job, nodes_up) if session.may_act_for(job.user) else []
+    view: dict[str, Any] = job_view(job, cluster)
+    view |= {"history": history_view(job), "log_tail": tail}
     if arguments.json:
         print_json(view)
         return
@@ -89,7 +94,8 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "command", shorten(shlex.join(job.spec.command), 2000)
     yield "asked for", describe_request(job.spec)
     yield "priority", None if job.state.finished else job.priority.value
-    yield "attempts", len(job.attempts)
+    earlier = ", ".join(str(each["reason"]) for each in view["history"][:-1][-10:])
+    yield "attempts", f"{len(job.attempts)} (before: {earlier})" if earlier else len(job.attempts)
     yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
     yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
     if view["value"] is not None:
@@ -185,7 +191,8 @@ def cancel(parser: Parser) -> None:
     parser.add_argument("ids", nargs="+", metavar="ID")
     arguments = parser.read()
     session = Session(arguments.url)
-    before = [session.load(given) for given in arguments.ids]  # an unknown id cancels nothing
+    # One id that is unknown, or someone else's, cancels nothing.
+    before = [session.require_own(session.load(given), "cancel it") for given in arguments.ids]
     # Queued ones first, or they would start in the place of the running ones.
     after = {
         job.id: session.cancel(job)

@@ -41,7 +41,7 @@ def logs(parser: Parser) -> None:
     parser.add_argument("--raw", action="store_true", help="the exact bytes, redraws and all")
     arguments = parser.read()
     session = Session(arguments.url)
-    record = session.load(arguments.id)
+    record = session.load_for_output(arguments.id)
     if arguments.json:
         job, task = Job(session, record), arguments.task
         text = "".join(job.follow(task=task)) if arguments.follow else job.logs(task=task)
@@ -67,7 +67,7 @@ def metrics(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID")
     arguments = parser.read()
     session = Session(arguments.url)
-    job = session.load(arguments.id)
+    job = session.load_for_output(arguments.id)
     points = output.read_metrics(session.connection, job, say)
     if arguments.json:
         print_json(points)

@@ -26,6 +26,12 @@ COMMANDS = {
     "wait": ("jobs", "wait for jobs to finish"),
     "cancel": ("jobs", "cancel jobs"),
     "nodes": ("nodes", "list nodes, their capacity and their use"),
+    "drain": ("nodes", "give a node no new jobs"),
+    "resume": ("nodes", "open a drained or faulty node again"),
+    "forget": ("nodes", "give up on a node that will not return"),
+    "user": ("users", "add, remove or list credentials"),
+    "backup": ("backup", "write the queue, history and users to a file"),
+    "restore": ("backup", "read a backup into a new cluster"),
     "info": ("cluster", "show the cluster's version, policy and processes"),
     "doctor": ("doctor", "check what works on this machine"),
     "demo": ("demo", "watch real training on a throw-away cluster"),
@@ -66,7 +72,21 @@ def _dispatch(arguments: list[str]) -> int:
     return int(command(Parser(name, summary, leading + arguments[1:])) or 0)
 
 
+def _hide_password() -> None:
+    """Anyone can read a process's arguments. Start again with the URL in the environment."""
+    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
+    for position, word in enumerate(own):
+        flag, equals, url = word.partition("=")
+        url = url if equals else "".join(own[position + 1 : position + 2])
+        if flag == "--url" and ("@" in url or "password" in url):
+            start = len(sys.orig_argv) - len(sys.argv) + 1 + position
+            rest = sys.orig_argv[1:start] + sys.orig_argv[start + (1 if equals else 2) :]
+            os.execve(sys.executable, [sys.executable, *rest], {**os.environ, "MLSCHED_URL": url})
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        _hide_password()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

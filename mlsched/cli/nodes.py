@@ -1,17 +1,24 @@
-"""`nodes`."""
+"""`nodes`, `drain`, `resume` and `forget`."""
 
+from argparse import Namespace
 from typing import Any
 
-from mlsched.cli.parser import Parser
+from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.session import Session
 from mlsched.client.views import node_view
+from mlsched.errors import BadInput
+from mlsched.local.control import wait_until
+from mlsched.model import events, values, wording
+from mlsched.model.node import Node, NodeState
 from mlsched.model.wording import size
+from mlsched.store import requests
 
 
 def nodes(parser: Parser) -> None:
     arguments = parser.read()
-    views = [node_view(node) for node in Session(arguments.url).overview().nodes.values()]
+    cluster = Session(arguments.url).overview()
+    views = [node_view(node, cluster.now) for node in cluster.nodes.values()]
     if arguments.json:
         print_json(views)
         return
@@ -27,6 +34,67 @@ def nodes(parser: Parser) -> None:
         print_table(("NODE", "GPU", "NAME", "MEMORY", "BUSY", "NOTE"), gpus)
 
 
+def drain(parser: Parser) -> None:
+    parser.add_argument(
+        "--reason",
+        type=checked(values.text(200)),
+        default="drained by an admin",
+        help="shown by `nodes`",
+    )
+    arguments, session, node = _read_node(parser)
+    running = wording.count(node.booked.tasks, "running job")
+    _order(
+        session,
+        arguments,
+        events.NodeDrained(arguments.node, arguments.reason),
+        f"takes no new jobs, and has {running}",
+    )
+
+
+def resume(parser: Parser) -> None:
+    arguments, session, _ = _read_node(parser)
+    _order(session, arguments, events.NodeDrained(arguments.node, None), "is open to jobs")
+
+
+def forget(parser: Parser) -> None:
+    arguments, session, node = _read_node(parser)
+    if node.state is NodeState.UP:
+        raise BadInput(f"{arguments.node} is up; drain it, stop its node, and then forget it")
+    lost = wording.count(node.booked.tasks - len(node.stale), "job")
+    _order(
+        session,
+        arguments,
+        events.NodeForgotten(arguments.node),
+        f"is forgotten, and {lost} on it given up",
+    )
+
+
+def _read_node(parser: Parser) -> tuple[Namespace, Session, Node]:
+    parser.add_argument("node", metavar="NODE")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    session.require_admin(parser.prog)
+    known = session.overview().nodes
+    if arguments.node not in known:
+        hint = values.suggest(arguments.node, known) if known else "none has joined"
+        raise BadInput(f"no node {wording.excerpt(arguments.node)}; {hint}")
+    return arguments, session, known[arguments.node]
+
+
+def _order(session: Session, arguments: Namespace, event: events.AdminEvent, effect: str) -> None:
+    requests.administer(session.connection, event)
+    if wait_until(lambda: not requests.admin_events_pending(session.connection), 2):
+        say(f"{arguments.node} {effect}")
+    else:
+        say("the scheduler has not answered; the order is stored, and it will be carried out")
+    if arguments.json:
+        cluster = session.overview()
+        node = cluster.nodes.get(arguments.node)
+        print_json(
+            node_view(node, cluster.now) if node else {"name": arguments.node, "state": "forgotten"}
+        )
+
+
 def _node_row(view: dict[str, Any]) -> list[object]:
     booked = view["booked"]
     notes = ["oversubscribed"] * view["oversubscribed"] + [
@@ -40,7 +108,7 @@ def _node_row(view: dict[str, Any]) -> list[object]:
         f"{booked['gpus']}/{view['gpus']}",
         f"{size(booked['mem_mib'])}/{size(view['mem_mib'])}",
         f"{view['cpu_percent']:.0f}%",
-        " ".join(notes),
+        "; ".join(filter(None, [view["reason"], " ".join(notes)])),
     ]
 
 

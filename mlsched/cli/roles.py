@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from mlsched.cli.cluster import add_capacity, require_linux
+from mlsched.cli.cluster import add_node_options, overrides, require_linux
 from mlsched.cli.parser import Parser, checked
 from mlsched.errors import BadInput
 from mlsched.local import roles
 from mlsched.local.config import load_settings
-from mlsched.local.home import Home, find_url, host_name, read_password
+from mlsched.local.home import Home, find_url, read_password
 from mlsched.model import ids, values
 
 
@@ -38,8 +38,8 @@ def _share(value: object) -> tuple[int, int]:
 
 
 def node(parser: Parser) -> None:
-    parser.add_argument("--name", default=host_name(), help="(default: the host's name)")
-    add_capacity(parser)
+    parser.add_argument("--name", help="(default: that of its credential, or else of the host)")
+    add_node_options(parser)
     parser.add_argument(
         "--label", action="append", default=[], metavar="K=V", help="for --require; may be repeated"
     )
@@ -63,11 +63,11 @@ def node(parser: Parser) -> None:
         labels = values.pairs(arguments.label)
     except ValueError as error:
         raise BadInput(f"--label: {error}") from None
-    name = ids.check_name(arguments.name, "node")
+    name = arguments.name and ids.check_name(arguments.name, "node")
     options = roles.NodeOptions(
         name, arguments.cpus, arguments.gpus, labels, arguments.share, arguments.replica
     )
-    settings = load_settings(Home.find(), arguments.set)
+    settings = load_settings(Home.find(), overrides(arguments))
     roles.run_node(find_url(arguments.url), settings, options, arguments.health_file)
 
 

@@ -106,7 +106,10 @@ def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, A
 
 
 def _submit(session: Session, request: Request) -> Job:
-    job = session.submit(request)
+    job, is_new = session.submit(request)
+    if not is_new:
+        say(f"{job.id} has this key already, and is {job.state}; nothing new was queued")
+        return job
     spec, cluster = job.spec, session.overview(max_age_seconds=10)
     asked = [
         describe_request(spec),
@@ -114,6 +117,7 @@ def _submit(session: Session, request: Request) -> Job:
         spec.deadline_at and f"due {clock(spec.deadline_at)}",
         spec.urgency != 5 and f"urgency {spec.urgency}",
         spec.preemptible and "preemptible",
+        spec.retries and f"up to {spec.retries + 1} attempts",
         spec.stop == "converged" and f"stops when {spec.metric} has converged",
         spec.stop == "target"
         and f"stops at {spec.metric} {'<=' if spec.mode == 'min' else '>='} {spec.target}",

@@ -32,7 +32,8 @@ class Client:
 
         When this returns the job is on disk. On `BadInput`, nothing was queued.
         """
-        return Job(self._session, self._session.submit(prepare(command, options)))
+        record, _ = self._session.submit(prepare(command, options))
+        return Job(self._session, record)
 
     def job(self, id: str | int) -> Job:
         """The job `USER-N`, or one's own job N."""
@@ -44,4 +45,5 @@ class Client:
 
     def nodes(self) -> list[dict[str, Any]]:
         """What `mlsched nodes --json` gives."""
-        return [node_view(node) for node in self._session.overview().nodes.values()]
+        cluster = self._session.overview()
+        return [node_view(node, cluster.now) for node in cluster.nodes.values()]

@@ -76,7 +76,7 @@ class Job:
     def _text(self, task: int, follow: bool) -> Iterator[str]:
         session, display = self._session, Display()
         for item in output.stream_log(
-            session.connection, lambda: session.load(self.id), task, follow
+            session.connection, lambda: session.load_for_output(self.id), task, follow
         ):
             if isinstance(item, output.Note):
                 yield f"{display.finish()}[mlsched: {item.text}]\n"
@@ -88,7 +88,7 @@ class Job:
     def metrics(self) -> list[dict[str, Any]]:
         """Each report as `{"step": ..., "time": ..., "loss": ...}`; None for a non-finite value."""
         return output.read_metrics(
-            self._session.connection, self._session.load(self.id), warnings.warn
+            self._session.connection, self._session.load_for_output(self.id), warnings.warn
         )
 
     def why(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reading a job's log and metrics, from Redis's tails and from its nodes' disks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mlsched.client.display import render
@@ -14,6 +15,7 @@ from mlsched.store.connection import Connection
 
 _FOLLOW_MS = 100
 _LAST_LINES = 10
+_LAST_BYTES = 64 * 1024
 
 
 class Note(NamedTuple):
@@ -95,17 +97,23 @@ def stream_log(
             job = load()
 
 
-def last_lines(connection: Connection, job: Job) -> list[str]:
-    """The end of the latest attempt's log, from Redis alone."""
+def last_lines(connection: Connection, job: Job, nodes_up: Container[str] = ()) -> list[str]:
+    """The end of the latest attempt's log: from Redis, or else from its node if that is up."""
     if not job.attempts:
         return []
     task = _task(job, -1, 0)
     node = task.allocation.node
-    since = max(0, output.tail_end(connection, node, task.key, "log") - 16 * 1024)
+    since = max(0, output.tail_end(connection, node, task.key, "log") - _LAST_BYTES)
     data = b"".join(
         piece for _, piece in output.read_tail(connection, node, task.key, "log", since)
     )
-    return [line[:500] for line in render(data[-64 * 1024 :]).split("\n")[:-1][-_LAST_LINES:]]
+    if not data and task.outcome and task.outcome.log_bytes and node in nodes_up:
+        request = OutputRequested(
+            node, task.key, "log", max(0, task.outcome.log_bytes - _LAST_BYTES)
+        )
+        with suppress(output.OutputUnavailable):
+            data = output.fetch_chunk(connection, request)[1]
+    return [line[:500] for line in render(data[-_LAST_BYTES:]).split("\n")[:-1][-_LAST_LINES:]]
 
 
 def read_metrics(

@@ -1,7 +1,7 @@
 """One user's connection to a cluster. The Python client and the command line both stand on it."""
 
 import getpass
-import hashlib
+import hmac
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from mlsched.client.patience import Patience
 from mlsched.core.reasons import impossible
-from mlsched.errors import BadInput, UnknownJob
+from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.home import find_url
 from mlsched.model import ids, values
 from mlsched.model.environment import Environment, inheritable
 from mlsched.model.job import Job, State
+from mlsched.model.members import Role
 from mlsched.model.node import NodeState
 from mlsched.model.options import parse_options
 from mlsched.model.spec import JobSpec, Snapshot, build_spec
@@ -68,13 +69,16 @@ class Session:
             self._overview = (time.monotonic(), records.overview(self.connection))
         return self._overview[1]
 
-    def submit(self, request: Request) -> Job:
+    def submit(self, request: Request) -> tuple[Job, bool]:
+        """The job, and whether it is new: with a key that was used before, it is the first job."""
+        key = request.spec.key
+        if key and (number := requests.number_for_key(self.connection, self.user, key)):
+            return self.load(number), False
         cluster = self._check_feasible(request.spec)
-        spec, blobs = _with_blobs(request, cluster)
-        number = requests.submit(self.connection, self.user, spec, blobs)
-        return Job(
-            ids.job_id(self.user, number), self.user, number, spec, time.time(), State.QUEUED
-        )
+        spec, blobs = _with_blobs(request, cluster, self.connection.url)
+        number = requests.submit(self.connection, self.user, spec, blobs, cluster.settings)
+        job_id = ids.job_id(self.user, number)
+        return Job(job_id, self.user, number, spec, time.time(), State.QUEUED), True
 
     def _check_feasible(self, spec: JobSpec) -> records.Overview:
         """A recent picture will do to accept a job, and only a fresh one to refuse it."""
@@ -82,7 +86,8 @@ class Session:
             cluster = self.overview(max_age_seconds)
             nodes = cluster.nodes.values()
             any_up = any(node.state is NodeState.UP for node in nodes)
-            if not (any_up and (problem := impossible(spec, [node.spec for node in nodes]))):
+            specs = [node.spec for node in nodes]
+            if not (any_up and (problem := impossible(spec, self.user, specs, cluster.roster))):
                 return cluster
         raise BadInput(problem)
 
@@ -95,9 +100,31 @@ class Session:
     def jobs(self, everything: bool) -> list[Job]:
         return records.read_jobs(self.connection, self.user, everything)
 
+    def may_act_for(self, user: str) -> bool:
+        """Redis has the last word. This is for giving a clearer one first."""
+        if user == self.user or self.connection.username is None:
+            return True
+        member = self.overview(max_age_seconds=10).roster.members.get(self.user)
+        return member is None or member.role is Role.ADMIN
+
+    def require_admin(self, command: str) -> None:
+        if not self.may_act_for(""):
+            raise NotAllowed(f"`{command}` is for admins, and {self.user} is not one")
+
+    def require_own(self, job: Job, action: str) -> Job:
+        if not self.may_act_for(job.user):
+            raise NotAllowed(
+                f"{job.id} is {job.user}'s job; only its owner or an admin may {action}"
+            )
+        return job
+
+    def load_for_output(self, given_id: object) -> Job:
+        return self.require_own(self.load(given_id), "read its output")
+
     def cancel(self, job: Job) -> Job:
         if job.state.finished:
             return job
+        self.require_own(job, "cancel it")
         requests.cancel(self.connection, job.id)
         return self.load(job.id)
 
@@ -118,12 +145,15 @@ class Session:
         return jobs
 
 
-def _with_blobs(request: Request, cluster: records.Overview) -> tuple[JobSpec, dict[str, bytes]]:
+def _with_blobs(
+    request: Request, cluster: records.Overview, secret: str
+) -> tuple[JobSpec, dict[str, bytes]]:
     spec, options = request
     blobs: dict[str, bytes] = {}
 
     def add(content: bytes) -> str:
-        digest = hashlib.sha256(content).hexdigest()
+        # Keyed, since the name is public and an environment may hold little but a short secret.
+        digest = hmac.new(secret.encode(), content, "sha256").hexdigest()
         blobs[digest] = content
         return digest
 

@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from mlsched.core import eviction
 from mlsched.core.reasons import describe_wait, impossible
+from mlsched.model import wording
 from mlsched.model.job import Job, State, Task, Usage
 from mlsched.model.node import GpuReading, Node, NodeState
 from mlsched.model.plan import Wait
@@ -21,6 +22,9 @@ def _waiting(job: Job, cluster: Overview) -> str | None:
         return None
     if not cluster.scheduler_running:
         return "the scheduler is not running"
+    if job.not_before:
+        soon = wording.duration(job.not_before - cluster.now)
+        return f"retry {job.retries_used} of {job.spec.retries} in {soon}, after: {job.message}"
     wait = _wait(job, cluster)
     return describe_wait(job.id, wait) if wait else "not looked at yet"
 
@@ -75,17 +79,30 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
     }
 
 
+def history_view(job: Job) -> list[dict[str, Any]]:
+    return [
+        {
+            "nodes": [task.allocation.node for task in attempt.tasks],
+            "started_at": attempt.started_at,
+            "finished_at": attempt.finished_at,
+            "reason": attempt.cause and attempt.cause.reason,
+            "exit_code": attempt.cause and attempt.cause.exit_code,
+        }
+        for attempt in job.attempts
+    ]
+
+
 def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
     wait, waiting = _wait(job, cluster), _waiting(job, cluster)
     nodes = [node.spec for node in cluster.nodes.values()]
-    if waiting and nodes and (never := impossible(job.spec, nodes)):
+    if waiting and nodes and (never := impossible(job.spec, job.user, nodes, cluster.roster)):
         waiting = f"no node can run it: {never}"
     return {
         "id": job.id,
         "state": job.state.value,
         "waiting": waiting,
         "obstacles": {kind.value: count for kind, count in wait.obstacles.items()} if wait else {},
-        "expected_start": wait.expected_start if wait and wait.job == job.id else None,
+        "expected_start": wait.expected_start if wait and wait.job == job.id else job.not_before,
         "policy": cluster.settings.policy,
         "priority": job.priority.value,
         "terms": job.priority.terms,
@@ -96,9 +113,18 @@ def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
     }
 
 
-def node_view(node: Node) -> dict[str, Any]:
+def _condition(node: Node, now: float) -> tuple[str, str | None]:
+    if node.state is NodeState.UP and (trouble := node.trouble(now)):
+        return "faulty", trouble
+    return (
+        "drained" if node.drained and node.state is NodeState.UP else node.state.value,
+        node.drained,
+    )
+
+
+def node_view(node: Node, now: float) -> dict[str, Any]:
     spec, reading = node.spec, node.reading
-    devices = []
+    (state, reason), devices = _condition(node, now), []
     for gpu in {gpu.uuid: gpu for gpu in spec.gpus}.values():
         measured = reading.gpus.get(gpu.uuid, GpuReading())
         devices.append(
@@ -115,7 +141,8 @@ def node_view(node: Node) -> dict[str, Any]:
         )
     return {
         "name": spec.name,
-        "state": node.state.value,
+        "state": state,
+        "reason": reason,
         "host": spec.host,
         "cpus": len(spec.cpus),
         "gpus": len(spec.gpus),

@@ -40,7 +40,7 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
 
 def _shortfall(job: Job, given: Allocation, ledger: Ledger) -> str | None:
     spec = job.spec
-    if obstacle := barrier(job, ledger.node.spec):
+    if obstacle := barrier(job, ledger):
         return f"is ruled out ({obstacle})"
     asked = (
         spec.cpus or max(1, len(given.cpu_slots)),

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterable
 from itertools import islice
 
-from mlsched.core import intake, lifecycle
+from mlsched.core import intake, lifecycle, nodes
 from mlsched.core.checks import check_plan
 from mlsched.core.fallback import plain_plan
 from mlsched.core.state import ClusterState, Records
 from mlsched.core.view import Policy, View
 from mlsched.model.events import Envelope
 from mlsched.model.job import Job, Priority, Reason
-from mlsched.model.node import NodeState
 from mlsched.model.plan import Plan, Wait
 from mlsched.model.settings import Settings
 
@@ -25,7 +24,8 @@ class Cluster:
         self.policy = policy
         #: The policy's latest failure, and when it happened.
         self.policy_error: tuple[float, str] | None = None
-        self._watching_since = now
+        #: Since when it has been listening without a break. A driver that stalls moves it on.
+        self.watching_since = now
         self._unranked = iter(list[Job]())
 
     def handle(self, envelope: Envelope) -> None:
@@ -37,6 +37,7 @@ class Cluster:
         state = self.state
         if now < state.paused_until:
             return
+        self._rank(lifecycle.release_delayed(state, now), now)
         plan = self._checked_plan(now) if state.queue else Plan()
         for job_id in plan.preemptions:
             lifecycle.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
@@ -54,15 +55,8 @@ class Cluster:
         self._rank((job for job in batch if job.id in self.state.queue), now)
 
     def check_nodes(self, now: float) -> None:
-        """Mark silent nodes. Time in which no scheduler listened is not held against them."""
-        for ledger in self.state.ledgers.values():
-            silence = now - max(ledger.node.seen_at, self._watching_since)
-            if (
-                ledger.node.state is NodeState.UP
-                and silence > self.state.settings.node_timeout_seconds
-            ):
-                ledger.node.state = NodeState.UNREACHABLE
-                self.state.touch_node(ledger)
+        """Mark silent nodes, and requeue those of their jobs that allow it."""
+        nodes.check(self.state, now, self.watching_since)
 
     def _checked_plan(self, now: float) -> Plan:
         try:
@@ -86,9 +80,7 @@ class Cluster:
             if priority != job.priority:
                 job.priority = priority
                 state.touch_job(job)
-                if job.id in state.queue:
-                    state.queue.remove(job)
-                    state.queue.add(job)
+                state.queue.refile(job)
 
     def _record_waits(self, waits: dict[str, Wait]) -> None:
         state = self.state

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
+from mlsched.core.access import accepts
 from mlsched.core.ledger import Ledger
 from mlsched.model.job import Allocation, Job
 from mlsched.model.node import CpuSlot, NodeSpec
@@ -25,8 +26,11 @@ def mismatch(spec: JobSpec, node: NodeSpec) -> Obstacle | None:
     return None
 
 
-def barrier(job: Job, node: NodeSpec) -> Obstacle | None:
+def barrier(job: Job, ledger: Ledger) -> Obstacle | None:
     """Why no amount of waiting would let the job run on the node."""
+    node = ledger.node.spec
+    if not accepts(node, job.user, ledger.roster):
+        return Obstacle.OWNER
     if job.storage is not None and job.storage != node.storage:
         return Obstacle.CHECKPOINT_ELSEWHERE
     return mismatch(job.spec, node)
@@ -34,7 +38,7 @@ def barrier(job: Job, node: NodeSpec) -> Obstacle | None:
 
 def fit(job: Job, ledger: Ledger) -> Allocation | Obstacle:
     spec, node = job.spec, ledger.node.spec
-    if obstacle := barrier(job, node):
+    if obstacle := barrier(job, ledger):
         return obstacle
     gpu_slots = _choose_gpus(spec, ledger) if spec.gpus else ()
     if isinstance(gpu_slots, Obstacle):

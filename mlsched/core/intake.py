@@ -1,12 +1,11 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import lifecycle
-from mlsched.core.ledger import Ledger
+from mlsched.core import lifecycle, nodes
 from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
-from mlsched.model.job import Job, Reason, State, Task
-from mlsched.model.node import Node, NodeState
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.members import Member
 from mlsched.model.spec import JobSpec, validate
 from mlsched.predict.progress import absorb
 
@@ -22,11 +21,16 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
         case events.TaskStarted() | events.TaskEnded() | events.Reported():
             return _task_event(state, event, sender, at)
         case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
-            _node_event(state, event, sender, at)
-        case events.NodeRetired(node):
-            if node in state.ledgers and not state.ledgers[node].holdings:
-                del state.ledgers[node]
-                state.changes.nodes[node] = None
+            nodes.hear(state, event, sender, at)
+        case events.NodeDrained(node, reason):
+            nodes.set_drained(state, node, reason)
+        case events.NodeForgotten(node):
+            nodes.forget(state, node, at)
+        case events.MemberChanged(name, None):
+            state.roster.members.pop(name, None)
+        case events.MemberChanged(name, Member() as member):
+            state.roster.members[name] = member
+            state.roster.shared |= member.is_person
         case events.Paused(seconds):
             state.paused_until = at + seconds
     return None
@@ -42,14 +46,17 @@ def as_job(event: events.Submitted | events.SubmittedUnreadable, user: str, at: 
 def _submit(
     state: ClusterState, event: events.Submitted | events.SubmittedUnreadable, user: str, at: float
 ) -> Job | None:
-    if event.number <= state.last_numbers.get(user, 0):
+    if not (tally := state.tally(user)).take(event.number):
         return None
-    state.last_numbers[user] = state.changes.last_numbers[user] = event.number
     job = as_job(event, user, at)
     try:
         if isinstance(event, events.SubmittedUnreadable):
             raise BadInput(event.problem)
         validate(job.spec)
+        if tally.unfinished >= state.settings.queue_limit:
+            raise BadInput(
+                f"{user} has {tally.unfinished} unfinished jobs, which is the queue_limit"
+            )
     except BadInput as error:
         lifecycle.finish(state, job, Reason.REJECTED, at, str(error))
         return None
@@ -67,29 +74,26 @@ def _cancel(state: ClusterState, job_id: str, user: str, at: float) -> None:
         lifecycle.request_stop(state, job, Reason.CANCELLED)
 
 
-def _live_task(state: ClusterState, key: str, node: str) -> tuple[Job, Task] | None:
-    """The task that `node` may speak for under `key`. Events of earlier attempts find none."""
-    if node not in state.ledgers or key not in state.ledgers[node].holdings:
-        return None
-    job_id, _, index = ids.split_task_key(key)
-    job = state.jobs[job_id]
-    return job, job.attempts[-1].tasks[index]
-
-
 def _task_event(
     state: ClusterState,
     event: events.TaskStarted | events.TaskEnded | events.Reported,
     node: str,
     at: float,
 ) -> Job | None:
-    if not (found := _live_task(state, event.task, node)):
+    ledger = state.ledgers.get(node)
+    if ledger and isinstance(event, events.TaskEnded) and event.task in ledger.node.stale:
+        nodes.stale_task_ended(state, ledger, event, at - max(0, event.seconds_ago))
+    if not (ledger and (found := state.live_task(event.task, node))):
         return None
     job, task = found
     if isinstance(event, events.TaskEnded):
+        if event.outcome.reason is Reason.DECLINED and event.outcome.message:
+            nodes.note_launch(state, ledger, event.outcome.message, at)
         lifecycle.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
         return job if job.state is State.QUEUED else None
     if isinstance(event, events.TaskStarted):
         if task.site is None:
+            nodes.note_launch(state, ledger, None, at)
             lifecycle.task_started(state, job, task, event.site, at - max(0, event.seconds_ago))
     elif event.offset > task.metrics_offset:
         task.metrics_offset = event.offset
@@ -97,25 +101,3 @@ def _task_event(
         if verdict := absorb(job, job.attempts[-1], event.samples):
             lifecycle.request_stop(state, job, verdict)
     return None
-
-
-def _node_event(
-    state: ClusterState,
-    event: events.NodeJoined | events.NodeMeasured | events.NodeLeft,
-    name: str,
-    at: float,
-) -> None:
-    ledger = state.ledgers.get(name)
-    if isinstance(event, events.NodeJoined):
-        if event.spec.name != name:
-            return
-        ledger = state.ledgers.setdefault(name, Ledger(Node(event.spec, NodeState.UP, at)))
-        ledger.node.spec = event.spec
-    if ledger is None:
-        return
-    ledger.node.seen_at = at
-    if isinstance(event, events.NodeLeft):
-        ledger.node.state = NodeState.DOWN
-    else:
-        ledger.node.state, ledger.node.reading = NodeState.UP, event.reading
-    state.touch_node(ledger)

@@ -4,23 +4,26 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mlsched.core.state import ClusterState
-from mlsched.model.job import Reason, State
+from mlsched.model.job import State
 
 
 def violations(state: ClusterState) -> Iterator[str]:
-    expected = {}
+    expected = {k: held for one in state.ledgers.values() for k, held in one.node.stale.items()}
+    delayed = {job_id for _, job_id in state.delayed}
+    unfinished = Counter(job.user for job in state.jobs.values())
+    if unfinished != Counter({user: tally.unfinished for user, tally in state.tallies.items()}):
+        yield f"the tallies {state.tallies} differ from the jobs {unfinished}"
     for job in state.jobs.values():
         queued = job.state is State.QUEUED
         if job.state.finished:
             yield f"{job.id} has finished and is still tracked"
-        if queued != (job.id in state.queue) or queued == (job.id in state.active):
-            yield f"{job.id} is {job.state}, which the queue or the active jobs contradict"
+        places = (job.id in state.queue, job.id in delayed, job.id in state.active)
+        if sum(places) != 1 or queued == places[-1]:
+            yield f"{job.id} is {job.state}, and (queued, delayed, active) is {places}"
         if queued != (job.attempt is None) or any(a.finished_at is None for a in job.attempts[:-1]):
             yield f"{job.id} is {job.state} with attempts {job.attempts}"
-        for earlier in job.attempts[:-1]:
-            ran = any(t.outcome and t.outcome.reason is not Reason.DECLINED for t in earlier.tasks)
-            if ran and not job.spec.preemptible:
-                yield f"{job.id} ran again without allowing it"
+        if not job.spec.preemptible and len(job.attempts) + queued > 1 + job.spec.retries:
+            yield f"{job.id} runs more often than it allows"
         for task in job.attempt.tasks if job.attempt else ():
             if task.outcome is None:
                 expected[task.key] = task.allocation

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from mlsched.model.job import Allocation
+from mlsched.model.members import Roster
 from mlsched.model.node import Booked, GpuReading, Node
 
 _NO_READING = GpuReading()
@@ -11,8 +12,9 @@ _NO_READING = GpuReading()
 class Ledger:
     """Holdings by task key. It records what it is told; `conflict` says what may be added."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, roster: Roster) -> None:
         self.node = node
+        self.roster = roster
         self.holdings: dict[str, Allocation] = {}
         self._cpu_holders: Counter[int] = Counter()
         self._mem_mib = 0
@@ -22,7 +24,7 @@ class Ledger:
         return self.node.spec.name
 
     def copy(self) -> "Ledger":
-        other = Ledger(self.node)
+        other = Ledger(self.node, self.roster)
         other.holdings = dict(self.holdings)
         other._cpu_holders = self._cpu_holders.copy()
         other._mem_mib = self._mem_mib

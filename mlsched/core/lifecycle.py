@@ -1,17 +1,21 @@
 """The life of a job: every change of its state happens here."""
 
+import heapq
+
+from mlsched.core import retries
 from mlsched.core.state import ClusterState
 from mlsched.model import ids
 from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
 from mlsched.model.plan import Start
 
 FAMILY_MEMORY = 20
+FAMILIES_KEPT = 10_000
 #: Whoever cancels has no use for a checkpoint, unless the job's own `--grace` says otherwise.
 CANCEL_GRACE_SECONDS = 5.0
 
 _ENDS = {State.SUCCEEDED, State.FAILED, State.CANCELLED}
 _TRANSITIONS = {
-    State.QUEUED: {State.STARTING, State.FAILED, State.CANCELLED},
+    State.QUEUED: {State.STARTING, *_ENDS},
     State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, *_ENDS},
     State.RUNNING: {State.STOPPING, State.QUEUED, *_ENDS},
     State.STOPPING: {State.STOPPING, State.QUEUED, *_ENDS},
@@ -33,50 +37,75 @@ def _move(state: ClusterState, job: Job, to: State) -> None:
         state.queue.remove(job)
     job.state = to
     if to is State.QUEUED:
-        state.queue.add(job)
+        state.enqueue(job)
     state.touch_job(job)
 
 
-def _assign(state: ClusterState, job: Job, attempt: Attempt) -> None:
-    """Bring up to date what the attempt's nodes are told to run."""
+def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> Assignment:
     grace = job.spec.grace_seconds
     if grace is None:
         grace = state.settings.grace_seconds
         if attempt.stop is Reason.CANCELLED:
             grace = min(grace, CANCEL_GRACE_SECONDS)
+    return Assignment(
+        key=task.key,
+        spec=job.spec,
+        cpus=task.cpus,
+        gpu_uuids=task.gpu_uuids,
+        grace_seconds=grace,
+        attempt=len(job.attempts),
+        submitted_at=job.submitted_at,
+        account=task.account,
+        last_step=job.progress.step or 0,
+        started=task.site is not None,
+        stop=attempt.stop,
+    )
+
+
+def _assign(state: ClusterState, job: Job, attempt: Attempt) -> None:
+    """Bring up to date what the attempt's nodes are told to run."""
     for task in attempt.tasks:
         if task.outcome is None:
-            state.changes.assignments[task.allocation.node, task.key] = Assignment(
-                key=task.key,
-                spec=job.spec,
-                cpus=task.cpus,
-                gpu_uuids=task.gpu_uuids,
-                grace_seconds=grace,
-                last_step=job.progress.step or 0,
-                started=task.site is not None,
-                stop=attempt.stop,
+            state.changes.assignments[task.allocation.node, task.key] = assignment(
+                state, job, attempt, task
             )
 
 
 def admit(state: ClusterState, job: Job) -> None:
     state.jobs[job.id] = job
-    state.queue.add(job)
+    state.tally(job.user).unfinished += 1
+    state.enqueue(job)
     state.touch_job(job)
+
+
+def release_delayed(state: ClusterState, now: float) -> list[Job]:
+    """Put back in the queue the jobs whose wait before a retry is over."""
+    due = []
+    while state.delayed and state.delayed[0][0] <= now:
+        if job := state.jobs.get(heapq.heappop(state.delayed)[1]):
+            job.not_before = None
+            state.enqueue(job)
+            state.touch_job(job)
+            due.append(job)
+    return due
 
 
 def start(state: ClusterState, decision: Start, now: float) -> None:
     job = state.jobs[decision.job]
-    attempt = Attempt(len(job.attempts) + 1, now, [], backfilled=decision.backfilled)
+    job.placements += 1
+    job.message = None
+    attempt = Attempt(now, [], backfilled=decision.backfilled)
     for index, allocation in enumerate(decision.allocations):
         ledger = state.ledgers[allocation.node]
         node = ledger.node.spec
         gpus = list({node.gpus[s].uuid: node.gpus[s] for s in allocation.gpu_slots}.values())
         task = Task(
-            key=ids.task_key(job.id, attempt.number, index),
+            key=ids.task_key(job.id, job.placements, index),
             allocation=allocation,
             cpus=tuple(sorted({node.cpus[slot].cpu for slot in allocation.cpu_slots})),
             gpus=tuple(gpu.index for gpu in gpus),
             gpu_uuids=tuple(gpu.uuid for gpu in gpus),
+            account=state.roster.account(job.user) if node.is_root else None,
         )
         attempt.tasks.append(task)
         ledger.book(task.key, allocation)
@@ -119,21 +148,41 @@ def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: 
     state.changes.assignments[ledger.name, task.key] = None
     if outcome.saved_state:
         job.storage = ledger.node.spec.storage
-    outcomes = [each.outcome for each in attempt.tasks if each.outcome]
-    if len(outcomes) < len(attempt.tasks):
-        if outcome.reason and not attempt.stop:
-            request_stop(state, job, outcome.reason)
-        return
-    attempt.finished_at = max(at, attempt.started_at or attempt.placed_at)
+    if all(each.outcome for each in attempt.tasks):
+        _end_attempt(state, job, attempt, end_time(attempt, outcome, at))
+    elif outcome.reason and not attempt.stop:
+        request_stop(state, job, outcome.reason)
+
+
+def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
+    """`at` is late if Redis was slow to take the event. The length of the run never is."""
+    if outcome.run_seconds is not None:
+        length = max(0.0, outcome.run_seconds)
+        if attempt.started_at is None:  # the news of its start was lost
+            attempt.started_at = max(attempt.placed_at, at - length)
+        at = min(at, attempt.started_at + length)
+    return max(at, attempt.started_at or attempt.placed_at)
+
+
+def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
+    attempt.finished_at = at
     del state.active[job.id]
-    cause = next((each for each in outcomes if each.reason), outcome)
+    cause = attempt.cause or Outcome()
     reason = _final_reason(attempt, cause.reason)
-    if _STATE_AFTER.get(reason) is State.QUEUED:
-        _move(state, job, State.QUEUED)
-    else:
+    message = cause.message if reason is cause.reason else None
+    if all(task.outcome and task.outcome.reason is Reason.DECLINED for task in attempt.tasks):
+        job.attempts.pop()  # nothing ran
+    if retries.is_free(job, reason):
+        job.losses += 1
+    elif retries.may_run_again(job, reason):
+        job.not_before = at + retries.delay_seconds(job, state.settings)
+        job.retries_used += 1
+    elif _STATE_AFTER.get(reason) is not State.QUEUED:
         job.exit_code = cause.exit_code
-        message = cause.message if reason is cause.reason else None
-        finish(state, job, reason, attempt.finished_at, message)
+        finish(state, job, reason, at, message)
+        return
+    job.message = message
+    _move(state, job, State.QUEUED)
 
 
 def _final_reason(attempt: Attempt, seen: Reason | None) -> Reason | None:
@@ -157,7 +206,16 @@ def finish(
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
         job.message = f"{job.spec.metric} was not a finite number several times in a row"
-    state.jobs.pop(job.id, None)
+    job.not_before = None
+    if state.jobs.pop(job.id, None):
+        state.tally(job.user).unfinished -= 1
     if job.state is State.SUCCEEDED:
-        runs = [*state.families.get(job.family, ()), job.run_seconds(at)][-FAMILY_MEMORY:]
-        state.families[job.family] = state.changes.families[job.family] = runs
+        _remember_run(state, job.family, job.run_seconds(at))
+
+
+def _remember_run(state: ClusterState, family: str, seconds: float) -> None:
+    runs = [*state.families.pop(family, ()), seconds][-FAMILY_MEMORY:]
+    state.families[family] = state.changes.families[family] = runs
+    if len(state.families) > FAMILIES_KEPT:
+        del state.families[oldest := next(iter(state.families))]
+        state.changes.families[oldest] = None

@@ -18,6 +18,7 @@ def lane_of(job: Job) -> str:
     return " ".join(
         str(part or "-")
         for part in (
+            job.user,
             spec.cpus,
             spec.gpus,
             spec.gpu_mem_mib,
@@ -55,6 +56,12 @@ class Queue:
         if not entries:
             del self._lanes[lane]
         job.lane = None
+
+    def refile(self, job: Job) -> None:
+        """After a change to what orders a job or chooses its lane."""
+        if job.id in self._entries:
+            self.remove(job)
+            self.add(job)
 
     def in_order(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         """Lanes and jobs, highest priority first. Adding a lane to `closed` skips its rest."""

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+from mlsched.core.access import accepts
 from mlsched.core.fit import mismatch
 from mlsched.model import wording
+from mlsched.model.members import Roster
 from mlsched.model.node import NodeSpec
 from mlsched.model.plan import Obstacle, Wait
 from mlsched.model.spec import JobSpec
 
 _OBSTACLES = {
-    Obstacle.NODE_DOWN: "down",
+    Obstacle.NODE_DOWN: "down or out of use",
+    Obstacle.OWNER: "closed to its owner",
     Obstacle.LABEL: "without the required label",
     Obstacle.TOO_SMALL: "too small for it",
     Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
@@ -38,8 +41,24 @@ def describe_wait(job_id: str, wait: Wait) -> str:
     return f"{cause}; {wait.node} is reserved for it" if wait.node and not wait.replaces else cause
 
 
-def impossible(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+def impossible(
+    spec: JobSpec, user: str, all_nodes: Sequence[NodeSpec], roster: Roster
+) -> str | None:
     """Why none of the nodes could ever run the job, with what they do have."""
+    if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
+        return _too_large(spec, nodes)
+    if any(node.is_root for node in all_nodes):
+        return (
+            f"no node takes jobs of {user}: a node that is root needs a Unix account to run them "
+            "as; an admin gives one with `mlsched user add NAME --account ACCOUNT`"
+        )
+    return (
+        f"no node takes jobs of {user}: a node that is not root takes only its owner's; "
+        "start it with --owner or --trust-all"
+    )
+
+
+def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     obstacles = [mismatch(spec, node) for node in nodes]
     if not all(obstacles):
         return None

@@ -1,10 +1,14 @@
 """Everything that the scheduler knows, and what has changed since it last committed."""
 
+import heapq
 from dataclasses import dataclass, field
 
 from mlsched.core.ledger import Ledger
 from mlsched.core.queue import Queue
-from mlsched.model.job import Assignment, Job, State
+from mlsched.core.tally import Tally
+from mlsched.model import ids
+from mlsched.model.job import Assignment, Job, State, Task
+from mlsched.model.members import Roster
 from mlsched.model.node import Node, NodeState
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
@@ -19,8 +23,8 @@ class Changes:
     #: By (node, task key).
     assignments: dict[tuple[str, str], Assignment | None] = field(default_factory=dict)
     waits: dict[str, Wait | None] = field(default_factory=dict)
-    families: dict[str, list[float]] = field(default_factory=dict)
-    last_numbers: dict[str, int] = field(default_factory=dict)
+    families: dict[str, list[float] | None] = field(default_factory=dict)
+    tallies: dict[str, Tally] = field(default_factory=dict)
 
 
 @dataclass
@@ -33,8 +37,8 @@ class Records:
     waits: dict[str, Wait] = field(default_factory=dict)
     #: The run times of each family's latest successful jobs.
     families: dict[str, list[float]] = field(default_factory=dict)
-    #: Each user's highest job number.
-    last_numbers: dict[str, int] = field(default_factory=dict)
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    roster: Roster = field(default_factory=Roster)
 
 
 class ClusterState:
@@ -42,23 +46,48 @@ class ClusterState:
         self.settings = settings
         oldest_first = sorted(records.jobs, key=lambda job: (job.submitted_at, job.number))
         self.jobs = {job.id: job for job in oldest_first}
-        self.ledgers = {node.spec.name: Ledger(node) for node in records.nodes}
+        self.roster = records.roster
+        self.ledgers = {node.spec.name: Ledger(node, self.roster) for node in records.nodes}
         self.waits = records.waits
         self.families = records.families
-        self.last_numbers = records.last_numbers
+        self.tallies = records.tallies
         self.queue = Queue()
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
+        #: A heap of (time, id) for the jobs that wait to be retried.
+        self.delayed: list[tuple[float, str]] = []
         self.paused_until = 0.0
         self.changes = Changes()
+        for ledger in self.ledgers.values():
+            for key, allocation in ledger.node.stale.items():
+                ledger.book(key, allocation)
         for job in oldest_first:
             if job.state is State.QUEUED:
-                self.queue.add(job)
+                self.enqueue(job)
             elif job.attempt:
                 self.active[job.id] = job
                 for task in job.attempt.tasks:
                     if task.outcome is None:
                         self.ledgers[task.allocation.node].book(task.key, task.allocation)
+
+    def enqueue(self, job: Job) -> None:
+        if job.not_before is None:
+            self.queue.add(job)
+        else:
+            heapq.heappush(self.delayed, (job.not_before, job.id))
+
+    def live_task(self, key: str, node: str) -> tuple[Job, Task] | None:
+        """The task that `node` is running under `key`. Keys of earlier attempts find none."""
+        ledger = self.ledgers.get(node)
+        if ledger is None or key not in ledger.holdings or key in ledger.node.stale:
+            return None
+        job_id, _, index = ids.split_task_key(key)
+        return self.jobs[job_id], self.jobs[job_id].attempts[-1].tasks[index]
+
+    def tally(self, user: str) -> Tally:
+        """For changing."""
+        self.changes.tallies[user] = self.tallies.setdefault(user, Tally())
+        return self.tallies[user]
 
     def take_changes(self) -> Changes:
         changes, self.changes = self.changes, Changes()
@@ -73,4 +102,4 @@ class ClusterState:
 
     def takes_jobs(self, node: Node, now: float) -> bool:
         fresh = now - node.seen_at <= self.settings.node_timeout_seconds
-        return fresh and node.state is NodeState.UP
+        return fresh and node.state is NodeState.UP and not (node.drained or node.trouble(now))

@@ -37,9 +37,13 @@ class View:
     def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
         return self._state.queue.in_order(closed_lanes)
 
-    def holder(self, task_key: str) -> Job:
-        """The job, running or about to, for which a ledger holds this key."""
-        return self._state.jobs[ids.split_task_key(task_key)[0]]
+    def holders(self, ledger: Ledger) -> dict[str, Job | None]:
+        """The job behind each holding; None for a stale task, which is being killed."""
+        jobs, stale = self._state.jobs, ledger.node.stale
+        return {
+            key: None if key in stale else jobs[ids.split_task_key(key)[0]]
+            for key in ledger.holdings
+        }
 
     def remaining_seconds(self, job: Job) -> float | None:
         return remaining_seconds(job, self._state.families.get(job.family, ()), self.now)

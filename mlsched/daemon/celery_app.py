@@ -1,12 +1,14 @@
 """Celery as mlsched uses it: short tasks that carry ids, and that may be lost or repeated."""
 
 import os
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from kombu import Connection
 
-from mlsched.store.broker import broker_url
+from mlsched.store.broker import broker
 
 LAUNCH = "mlsched.node.launch"
 STOP = "mlsched.node.stop"
@@ -14,19 +16,36 @@ MONITOR = "mlsched.node.monitor"
 FETCH_OUTPUT = "mlsched.node.fetch_output"
 
 
+#: A peer that has vanished is noticed in half a minute, not in two hours.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
+
+
+class _PromptConnection(Connection):
+    """kombu would wait up to 30 s between tries, and Celery has no setting for that."""
+
+    def ensure_connection(self, *args: Any, **options: Any) -> Any:
+        pace: dict[str, Any] = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
+        return super().ensure_connection(*args, **pace | options)
+
+
 def make_app(url: str) -> Celery:
     # Celery lets these override any configuration, and they may belong to the user's own project.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
     app = Celery("mlsched", fixups=[])
+    app.amqp.Connection = _PromptConnection
+    address, transport_options, use_ssl = broker(url)
     app.conf.update(
-        broker_url=broker_url(url),
+        broker_url=address,
+        broker_use_ssl=use_ssl or False,
         broker_transport_options={
             # With emulated acks, Celery 5.7 crashes if Redis stops while a message is unacked.
             "ack_emulation": False,
             "socket_timeout": 10,
             "socket_connect_timeout": 2,
             "socket_keepalive": not url.startswith("unix:"),
+            "socket_keepalive_options": _KEEPALIVE,
+            **transport_options,
         },
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

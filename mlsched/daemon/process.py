@@ -1,5 +1,7 @@
 """The life of a daemon process: its threads, its signals and its first contact with Redis."""
 
+import ctypes
+import hashlib
 import os
 import queue
 import signal
@@ -13,25 +15,42 @@ from typing import NoReturn
 
 import structlog
 
-from mlsched.errors import Unreachable
-from mlsched.store.connection import Connection, Refused, connect
+from mlsched.errors import MlschedError, Unreachable
+from mlsched.store.connection import Connection, FormatMismatch, Refused, connect
 
 log = structlog.get_logger()
 
+_PR_SET_DUMPABLE = 4
 
-def await_store(url: str) -> Connection:
+
+def machine_id() -> str:
+    """The same for all processes and containers under one running kernel."""
+    return hashlib.sha256(Path("/proc/sys/kernel/random/boot_id").read_bytes()).hexdigest()[:16]
+
+
+def hide_memory() -> None:
+    """Keep this process's environment and memory from other processes of its own account."""
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def await_store(url: str, *, older_too: bool = False) -> Connection:
     """Wait for Redis, which may be starting alongside. Wrong credentials fail at once."""
-    complain_at = time.monotonic() + 2
+    began = time.monotonic()
+    complain_at = began + 2
     while True:
         try:
-            return connect(url)
+            return connect(url, older_too=older_too)
         except Refused:
             raise
+        except FormatMismatch as error:
+            # A scheduler that starts alongside upgrades older data at once.
+            if not error.older or time.monotonic() > began + 10:
+                raise
         except Unreachable as error:
             if time.monotonic() > complain_at:
                 log.warning("waiting for Redis", error=str(error))
                 complain_at += 30
-            time.sleep(0.05)
+        time.sleep(0.05)
 
 
 class Daemon:
@@ -69,7 +88,6 @@ class Daemon:
         leaving.start()
         leaving.join(timeout=3)
         log.info("stopped" if status is not None else "starting afresh")
-        sys.stderr.flush()
         if status is None:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         # Celery's threads have nothing to save, and would hold up an orderly exit.
@@ -77,5 +95,5 @@ class Daemon:
 
 
 def _quietly(function: Callable[[], None]) -> None:
-    with suppress(Unreachable):
+    with suppress(MlschedError):
         function()

@@ -6,14 +6,19 @@ import secrets
 import stat
 from pathlib import Path
 
-from mlsched.local.redis_server import DURABILITY
+from mlsched.local.redis_server import ACL_FILE, DURABILITY
+from mlsched.store.acl import first_acl_file
 
 
 def prepare(secrets_folder: Path, data: Path, outputs: Path, owner: int) -> None:
     for name in ("redis-password", "flower-password"):
         if not (secrets_folder / name).exists():
             _write(secrets_folder / name, secrets.token_hex(24), owner)
-    options = {"requirepass": (secrets_folder / "redis-password").read_text(), **DURABILITY}
+    if not (data / ACL_FILE).exists():
+        _write(
+            data / ACL_FILE, first_acl_file((secrets_folder / "redis-password").read_text()), owner
+        )
+    options = {"aclfile": data / ACL_FILE, **DURABILITY}
     _write(
         secrets_folder / "redis.conf", "".join(f'{k} "{v}"\n' for k, v in options.items()), owner
     )

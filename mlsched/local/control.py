@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from mlsched.errors import BadInput, MlschedError, Unreachable
-from mlsched.local import redis_server
+from mlsched.local import listening, redis_server
 from mlsched.local.children import end_with_parent
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
@@ -21,7 +21,7 @@ from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import events
 from mlsched.model.node import NodeState
 from mlsched.store import records, requests
-from mlsched.store.connection import connect
+from mlsched.store.connection import FormatMismatch, connect
 
 START_SECONDS = 60
 
@@ -35,9 +35,9 @@ def start(
     home: Home, layout: Layout, *, to_files: bool, outlive_caller: bool
 ) -> subprocess.Popen[bytes] | None:
     """Return the keeper once jobs can run, or None if this very layout was running already."""
-    load_settings(home, layout.overrides)
+    settings = load_settings(home, layout.overrides)
     if layout.url:
-        connect(layout.url).close()
+        connect(layout.url, older_too=True).close()
     else:
         redis_server.find_server()
     home.create()
@@ -49,6 +49,8 @@ def start(
         return None
     try:
         _check_running_jobs(home, earlier, layout)
+        if layout.listen:
+            listening.check(layout.listen, settings)
         home.remove("running")
         layout.save(home)
         keeper = _spawn_keeper(home, lock, to_files, outlive_caller)
@@ -124,7 +126,7 @@ def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) ->
                     raise MlschedError(
                         f"{child['name']} did not start: {_last_words(home, child['name'])}"
                     )
-            with suppress(Unreachable, OSError):
+            with suppress(Unreachable, FormatMismatch, OSError):
                 if _is_ready(state, layout):
                     return str(state["url"])
         time.sleep(0.02)
@@ -174,7 +176,7 @@ def _retire(url: str, names: set[str]) -> None:
     if names:
         connection = connect(url)
         for name in names:
-            requests.administer(connection, events.NodeRetired(name))
+            requests.administer(connection, events.NodeForgotten(name))
         wait_until(lambda: not requests.admin_events_pending(connection), 5)
         connection.close()
 

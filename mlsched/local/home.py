@@ -2,15 +2,16 @@
 
 import json
 import os
+import secrets
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from mlsched.errors import BadInput, Unreachable
 from mlsched.model import ids
 from mlsched.model.settings import Settings
+from mlsched.store import urls
 
 
 def host_name() -> str:
@@ -59,10 +60,18 @@ class Home:
             raise Unreachable(f"cannot read {error.filename}: {error.strerror}") from None
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        draft = self.path / f"{name}.json.{os.getpid()}"
+        draft = self.path / f"{name}.json.new"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             json.dump({"format": 1, **content}, file)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(self.path / f"{name}.json")
+
+    def secret(self, name: str) -> str:
+        """A random password that is made on first use."""
+        if (stored := self.read(name)) is None:
+            self.write(name, stored := {"password": secrets.token_hex(24)})
+        return str(stored["password"])
 
     def remove(self, name: str) -> None:
         (self.path / f"{name}.json").unlink(missing_ok=True)
@@ -82,10 +91,9 @@ def given_url(url: str | None) -> str | None:
     """`url`, or else MLSCHED_URL, with the password from MLSCHED_PASSWORD_FILE if that is set."""
     if not (url := url or os.environ.get("MLSCHED_URL")):
         return None
-    scheme, _, rest = url.partition("://")
-    user, _, place = rest.rpartition("@")
-    if (path := os.environ.get("MLSCHED_PASSWORD_FILE")) and place and ":" not in user:
-        return f"{scheme}://{user}:{quote(read_password(path), safe='')}@{place}"
+    user, password = urls.credentials(url)
+    if (path := os.environ.get("MLSCHED_PASSWORD_FILE")) and not password:
+        return urls.with_credentials(url, user, read_password(path))
     return url
 
 

@@ -12,6 +12,7 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import structlog
 
@@ -22,7 +23,7 @@ from mlsched.local.children import Child, stop_all
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
-from mlsched.local.locks import try_lock
+from mlsched.local.locks import wait_for_lock
 
 log = structlog.get_logger()
 
@@ -41,40 +42,31 @@ def _free_port(preferred: int) -> int:
         return int(probe.getsockname()[1])
 
 
-def _wait_for_lock(path: Path, seconds: float) -> int:
-    give_up = time.monotonic() + seconds
-    while (lock := try_lock(path)) is None:
-        if time.monotonic() > give_up:
-            raise MlschedError(f"another process holds {path}")
-        time.sleep(0.05)
-    return lock
-
-
 class Keeper:
     def __init__(
         self, home: Home, layout: Layout, to_files: bool, socket_path: Path | None
     ) -> None:
         self._home, self._layout, self._to_files = home, layout, to_files
-        self._socket = socket_path
-        self._url = layout.url or f"unix://{socket_path}"
+        self._settings = load_settings(home, layout.overrides)
+        self._url = redis_server.admin_url(home, socket_path) if socket_path else str(layout.url)
         self._start_id = uuid.uuid4().hex
         self._flower_url: str | None = None
+        self._described = False
         self._redis = [self._redis_child(socket_path)] if socket_path else []
         sets = [f"--set={override}" for override in layout.overrides]
         self._scheduler = [self._role("scheduler", "scheduler", *sets)]
         self._rest = [self._node(position, sets) for position in range(len(layout.nodes))]
         if layout.flower:
-            port = _free_port(load_settings(home, layout.overrides).flower_port)
+            port = _free_port(self._settings.flower_port)
             self._flower_url = f"http://127.0.0.1:{port}"
             self._rest.append(self._role("flower", "flower", f"--port={port}"))
         self._children = self._redis + self._scheduler + self._rest
 
     def _redis_child(self, socket_path: Path) -> Child:
-        data = self._home.path / "redis"
-        data.mkdir(mode=0o700, exist_ok=True)
-        command = redis_server.server_command(redis_server.find_server()[0], socket_path)
+        data = redis_server.prepare(self._home)
+        command = redis_server.server_command(socket_path, self._layout.listen, self._settings)
         # Redis holds this too, so that two can never write one file, even after a keeper's death.
-        lock = _wait_for_lock(data / "lock", 20)
+        lock = wait_for_lock(data / "lock", 20)
         env = {**os.environ, "LC_ALL": "C"}  # it refuses to start under a locale that is missing
         return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
 
@@ -102,7 +94,9 @@ class Keeper:
         try:
             while True:
                 self._tend()
-                waiting = any(child.process is None for child in self._children)
+                waiting = not self._described or any(
+                    child.process is None for child in self._children
+                )
                 if select.select([signals], [], [], 0.05 if waiting else 30)[0]:
                     received = set(os.read(signals, 1024))
                     if received & {*_STOP_SIGNALS, signal.SIGUSR1}:
@@ -122,9 +116,11 @@ class Keeper:
             elif child.process is None and time.monotonic() >= child.start_at:
                 child.start()
                 changed = True
-        if changed:
-            with suppress(OSError):
+        self._described = self._described and not changed
+        if not self._described:
+            with suppress(OSError):  # the disk may be full
                 self._describe()
+                self._described = True
 
     def _describe(self) -> None:
         children = [
@@ -138,9 +134,7 @@ class Keeper:
 def _socket_for(home: Home, restarting: bool) -> Path:
     """Across a restart it stays where connected clients know it."""
     earlier = home.read("running") if restarting else None
-    return (
-        Path(earlier["url"].removeprefix("unix://")) if earlier else redis_server.socket_path(home)
-    )
+    return Path(urlsplit(earlier["url"]).path) if earlier else redis_server.socket_path(home)
 
 
 def main() -> int:
@@ -165,9 +159,8 @@ def main() -> int:
         return 1
     finally:
         home.remove("running")
-        if socket_path and not socket_path.is_relative_to(home.path):
-            with suppress(OSError):
-                socket_path.parent.rmdir()
+        if socket_path:
+            redis_server.remove_socket_folder(home, socket_path)
     return 0
 
 

@@ -2,7 +2,10 @@
 
 import fcntl
 import os
+import time
 from pathlib import Path
+
+from mlsched.errors import MlschedError
 
 
 def try_lock(path: Path) -> int | None:
@@ -14,6 +17,15 @@ def try_lock(path: Path) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+def wait_for_lock(path: Path, seconds: float) -> int:
+    give_up = time.monotonic() + seconds
+    while (lock := try_lock(path)) is None:
+        if time.monotonic() > give_up:
+            raise MlschedError(f"another process holds {path}")
+        time.sleep(0.02)
+    return lock
 
 
 def is_locked(path: Path) -> bool:

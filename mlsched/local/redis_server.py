@@ -9,8 +9,11 @@ from pathlib import Path
 
 from mlsched.errors import MlschedError
 from mlsched.local.home import Home
+from mlsched.model.settings import Settings
+from mlsched.store import acl, urls
 
 MIN_VERSION = 7
+ACL_FILE = "users.acl"
 #: Plain commands in the append-only file, since Redis and Valkey cannot read each other's dumps.
 DURABILITY = {
     "appendonly": "yes",
@@ -52,7 +55,38 @@ def socket_path(home: Home) -> Path:
     return Path(tempfile.mkdtemp(prefix="mlsched-", dir="/tmp"), "socket")
 
 
-def server_command(server: str, socket: Path) -> list[str]:
-    """To be run in the data folder. It opens no port, and only this account can open the socket."""
-    options = {"port": "0", "unixsocket": str(socket), "unixsocketperm": "600", **DURABILITY}
-    return [server, *(word for name, value in options.items() for word in (f"--{name}", value))]
+def prepare(home: Home) -> Path:
+    """Make the data folder, and return it. Its `default` user, the admin, needs a password."""
+    data = home.path / "redis"
+    data.mkdir(mode=0o700, exist_ok=True)
+    if not (data / ACL_FILE).exists():
+        (data / "first.acl").write_text(acl.first_acl_file(home.secret("admin")))
+        (data / "first.acl").replace(data / ACL_FILE)
+    return data
+
+
+def remove_socket_folder(home: Home, socket: Path) -> None:
+    if not socket.is_relative_to(home.path):
+        shutil.rmtree(socket.parent, ignore_errors=True)
+
+
+def admin_url(home: Home, socket: Path) -> str:
+    return urls.with_credentials(f"unix://{socket}", None, home.secret("admin"))
+
+
+def server_command(socket: Path, listen: tuple[str, int] | None, settings: Settings) -> list[str]:
+    """To be run in the data folder. Only this account can open the socket."""
+    options = {"port": "0", "unixsocket": str(socket), "unixsocketperm": "600", "aclfile": ACL_FILE}
+    if listen:
+        options["bind"] = listen[0]
+        options["tls-port" if settings.tls_cert else "port"] = str(listen[1])
+    if listen and settings.tls_cert:
+        files = {
+            "tls-cert-file": settings.tls_cert,
+            "tls-key-file": settings.tls_key or settings.tls_cert,
+        }
+        options |= {**files, "tls-auth-clients": "no"}
+    words = (
+        word for name, value in (options | DURABILITY).items() for word in (f"--{name}", value)
+    )
+    return [find_server()[0], *words]

@@ -9,7 +9,8 @@ from mlsched.model.settings import Settings
 
 
 class NodeOptions(NamedTuple):
-    name: str
+    #: None takes that of its credential, or else of its host.
+    name: str | None
     cpus: int | None
     gpus: int | None
     labels: dict[str, str]

@@ -32,5 +32,5 @@ class Environment(NamedTuple):
         try:
             stored = json.loads(data)
             return cls(*({str(k): str(v) for k, v in stored[part].items()} for part in cls._fields))
-        except (TypeError, KeyError, AttributeError, RecursionError):
-            raise ValueError("not an environment") from None
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ValueError("the job's stored environment is missing or damaged") from None

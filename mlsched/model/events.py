@@ -1,10 +1,11 @@
 """What can happen. Every event may arrive twice, and applying it again changes nothing."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from mlsched.model.job import Outcome, Site
+from mlsched.model.members import Member
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.model.spec import JobSpec
 
@@ -37,7 +38,7 @@ class OutputRequested(_Event, frozen=True):
     node: str
     task: str
     kind: OutputKind
-    offset: int
+    offset: Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 class NodeJoined(_Event, frozen=True):
@@ -91,16 +92,32 @@ class Paused(_Event, frozen=True):
     seconds: float
 
 
-class NodeRetired(_Event, frozen=True):
-    """Drop a node from the cluster, unless it still has tasks."""
+class NodeDrained(_Event, frozen=True):
+    node: str
+    #: None opens it again.
+    reason: str | None
+
+
+class NodeForgotten(_Event, frozen=True):
+    node: str
+
+
+class MemberChanged(_Event, frozen=True):
+    name: str
+    member: Member | None
+
+
+class EnrolRequested(_Event, frozen=True):
+    """A new node, holding the join credential, asks for one of its own."""
 
     node: str
+    password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskStarted | TaskEnded | Reported
-AdminEvent = Paused | NodeRetired
-Event = UserEvent | NodeEvent | AdminEvent
+AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged
+Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 
 
 class Envelope(NamedTuple):

@@ -10,6 +10,8 @@ _JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})")
 
 
 def check_name(name: str, kind: str) -> str:
+    if "pidbox" in name:  # nodes have access to Celery's keys of that name
+        raise BadInput(f"{kind} name {wording.excerpt(name)}: it may not contain 'pidbox'")
     if not _NAME.fullmatch(name):
         raise BadInput(
             f"{kind} name {wording.excerpt(name)}: use up to 64 letters, digits, '.', '_' or '-'"
@@ -37,13 +39,13 @@ def owner(job: str) -> str:
     return job.rpartition("-")[0]
 
 
-def task_key(job: str, attempt: int, task: int) -> str:
-    return f"{job}.{attempt}.{task}"
+def task_key(job: str, placement: int, task: int) -> str:
+    return f"{job}.{placement}.{task}"
 
 
 def split_task_key(key: str) -> tuple[str, int, int]:
-    job, attempt, task = key.rsplit(".", 2)
-    return job, int(attempt), int(task)
+    job, placement, task = key.rsplit(".", 2)
+    return job, int(placement), int(task)
 
 
 def owns_task(user: str, key: str) -> bool:

@@ -28,7 +28,7 @@ class Reason(StrEnum):
     TARGET = "target"
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
-    #: The node handed the task back without starting it.
+    #: The node handed the task back without starting it; with a message, through its own fault.
     DECLINED = "declined"
     EXIT_CODE = "exit_code"
     OUT_OF_MEMORY = "out_of_memory"
@@ -67,6 +67,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     reason: Reason | None = None
     message: str | None = None
+    #: From the start of the command to its end, on the node's clock.
+    run_seconds: float | None = None
     #: Whether it left files on its node's storage that another attempt would need.
     saved_state: bool = False
     usage: Usage = field(default_factory=Usage)
@@ -91,6 +93,7 @@ class Task(Struct, omit_defaults=True):
     cpus: tuple[int, ...]
     gpus: tuple[int, ...] = ()
     gpu_uuids: tuple[str, ...] = ()
+    account: str | None = None
     site: Site | None = None
     outcome: Outcome | None = None
     #: How far into the task's metrics the scheduler has read, so that repeats are dropped.
@@ -98,7 +101,6 @@ class Task(Struct, omit_defaults=True):
 
 
 class Attempt(Struct, omit_defaults=True):
-    number: int
     placed_at: float
     tasks: list[Task]
     started_at: float | None = None
@@ -113,6 +115,12 @@ class Attempt(Struct, omit_defaults=True):
     startup_seconds: float | None = None
     #: Whether it kept the work of the attempt before; None while nothing shows either way.
     resumed: bool | None = None
+
+    @property
+    def cause(self) -> Outcome | None:
+        """The outcome that stands for the attempt: the first that has a reason, if any has."""
+        outcomes = [task.outcome for task in self.tasks if task.outcome]
+        return next((each for each in outcomes if each.reason), outcomes[0] if outcomes else None)
 
     def run_seconds(self, now: float) -> float:
         if self.started_at is None:
@@ -171,6 +179,13 @@ class Job(Struct, omit_defaults=True):
     priority: Priority = field(default_factory=Priority)
     #: The storage that holds its checkpoint. It resumes only on nodes that have it.
     storage: str | None = None
+    #: How often it has been given to nodes, declined tries included. It numbers the task keys.
+    placements: int = 0
+    retries_used: int = 0
+    #: Attempts that went down with their node, and that used up no retry.
+    losses: int = 0
+    #: While it waits to be retried: until when.
+    not_before: float | None = None
     #: While queued: its line of the queue, under which the reason for waiting is kept.
     lane: str | None = None
 
@@ -210,6 +225,12 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     cpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
     grace_seconds: float
+    #: Counted from 1.
+    attempt: int
+    #: With the key, it tells the job from one that had its id before a restore.
+    submitted_at: float
+    #: The Unix account to run it as; None for the node's own.
+    account: str | None = None
     #: Where to count on from, for a script whose reports carry no step.
     last_step: float = 0
     started: bool = False

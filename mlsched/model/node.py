@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
-from mlsched.model.job import Usage
+from mlsched.model.job import Allocation, Usage
 
 
 class CpuSlot(Struct, frozen=True, array_like=True):
@@ -40,6 +40,14 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     oversubscribed: bool = False
     host: str = ""
     pid: int = 0
+    #: Equal on one machine until it reboots.
+    machine: str = ""
+    #: The Unix account that the node itself runs as.
+    account: str = ""
+    is_root: bool = False
+    #: Whose jobs a node that is not root takes: everyone's, or one user's.
+    trust_all: bool = False
+    owner: str | None = None
 
 
 class ForeignProcess(Struct, frozen=True):
@@ -67,6 +75,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     gpus: dict[str, GpuReading] = {}
     #: By task key.
     tasks: dict[str, Usage] = {}
+    #: Why it should get no jobs for now.
+    problem: str | None = None
 
 
 class NodeState(StrEnum):
@@ -90,3 +100,16 @@ class Node(Struct):
     seen_at: float
     reading: Reading = field(default_factory=Reading)
     booked: Booked = field(default_factory=Booked)
+    #: Why an admin has closed it to new jobs.
+    drained: str | None = None
+    #: Launches in a row that failed through its own fault, and the latest one's message.
+    faults: int = 0
+    fault: str | None = None
+    rests_until: float = 0.0
+    #: Tasks that were given up while it was silent, until it confirms that they are gone.
+    stale: dict[str, Allocation] = {}
+
+    def trouble(self, now: float) -> str | None:
+        """Why it is out of use although it answers."""
+        failing = f"{self.faults} launches in a row failed: {self.fault}"
+        return self.reading.problem or (failing if now < self.rests_until else None)

@@ -87,6 +87,12 @@ class JobOptions(TypedDict, total=False):
         _Duration,
         Option(values.seconds, "DURATION", "time to save when asked to stop", "grace_seconds"),
     ]
+    retries: Annotated[
+        int, Option(values.whole(0, 100), "N", "run it again up to N times if it fails (default 0)")
+    ]
+    key: Annotated[
+        str, Option(values.text(500), "TEXT", "submitting a key again returns the first job")
+    ]
     family: Annotated[
         str,
         Option(

@@ -12,6 +12,7 @@ class Obstacle(StrEnum):
 
     NODE_DOWN = "node_down"
     LABEL = "label"
+    OWNER = "owner"
     TOO_SMALL = "too_small"
     CHECKPOINT_ELSEWHERE = "checkpoint_elsewhere"
     GPUS = "gpus"

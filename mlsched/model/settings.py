@@ -24,6 +24,13 @@ class Settings(Struct, frozen=True):
     min_run_startups: Annotated[float, Setting("min_run_startups", _weight)] = 5.0
     grace_seconds: Annotated[float, Setting("grace", values.seconds)] = 30.0
     node_timeout_seconds: Annotated[float, Setting("node_timeout", values.positive_seconds)] = 20.0
+    requeue_after_seconds: Annotated[float, Setting("requeue_after", values.positive_seconds)] = (
+        45.0
+    )
+    retry_delay_seconds: Annotated[float, Setting("retry_delay", values.seconds)] = 2.0
+    queue_limit: Annotated[int, Setting("queue_limit", values.whole(1, 10**9))] = 200_000
+    upload_limit_mib: Annotated[int, Setting("upload_limit", values.size_mib)] = 2048
+    output_cache_mib: Annotated[int, Setting("output_cache", values.size_mib)] = 256
     history_jobs: Annotated[int, Setting("history", values.whole(1, 10**9))] = 100_000
     snapshot: Annotated[bool, Setting("snapshot", values.boolean)] = False
     snapshot_limit_mib: Annotated[int, Setting("snapshot_limit", values.size_mib)] = 100
@@ -37,9 +44,16 @@ class Settings(Struct, frozen=True):
 
     storage: Annotated[str | None, Setting("storage", values.text(4096))] = None
     log_limit_mib: Annotated[int, Setting("log_limit", values.size_mib)] = 64
+    node_log_limit_mib: Annotated[int, Setting("node_log_limit", values.size_mib)] = 10 * 1024
+    spool: Annotated[str, Setting("spool", values.text(4096))] = "/var/lib/mlsched-jobs"
+    owner: Annotated[str | None, Setting("owner", values.text(64))] = None
+    trust_all: Annotated[bool, Setting("trust_all", values.boolean)] = False
     cgroups: Annotated[bool, Setting("cgroups", values.boolean)] = True
     foreign_gpu_mem_mib: Annotated[int, Setting("foreign_gpu_mem", values.size_mib)] = 600
     flower_port: Annotated[int, Setting("flower.port", values.whole(1, 65535))] = 5555
+    tls_cert: Annotated[str | None, Setting("tls.cert", values.text(4096))] = None
+    tls_key: Annotated[str | None, Setting("tls.key", values.text(4096))] = None
+    tls_ca: Annotated[str | None, Setting("tls.ca", values.text(4096))] = None
 
 
 #: Each key's field and parser.

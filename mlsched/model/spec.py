@@ -13,6 +13,8 @@ from mlsched.model import metrics, values
 from mlsched.model.options import OPTIONS, parse_options
 
 MAX_COMMAND_CHARACTERS = 256 * 1024
+#: The whole spec, encoded.
+MAX_SPEC_BYTES = 1024 * 1024
 _SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
@@ -38,6 +40,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     require: dict[str, str] = {}
     preemptible: bool = False
     grace_seconds: float | None = None
+    retries: int = 0
+    key: str | None = None
     urgency: int = 5
     deadline_at: float | None = None
     steps: int | None = None
@@ -118,6 +122,10 @@ def validate(spec: JobSpec) -> None:
     """Raise BadInput unless the spec makes sense. The scheduler trusts no client to have."""
     parse_command(spec.command)
     parse_options({name: getattr(spec, field) for name, field in _FIELDS.items()})
+    if spec.deadline_at is not None and not 0 < spec.deadline_at < 1e12:
+        raise BadInput("--deadline is out of range")
+    if not all(re.fullmatch(r"\w{0,64}", digest) for digest in spec.blobs):
+        raise BadInput("the environment or the snapshot has an invalid name")
     if spec.stop == "target" and spec.target is None:
         raise BadInput("--stop target needs --target VALUE")
     if spec.gpu_mem_mib and not spec.gpus:

@@ -108,7 +108,9 @@ class Round:
         # Booked on top of those who leave, so that no later job takes the part that is free now.
         self._book(job, clearing.allocation)
         replaces = tuple(sorted(other.id for other in clearing.victims + clearing.leaving))
-        return Wait(job.id, node=clearing.allocation.node, replaces=replaces)
+        return Wait(
+            job.id, node=clearing.allocation.node, replaces=replaces or ("a stale attempt",)
+        )
 
     def _wait(self, job: Job, obstacles: Counter[Obstacle]) -> Wait:
         if self._reservation:

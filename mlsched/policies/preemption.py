@@ -36,7 +36,7 @@ def find_clearing(
     options = (
         _clear(job, ledger, view, asked, reclaim_backfill)
         for ledger in ledgers
-        if not barrier(job, ledger.node.spec)
+        if not barrier(job, ledger)
     )
     return min(
         filter(None, options),
@@ -51,12 +51,14 @@ def find_clearing(
 def _clear(
     job: Job, ledger: Ledger, view: View, asked: Collection[str], reclaim_backfill: bool
 ) -> Clearing | None:
-    holders = {key: view.holder(key) for key in ledger.holdings}
-    leaving = {k: j for k, j in holders.items() if j.state is State.STOPPING or j.id in asked}
+    holders = view.holders(ledger)
+    leaving = {
+        k: j for k, j in holders.items() if not j or j.state is State.STOPPING or j.id in asked
+    }
     victims = {
         key: holder
         for key, holder in holders.items()
-        if key not in leaving and gives_way(holder, job, view, reclaim_backfill)
+        if holder and key not in leaving and gives_way(holder, job, view, reclaim_backfill)
     }
     if not leaving and not victims:
         return None
@@ -73,4 +75,4 @@ def _clear(
             del victims[key]
         else:
             trial.release(key)
-    return Clearing(allocation, list(victims.values()), list(leaving.values()))
+    return Clearing(allocation, list(victims.values()), list(filter(None, leaving.values())))

@@ -47,12 +47,12 @@ def reserve(job: Job, ledgers: Iterable[Ledger], view: View) -> Reservation | No
     """Choose the node that will have room soonest, or failing that after the fewest ends."""
     best: tuple[float, int, Ledger] | None = None
     for ledger in ledgers:
-        if barrier(job, ledger.node.spec):
+        if barrier(job, ledger):
             continue
-        future = ledger.copy()
+        future, holders = ledger.copy(), view.holders(ledger)
         # Among jobs of unknown length, count first on those that hold what is scarce.
         ends = sorted(
-            (_end(view.holder(key), view), -len(held.gpu_slots) if job.spec.gpus else 0, key)
+            (_end(holders[key], view), -len(held.gpu_slots) if job.spec.gpus else 0, key)
             for key, held in ledger.holdings.items()
         )
         for released, (end, _, key) in enumerate(ends):
@@ -64,6 +64,6 @@ def reserve(job: Job, ledgers: Iterable[Ledger], view: View) -> Reservation | No
     return best and Reservation(job, best[2], best[0], is_overdue(job, view))
 
 
-def _end(job: Job, view: View) -> float:
-    remaining = view.remaining_seconds(job)
+def _end(job: Job | None, view: View) -> float:
+    remaining = view.remaining_seconds(job) if job else 0
     return math.inf if remaining is None else view.now + remaining

@@ -6,11 +6,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import redis
+import redis.sentinel
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from mlsched.errors import BadInput, MlschedError, Unreachable
-from mlsched.store import keys
+from mlsched.errors import BadInput, MlschedError, NotAllowed, Unreachable
+from mlsched.store import keys, urls
+from mlsched.store.urls import public_url
 
 Command = tuple[str | bytes | int | float, ...]
 
@@ -24,31 +26,42 @@ class Refused(Unreachable):
     """Redis answered, and will not do it."""
 
 
-def public_url(url: str) -> str:
-    """The URL without its credentials, fit for messages."""
-    scheme, _, rest = url.rpartition("://")
-    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}".removeprefix("://")
+class NoAnswer(Unreachable):
+    """Redis may be frozen, and may yet do what it was asked."""
+
+
+class FormatMismatch(MlschedError):
+    def __init__(self, stored: bytes) -> None:
+        self.older = stored.isdigit() and int(stored) < keys.FORMAT
+        super().__init__(
+            f"the cluster's data has format {stored.decode(errors='replace')}, and this mlsched "
+            f"has format {keys.FORMAT}; "
+            f"upgrade {'the scheduler first' if self.older else 'this mlsched'}"
+        )
 
 
 class Connection:
     def __init__(self, url: str, reply_seconds: float = REPLY_SECONDS) -> None:
         self.url = url
+        options: dict[str, Any] = {
+            "protocol": 2,
+            "socket_timeout": reply_seconds,
+            "socket_connect_timeout": 1.0,
+            # A blind retry could store an event twice. Callers know what is safe to repeat.
+            "retry": Retry(NoBackoff(), 0),
+            "driver_info": None,
+        }
         try:
-            if urlsplit(url).scheme not in ("redis", "rediss", "unix"):
+            if watched := urls.parse_sentinel(url):
+                self._redis = _through_sentinels(watched, options)
+            elif urlsplit(url).scheme in ("redis", "rediss", "unix"):
+                self._redis = redis.Redis.from_url(url, **options)
+            else:
                 raise ValueError
-            self._redis = redis.Redis.from_url(
-                url,
-                protocol=2,
-                socket_timeout=reply_seconds,
-                socket_connect_timeout=1.0,
-                # A blind retry could store an event twice. Callers know what is safe to repeat.
-                retry=Retry(NoBackoff(), 0),
-                driver_info=None,
-            )
         except (ValueError, TypeError):
             raise BadInput(
-                f"cluster URL {public_url(url)!r}: expected redis://HOST:PORT, "
-                "rediss://HOST:PORT or unix://PATH"
+                f"cluster URL {public_url(url)!r}: expected redis://HOST:PORT, rediss://HOST:PORT, "
+                "unix://PATH or sentinel://HOST:PORT,HOST:PORT/NAME"
             ) from None
         self._redis.response_callbacks.clear()
 
@@ -85,19 +98,45 @@ class Connection:
             raise Refused(
                 f"the cluster at {public_url(self.url)} refused the credentials"
             ) from None
+        except redis.exceptions.NoPermissionError:
+            raise NotAllowed(
+                f"the role of {self.username or 'this credential'} does not allow that"
+            ) from None
         except redis.ResponseError as error:
             # A pipeline's message quotes the command, and with it whatever was being stored.
             cause = str(error).rpartition("caused error: ")[2]
             raise Refused(f"the cluster at {public_url(self.url)} refused: {cause}") from None
+        except redis.TimeoutError:
+            raise NoAnswer(
+                f"cannot reach the cluster at {public_url(self.url)}: no answer"
+            ) from None
         except (redis.RedisError, OSError) as error:
-            cause = "no answer" if isinstance(error, redis.TimeoutError) else str(error)
+            unknown_master = isinstance(error, redis.sentinel.MasterNotFoundError)
+            cause = (
+                "no sentinel names a master" if unknown_master else str(error).rpartition(". ")[2]
+            )
             raise Unreachable(
-                f"cannot reach the cluster at {public_url(self.url)}: "
-                f"{cause.rpartition('. ')[2].rstrip('.')}"
+                f"cannot reach the cluster at {public_url(self.url)}: {cause.rstrip('.')}"
             ) from None
 
 
-def connect(url: str) -> Connection:
+def _through_sentinels(watched: urls.SentinelUrl, options: dict[str, Any]) -> redis.Redis:
+    # Short waits, so that a dead sentinel early in the list leaves time for the others.
+    quick = options | {"socket_timeout": 0.6, "socket_connect_timeout": 0.6}
+    sentinel: Any = redis.sentinel.Sentinel
+    sentinels = sentinel(watched.sentinels, sentinel_kwargs=quick | watched.sentinel_options)
+    master: redis.Redis = sentinels.master_for(watched.name, **options | watched.master_options)
+    return master
+
+
+def check_format(stored: bytes | None, *, older_too: bool = False) -> None:
+    if stored is not None and stored != str(keys.FORMAT).encode():
+        mismatch = FormatMismatch(stored)
+        if not (mismatch.older and older_too):
+            raise mismatch
+
+
+def connect(url: str, *, older_too: bool = False) -> Connection:
     """Connect, failing quickly if nobody answers or the data is of another format."""
     probe = Connection(url, FIRST_CONTACT_SECONDS)
     try:
@@ -106,11 +145,7 @@ def connect(url: str) -> Connection:
         raise BadInput(f"cluster URL {public_url(url)!r}: unknown option after '?'") from None
     finally:
         probe.close()
-    if stored is not None and stored != str(keys.FORMAT).encode():
-        raise MlschedError(
-            f"the cluster's data has format {stored.decode(errors='replace')}, and this mlsched "
-            f"reads format {keys.FORMAT}; install the cluster's version of mlsched"
-        )
+    check_format(stored, older_too=older_too)
     return Connection(url)
 
 

@@ -39,7 +39,11 @@ class Inbox:
     def read(self, wait_ms: int) -> Batch:
         if not self._streams:
             known = self._connection.call("SMEMBERS", keys.STREAMS)
-            self._streams = [keys.ADMIN_EVENTS, *(name.decode() for name in known)]
+            self._streams = [
+                keys.ADMIN_EVENTS,
+                keys.JOIN_EVENTS,
+                *(name.decode() for name in known),
+            ]
         starts = ["0"] * len(self._streams)
         reply = self._connection.call(
             "XREAD", "COUNT", BATCH, "BLOCK", wait_ms, "STREAMS", *self._streams, *starts

@@ -8,6 +8,8 @@ assigned:N    node N reads, the scheduler writes
 out:U@N/      node N writes, user U reads
 """
 
+import hashlib
+
 from mlsched.model import ids
 
 FORMAT = 1
@@ -20,13 +22,20 @@ FINISHED = "mlsched:public:finished"
 NODES = "mlsched:public:nodes"
 WAITS = "mlsched:public:waits"
 STREAMS = "mlsched:public:streams"
+MEMBERS = "mlsched:public:members"
+TALLIES = "mlsched:public:tallies"
+SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"
 ADMIN_EVENTS = "mlsched:core:events"
 FAMILIES = "mlsched:core:families"
-LAST_NUMBERS = "mlsched:core:last-numbers"
+CREDENTIALS = "mlsched:core:credentials"
 UNUSED_BLOBS = "mlsched:core:unused-blobs"
-SET_ASIDE = "mlsched:core:set-aside"
+#: The tails of ended tasks, oldest first, and their size in all.
+TAILS = "mlsched:core:tails"
+TAIL_BYTES = "mlsched:core:tail-bytes"
+
+JOIN_EVENTS = "mlsched:join:nodes:events"
 
 SCHEDULER_QUEUE = "mlsched.scheduler"
 
@@ -41,6 +50,14 @@ def job_counter(user: str) -> str:
 
 def submission_token(user: str, token: str) -> str:
     return f"mlsched:user:{user}:token:{token}"
+
+
+def submission_key(user: str, key: str) -> str:
+    return f"mlsched:user:{user}:key:{hashlib.sha256(key.encode()).hexdigest()}"
+
+
+def blob_bytes(user: str) -> str:
+    return f"mlsched:user:{user}:blob-bytes"
 
 
 def cancels(user: str) -> str:
@@ -80,6 +97,6 @@ def output_chunk(node: str, task: str, kind: str, offset: int) -> str:
 
 
 def role_and_sender(key: str) -> tuple[str, str]:
-    """For a stream or blob: `user`, `node` or `core`, and whose it is."""
+    """For a stream or blob: `user`, `node`, `join` or `core`, and whose it is."""
     _, role, sender, *_ = key.split(":")
     return role, sender

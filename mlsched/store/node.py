@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from mlsched.model import events, ids
-from mlsched.model.job import Assignment
+from mlsched.model.job import Assignment, Reason
 from mlsched.store import keys, output, streams
-from mlsched.store.connection import Command, Connection, as_dict
+from mlsched.store.connection import Command, Connection, as_dict, check_format
 
 _ASSIGNMENT = msgspec.json.Decoder(Assignment)
 CLAIM_SECONDS = 15
@@ -29,6 +29,13 @@ class LaunchFiles(NamedTuple):
     snapshot: bytes | None
 
 
+class Orders(NamedTuple):
+    cluster: str
+    wanted: dict[str, Assignment]
+    #: Whether the scheduler has read all that this node has said, so that `wanted` reflects it.
+    up_to_date: bool
+
+
 class NodeStore:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
@@ -44,22 +51,25 @@ class NodeStore:
         streams.register(self.connection, keys.node_events(self.name), keys.node_reports(self.name))
         return streams.cluster_id(self.connection)
 
-    def assignments(self) -> tuple[str, dict[str, Assignment]]:
-        """The cluster's id, and the tasks that this node should be running."""
-        cluster, flat = self.connection.atomically(
-            [("HGET", keys.CLUSTER, "id"), ("HGETALL", keys.assigned(self.name))]
+    def orders(self) -> Orders:
+        (stored_format, cluster, restored), flat, unread = self.connection.atomically(
+            [
+                ("HMGET", keys.CLUSTER, "format", "id", "restored"),
+                ("HGETALL", keys.assigned(self.name)),
+                ("XLEN", keys.node_events(self.name)),
+            ]
         )
+        check_format(stored_format)
         wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
-        return (cluster or b"").decode(), wanted
+        return Orders((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
 
-    def launch_files(self, assignment: Assignment, with_snapshot: bool) -> LaunchFiles:
+    def launch_files(self, assignment: Assignment) -> LaunchFiles:
         job = ids.split_task_key(assignment.key)[0]
         user, spec = ids.owner(job), assignment.spec
-        digests = spec.blobs if with_snapshot else [spec.environment_blob]
         cancelled, blobs = self.connection.atomically(
             [
                 ("SISMEMBER", keys.cancels(user), job),
-                ("MGET", *(keys.blob(user, digest) for digest in digests)),
+                ("MGET", *(keys.blob(user, digest) for digest in spec.blobs)),
             ]
         )
         return LaunchFiles(bool(cancelled), blobs[0], blobs[1] if len(blobs) > 1 else None)
@@ -88,8 +98,9 @@ class NodeStore:
         for event in happened:
             stream = keys.node_reports if isinstance(event, events.Reported) else keys.node_events
             commands.append(streams.append(stream(self.name), event))
-            if isinstance(event, events.TaskEnded):
-                commands += output.expire_tails(self.name, event.task)
+            if isinstance(event, events.TaskEnded) and event.outcome.reason is Reason.NODE_LOST:
+                tails = (keys.output(self.name, task, kind) for kind in output.TAIL_BYTES)
+                commands += [("EXPIRE", key, output.STALE_TAIL_SECONDS) for key in tails]
         self.connection.atomically(commands)
 
     def leave(self) -> None:

@@ -15,8 +15,8 @@ from mlsched.store import keys, streams
 from mlsched.store.connection import Command, Connection
 
 TAIL_BYTES: dict[OutputKind, int] = {"log": 256 * 1024, "metrics": 1024 * 1024}
-#: For how long after a task's end its tails stay in Redis.
-TAIL_SECONDS = 7 * 86400
+#: For the tails of a task that ends after the scheduler has given it up.
+STALE_TAIL_SECONDS = 86400
 CHUNK_BYTES = 2 * 1024 * 1024
 _CHUNK_SECONDS = 15
 _FETCH_SECONDS = 10.0
@@ -34,10 +34,6 @@ def append_tail(node: str, task: str, kind: OutputKind, piece: Piece) -> Command
     end = start + len(data)
     oldest = max(0, end - TAIL_BYTES[kind] + 1)
     return ("XADD", keys.output(node, task, kind), "MINID", oldest, f"{end}-0", "data", data)
-
-
-def expire_tails(node: str, task: str) -> list[Command]:
-    return [("EXPIRE", keys.output(node, task, kind), TAIL_SECONDS) for kind in TAIL_BYTES]
 
 
 def tail_end(connection: Connection, node: str, task: str, kind: OutputKind) -> int:

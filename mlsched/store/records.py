@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from mlsched.core.intake import as_job
+from mlsched.errors import NotAllowed
 from mlsched.model import events, ids
 from mlsched.model.job import Job, Reason, State
+from mlsched.model.members import Member, Roster
 from mlsched.model.node import Node
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
@@ -17,6 +19,7 @@ from mlsched.store.connection import Connection, Refused, as_dict, server_second
 
 JOB = msgspec.json.Decoder(Job)
 NODE = msgspec.json.Decoder(Node)
+MEMBER = msgspec.json.Decoder(Member)
 WAIT = msgspec.json.Decoder(Wait)
 
 RECENT_SECONDS = 86400
@@ -32,16 +35,18 @@ class Overview(NamedTuple):
     policy_error: str | None
     nodes: dict[str, Node]
     waits: dict[str, Wait]
+    roster: Roster
 
 
 def overview(connection: Connection) -> Overview:
-    now, lease, cluster, nodes, waits = connection.atomically(
+    now, lease, cluster, nodes, waits, members = connection.atomically(
         [
             ("TIME",),
             ("EXISTS", keys.LEASE),
             ("HGETALL", keys.CLUSTER),
             ("HGETALL", keys.NODES),
             ("HGETALL", keys.WAITS),
+            ("HGETALL", keys.MEMBERS),
         ]
     )
     about = as_dict(cluster)
@@ -53,14 +58,26 @@ def overview(connection: Connection) -> Overview:
         policy_error=about.get("policy_error", b"").decode() or None,
         nodes={name: NODE.decode(raw) for name, raw in sorted(as_dict(nodes).items())},
         waits={lane: WAIT.decode(raw) for lane, raw in as_dict(waits).items()},
+        roster=Roster(
+            {name: MEMBER.decode(raw) for name, raw in sorted(as_dict(members).items())},
+            shared="shared" in about,
+            machine=about.get("machine", b"").decode(),
+        ),
     )
+
+
+def set_aside(connection: Connection) -> list[str]:
+    """The latest events that the scheduler could not use, newest first."""
+    return [
+        entry.decode(errors="replace") for entry in connection.call("LRANGE", keys.SET_ASIDE, 0, -1)
+    ]
 
 
 def is_durable(connection: Connection) -> bool | None:
     """Whether Redis puts each write on disk before it answers; None if it will not say."""
     try:
         config = as_dict(connection.call("CONFIG", "GET", "appendonly", "appendfsync"))
-    except Refused:
+    except (Refused, NotAllowed):
         return None
     return config == {"appendonly": b"yes", "appendfsync": b"always"}
 
@@ -70,17 +87,21 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
     raw, cancelled = connection.atomically(
         [("HGET", keys.JOBS, job_id), ("SISMEMBER", keys.cancels(user), job_id)]
     )
-    if raw is None:
+    job = JOB.decode(raw) if raw else _read_new_job(connection, job_id)
+    return _as_cancelled(job) if job and cancelled else job
+
+
+def _read_new_job(connection: Connection, job_id: str) -> Job | None:
+    user, _, number = job_id.rpartition("-")
+    try:
         # In one step, since the scheduler may move it from the stream to a record at any moment.
         raw, entries = connection.atomically(
             [("HGET", keys.JOBS, job_id), ("XRANGE", keys.user_events(user), "-", "+")]
         )
-        number = job_id.rpartition("-")[2].encode()
-        pending = _pending(user, [entry for entry in entries if number in entry[1]])
-        job = JOB.decode(raw) if raw else next((j for j in pending if j.id == job_id), None)
-    else:
-        job = JOB.decode(raw)
-    return _as_cancelled(job) if job and cancelled else job
+    except NotAllowed:
+        return None
+    pending = _pending(user, [entry for entry in entries if number.encode() in entry[1]])
+    return JOB.decode(raw) if raw else next((job for job in pending if job.id == job_id), None)
 
 
 def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
@@ -96,7 +117,7 @@ def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
         ]
     )
     jobs = {job.id: job for job in _pending(user, entries)}
-    jobs.update((job.id, job) for job in _load_jobs(connection, unfinished + finished))
+    jobs.update((job.id, job) for job in load_jobs(connection, unfinished + finished))
     for raw_id in cancels:
         if job := jobs.get(raw_id.decode(errors="replace")):
             _as_cancelled(job)
@@ -105,10 +126,10 @@ def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
 
 def unfinished_jobs(connection: Connection) -> list[Job]:
     """As the scheduler has recorded them, with nothing laid over."""
-    return _load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))
+    return load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))
 
 
-def _load_jobs(connection: Connection, job_ids: Sequence[bytes]) -> list[Job]:
+def load_jobs(connection: Connection, job_ids: Sequence[bytes]) -> list[Job]:
     return [
         JOB.decode(raw)
         for start in range(0, len(job_ids), _PAGE)

@@ -1,66 +1,113 @@
 """What clients write. None of it needs the scheduler to be running."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from mlsched.errors import Unreachable
-from mlsched.model import events, ids
-from mlsched.model.spec import JobSpec
+from mlsched.errors import BadInput, Unreachable
+from mlsched.model import events, ids, wording
+from mlsched.model.settings import Settings
+from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys, streams
-from mlsched.store.connection import Connection, Refused
+from mlsched.store.connection import Connection, NoAnswer, Refused
 
 #: Smaller blobs always travel with the submission; larger ones only if Redis lacks them.
 _INLINE_BYTES = 64 * 1024
+_TOKEN_SECONDS = 120
 
-# KEYS: stream, counter, token, blobs...   ARGV: spec, then each blob's content or ''.
-# Returns the job's number, or 0 if a blob is missing. The token makes a repeat harmless.
+# KEYS: stream, counter, token or key, bytes stored, blobs...
+# ARGV: user, spec, the token's life, the queue limit, the upload limit, each blob's content or ''.
+# Nothing is written before every check has passed, and the token makes a repeat harmless.
 _SUBMIT = (
     streams.REGISTER
     + f"""
 local earlier = redis.call('GET', KEYS[3])
-if earlier then return tonumber(earlier) end
-for i = 4, #KEYS do
-  if ARGV[i - 2] == '' and redis.call('EXISTS', KEYS[i]) == 0 then return 0 end
+if earlier then return {{'known', tonumber(earlier)}} end
+local tally = redis.call('HGET', '{keys.TALLIES}', ARGV[1])
+local unfinished = redis.call('XLEN', KEYS[1]) + (tally and cjson.decode(tally).unfinished or 0)
+if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0}} end
+local new, size = {{}}, 0
+for i = 5, #KEYS do
+  if redis.call('EXISTS', KEYS[i]) == 0 then
+    if ARGV[i + 1] == '' then return {{'missing', 0}} end
+    new[KEYS[i]], size = ARGV[i + 1], size + #ARGV[i + 1]
+  end
+end
+if size > 0 and size + (redis.call('GET', KEYS[4]) or 0) > tonumber(ARGV[5]) then
+  return {{'upload', 0}}
 end
 register(KEYS[1])
-for i = 4, #KEYS do
-  if ARGV[i - 2] ~= '' then redis.call('SET', KEYS[i], ARGV[i - 2], 'NX') end
-  redis.call('PERSIST', KEYS[i])
-end
+for key, content in pairs(new) do redis.call('SET', key, content) end
+if size > 0 then redis.call('INCRBY', KEYS[4], size) end
 local number = redis.call('INCR', KEYS[2])
-redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[1])
-redis.call('SET', KEYS[3], number, 'EX', 120)
-return number
+redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[2])
+if ARGV[3] == '0' then redis.call('SET', KEYS[3], number)
+else redis.call('SET', KEYS[3], number, 'EX', ARGV[3]) end
+return {{'queued', number}}
 """
 )
 
 
-def submit(connection: Connection, user: str, spec: JobSpec, blobs: Mapping[str, bytes]) -> int:
+def number_for_key(connection: Connection, user: str, key: str) -> int | None:
+    stored = connection.call("GET", keys.submission_key(user, key))
+    return stored and int(stored)
+
+
+def submit(
+    connection: Connection, user: str, spec: JobSpec, blobs: Mapping[str, bytes], limits: Settings
+) -> int:
     """Queue a job and return its number. When this returns, the submission is on disk."""
-    key_names = [
-        keys.user_events(user),
-        keys.job_counter(user),
-        keys.submission_token(user, uuid.uuid4().hex),
-        *(keys.blob(user, digest) for digest in blobs),
-    ]
-    encoded = msgspec.json.encode(spec)
+    if len(encoded := msgspec.json.encode(spec)) > MAX_SPEC_BYTES:
+        raise BadInput(f"the job's options are larger than the limit of {MAX_SPEC_BYTES >> 20}M")
+    token = (
+        keys.submission_key(user, spec.key)
+        if spec.key
+        else keys.submission_token(user, uuid.uuid4().hex)
+    )
+    key_names = [keys.user_events(user), keys.job_counter(user), token, keys.blob_bytes(user)]
+    key_names += (keys.blob(user, digest) for digest in blobs)
+    arguments = (
+        user,
+        encoded,
+        0 if spec.key else _TOKEN_SECONDS,
+        limits.queue_limit,
+        limits.upload_limit_mib << 20,
+    )
 
-    def send() -> int:
+    def send() -> tuple[bytes, int]:
         small = [blob if len(blob) <= _INLINE_BYTES else b"" for blob in blobs.values()]
-        number = connection.script(_SUBMIT, key_names, encoded, *small)
-        return int(number or connection.script(_SUBMIT, key_names, encoded, *blobs.values()))
+        answer, number = connection.script(_SUBMIT, key_names, *arguments, *small)
+        if answer == b"missing":
+            answer, number = connection.script(_SUBMIT, key_names, *arguments, *blobs.values())
+        return answer, number
 
+    answer, number = _twice(send)
+    if answer == b"queue":
+        raise BadInput(f"you have {limits.queue_limit} unfinished jobs, which is the queue_limit")
+    if answer == b"upload":
+        raise BadInput(
+            f"your snapshots and environments would pass the upload_limit of "
+            f"{wording.size(limits.upload_limit_mib)}; they are freed a minute after their jobs end"
+        )
+    return number
+
+
+def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
+    """A second try covers a connection that went stale. A silent Redis is not waited for again."""
     try:
-        return send()
-    except Refused:
-        raise
-    except Unreachable:
         try:
             return send()
-        except Unreachable as error:
-            raise Unreachable(f"{error}; check `mlsched status` before submitting again") from None
+        except (Refused, NoAnswer):
+            raise
+        except Unreachable:
+            return send()
+    except Refused:
+        raise
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error}; the job may be queued, so check, or submit with --key"
+        ) from None
 
 
 def cancel(connection: Connection, job: str) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import msgspec
 
 from mlsched.model import events
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
 
 _DECODERS: dict[str, msgspec.json.Decoder[events.Event]] = {
     "user": msgspec.json.Decoder(events.CancelRequested | events.OutputRequested),
     "node": msgspec.json.Decoder(events.NodeEvent),
+    "join": msgspec.json.Decoder(events.EnrolRequested),
     "core": msgspec.json.Decoder(events.AdminEvent),
 }
 _SPEC = msgspec.json.Decoder(JobSpec)
@@ -53,8 +54,8 @@ def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelo
     """The entry's event, or None if it only announces a stream. ValueError if it is malformed."""
     role, sender = keys.role_and_sender(stream)
     fields = as_dict(flat)
-    if fields.get("v") != str(keys.FORMAT).encode():
-        raise ValueError(f"an event of format {fields.get('v')!r}; this is format {keys.FORMAT}")
+    if (version := fields.get("v", b"none").decode(errors="replace")) != str(keys.FORMAT):
+        raise ValueError(f"an event of format {version!r}; this is format {keys.FORMAT}")
     if role == "core" and "stream" in fields:
         return None
     event: events.Event
@@ -62,6 +63,8 @@ def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelo
         if not 0 < (number := int(fields["number"])) < 10**15:
             raise ValueError(f"job number {number} is out of range")
         try:
+            if len(fields.get("spec", b"")) > MAX_SPEC_BYTES:
+                raise ValueError(f"larger than the limit of {MAX_SPEC_BYTES >> 20}M")
             event = events.Submitted(number, _SPEC.decode(fields.get("spec", b"")))
         except (ValueError, RecursionError) as error:
             event = events.SubmittedUnreadable(number, f"unreadable submission: {error}"[:500])

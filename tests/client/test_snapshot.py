@@ -7,7 +7,7 @@ import pytest
 
 from mlsched import BadInput
 from mlsched.client.snapshot import freeze
-from mlsched_workers.supervisor.snapshot import unpack
+from mlsched_workers.supervisor.snapshot import Snapshot
 
 
 def make(root, files):
@@ -22,7 +22,7 @@ def git(root, *arguments):
 
 def thaw(archive, folder):
     (folder / "a.zip").write_bytes(archive)
-    unpack(str(folder / "a.zip"), str(folder / "out"))
+    Snapshot(str(folder / "a.zip"), str(folder / "out"), 1000).unpack()
     return folder / "out"
 
 
@@ -82,6 +82,6 @@ def test_nothing_is_unpacked_outside_the_tree(tmp_path):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         bundle.writestr("../escaped", "x")
-    with pytest.raises(OSError, match="outside"):
+    with pytest.raises(ValueError, match="outside"):
         thaw(buffer.getvalue(), tmp_path)
     assert not (tmp_path / "escaped").exists()

@@ -2,6 +2,7 @@ import pytest
 
 from mlsched.core.reasons import describe_wait, impossible
 from mlsched.model.job import State, Usage
+from mlsched.model.members import Roster
 from mlsched.model.node import CpuSlot, ForeignProcess, GpuReading
 from mlsched.model.plan import Obstacle
 from tests.scenario import Scenario, job_spec, node_spec
@@ -108,5 +109,5 @@ def test_cpu_jobs_keep_off_a_node_with_idle_gpus():
 )
 def test_an_impossible_request_is_told_what_exists(options, message):
     nodes = [node_spec("a", cpus=8, gpus=8, labels={"gpu": "a100"}), node_spec("b", cpus=64)]
-    assert message in impossible(job_spec(**options), nodes)
-    assert impossible(job_spec(gpus=8), nodes) is None
+    assert message in impossible(job_spec(**options), "ann", nodes, Roster())
+    assert impossible(job_spec(gpus=8), "ann", nodes, Roster()) is None

@@ -105,7 +105,7 @@ def test_a_new_scheduler_carries_on_from_the_records():
     story = Scenario()
     running, queued = story.submit(), story.submit()
     jobs = msgspec.json.decode(msgspec.json.encode([running, queued]), type=list[Job])
-    records = Records(jobs, [story.state.ledgers["n1"].node])
+    records = Records(jobs, [story.state.ledgers["n1"].node], tallies=story.state.tallies)
     again = Cluster(story.state.settings, Auto(), records, story.now)
     again.schedule(story.now)
     assert list(violations(again.state)) == []
@@ -125,7 +125,7 @@ class Overbooks(Auto):
 class PreemptsAnyone(Auto):
     def plan(self, view):
         return Plan(
-            preemptions=[view.holder(key).id for key in view.ledgers["n1"].holdings] or ["x"]
+            preemptions=[job.id for job in view.holders(view.ledgers["n1"]).values()] or ["x"]
         )
 
 

@@ -17,7 +17,7 @@ def test_up_opens_no_port_and_down_leaves_no_process(make_cluster):
     processes = cluster.json("info")["processes"]
     assert [each["role"] for each in processes] == ["redis", "scheduler", "node", "node"]
     assert not any(psutil.Process(each["pid"]).net_connections("inet") for each in processes)
-    assert stat.S_IMODE(os.stat(cluster.url.removeprefix("unix://")).st_mode) == 0o600
+    assert stat.S_IMODE(os.stat(cluster.home / "redis/socket").st_mode) == 0o600
     first, second = (set(node["cores"]) for node in cluster.client.nodes())
     assert first | second == os.sched_getaffinity(0)
     assert first.isdisjoint(second) or len(first | second) == 1

@@ -33,18 +33,16 @@ class Ending:
     @property
     def heard(self) -> bool:
         """Whether `should_stop` has answered yes."""
-        return os.path.exists(f"{self._control}/heard")
+        return os.path.lexists(f"{self._control}/heard")
 
     def request(self, cause: str, grace_seconds: float) -> None:
         now = time.monotonic()
         if self._leader is not None and self.cause in (None, "preempted"):
             self.cause = cause
         with suppress(OSError):
-            os.close(
-                os.open(f"{self._control}/stop", os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o644)
-            )
+            os.close(os.open(f"{self._control}/stop", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))
         # Waiting for a job that never calls `should_stop` would only waste its grace.
-        if cause in _POLITE and os.path.exists(f"{self._control}/listening"):
+        if cause in _POLITE and os.path.lexists(f"{self._control}/listening"):
             self._no_later_than(now + grace_seconds, now + grace_seconds + KILL_AFTER_SECONDS)
         else:
             self._no_later_than(now, now + grace_seconds)

@@ -79,4 +79,8 @@ def birth(pid: int) -> str | None:
     if not (stat := _read(f"/proc/{pid}/stat")):
         return None
     ticks = stat.rpartition(b")")[2].split()[19]
-    return (_read("/proc/sys/kernel/random/boot_id").strip() + b"/" + ticks).decode()
+    return f"{boot_id()}/{ticks.decode()}"
+
+
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").decode().strip()

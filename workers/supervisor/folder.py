@@ -16,13 +16,11 @@ class TaskFolder:
         self.launch = f"{path}/launch.json"
         self.snapshot = f"{path}/snapshot.zip"
         #: Made exactly once, and on disk before the command starts.
-        self.claimed = f"{path}/claimed"
+        self.claimed = f"{path}/claimed.json"
         self.started = f"{path}/started.json"
         self.result = f"{path}/result.json"
         #: A pipe for the node's requests to stop.
         self.commands = f"{path}/commands"
-        #: The only part that the job itself knows of.
-        self.control = f"{path}/control"
 
 
 def write_json(path: str, content: dict[str, Any], durable: bool = False) -> None:
@@ -36,12 +34,29 @@ def write_json(path: str, content: dict[str, Any], durable: bool = False) -> Non
     os.replace(path + ".new", path)
 
 
+def claim(folder: TaskFolder, content: dict[str, Any]) -> bool:
+    """Take the one right to start a task, in a way that outlasts a loss of power."""
+    try:
+        descriptor = os.open(folder.claimed, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+    except FileExistsError:
+        return False
+    try:
+        os.write(descriptor, json.dumps({"format": FORMAT, **content}).encode())
+        os.fsync(descriptor)
+    except OSError:
+        os.unlink(folder.claimed)
+        raise
+    finally:
+        os.close(descriptor)
+    return True
+
+
 def read_json(path: str) -> dict[str, Any] | None:
     """None if the file is absent, or was cut short by a loss of power."""
     try:
         with open(path, "rb") as file:
             return dict(json.loads(file.read()))
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import traceback
+from contextlib import suppress
 
 from .supervise import supervise
 
@@ -20,9 +21,10 @@ def serve() -> None:
         path, locks, _, _ = socket.recv_fds(requests, 8192, 1)
         if not path:
             return
-        if os.fork() == 0:
-            requests.close()
-            _become_supervisor(os.fsdecode(path))
+        with suppress(OSError):  # the node then finds the lock free and the task unclaimed
+            if os.fork() == 0:
+                requests.close()
+                _become_supervisor(os.fsdecode(path))
         os.close(locks[0])
 
 

@@ -15,14 +15,21 @@ class SegmentWriter:
         self._segment_bytes = limit_bytes // _KEPT_SEGMENTS
         self._starts: list[int] = []
         self._descriptor: int | None = None
+        self._dropped = 0
         self.size = 0
 
     def write(self, data: bytes) -> None:
         """What a full disk refuses is dropped, since the job must carry on."""
+        self._dropped += len(data)
         with suppress(OSError):
             if self._descriptor is None or self.size - self._starts[-1] >= self._segment_bytes:
                 self._descriptor = self._next_segment()
-            self.size += os.write(self._descriptor, data)
+            if lost := self._dropped - len(data):
+                note = f"\nmlsched: {lost} bytes are missing here, since the disk was full\n"
+                self.size += os.write(self._descriptor, note.encode())
+                self._dropped -= lost
+            written = os.write(self._descriptor, data)
+            self.size, self._dropped = self.size + written, self._dropped - written
 
     def _next_segment(self) -> int:
         descriptor = os.open(f"{self._prefix}{self.size}", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -38,7 +45,7 @@ class SegmentWriter:
 def _starts(folder: str, kind: str) -> list[int]:
     try:
         names = os.listdir(folder)
-    except FileNotFoundError:
+    except OSError:
         return []
     return sorted(int(name[len(kind) + 1 :]) for name in names if name.startswith(kind + "."))
 

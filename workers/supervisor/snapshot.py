@@ -1,39 +1,77 @@
-"""Unpacking a submitter's working tree."""
+"""Unpacking a submitter's working tree, and clearing it from around the job's outputs."""
 
 import os
 import shutil
 import stat
 import zipfile
+from contextlib import suppress
 
 
-def unpack(archive: str, target: str) -> None:
-    """The tree appears whole or not at all."""
-    partial = target + ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    os.makedirs(partial)
-    try:
-        with zipfile.ZipFile(archive) as bundle:
+class Snapshot:
+    """Every unpacked file gets one time, by which it is later known to be unchanged."""
+
+    def __init__(self, archive: str, target: str, stamp: int) -> None:
+        """ValueError, here and in `unpack`, if the archive is at fault."""
+        self._target, self._stamp = target, stamp
+        try:
+            self._bundle = zipfile.ZipFile(archive)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"the snapshot is damaged: {error}") from None
+
+    def unpack(self) -> None:
+        """What an earlier attempt changed or made stays as it is."""
+        os.makedirs(self._target, exist_ok=True)
+        root = os.path.realpath(self._target)
+        try:
             # Links go last, so that no file is written through one.
-            for member in sorted(bundle.infolist(), key=_is_link):
-                _extract(bundle, member, os.path.realpath(partial))
-    except zipfile.BadZipFile as error:
-        raise OSError(f"the snapshot is damaged: {error}") from None
-    os.rename(partial, target)
+            for member in sorted(self._bundle.infolist(), key=_is_link):
+                self._extract(member, root)
+        except (
+            zipfile.BadZipFile,
+            NotADirectoryError,
+            FileExistsError,
+            IsADirectoryError,
+        ) as error:
+            raise ValueError(f"the snapshot cannot be unpacked: {error}") from None
+
+    def _extract(self, member: zipfile.ZipInfo, root: str) -> None:
+        path = os.path.join(root, member.filename)
+        folder = os.path.realpath(os.path.dirname(path))
+        if os.path.lexists(path) and ".." not in member.filename.split("/"):
+            return
+        if os.path.commonpath([root, folder]) != root:
+            raise ValueError(f"the snapshot's file {member.filename!r} lies outside it")
+        os.makedirs(folder, exist_ok=True)
+        if _is_link(member):
+            os.symlink(self._bundle.read(member), path)
+        else:
+            draft = os.path.join(folder, ".mlsched-unpacking")
+            with self._bundle.open(member) as source, open(draft, "wb") as file:
+                shutil.copyfileobj(source, file)
+            os.chmod(draft, member.external_attr >> 16 & 0o777)
+            os.rename(draft, path)
+        os.utime(path, (self._stamp, self._stamp), follow_symlinks=False)
+
+    def clear(self) -> None:
+        """Otherwise a sweep of a thousand jobs would leave a thousand copies of its code."""
+        root, folders = os.path.realpath(self._target), {""}
+        for member in self._bundle.infolist():
+            path = os.path.join(root, member.filename)
+            if os.path.realpath(os.path.dirname(path)) != os.path.dirname(
+                path
+            ) or not path.startswith(root):
+                continue
+            with suppress(OSError):
+                status = os.lstat(path)
+                if (status.st_mtime, status.st_size) == (self._stamp, member.file_size):
+                    os.unlink(path)
+            name = member.filename
+            while name := os.path.dirname(name):
+                folders.add(name)
+        for name in sorted(folders, key=len, reverse=True):
+            with suppress(OSError):
+                os.rmdir(os.path.join(root, name))
 
 
 def _is_link(member: zipfile.ZipInfo) -> bool:
     return stat.S_ISLNK(member.external_attr >> 16)
-
-
-def _extract(bundle: zipfile.ZipFile, member: zipfile.ZipInfo, root: str) -> None:
-    path = os.path.join(root, member.filename)
-    folder = os.path.realpath(os.path.dirname(path))
-    if os.path.commonpath([root, folder]) != root:
-        raise OSError(f"the snapshot's file {member.filename!r} lies outside it")
-    os.makedirs(folder, exist_ok=True)
-    if _is_link(member):
-        os.symlink(bundle.read(member), path)
-        return
-    with bundle.open(member) as source, open(path, "xb") as file:
-        shutil.copyfileobj(source, file)
-    os.chmod(path, member.external_attr >> 16 & 0o777)

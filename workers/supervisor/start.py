@@ -4,95 +4,79 @@ import errno
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass
 
-from .folder import TaskFolder
+from .account import Account, acting_as
+from .launch import Launch, LaunchFailed, NodeFault
+from .memory import MemoryGuard
 
-
-@dataclass(frozen=True)
-class Launch:
-    """What a node tells a supervisor."""
-
-    command: list[str]
-    env: dict[str, str]
-    workdir: str
-    checkpoint_dir: str
-    #: Where the snapshot is, or is to be, unpacked.
-    tree: str | None
-    cpus: list[int]
-    mem_mib: int | None
-    cgroup: str | None
-    time_seconds: float | None
-    grace_seconds: float
-    metric: str
-    metric_regex: str | None
-    last_step: float
-    log_limit_bytes: int
-    #: The node's pipe, for saying that there is news.
-    wake_pipe: str
+_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
-class LaunchFailed(Exception):
-    def __init__(self, message: str, exit_code: int | None = None) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-
-
-def start(
-    launch: Launch, folder: TaskFolder, output: int, prepare: Callable[[], None] | None
-) -> subprocess.Popen[bytes]:
+def pin(cpus: list[int]) -> None:
+    """The supervisor pins itself: the job inherits that, and pays for its own supervision."""
     try:
-        # Pinned here, so that the job inherits it and pays for its own supervision.
-        os.sched_setaffinity(0, launch.cpus)
+        os.sched_setaffinity(0, cpus)
     except OSError as error:
-        raise LaunchFailed(f"cannot pin to cores {launch.cpus}: {error.strerror}") from None
-    _make_folders(launch, folder)
+        raise NodeFault(f"cannot pin to cores {cpus}: {error.strerror}") from None
+
+
+def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[bytes]:
+    account = Account(*launch.account) if launch.account else None
+
+    def prepare() -> None:
+        if memory.cgroup:
+            memory.enter()
+        if account:
+            account.become()
+
+    # Not Popen's `cwd`, which would be entered with root's rights.
+    with acting_as(account):
+        _enter(launch.workdir)
+    if account:
+        os.fchown(output, account.uid, account.gid)  # so that it can open /dev/stdout
     try:
         return subprocess.Popen(
             launch.command,
-            cwd=launch.workdir,
             env=launch.env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=prepare,
+            preexec_fn=prepare if memory.cgroup or account else None,
         )
     except OSError as error:
-        raise _diagnose(launch, error) from None
-    except (subprocess.SubprocessError, ValueError) as error:
+        if error.errno in _EXHAUSTED and error.filename is None:
+            raise NodeFault(f"cannot start a process: {error.strerror}") from None
+        with acting_as(account):
+            raise _diagnose(launch, error) from None
+    except subprocess.SubprocessError:
+        raise NodeFault("cannot enter a job's cgroup or account") from None
+    except ValueError as error:
         raise LaunchFailed(f"cannot start the command: {error}") from None
+    finally:
+        os.chdir("/")
 
 
-def _make_folders(launch: Launch, folder: TaskFolder) -> None:
+def _enter(workdir: str) -> None:
     try:
-        os.makedirs(launch.checkpoint_dir, exist_ok=True)
-        if launch.tree:
-            if not os.path.isdir(launch.tree):
-                from .snapshot import unpack
-
-                unpack(folder.snapshot, launch.tree)
-            os.makedirs(launch.workdir, exist_ok=True)
-    except OSError as error:
-        raise LaunchFailed(f"cannot prepare the job's folders: {error}") from None
-    if not os.path.isdir(launch.workdir):
+        os.chdir(workdir)
+    except FileNotFoundError:
         raise LaunchFailed(
-            f"working folder {launch.workdir} does not exist on the node; "
+            f"working folder {workdir} does not exist on the node; "
             "use --cwd, or ship the folder with --snapshot"
-        )
+        ) from None
+    except OSError as error:
+        raise LaunchFailed(f"cannot enter working folder {workdir}: {error.strerror}") from None
 
 
 def _diagnose(launch: Launch, error: OSError) -> LaunchFailed:
     program = launch.command[0]
-    local = os.path.join(launch.workdir, program)
-    if error.filename == launch.workdir != program:
-        return LaunchFailed(f"cannot enter working folder {launch.workdir}: {error.strerror}")
-    if error.errno == errno.ENOENT:
-        found = local if "/" in program else shutil.which(program, path=launch.env.get("PATH"))
+    found = program if "/" in program else shutil.which(program, os.F_OK, launch.env.get("PATH"))
+    # A folder on PATH that the account may not search turns "not found" into "permission denied".
+    if error.errno == errno.ENOENT or (error.errno == errno.EACCES and not found):
         if found and os.path.isfile(found):
             hint = "; the interpreter on its #! line is missing, or the file has Windows line ends"
-        elif os.path.isfile(local):
+        elif os.path.isfile(program):
             prefix = "python " if program.endswith(".py") else "./"
             hint = f"; it is in the folder, so try {prefix}{program}"
         elif " " in program:

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import select
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -13,13 +14,15 @@ from typing import Any
 from . import family
 from .detect import Detector
 from .ending import Ending
-from .folder import TaskFolder, open_pipe, read_json, send_line, write_json
+from .folder import TaskFolder, claim, open_pipe, read_json, send_line, write_json
+from .launch import Launch, LaunchFailed, NodeFault
 from .memory import MemoryGuard
 from .recorder import Recorder
 from .scanner import Scanner
 from .segments import SegmentWriter
-from .start import Launch, LaunchFailed, start
+from .start import pin, start
 from .verdict import judge
+from .workspace import Workspace
 
 _READ_BYTES = 64 * 1024
 _PIPE_BYTES = 1024 * 1024
@@ -29,42 +32,28 @@ _REMEMBERED_PIDS = 1000
 
 def supervise(path: str) -> None:
     folder = TaskFolder(path)
-    fields = read_json(folder.launch)
-    if fields is None or not _claim(folder):
-        return
+    fields = read_json(folder.launch) or {}
     del fields["format"]
     launch = Launch(**fields)
     os.unlink(folder.launch)
-    result = _Supervisor(launch, folder).run()
-    result["saved_state"] = _keep_saved_state(launch)
+    terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
+    if not claim(folder, {**terms, "boot": family.boot_id()}):
+        return
+    workspace = Workspace(launch, folder.snapshot)
+    result = _Supervisor(launch, folder).run(workspace)
+    result["saved_state"] = workspace.tidy()
+    shutil.rmtree(launch.control_dir, ignore_errors=True)
     with suppress(OSError):
         os.unlink(folder.snapshot)
     while True:
         try:
             write_json(folder.result, result, durable=True)
             break
+        except FileNotFoundError:
+            return  # someone has removed the node's folder
         except OSError:
-            time.sleep(1)  # the disk is full, and the result is worth waiting for
+            time.sleep(0.5)  # the disk is full, and the result is worth waiting for
     send_line(launch.wake_pipe, folder.key)
-
-
-def _claim(folder: TaskFolder) -> bool:
-    """Take the one right to start this task, in a way that outlasts a loss of power."""
-    try:
-        descriptor = os.open(folder.claimed, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
-    except FileExistsError:
-        return False
-    os.fsync(descriptor)
-    os.close(descriptor)
-    return True
-
-
-def _keep_saved_state(launch: Launch) -> bool:
-    """Remove the job's folders if it left them empty. Say whether anything stays."""
-    for path in (launch.checkpoint_dir, os.path.dirname(launch.checkpoint_dir)):
-        with suppress(OSError):
-            os.rmdir(path)
-    return os.path.isdir(os.path.dirname(launch.checkpoint_dir))
 
 
 class _Supervisor:
@@ -78,55 +67,67 @@ class _Supervisor:
         self._last_output = b""
         self._pids: dict[int, None] = {}
         self._status: int | None = None
-        self._ended_at = 0.0
+        self._ended_at = self._run_seconds = 0.0
+        self._started: dict[str, Any] = {}
+        self._announced = False
 
-    def run(self) -> dict[str, Any]:
+    def run(self, workspace: Workspace) -> dict[str, Any]:
         try:
-            self._start()
-        except (LaunchFailed, OSError) as error:
+            pin(self._launch.cpus)
+            workspace.prepare()
+            self._open_pipes()
+            self._process = start(self._launch, self._output_sink, self._memory)
+        except (LaunchFailed, NodeFault, OSError) as error:
             self._memory.close()
-            code = error.exit_code if isinstance(error, LaunchFailed) else None
-            return {
-                "at": time.time(),
-                "reason": "launch_failed",
-                "message": str(error),
-                "exit_code": code,
-            }
+            result = {"at": time.time(), "reason": "declined", "message": str(error)}
+            if isinstance(error, LaunchFailed):
+                result |= {"reason": "launch_failed", "exit_code": error.exit_code}
+            return result
+        self._begin()
         self._watch()
         return self._result()
 
-    def _start(self) -> None:
+    def _open_pipes(self) -> None:
         launch, folder = self._launch, self._folder
         family.adopt_orphans()
-        os.makedirs(folder.control, mode=0o700, exist_ok=True)
-        self._reports = open_pipe(f"{folder.control}/reports")
+        os.mkdir(launch.control_dir, 0o700)
+        self._reports = open_pipe(f"{launch.control_dir}/reports")
         with suppress(OSError):
             fcntl.fcntl(self._reports, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        if launch.account:
+            os.fchown(self._reports, *launch.account[:2])
+            os.chown(launch.control_dir, *launch.account[:2])
         self._commands = open_pipe(folder.commands)
         self._signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         # Our own write end stays open, so the pipe never ends, whatever the job closes.
-        self._output, output_sink = os.pipe()
+        self._output, self._output_sink = os.pipe()
         os.set_blocking(self._output, False)
-        prepare = self._memory.enter if self._memory.cgroup else None
-        self._process = start(launch, folder, output_sink, prepare)
+
+    def _begin(self) -> None:
+        launch, pid = self._launch, self._process.pid
         self._began = time.monotonic()
-        self._ending = Ending(folder.control, self._process.pid)
-        self._pids[self._process.pid] = None
+        self._ending = Ending(launch.control_dir, pid)
+        self._pids[pid] = None
         site = {
-            "pid": self._process.pid,
+            "pid": pid,
             "workdir": launch.workdir,
             "checkpoint_dir": launch.checkpoint_dir,
             "mem_enforcement": self._memory.enforcement,
         }
-        with suppress(OSError):
-            started = {"at": time.time(), "supervisor": os.getpid(), "cgroup": self._memory.cgroup}
-            write_json(
-                folder.started, {**started, "birth": family.birth(self._process.pid), "site": site}
-            )
-        send_line(launch.wake_pipe, folder.key)
+        self._started = {"at": time.time(), "supervisor": os.getpid(), "birth": family.birth(pid)}
+        self._started |= {"cgroup": self._memory.cgroup, "site": site}
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tried until it works, since the disk may be full."""
+        if not self._announced:
+            with suppress(OSError):
+                write_json(self._folder.started, self._started)
+                self._announced = True
+                send_line(self._launch.wake_pipe, self._folder.key)
 
     def _watch(self) -> None:
         readers = {
@@ -146,6 +147,7 @@ class _Supervisor:
             self._recorder.flush()
             if time.monotonic() >= poll_at:
                 self._check_limits()
+                self._announce()
                 poll_at = time.monotonic() + poll_seconds
         for descriptor in (self._reports, self._output):
             # Bounded, in case a process that is not ours was handed the pipe.
@@ -167,6 +169,7 @@ class _Supervisor:
                 return True
             if pid == self._process.pid and self._status is None:
                 self._status, self._ended_at = os.waitstatus_to_exitcode(status), time.time()
+                self._run_seconds = time.monotonic() - self._began
                 self._ending.leader_exited()
 
     def _take_output(self, data: bytes) -> None:
@@ -201,6 +204,8 @@ class _Supervisor:
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         return {
             "at": self._ended_at,
+            "run_seconds": self._run_seconds,
+            "started": self._started,
             "reason": reason,
             "message": message,
             "exit_code": status if status >= 0 else 128 - status,

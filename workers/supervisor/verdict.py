@@ -4,8 +4,8 @@ import re
 import signal
 
 from .ending import Ending
+from .launch import Launch
 from .memory import MemoryGuard
-from .start import Launch
 
 _OUT_OF_MEMORY = re.compile(
     rb"CUDA (?:error: )?out of memory|OutOfMemoryError|^[\w.]*MemoryError\b", re.M
@@ -22,7 +22,7 @@ def judge(
     if ending.cause == "time_limit" and asked:
         return "time_limit", f"ran past its limit of {launch.time_seconds:g}s; raise --time"
     if ending.cause == "node_lost" and asked:
-        return "node_lost", "its supervisor was told to stop, as happens when a machine shuts down"
+        return "node_lost", "its node was shutting down, or had been given up"
     # A job that crashes while saving for an early stop has not succeeded.
     crashed = status and not ending.forced and ending.cause in ("converged", "target")
     if ending.cause and asked and not crashed:

@@ -1,0 +1,65 @@
+"""`up --listen`: the address at which others reach a local cluster."""
+
+import os
+import re
+import shlex
+import socket
+from urllib.parse import quote
+
+from mlsched.errors import BadInput
+from mlsched.local.config import load_settings
+from mlsched.local.home import Home
+from mlsched.local.layout import Layout
+from mlsched.model.settings import Settings
+from mlsched.store import members, urls
+from mlsched.store.connection import Connection
+
+
+def parse(value: object) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", str(value))
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError("expected HOST:PORT, such as 0.0.0.0:6380")
+    return match[1] or match[2], int(match[3])
+
+
+def check(listen: tuple[str, int], settings: Settings) -> None:
+    """Redis would fail too, but its log takes more reading."""
+    try:
+        socket.create_server(
+            listen, family=socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
+        ).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise BadInput(f"cannot listen on {listen[0]}:{listen[1]}: {cause}") from None
+    files = {"tls.cert": settings.tls_cert, "tls.key": settings.tls_key, "tls.ca": settings.tls_ca}
+    if any(files.values()) and not settings.tls_cert:
+        raise BadInput("TLS needs the setting tls.cert")
+    for key, path in files.items():
+        if path and not (os.path.isabs(path) and os.access(path, os.R_OK)):
+            raise BadInput(f"{key} = {path!r}: expected the full path of a readable file")
+
+
+def outside_url(home: Home, layout: Layout) -> str | None:
+    """Without credentials. None if the cluster does not listen."""
+    if layout.listen is None:
+        return None
+    settings, (host, port) = load_settings(home, layout.overrides), layout.listen
+    host = (
+        socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    )
+    if not settings.tls_cert:
+        return f"redis://{host}:{port}"
+    return f"rediss://{host}:{port}" + (
+        f"?ssl_ca_certs={quote(settings.tls_ca)}" if settings.tls_ca else ""
+    )
+
+
+def open_for_nodes(home: Home, layout: Layout, connection: Connection) -> str:
+    """Let nodes enrol, and return the command that joins one."""
+    if not members.is_member(connection, members.JOIN_USER):
+        home.remove("join")  # an admin has removed it, so its password must not work again
+    members.allow_joining(connection, home.secret("join"))
+    url = urls.with_credentials(
+        outside_url(home, layout) or "", members.JOIN_USER, home.secret("join")
+    )
+    return f"MLSCHED_URL={shlex.quote(url)} mlsched node"

@@ -1,0 +1,42 @@
+"""What a node tells a supervisor, and the two ways in which that can come to nothing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    env: dict[str, str]
+    attempt: int
+    submitted_at: float
+    #: The uid, gid and groups to run as, if not the supervisor's own.
+    account: tuple[int, int, list[int]] | None
+    workdir: str
+    checkpoint_dir: str
+    #: The only part of the supervisor's world that the job knows of.
+    control_dir: str
+    #: Where the snapshot is to be unpacked.
+    tree: str | None
+    cpus: list[int]
+    mem_mib: int | None
+    cgroup: str | None
+    time_seconds: float | None
+    grace_seconds: float
+    metric: str
+    metric_regex: str | None
+    last_step: float
+    log_limit_bytes: int
+    #: The node's pipe, for saying that there is news.
+    wake_pipe: str
+
+
+class LaunchFailed(Exception):
+    """Something is wrong with the job."""
+
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class NodeFault(Exception):
+    """Something is wrong with the node. The command has not run, so it may go elsewhere."""
