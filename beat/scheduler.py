@@ -82,8 +82,10 @@ class Scheduler:
     def _load(self) -> Cluster:
         self._cluster = self._shown_error = None
         records = self._store.load(self._settings, machine_id())
-        with suppress(NotAllowed):
+        try:
             members.reapply(self._store.connection)
+        except (NotAllowed, Refused) as error:
+            log.error("cannot apply the users' credentials", error=str(error))
         self._read_clock()
         policy = make_policy(self._settings.policy)
         self._logged_states = {job.id: job.state for job in records.jobs}

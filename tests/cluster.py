@@ -2,15 +2,21 @@
 
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
+import redis
 
 from mlsched import Client
 
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 MLSCHED = (sys.executable, "-m", "mlsched")
 
 
@@ -21,6 +27,11 @@ def until(condition, seconds=60):
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.03)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def is_alive(pid):
@@ -39,6 +50,26 @@ def reaches(job, state):
 def printed(job, text):
     """Wait until the job's log has the text, and return the log."""
     return until(lambda: (log := job.logs()) and text in log and log)
+
+
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def counted(path, command):
+    """The command, after adding a line to a file: evidence of each start."""
+    return ["sh", "-c", 'echo "$MLSCHED_NODE $$" >> "$0"; exec "$@"', str(path), *command]
+
+
+def starts(path):
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def python(code):
@@ -76,10 +107,10 @@ class LiveCluster:
     def submit(self, command, **options):
         return self.client.submit(command, **options)
 
-    def spawn(self, *arguments, env=None, **popen):
+    def spawn(self, *arguments, env=None, program=None, **popen):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         child = subprocess.Popen(
-            [*self._program, *map(str, arguments)],
+            [*(program or self._program), *map(str, arguments)],
             env={**self.env, **(env or {})},
             stdin=subprocess.DEVNULL,
             **pipes | self._popen | popen,
@@ -102,6 +133,32 @@ class LiveCluster:
         children = json.loads((self.home / "running.json").read_text())["children"]
         return [child["pid"] for child in children if child["role"] == role and child["pid"]]
 
+    @property
+    def redis(self):
+        """A plain client, with the admin's rights."""
+        return redis.Redis.from_url(self.url)
+
+    def kill(self, role):
+        """SIGKILL a daemon, and wait until the keeper has replaced it and Redis answers."""
+        (pid,) = self.pids(role)
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: self.pids(role) not in ([], [pid]))
+        until(lambda: self.spawn("nodes").wait() == 0)
+
+    def node_states(self):
+        return {node["name"]: node["state"] for node in self.client.nodes()}
+
+    def join(self, url, name, *arguments, **popen):
+        """Start a node with a home of its own, and wait until it is up."""
+        env = {"MLSCHED_URL": url, "MLSCHED_HOME": str(self.home.with_name(f"node-{name}"))}
+        with (self.home / "logs" / f"joined-{name}.log").open("ab") as log:
+            node = self.spawn(
+                "node", f"--name={name}", *arguments, env=env, stdout=log, stderr=log, **popen
+            )
+        until(lambda: self.node_states().get(name) == "up" or node.poll() is not None)
+        assert node.poll() is None, self.daemon_logs()
+        return node
+
     def cancel_all(self):
         for job in [job.cancel() for job in reversed(self.client.jobs()) if not job.finished_at]:
             job.wait(60)
@@ -112,6 +169,7 @@ class LiveCluster:
         finally:
             for child in self._children:
                 child.terminate()
+                child.send_signal(signal.SIGCONT)
                 child.communicate()
             if self._client:
                 self._client[1].close()

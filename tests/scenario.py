@@ -46,6 +46,8 @@ class Scenario:
         self.cluster = Cluster(settings, policy or make_policy("auto"), Records(), self.now)
         self.state = self.cluster.state
         self.jobs = {}
+        #: Nodes that fail every launch.
+        self.broken = set()
         self.expects_policy_error = policy is not None
         for node in nodes or [node_spec()]:
             self.send(events.NodeJoined(node, Reading()), node.name)
@@ -55,11 +57,22 @@ class Scenario:
         self._settle()
 
     def _settle(self):
-        self.cluster.schedule(self.now)
-        for job in list(self.state.active.values()):
-            for task in job.attempt.tasks:
-                started = events.TaskStarted(task.key, 0, SITE)
-                self.cluster.handle(events.Envelope(started, task.allocation.node, self.now))
+        while True:
+            self.cluster.schedule(self.now)
+            tasks = [
+                t for job in self.state.active.values() for t in job.attempt.tasks if not t.site
+            ]
+            for task in tasks:
+                node, refusal = task.allocation.node, Outcome(None, Reason.DECLINED, "no space")
+                broken = node in self.broken
+                news = (
+                    events.TaskEnded(task.key, 0, refusal)
+                    if broken
+                    else events.TaskStarted(task.key, 0, SITE)
+                )
+                self.cluster.handle(events.Envelope(news, node, self.now))
+            if not tasks:
+                break
         self.jobs.update(self.state.take_changes().jobs)
         assert list(violations(self.state)) == []
         assert self.expects_policy_error or self.cluster.policy_error is None

@@ -9,6 +9,7 @@ from celery import Celery
 from kombu import Connection
 
 from mlsched.store.broker import broker
+from mlsched.store.urls import public_url
 
 LAUNCH = "mlsched.node.launch"
 STOP = "mlsched.node.stop"
@@ -20,12 +21,35 @@ FETCH_OUTPUT = "mlsched.node.fetch_output"
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 
-class _PromptConnection(Connection):
-    """kombu would wait up to 30 s between tries, and Celery has no setting for that."""
+#: What Celery's configuration holds in place of the broker's URL.
+_PLACEHOLDER = "redis://mlsched"
 
-    def ensure_connection(self, *args: Any, **options: Any) -> Any:
-        pace: dict[str, Any] = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
-        return super().ensure_connection(*args, **pace | options)
+
+def _connection_class(url: str) -> type[Connection]:
+    """Celery tells its configuration and its connection's details to Flower, and to anyone who can
+    read a reply, and kombu's masking misses socket and Sentinel URLs. So the secrets stay in here.
+    """
+    address, transport_options, use_ssl = broker(url)
+
+    class DiscreetConnection(Connection):
+        def __init__(self, hostname: str = _PLACEHOLDER, *args: Any, **options: Any) -> None:
+            if hostname == _PLACEHOLDER:
+                hostname, options["ssl"] = address, use_ssl or False
+                options["transport_options"] = {**options["transport_options"], **transport_options}
+            super().__init__(hostname, *args, **options)
+
+        def as_uri(self, include_password: bool = False, *args: Any, **options: Any) -> str:
+            return super().as_uri(True, *args, **options) if include_password else public_url(url)
+
+        def info(self) -> Any:
+            return {"transport": "redis", "hostname": public_url(url)}
+
+        def ensure_connection(self, *args: Any, **options: Any) -> Any:
+            # kombu would wait up to 30 s between tries, and Celery has no setting for that.
+            pace: dict[str, Any] = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
+            return super().ensure_connection(*args, **pace | options)
+
+    return DiscreetConnection
 
 
 def make_app(url: str) -> Celery:
@@ -33,11 +57,9 @@ def make_app(url: str) -> Celery:
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
     app = Celery("mlsched", fixups=[])
-    app.amqp.Connection = _PromptConnection
-    address, transport_options, use_ssl = broker(url)
+    app.amqp.Connection = _connection_class(url)
     app.conf.update(
-        broker_url=address,
-        broker_use_ssl=use_ssl or False,
+        broker_url=_PLACEHOLDER,
         broker_transport_options={
             # With emulated acks, Celery 5.7 crashes if Redis stops while a message is unacked.
             "ack_emulation": False,
@@ -45,7 +67,6 @@ def make_app(url: str) -> Celery:
             "socket_connect_timeout": 2,
             "socket_keepalive": not url.startswith("unix:"),
             "socket_keepalive_options": _KEEPALIVE,
-            **transport_options,
         },
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

@@ -9,7 +9,7 @@ import hashlib
 from mlsched.model.members import Role
 from mlsched.store import keys
 
-_SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami +client|setinfo"
+_SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami"
 _ANYONE = "*"
 
 

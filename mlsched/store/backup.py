@@ -64,6 +64,7 @@ def dump(connection: Connection) -> Iterator[bytes]:
 
 
 def _entries(connection: Connection) -> Iterator[dict[str, Any]]:
+    connection.call("EXISTS", keys.CREDENTIALS)  # refuses all but admins, in plain words
     stored = int(connection.call("HGET", keys.CLUSTER, "format") or keys.FORMAT)
     yield {"mlsched_backup": stored, "version": mlsched.__version__}
     for key, kind, value in sorted(connection.script(_READ_ALL, [], keys.LEADER)):

@@ -78,6 +78,20 @@ def test_a_tree_past_the_limit_is_refused_with_its_largest_file(tmp_path):
         freeze(tmp_path, 100)
 
 
+def test_only_what_the_job_made_or_changed_stays_and_a_retry_finds_it(tmp_path):
+    make(tmp_path / "tree", {"a/b/same.py": "1", "edited.txt": "1"})
+    out = thaw(freeze(tmp_path / "tree", 1).archive, tmp_path)
+    make(out, {"edited.txt": "2", "a/model.pt": "3"})
+    Snapshot(str(tmp_path / "a.zip"), str(out), 1000).clear()
+    assert sorted(str(p.relative_to(out)) for p in out.rglob("*")) == [
+        "a",
+        "a/model.pt",
+        "edited.txt",
+    ]
+    Snapshot(str(tmp_path / "a.zip"), str(out), 1000).unpack()
+    assert [(out / name).read_text() for name in ("a/b/same.py", "edited.txt")] == ["1", "2"]
+
+
 def test_nothing_is_unpacked_outside_the_tree(tmp_path):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:

@@ -2,14 +2,13 @@
 
 import json
 import os
-import signal
 import stat
 import subprocess
 import urllib.request
 
 import psutil
 
-from tests.cluster import gate, is_alive, reaches, until
+from tests.cluster import frozen, gate, is_alive, reaches, until
 
 
 def test_up_opens_no_port_and_down_leaves_no_process(make_cluster):
@@ -68,10 +67,7 @@ def test_each_daemon_that_dies_is_started_again(make_cluster, tmp_path):
     cluster = make_cluster().up("--cpus=2")
     job = reaches(cluster.submit(gate(tmp_path / "go")), "running")
     for role in ("node", "redis", "scheduler"):
-        (pid,) = cluster.pids(role)
-        os.kill(pid, signal.SIGKILL)
-        until(lambda role=role, pid=pid: cluster.pids(role) not in ([], [pid]))
-        until(lambda: cluster.spawn("status").wait() == 0)
+        cluster.kill(role)
         reaches(cluster.submit(["true"]), "succeeded")
     (tmp_path / "go").touch()
     assert (job.wait(60).state, job.attempts) == ("succeeded", 1)
@@ -79,14 +75,10 @@ def test_each_daemon_that_dies_is_started_again(make_cluster, tmp_path):
 
 def test_submit_status_and_cancel_work_without_a_scheduler(make_cluster, tmp_path):
     cluster = make_cluster().up()
-    (scheduler,) = cluster.pids("scheduler")
-    os.kill(scheduler, signal.SIGSTOP)
-    try:
+    with frozen(*cluster.pids("scheduler")):
         kept, dropped = cluster.submit(["true"]), cluster.submit(["touch", tmp_path / "ran"])
         cluster.run("cancel", dropped.id)
         assert [job["state"] for job in cluster.json("status")] == ["queued", "cancelled"]
-    finally:
-        os.kill(scheduler, signal.SIGCONT)
     assert (kept.wait(60).state, dropped.wait(60).state) == ("succeeded", "cancelled")
     assert not (tmp_path / "ran").exists()
 

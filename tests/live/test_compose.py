@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import urllib.error
@@ -16,16 +15,11 @@ import yaml
 
 from mlsched import Client, Unreachable
 from mlsched.local.redis_server import find_server
-from tests.cluster import reaches, until
+from tests.cluster import free_port, reaches, until
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 LONG_RUNNING = {name: service for name, service in SERVICES.items() if name != "setup"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Containers:

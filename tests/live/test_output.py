@@ -28,8 +28,7 @@ def test_following_works_for_a_node_with_a_disk_of_its_own(make_cluster, tmp_pat
     submitted = cluster.run("submit", "--env", f"GATE={tmp_path / 'go'}", "--", *python(code))
     assert "no node is up" in submitted.stderr
     follower = cluster.spawn("logs", "-f", submitted.stdout.strip())
-    elsewhere = {"MLSCHED_HOME": str(tmp_path / "far"), "MLSCHED_URL": cluster.url}
-    cluster.spawn("node", "--name=far", env=elsewhere, stderr=subprocess.DEVNULL)
+    cluster.join(cluster.url, "far")
     assert [int(follower.stdout.readline()) for _ in range(400_000)] == list(range(400_000))
     (tmp_path / "go").touch()
     assert (follower.stdout.read(), follower.wait()) == ("the end\n", 0)

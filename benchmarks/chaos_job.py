@@ -1,0 +1,43 @@
+"""The job of the chaos benchmark. It leaves evidence that owes nothing to the scheduler's records.
+
+It locks one file for each core and GPU that it was given, out of as many as its node has. A lock
+that is taken means that the node is overbooked. A detached child keeps the locks, so a process
+that outlives its job shows the same way.
+"""
+
+import fcntl
+import os
+import sys
+import time
+
+folder, name, cores, node_cores, seconds = sys.argv[1:]
+node, gpu = os.environ["MLSCHED_NODE"], os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def record(what: str) -> None:
+    with open(f"{folder}/evidence", "a") as file:
+        file.write(f"{name} {what} {time.time()}\n")
+
+
+def take(device: str) -> bool:
+    try:
+        fcntl.flock(
+            os.open(f"{folder}/{device}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB
+        )
+    except BlockingIOError:
+        return False
+    return True
+
+
+record("start")
+held = 0
+for core in range(int(node_cores)):
+    held += held < int(cores) and take(f"{node}-core-{core}")
+if held < int(cores) or (gpu and not take(f"{node}-gpu-{gpu}")):
+    record("overbooked")
+if os.fork() == 0:
+    os.setsid()
+    time.sleep(3600)
+time.sleep(float(seconds))
+record("end")
+os._exit(0)

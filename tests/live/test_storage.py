@@ -1,0 +1,147 @@
+"""Limits, backups and the stored format."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from mlsched import BadInput, UnknownJob
+from mlsched.store import keys, migrations, retention
+from mlsched.store.connection import FormatMismatch, connect
+from tests.cluster import frozen, gate, reaches, until
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_a_full_queue_or_too_many_uploads_is_refused_with_or_without_a_scheduler(
+    make_cluster, tmp_path
+):
+    cluster = make_cluster().up("--nodes=0", "--set=queue_limit=3", "--set=upload_limit=1M")
+    (project := tmp_path / "project").mkdir()
+    (project / "data").write_bytes(os.urandom(600_000))
+    same_tree_twice = [cluster.submit(["true"], cwd=project, snapshot=True) for _ in range(2)]
+    until(lambda: same_tree_twice[1].refresh().priority)
+    with frozen(*cluster.pids("scheduler")):
+        (project / "data").write_bytes(os.urandom(600_000))
+        with pytest.raises(BadInput, match="upload_limit of 1M"):
+            cluster.submit(["true"], cwd=project, snapshot=True)
+        assert cluster.submit(["true"]).id.endswith("-3")
+        assert "queue_limit" in cluster.run("submit", "--", "true", status=2).stderr
+    with pytest.raises(BadInput, match="limit of 1M"):
+        cluster.submit(["true"], require={f"k{n}": "x" * 100_000 for n in range(11)})
+
+
+def test_redis_and_the_nodes_disk_stay_within_their_bounds(make_cluster, monkeypatch):
+    cluster = make_cluster().up(
+        "--set=history=8", "--set=output_cache=1M", "--set=node_log_limit=4M"
+    )
+    jobs = [cluster.submit(["seq", "100000"], key=str(n), env={"N": n}).wait(60) for n in range(12)]
+    until(lambda: len(cluster.client.jobs(all=True)) == 8)
+    with pytest.raises(UnknownJob):
+        jobs[0].refresh()
+    until(lambda: len(cluster.redis.keys("mlsched:out:*log")) <= 3)
+    until(lambda: len(list(cluster.home.glob("nodes/*/*/tasks/*"))) <= 7)
+    assert len(cluster.redis.keys("mlsched:user:*:key:*")) == 8
+    assert cluster.json("show", jobs[6].id)["log_tail"][-1] == "100000"
+    assert "no longer on the node's disk" in jobs[4].logs()
+
+    monkeypatch.setattr(retention, "BLOB_SECONDS", 0)
+    with frozen(*cluster.pids("scheduler")):
+        leader = cluster.redis.get(keys.LEADER).decode()
+        retention.Retention(connect(cluster.url)).drop_unused_blobs(leader)
+    assert cluster.redis.keys("mlsched:user:*:blob:*") == []
+    assert cluster.redis.get(keys.blob_bytes(jobs[1].user)) == b"0"
+
+
+@pytest.mark.parametrize("while_up", [True, False])
+def test_a_backup_restores_history_queue_keys_and_users(make_cluster, tmp_path, while_up):
+    old = make_cluster("old").up("--cpus=1")
+    done = old.submit(["echo", "loss 0.5"], key="first").wait(60)
+    running = reaches(old.submit(gate(tmp_path / "never")), "running")
+    queued = old.submit(["printenv", "MINE"], env={"MINE": "kept"})
+    node_url = old.run("user", "add", "spare", "--role=node").stdout.strip()
+    if not while_up:
+        old.run("down", "--cancel")
+    old.run("backup", file := tmp_path / "backup")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+    new = make_cluster("new")
+    if while_up:
+        new.up()
+    new.run("restore", file)
+    client = new.up().client
+    assert (client.job(done.id).logs(), client.submit(["false"], key="first").id) == (
+        "loss 0.5\n",
+        done.id,
+    )
+    assert client.job(queued.id).wait(60).logs() == "kept\n"
+    assert client.job(running.id).wait(60).reason == ("node_lost" if while_up else "cancelled")
+    assert client.submit(["true"]).id.endswith("-4")
+    new.join(node_url.replace("/old/", "/new/"), "spare")
+    assert "of its own" in new.run("restore", file, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[: data.rindex(b"\n", 0, -1)], "cut short"),
+        (lambda data: data.replace(b"succeeded", b"cancelled"), "checksum"),
+        (lambda data: data.replace(b'"mlsched_backup":1', b'"mlsched_backup":99'), "format 99"),
+        (lambda data: b"\x89PNG", "not an mlsched backup"),
+    ],
+)
+def test_a_bad_backup_is_refused_before_anything_is_made(make_cluster, tmp_path, damage, message):
+    (tmp_path / "backup").write_bytes(damage((FIXTURES / "format-1/backup.jsonl").read_bytes()))
+    cluster = make_cluster()
+    assert message in cluster.run("restore", tmp_path / "backup", status=2).stderr
+    assert not cluster.home.exists()
+
+
+def test_data_of_format_1_opens_whole(make_cluster, tmp_path):
+    """The fixture is never regenerated. Every later release must pass this as it stands."""
+    cluster = make_cluster()
+    saved_on_windows = b"\xef\xbb\xbf" + (FIXTURES / "format-1/backup.jsonl").read_bytes().replace(
+        b"\n", b"\r\n"
+    )
+    (tmp_path / "backup").write_bytes(saved_on_windows)
+    cluster.run("restore", tmp_path / "backup")
+    shutil.copytree(FIXTURES / "format-1/nodes", tmp_path / "node-n1/nodes")
+    cluster.up("--nodes=0").join(cluster.url, "n1")
+    jobs = {job.name: job.wait(60) for job in cluster.client.jobs(all=True)}
+    assert {name: (job.state, job.reason, job.attempts) for name, job in jobs.items()} == {
+        "finished": ("succeeded", None, 1),
+        "failed": ("failed", "exit_code", 2),
+        "ended unheard": ("succeeded", None, 1),
+        "queued": ("succeeded", None, 1),
+        "unread": ("succeeded", None, 1),
+        "cancelled unread": ("cancelled", "cancelled", 0),
+    }
+    assert [point["loss"] for point in jobs["finished"].metrics()] == [0.5, 0.25]
+    assert (jobs["ended unheard"].logs(), jobs["queued"].logs()) == ("at last\n", "frozen é\n")
+    assert cluster.json("user", "list") == [{"name": "spare", "role": "node", "account": None}]
+
+
+def test_a_newer_format_is_refused_by_clients_nodes_and_schedulers(make_cluster):
+    cluster = make_cluster().up("--nodes=0")
+    cluster.redis.hset(keys.CLUSTER, "format", keys.FORMAT + 1)
+    for command in ("status", "node", "scheduler"):
+        assert "upgrade this mlsched" in cluster.run(command, status=1).stderr
+    cluster.redis.hset(keys.CLUSTER, "format", keys.FORMAT)
+
+
+def test_older_data_is_migrated_step_by_step_or_refused(make_cluster, monkeypatch):
+    cluster = make_cluster().up("--nodes=0")
+    connection, stored = connect(cluster.url), keys.FORMAT
+    monkeypatch.setattr(keys, "FORMAT", stored + 2)
+    with pytest.raises(FormatMismatch, match="the scheduler first"):
+        connect(cluster.url)
+    with pytest.raises(FormatMismatch):
+        migrations.upgrade(connection)
+    for version in (stored, stored + 1):
+        monkeypatch.setitem(migrations.STEPS, version, lambda _, v=version: [("RPUSH", "steps", v)])
+    migrations.upgrade(connection)
+    assert list(map(int, cluster.redis.lrange("steps", 0, -1))) == [stored, stored + 1]
+    assert int(cluster.redis.hget(keys.CLUSTER, "format")) == stored + 2
+    cluster.redis.hset(keys.CLUSTER, "format", stored)
