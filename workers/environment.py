@@ -37,6 +37,9 @@ def task_environment(
     variables.update(dict.fromkeys(THREAD_VARIABLES, str(len(assignment.cpus))))
     variables["PYTHONUNBUFFERED"] = "1"
     variables.update(submitted.explicit)
+    if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
+        entries = variables["PYTHONPATH"].split(os.pathsep)
+        variables["PYTHONPATH"] = os.pathsep.join(os.path.join(workdir, entry) for entry in entries)
     paths = [variables.get("PYTHONPATH"), None if os.pathsep in str(standin) else str(standin)]
     return variables | {
         "PWD": workdir,

@@ -125,6 +125,7 @@ class Launcher:
                 control_dir=control_dir,
                 standin=standin,
             ),
+            umask=submitted.umask,
             attempt=assignment.attempt,
             submitted_at=assignment.submitted_at,
             account=login.ids if login else None,

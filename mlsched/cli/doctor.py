@@ -1,5 +1,6 @@
 """`doctor`: what works on this machine, and how to mend what does not."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -54,7 +55,14 @@ def _machine(home: Home, needs_server: bool) -> Iterator[Finding]:
     existing = next(path for path in (home.path, *home.path.parents) if path.exists())
     free_mib = shutil.disk_usage(existing).free >> 20
     detail = f"{home.path}, with {wording.size(free_mib)} free"
-    if free_mib < _LOW_DISK_MIB:
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        yield Finding(
+            "home",
+            "problem",
+            f"{existing} is not a folder that you can write to",
+            "set MLSCHED_HOME",
+        )
+    elif free_mib < _LOW_DISK_MIB:
         yield Finding("home", "note", detail, "free some space, or set MLSCHED_HOME")
     else:
         yield Finding("home", "ok", detail)

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import mlsched
 from mlsched.cli.parser import Parser
-from mlsched.cli.terminal import say
+from mlsched.cli.terminal import discard_output, say
 from mlsched.errors import BadInput, MlschedError
 
 #: Each command's module and summary. Only the module that is needed gets imported.
@@ -59,6 +59,8 @@ def _dispatch(arguments: list[str]) -> int:
     while arguments and arguments[0].startswith(("--url", "--json")):
         count = 2 if arguments[0] == "--url" else 1
         leading, arguments = leading + arguments[:count], arguments[count:]
+    if len(arguments) == 2 and arguments[0] == "help":
+        arguments = [arguments[1], "--help"]
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help", "help", "--version"):
         print(f"mlsched {mlsched.__version__}" if name == "--version" else _usage())
@@ -87,6 +89,9 @@ def _hide_password() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _hide_password()
+    if not sys.stdout:  # closed by the caller
+        discard_output()
+        sys.stdout = os.fdopen(1, "w")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -98,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 0
     except OSError as error:
         say(f"mlsched: {error}")

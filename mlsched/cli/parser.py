@@ -1,6 +1,7 @@
 """argparse, with errors of one line."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -14,6 +15,7 @@ class Parser(argparse.ArgumentParser):
         description = f"{summary[0].upper()}{summary[1:]}."
         super().__init__(f"mlsched {command}", description=description, allow_abbrev=False)
         self.arguments = arguments
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
 
     def add_url(self) -> None:
         self.add_argument("--url", help="the cluster (default: MLSCHED_URL, or the local one)")

@@ -9,12 +9,12 @@ from typing import Any
 
 from mlsched.cli.logs import print_log
 from mlsched.cli.parser import Parser
-from mlsched.cli.terminal import clock, print_json, say, shorten
+from mlsched.cli.terminal import clock, discard_output, print_json, say, shorten
 from mlsched.client.session import Request, Session, prepare
 from mlsched.client.views import job_view
 from mlsched.core.reasons import describe_request
 from mlsched.errors import BadInput
-from mlsched.model import values, wording
+from mlsched.model import metrics, values, wording
 from mlsched.model.job import Job, State
 from mlsched.model.node import NodeState
 from mlsched.model.options import OPTIONS, flag
@@ -43,11 +43,14 @@ def run(parser: Parser) -> int:
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
         print_log(session, job.id, stream, follow=True, raw=not stream.isatty())
-    except (KeyboardInterrupt, BrokenPipeError):
+    except (KeyboardInterrupt, BrokenPipeError) as interruption:
         session.cancel(session.load(job.id))
         say(f"cancelling {job.id}")
         session.wait([job.id], 30 if session.overview().scheduler_running else 0)
-        raise
+        if isinstance(interruption, KeyboardInterrupt):
+            raise
+        discard_output()
+        return 128 + signal.SIGPIPE
     job = session.load(job.id)
     if job.reason:
         say(f"{job.id} {job.state}: {job.message or job.reason}")
@@ -125,6 +128,8 @@ def _submit(session: Session, request: Request) -> Job:
     say(f"queued {job.id} ({spec.name}): {', '.join(str(part) for part in asked if part)}")
     if spec.tree:
         say(f"outputs land in its snapshot on the node: see `workdir` in `mlsched show {job.id}`")
+    if "mode" not in request.options and not metrics.natural_mode(spec.metric):
+        say(f"a lower {spec.metric} is taken to be better; if not, submit with --mode max")
     if spec.target is not None and spec.stop != "target":
         say("--target stops the job only together with --stop target")
     if not any(node.state is NodeState.UP for node in cluster.nodes.values()):

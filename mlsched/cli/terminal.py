@@ -18,6 +18,11 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def discard_output() -> None:
+    """For when nobody reads stdout, so that not even the last flush fails."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def print_json(content: object) -> None:
     import msgspec
 

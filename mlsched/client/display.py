@@ -6,6 +6,8 @@ import re
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])"
 )
+#: tqdm draws an inner bar by going down some lines, and then up again.
+_NESTED_BAR = re.compile(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 #: A line longer than this is shown in parts, without waiting for its end.
@@ -39,7 +41,12 @@ class Display:
         self._shown = ""
 
     def feed(self, data: bytes) -> str:
-        whole, newline, self._held = (self._held + self._decoder.decode(data)).rpartition("\n")
+        text = self._held + self._decoder.decode(data)
+        if "\x1b[A" in text:
+            text = _NESTED_BAR.sub(
+                lambda bar: "\n" * (len(bar[1]) - len(bar[3]) // 3) + f"\r{bar[2]}\r", text
+            )
+        whole, newline, self._held = text.rpartition("\n")
         text = _plain(whole)
         if "\r" in text:
             text = "\n".join(map(_last_frame, text.split("\n")))

@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, Self
 
 from mlsched.client import output, views
 from mlsched.client.display import Display
 from mlsched.client.session import Session
+from mlsched.errors import BadInput
 from mlsched.model import job as model
+from mlsched.model import values
 
 
 class Job:
@@ -54,11 +57,19 @@ class Job:
     def refresh(self) -> Self:
         return self._take(self._session.load(self.id))
 
-    def wait(self, timeout: float | None = None) -> Self:
+    def wait(self, timeout: float | str | timedelta | None = None) -> Self:
         """Wait for the job to finish, in whatever state. TimeoutError after `timeout` seconds."""
-        self._take(self._session.wait([self.id], timeout)[0])
+        try:
+            seconds = (
+                timeout
+                if timeout is None or isinstance(timeout, float | int)
+                else values.seconds(timeout)
+            )
+        except ValueError as error:
+            raise BadInput(f"timeout {timeout!r}: {error}") from None
+        self._take(self._session.wait([self.id], seconds)[0])
         if not self._record.state.finished:
-            raise TimeoutError(f"{self.id} is still {self.state} after {timeout}s")
+            raise TimeoutError(f"{self.id} is still {self.state} after {seconds}s")
         return self
 
     def cancel(self) -> Self:

@@ -138,5 +138,5 @@ def _point(report: dict[str, float | None], metric: str) -> dict[str, Any]:
     point = {"step": int(step) if step == int(step) else step, "time": report.pop("time")}
     # Whatever the script calls it, the job's own metric can be found under its own name.
     if training := metrics.forms(metric, report)[0]:
-        point[metric] = report[training]
+        point[metric] = report.pop(training) if training == metric.lower() else report[training]
     return point | report

@@ -5,6 +5,7 @@ import hmac
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -158,17 +159,28 @@ def _with_blobs(
         return digest
 
     node_env = options.get("node_env", cluster.settings.node_env)
-    inherited = {} if node_env else inheritable(os.environ)
-    environment = Environment(inherited, options.get("env", {})).encode()
-    if len(environment) > MAX_ENVIRONMENT_BYTES:
-        raise BadInput(
-            f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
-        )
-    spec = replace(spec, node_env=node_env, environment_blob=add(environment))
+    environment = Environment({}, options.get("env", {}))
+    if not node_env:
+        environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())
     if options.get("snapshot", cluster.settings.snapshot):
         from mlsched.client.snapshot import freeze
 
         frozen = freeze(Path(spec.cwd), cluster.settings.snapshot_limit_mib)
         command = tuple(map(frozen.relocate, spec.command))
         spec = replace(spec, command=command, tree=Snapshot(add(frozen.archive), frozen.subfolder))
-    return spec, blobs
+        environment = environment._replace(
+            inherited=frozen.relocate_imports(environment.inherited),
+            explicit=frozen.relocate_imports(environment.explicit),
+        )
+    if len(encoded := environment.encode()) > MAX_ENVIRONMENT_BYTES:
+        raise BadInput(
+            f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
+        )
+    return replace(spec, node_env=node_env, environment_blob=add(encoded)), blobs
+
+
+def _umask() -> int | None:
+    """Read without setting it, which other threads would notice."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+    return None

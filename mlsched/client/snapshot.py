@@ -26,15 +26,36 @@ class Frozen(NamedTuple):
     names: frozenset[str]
 
     def relocate(self, argument: str) -> str:
-        """Point a full path of a frozen file at the copy, or the job would read later edits."""
-        path = Path(os.path.realpath(os.path.dirname(argument)), os.path.basename(argument))
-        if (
-            argument.startswith("/")
-            and path.is_relative_to(self.root)
-            and str(path.relative_to(self.root)) in self.names
-        ):
-            return os.path.join(".", os.path.relpath(path, self.root / self.subfolder))
-        return argument
+        """Point the full path of a frozen file at the copy, or the job would read later edits.
+
+        A folder stays as it is: it may well hold data, or be meant for outputs.
+        """
+        flag, equals, path = (
+            ("", "", argument) if argument.startswith("/") else argument.partition("=")
+        )
+        name = self._name(path)
+        return flag + equals + self._from_workdir(name) if name and name in self.names else argument
+
+    def relocate_imports(self, variables: dict[str, str]) -> dict[str, str]:
+        def move(entry: str) -> str:
+            name = self._name(os.path.realpath(entry)) if entry.startswith("/") else None
+            frozen = name == "." or (
+                name and any(each.startswith(f"{name}/") for each in self.names)
+            )
+            return self._from_workdir(name) if name and frozen else entry
+
+        if "PYTHONPATH" not in variables:
+            return variables
+        entries = variables["PYTHONPATH"].split(os.pathsep)
+        return variables | {"PYTHONPATH": os.pathsep.join(map(move, entries))}
+
+    def _name(self, full_path: str) -> str | None:
+        path = Path(os.path.realpath(os.path.dirname(full_path)), os.path.basename(full_path))
+        inside = full_path.startswith("/") and path.is_relative_to(self.root)
+        return str(path.relative_to(self.root)) if inside else None
+
+    def _from_workdir(self, name: str) -> str:
+        return os.path.join(".", os.path.relpath(self.root / name, self.root / self.subfolder))
 
 
 def _git(folder: Path, *arguments: str) -> bytes | None:
@@ -124,6 +145,13 @@ def _measure(root: Path, names: Iterator[str], limit_mib: int) -> dict[str, os.s
     return files
 
 
+def _link_target(root: Path, link: Path) -> bytes:
+    """A relative link that leaves the tree would dangle in the copy, so it becomes a full path."""
+    target = os.readlink(link)
+    full = os.path.normpath(link.parent / target)
+    return os.fsencode(target if Path(full).is_relative_to(root) else full)
+
+
 def _archive(root: Path, files: dict[str, os.stat_result]) -> bytes:
     """Without times, so that the same tree always gives the same bytes and is stored once."""
     buffer = io.BytesIO()
@@ -132,6 +160,6 @@ def _archive(root: Path, files: dict[str, os.stat_result]) -> bytes:
             member, path = zipfile.ZipInfo(name), root / name
             member.external_attr = status.st_mode << 16
             is_link = stat.S_ISLNK(status.st_mode)
-            content = os.fsencode(os.readlink(path)) if is_link else path.read_bytes()
+            content = _link_target(root, path) if is_link else path.read_bytes()
             bundle.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()

@@ -31,6 +31,7 @@ class Child:
     keep_open: tuple[int, ...] = ()
     process: subprocess.Popen[bytes] | None = None
     exits: int = 0
+    last_status: int | None = None
     #: On the monotonic clock.
     start_at: float = 0.0
     _started_at: float = field(default=0.0, init=False)
@@ -62,7 +63,7 @@ class Child:
         killed_or_old = status < 0 or now - self._started_at > 30
         self._pause_seconds = 0.1 if killed_or_old else min(10.0, 2 * self._pause_seconds + 0.2)
         self.process, self.start_at = None, now + self._pause_seconds
-        self.exits += 1
+        self.exits, self.last_status = self.exits + 1, status
         return status
 
     def trim_log(self) -> None:

@@ -6,7 +6,7 @@ from mlsched.errors import BadInput
 from mlsched.local.documents import read_document
 from mlsched.local.home import Home
 from mlsched.model import wording
-from mlsched.model.settings import Settings, parse_settings
+from mlsched.model.settings import KEYS, Settings, parse_settings
 from mlsched.policies import make_policy
 
 
@@ -21,7 +21,7 @@ def _flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[st
 def load_settings(home: Home, overrides: Sequence[str]) -> Settings:
     fields = {}
     if home.config.exists():
-        fields = parse_settings(dict(_flatten(read_document(home.config))), str(home.config))
+        fields = parse_settings(dict(_flatten(read_document(home.config, KEYS))), str(home.config))
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:

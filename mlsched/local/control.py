@@ -2,20 +2,21 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from mlsched.errors import BadInput, MlschedError, Unreachable
 from mlsched.local import listening, redis_server
 from mlsched.local.children import end_with_parent
 from mlsched.local.config import load_settings
-from mlsched.local.home import Home
+from mlsched.local.home import Home, host_name
 from mlsched.local.layout import Layout
 from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import events
@@ -58,7 +59,7 @@ def start(
         os.close(lock)
     try:
         url = _await_ready(home, layout)
-        _retire(url, set(earlier.nodes if earlier else ()) - set(layout.nodes))
+        _retire(url, home, layout)
     except BaseException:
         keeper.terminate()
         keeper.wait()
@@ -123,7 +124,7 @@ def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) ->
         if state and state["start"] != unless_start:
             for child in state["children"]:
                 if child["exits"] > (0 if unless_start else exits_before.get(child["name"], 0)):
-                    raise MlschedError(
+                    raise (BadInput if child["status"] == BadInput.exit_status else MlschedError)(
                         f"{child['name']} did not start: {_last_words(home, child['name'])}"
                     )
             with suppress(Unreachable, FormatMismatch, OSError):
@@ -171,14 +172,16 @@ def _last_words(home: Home, name: str) -> str:
     return "see its output"
 
 
-def _retire(url: str, names: set[str]) -> None:
+def _retire(url: str, home: Home, layout: Layout) -> None:
     """Local nodes of an earlier start would otherwise count as down for ever."""
-    if names:
-        connection = connect(url)
-        for name in names:
-            requests.administer(connection, events.NodeForgotten(name))
+    local = re.compile(re.escape(host_name()) + r"(-[0-9]+)?")
+    with closing(connect(url)) as connection:
+        for name, node in records.overview(connection).nodes.items():
+            ours = local.fullmatch(name) and home.node_folder(name).is_dir()
+            gone = not (name in layout.nodes or is_locked(home.node_folder(name) / "lock"))
+            if ours and gone and not node.booked.tasks:
+                requests.administer(connection, events.NodeForgotten(name))
         wait_until(lambda: not requests.admin_events_pending(connection), 5)
-        connection.close()
 
 
 def restart(home: Home) -> Layout:

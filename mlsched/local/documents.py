@@ -3,6 +3,8 @@
 import codecs
 import re
 import tomllib
+from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,9 @@ from mlsched.model import values
 MAX_BYTES = 1024 * 1024
 
 
-def read_document(path: Path, *, is_yaml: bool = False) -> dict[str, Any]:
+def read_document(path: Path, names: Iterable[str], *, is_yaml: bool = False) -> dict[str, Any]:
     """The file's top-level table, with its keys folded to one spelling."""
-    text = _read_text(path)
+    text = _without_title(_read_text(path), names)
     try:
         content = _parse_yaml(text) if is_yaml else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -43,12 +45,15 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
-    # A title is several words with no `=` or `:`. Blanking it keeps the line numbers true.
-    title = re.match(r"\s*(\w[^\n=:]* [^\n=:]*)\n", text)
-    if title and not re.fullmatch(r"[a-z_.-]+\s+\S+\s*", title[1]):
-        text = text.replace(title[1], "", 1)
-    return text
+    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+
+
+def _without_title(text: str, names: Iterable[str]) -> str:
+    """A title is several words with no `=` or `:`, unless it looks like a broken setting."""
+    title = re.match(r"\s*((\w[^\s=:]*) [^\n=:]*)\n", text)
+    if not title or get_close_matches(values.key_name(title[2]), list(names), cutoff=0.75):
+        return text
+    return text.replace(title[1], "", 1)  # the line stays, so that line numbers are true
 
 
 def _parse_yaml(text: str) -> object:
@@ -63,6 +68,10 @@ def _parse_yaml(text: str) -> object:
                 raise ValueError(f"{twice} is given twice")
             return super().construct_mapping(node, deep)
 
+        def construct_scalar(self, node: Any) -> Any:
+            is_null = node.style is None and node.value in ("null", "~")
+            return None if is_null else super().construct_scalar(node)
+
         def compose_node(self, parent: Any, index: Any) -> Any:
             if self.check_event(yaml.AliasEvent):
                 raise ValueError("aliases (*name) are not supported")
@@ -72,6 +81,8 @@ def _parse_yaml(text: str) -> object:
         return yaml.load(text, Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        raise ValueError(f"{error.problem}{line}") from None
+        raise ValueError(
+            f"{', '.join(filter(None, (error.context, error.problem)))}{line}"
+        ) from None
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from None

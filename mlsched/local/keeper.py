@@ -124,7 +124,13 @@ class Keeper:
 
     def _describe(self) -> None:
         children = [
-            {"role": c.role, "name": c.name, "pid": c.process and c.process.pid, "exits": c.exits}
+            {
+                "role": c.role,
+                "name": c.name,
+                "pid": c.process and c.process.pid,
+                "exits": c.exits,
+                "status": c.last_status,
+            }
             for c in self._children
         ]
         about = {"pid": os.getpid(), "start": self._start_id, "url": self._url}

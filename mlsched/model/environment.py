@@ -21,6 +21,7 @@ class Environment(NamedTuple):
     inherited: dict[str, str]
     #: From `--env`.
     explicit: dict[str, str]
+    umask: int | None = None
 
     def encode(self) -> bytes:
         # The standard library's JSON, unlike msgspec's, carries values that are not valid UTF-8.
@@ -31,6 +32,10 @@ class Environment(NamedTuple):
         """Raises ValueError if the data is not an environment."""
         try:
             stored = json.loads(data)
-            return cls(*({str(k): str(v) for k, v in stored[part].items()} for part in cls._fields))
+            inherited, explicit = (
+                {str(k): str(v) for k, v in stored[part].items()} for part in cls._fields[:2]
+            )
+            umask = stored.get("umask")
+            return cls(inherited, explicit, None if umask is None else umask & 0o777)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise ValueError("the job's stored environment is missing or damaged") from None

@@ -14,8 +14,12 @@ TRAINING_PREFIXES = ("", "train_", "training_")
 #: In order of preference: a test score stands in only where there is no other.
 VALIDATION_PREFIXES = ("val_", "valid_", "validation_", "eval_", "dev_", "test_")
 _HIGHER_IS_BETTER = re.compile(
-    r"(^|_)(acc\d*|accuracy|auc|auroc|f1|map|m?iou|dice|bleu|rouge\w*|reward|return|score|"
-    r"precision|recall|r2|psnr|ssim|ndcg|top\d+)($|_)"
+    r"(^|_)(acc|auc|auroc|auprc|f1|m?ap|m?iou|dice|bleu|rouge\w*|meteor|reward|return|score|em|"
+    r"exact_match|precision|recall|r2|psnr|ssim|ndcg|mrr|hits?|top_?\d+|win|success|pass|"
+    r"spearman\w*|pearson\w*|corr\w*|mcc|kappa|likelihood|elbo)(\d*)($|[_@])"
+)
+_LOWER_IS_BETTER = re.compile(
+    r"loss|err|(^|_)(r?mse|mae|mape|nll|ppl|perplexity|wer|cer|fid|bpc|cost)($|_)"
 )
 
 
@@ -23,10 +27,16 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s/.-]+", "_", name.lower()).replace("accuracy", "acc")
 
 
-def natural_mode(metric: str) -> Literal["min", "max"]:
+def natural_mode(metric: str) -> Literal["min", "max"] | None:
+    """None if the name does not say."""
     name = _fold(metric)
-    lower_is_better = re.search("loss|err", name) or not _HIGHER_IS_BETTER.search(name)
-    return "min" if lower_is_better else "max"
+    return (
+        "min"
+        if _LOWER_IS_BETTER.search(name)
+        else "max"
+        if _HIGHER_IS_BETTER.search(name)
+        else None
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -105,7 +105,7 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
     fields["cwd"] = cwd
     fields.setdefault("name", script.rpartition("/")[2] or script)
     fields.setdefault("family", script)
-    fields.setdefault("mode", metrics.natural_mode(fields.get("metric", "loss")))
+    fields.setdefault("mode", metrics.natural_mode(fields.get("metric", "loss")) or "min")
     if "gpu_mem" in options:
         fields.setdefault("gpus", 1)
     if (deadline := options.get("deadline")) is not None:

@@ -17,11 +17,11 @@ def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> Reason | None:
             curves.add(progress.validation, sample.validation, spec.mode)
         _advance(progress, sample)
     on_validation = progress.decisive is progress.validation
-    reached = any(
-        isinstance(value := sample.validation if on_validation else sample.training, float | int)
-        and sample.step >= spec.min_steps
-        and stopping.meets_target(spec, value)
-        for sample in samples
+    values = (
+        s.validation if on_validation else s.training for s in samples if s.step >= spec.min_steps
+    )
+    reached = stopping.meets_target(
+        spec, progress, [v for v in values if isinstance(v, float | int)]
     )
     return stopping.verdict(spec, progress, reached)
 

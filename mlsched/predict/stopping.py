@@ -14,6 +14,7 @@ MIN_POINTS_UNMOVED = 50
 #: An improvement counts if it exceeds this share of the best value, or of the fall so far.
 TOLERANCE_OF_VALUE = 0.005
 TOLERANCE_OF_FALL = 0.001
+_NOISE_POINTS = 20
 
 
 def verdict(spec: JobSpec, progress: Progress, reached_target: bool) -> Reason | None:
@@ -34,10 +35,17 @@ def verdict(spec: JobSpec, progress: Progress, reached_target: bool) -> Reason |
     return Reason.CONVERGED if settled else None
 
 
-def meets_target(spec: JobSpec, value: float) -> bool:
-    if spec.target is None or not math.isfinite(value):
+def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool:
+    """One lucky batch is not enough: a training value must clear the target by its noise."""
+    if spec.target is None or not values:
         return False
-    return value <= spec.target if spec.mode == "min" else value >= spec.target
+    sign, curve = 1 if spec.mode == "min" else -1, progress.decisive
+    best = min(sign * value for value in values)
+    if curve is progress.training and best <= sign * spec.target:
+        recent = curves.as_loss(curve, spec.mode)[-_NOISE_POINTS:]
+        margin = 2 * curves.noise(recent) * math.sqrt(curve.stride)
+        best = min(best + margin, fmean(recent[-5:] or [best]))
+    return best <= sign * spec.target
 
 
 def converged(points: list[float]) -> bool:

@@ -31,6 +31,8 @@ def report(step: object = None, **metrics: object) -> None:
         folder = os.environ.get(CONTROL_VARIABLE)
         if not folder:
             return
+        if isinstance(step, dict):  # as other loggers are called
+            metrics, step = {**step, **metrics}, None
         values = {}
         for name, value in {"step": step, **metrics}.items():
             with contextlib.suppress(Exception):

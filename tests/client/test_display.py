@@ -8,6 +8,11 @@ def test_a_progress_bar_is_collapsed_to_its_last_frame():
     assert render(b"start\r\n 1%\r50%\r100%\r\ndone") == "start\n100%\ndone\n"
 
 
+def test_a_bar_inside_a_bar_is_collapsed_too():
+    frames = b"".join(b"\n\rinner %d\x1b[A\router %d" % (n, n) for n in range(50))
+    assert render(frames + b"\ndone\n") == "outer 49\ndone\n"
+
+
 def test_broken_utf8_and_escape_codes_do_no_harm():
     assert render(b"\xff\x1b]0;title\x07\x1b[2J\x1b[31mred\x07\tx\n") == "\ufffdred\tx\n"
 

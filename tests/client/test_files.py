@@ -40,6 +40,7 @@ def test_a_job_file_reads_like_its_flags(tmp_path, name, text, save):
     [
         ("a.toml", b'command = "x"\ngpus = \n', "line 2"),
         ("a.toml", b'gpus 4\ncommand = "x"\n', "line 1"),
+        ("a.toml", b'mem 8 G\ncommand = "x"\n', "line 1"),
         ("a.yaml", b"command: x\n  gpus: [\n", "line 2"),
         ("a.toml", b"gups = 1\n", "did you mean gpus"),
         ("a.yaml", b"gpus: two\n", "gpus 'two': expected a whole number"),

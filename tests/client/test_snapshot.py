@@ -44,15 +44,18 @@ def test_tracked_and_unignored_files_travel_as_they_are_on_disk(tmp_path):
     make(root, {"src/run.sh": "edited", "new.py": ""})
     (root / "gone.py").unlink()
     (root / "src/run.sh").chmod(0o755)
-    (root / "sets").symlink_to("/datasets")
+    (root / "sets").symlink_to("../datasets")
     frozen = freeze(root / "src", 1)
     assert frozen.names == {".gitignore", "src/run.sh", "new.py", "lib/x.py", "sets"}
     assert (frozen.subfolder, frozen.relocate(str(root / "new.py"))) == ("src", "./../new.py")
     assert frozen.relocate(str(root / "data/big")) == str(root / "data/big")
+    assert frozen.relocate(f"--config={root}/src/run.sh") == "--config=./run.sh"
+    imports = frozen.relocate_imports({"PYTHONPATH": f"{root}/lib:{root}/data:/opt"})
+    assert imports == {"PYTHONPATH": f"./../lib:{root}/data:/opt"}
     out = thaw(frozen.archive, tmp_path)
     assert (out / "src/run.sh").read_text() == "edited"
     assert os.access(out / "src/run.sh", os.X_OK)
-    assert os.readlink(out / "sets") == "/datasets"
+    assert os.readlink(out / "sets") == str(tmp_path / "datasets")
 
 
 @pytest.mark.parametrize("has_git", [True, False])

@@ -41,6 +41,23 @@ def test_ctrl_c_cancels_what_run_started(cluster):
     assert cluster.client.job(job_id).state == "cancelled"
 
 
+def test_run_into_a_closed_pipe_cancels_the_job_and_does_not_succeed(cluster):
+    runner = cluster.spawn(
+        "run", "--", "sh", "-c", "while echo $MLSCHED_JOB_ID; do sleep 0.1; done"
+    )
+    job_id = runner.stdout.readline().strip()
+    runner.stdout.close()
+    assert (runner.wait(60), cluster.client.job(job_id).state) == (141, "cancelled")
+    runner.stdout = None
+
+
+def test_a_job_has_the_submitters_umask(cluster):
+    assert (
+        cluster.run("run", "--target", "-1e-3", "--", "sh", "-c", "umask", umask=0o002).stdout
+        == "0002\n"
+    )
+
+
 def test_wait_succeeds_only_if_all_did(cluster):
     good, bad, slow = (
         cluster.submit(command) for command in (["true"], ["false"], ["sleep", "600"])

@@ -123,8 +123,10 @@ def test_forms_of_a_metric(metric, names, expected):
 
 
 def test_the_mode_follows_from_the_name():
-    modes = [job_spec(metric=name).mode for name in ("loss", "val_acc", "top1_error", "rmse")]
-    assert modes == ["min", "max", "min", "min"]
+    modes = [
+        job_spec(metric=name).mode for name in ("top1_error", "rmse", "Acc@1", "mAP50", "top-1")
+    ]
+    assert modes == ["min", "min", "max", "max", "max"]
 
 
 def test_a_bare_number_is_ones_own_job():

@@ -72,6 +72,12 @@ def test_a_target_is_met_from_either_side():
     assert stop_step([0.5, 0.8, 0.95], stop="target", target=0.9, metric="acc") == 3
 
 
+def test_one_lucky_batch_does_not_meet_a_target():
+    rng = random.Random(0)
+    losses = [0.6 + rng.gauss(0, 0.1) for _ in range(20)] + [0.29] + [0.6] * 3 + [0.1] * 9
+    assert stop_step(losses, stop="target", target=0.3) > 24
+
+
 def test_validation_decides_where_there_is_any():
     story = Scenario()
     job = story.submit(stop="target", target=1)

@@ -51,7 +51,7 @@ LINES = [
     ),
     (
         "{'eval_loss': '0.731', 'eval_runtime': '3.2', 'epoch': '1'}",
-        {"eval_loss": 0.731, "step": 1},
+        {"eval_loss": 0.731},
     ),
     ("\x1b[32mloss\x1b[0m: \x1b[1m0.25\x1b[0m", {"loss": 0.25}),
     ("loss: tensor(0.4312, grad_fn=<NllLossBackward0>)", {"loss": 0.4312}),
@@ -60,8 +60,42 @@ LINES = [
     ("loss: 2.303  [   64/60000]", {"loss": 2.303, "step": 64}),
     ("loss 0.5", {"loss": 0.5}),
     ("batch_size=32 avg_loss=-1.25", {"loss": -1.25}),
+    ("epoch 3 aux loss: 0.01 loss: 0.45", {"loss": 0.45, "step": 3}),
+    ("recon loss: 0.5 style loss: 0.01 total loss: 0.51", {"loss": 0.51}),
+    ("mse loss: 0.3", {"loss": 0.3}),
+    ("epoch 2 loss 9.1 best val loss: inf", {"loss": 9.1, "step": 2}),
+    ("Epoch 7 Val. Loss: 0.35", {"val_loss": 0.35, "step": 7}),
+    ("Evaluation loss: 0.45", {"eval_loss": 0.45}),
+    ("epoch 8 trainLoss 0.2 valLoss 0.25", {"train_loss": 0.2, "val_loss": 0.25, "step": 8}),
+    ("INFO:root:loss 0.7", {"loss": 0.7}),
+    ("[12/25 10:00:00] loss: 0.7", {"loss": 0.7}),
+    ("Epoch 1 of 10: loss 0.9", {"loss": 0.9, "step": 1}),
+    ("Training loss (for one batch) at step 200: 0.7", {"loss": 0.7, "step": 200}),
+    ("Epoch 4, loss is 0.5", {"loss": 0.5, "step": 4}),
+    ("epoch 5 loss 0.4 (saving to disk)", {"loss": 0.4, "step": 5}),
+    ("epoch 4 batch=32 loss 0.6 sec per step: 0.3", {"loss": 0.6, "step": 4}),
+    (
+        "epoch 001:  100 / 1101 loss=10.2, nll_loss=9.9, num_updates=100",
+        {"loss": 10.2, "step": 100},
+    ),
+    (
+        "Epoch(train)  [1][ 50/7330]  lr: 1.9e-03  loss: 1.9  loss_cls: 0.5",
+        {"loss": 1.9, "step": 50},
+    ),
+    (
+        " validation loss at iteration 1000 | lm loss value: 6.5E+00 |",
+        {"val_loss": 6.5, "step": 1000},
+    ),
+    ("Iteration 1, loss = 0.69", {"loss": 0.69, "step": 1}),
 ]
 NOT_LOSSES = [
+    "Loading checkpoint ckpt/epoch=3-val_loss=0.12.ckpt",
+    "Resumed from checkpoint (epoch 12, loss 0.02)",
+    "Best val loss: inf",
+    "New best model! val_loss: 0.03",
+    "    total_loss = 0.5",
+    "running_loss = 0.0",
+    "{'train_runtime': 10.2, 'train_loss': 1.95, 'epoch': 1.0}",
     "loss_scale=65536",
     "Gradient overflow. Skipping step, reducing loss scale to 32768.0",
     "Using cross entropy loss with 10 classes",
@@ -83,23 +117,23 @@ NOT_LOSSES = [
 
 @pytest.mark.parametrize(("line", "expected"), LINES)
 def test_a_printed_loss_is_found(line, expected):
-    found = Detector("loss", None).read(line)
+    (found,) = Detector("loss", None).read(line)
     found.pop("epoch", None)
     assert found == expected
 
 
 @pytest.mark.parametrize("line", NOT_LOSSES)
 def test_a_setting_or_a_sentence_is_not_a_loss(line):
-    assert Detector("loss", None).read(line) is None
+    assert Detector("loss", None).read(line) == []
 
 
 def test_nan_is_found():
-    assert math.isnan(Detector("loss", None).read("step 3 loss nan")["loss"])
+    assert math.isnan(Detector("loss", None).read("step 3 loss nan")[0]["loss"])
 
 
 def test_the_jobs_own_metric_is_found():
-    assert Detector("val_f1", None).read("f1=0.5 val_f1=0.4") == {"f1": 0.5, "val_f1": 0.4}
-    assert Detector("top1_error", None).read("top1_error: 0.3") == {"top1_error": 0.3}
+    assert Detector("val_f1", None).read("f1=0.5 val_f1=0.4") == [{"f1": 0.5, "val_f1": 0.4}]
+    assert Detector("top1_error", None).read("top1_error: 0.3") == [{"top1_error": 0.3}]
 
 
 @pytest.mark.parametrize(
@@ -113,10 +147,8 @@ def test_the_jobs_own_metric_is_found():
     ],
 )
 def test_a_users_pattern_replaces_detection(pattern, expected):
-    assert (
-        Detector("loss", pattern).read("#7 err->0.25, held->0.5 loss=9.0".replace(",", ""))
-        == expected
-    )
+    found = Detector("loss", pattern).read("#7 err->0.25 held->0.5 loss=9.0")
+    assert found == ([expected] if expected else [])
 
 
 def scan(*chunks, pattern=None, warn=None):
@@ -139,12 +171,49 @@ def test_a_redrawn_bar_gives_each_value_once():
     assert scan(*frames) == [{"loss": 0.5, "val_loss": 0.9, "step": 1}, {"loss": 0.4, "step": 3}]
 
 
+def test_steps_count_on_after_a_resume():
+    line = "Epoch [5/10], Step [1/20], Loss: 0.5"
+    assert [Detector("loss", None, before).read(line)[0]["step"] for before in (0, 83)] == [1, 81]
+
+
+def test_a_validation_pass_counts_once_with_its_average():
+    lines = (
+        b"Train: 0 [50/99] Loss: 2.0\nTest: [0/48] Loss: 0.4 (0.4)\nTest: [40/48] Loss: 1.9 (1.8)\n"
+    )
+    assert scan(lines) == [{"loss": 2.0, "step": 50}, {"test_loss": 1.8, "step": 50}]
+
+
+def test_a_heading_says_whose_the_next_line_is():
+    assert scan(b"Test Error: \n Avg loss: 2.15\nloss: 2.0\n") == [
+        {"test_loss": 2.15},
+        {"loss": 2.0},
+    ]
+
+
+def test_hugging_faces_step_comes_from_its_bar():
+    lines = (
+        b"\r 20%|# | 20/100\r{'loss': 1.9, 'epoch': 1.0}\n"
+        b"\r100%|#| 5/5\r{'eval_loss': 2.0, 'epoch': 1.0}\n"
+    )
+    assert [values["step"] for values in scan(lines)] == [20, 20]
+
+
+def test_a_pattern_ignores_redraws_too():
+    frames = [b"\r 2.5G 1.2: 5%%|#| %d/60" % step for step in range(30)]
+    assert len(scan(*frames, pattern=r"G (\S+):")) == 1
+
+
 def test_a_line_split_between_reads_is_whole_again():
     assert scan(b"\xff\xfe\nlo", b"ss: 0.12", b"5\r\n") == [{"loss": 0.125}]
 
 
 def test_an_endless_line_is_not_kept():
     assert scan(*[b"x" * 65536] * 200, b"\nloss: 0.5\n") == [{"loss": 0.5}]
+
+
+@pytest.mark.parametrize("filler", [b" ", b"a-", b"1", b"step "])
+def test_odd_long_lines_do_not_end_detection(filler):
+    assert scan((b"loss step" + filler * 4000 + b"x\n") * 15, b"loss: 0.5\n")[-1]["loss"] == 0.5
 
 
 def test_a_pattern_that_backtracks_for_ever_is_dropped(monkeypatch):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Launch:
     command: list[str]
     env: dict[str, str]
+    umask: int | None
     attempt: int
     submitted_at: float
     #: The uid, gid and groups to run as, if not the supervisor's own.

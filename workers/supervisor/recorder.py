@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from .detect import Values
+from .phrases import Values
 from .segments import SegmentWriter
 
 #: Reports with the same names are all kept up to here...

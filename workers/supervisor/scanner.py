@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .detect import Detector, Values
+from .detect import Detector
+from .phrases import Values
 
 MAX_LINE_BYTES = 4096
-#: Lines parsed per second once the burst is spent. Past that, only the latest of each read are.
-LINES_PER_SECOND = 2000
-BURST_LINES = 30_000
-_PARSE_CPU_SECONDS = 2.0
+#: The share of a core that parsing may take once its burst is spent. Past that, lines are sampled.
+CPU_SHARE = 0.1
+BURST_CPU_SECONDS = 3.0
+_SPENT_SECONDS = 0.02
+_PARSE_CPU_SECONDS = 5.0
 
 
 class _TooSlow(Exception):
@@ -39,7 +41,7 @@ class Scanner:
         self._detector: Detector | None = detector
         self._warn = warn
         self._partial = b""
-        self._allowance = float(BURST_LINES)
+        self._allowance = BURST_CPU_SECONDS
         self._allowed_at = time.monotonic()
 
     def feed(self, data: bytes) -> list[Values]:
@@ -51,6 +53,7 @@ class Scanner:
         lines = self._affordable(self._candidates(data[:cut], self._detector.cues))
         if not lines:
             return []
+        began = time.process_time()
         try:
             with _cpu_limit():
                 found = [
@@ -64,10 +67,12 @@ class Scanner:
             self._detector = None
             self._warn("searching this output for the metric takes too long, and has been stopped")
             return []
-        return [values for values in found if values]
+        self._allowance -= time.process_time() - began
+        return [values for points in found for values in points]
 
     def finish(self) -> list[Values]:
-        return self.feed(b"\n") if self._partial else []
+        last = self.feed(b"\n") if self._partial else []
+        return last + (self._detector.finish() if self._detector else [])
 
     @staticmethod
     def _candidates(data: bytes, cues: tuple[bytes, ...]) -> list[bytes]:
@@ -83,10 +88,8 @@ class Scanner:
 
     def _affordable(self, lines: list[bytes]) -> list[bytes]:
         now = time.monotonic()
-        earned = (now - self._allowed_at) * LINES_PER_SECOND
-        self._allowance, self._allowed_at = min(BURST_LINES, self._allowance + earned), now
-        if len(lines) > self._allowance:
-            rare = [line for line in lines[:-2] if b"val" in line][-1:]
-            lines = rare + lines[-2:]
-        self._allowance = max(0.0, self._allowance - len(lines))
-        return lines
+        earned, self._allowed_at = (now - self._allowed_at) * CPU_SHARE, now
+        self._allowance = min(BURST_CPU_SECONDS, max(0.0, self._allowance) + earned)
+        if self._allowance > _SPENT_SECONDS:
+            return lines
+        return [line for line in lines[:-1] if b"val" in line and b"loss" in line][-1:] + lines[-1:]

@@ -42,6 +42,7 @@ def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[
             stdout=output,
             stderr=output,
             start_new_session=True,
+            umask=-1 if launch.umask is None else launch.umask,
             preexec_fn=prepare if memory.cgroup or account else None,
         )
     except OSError as error:

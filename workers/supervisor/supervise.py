@@ -62,7 +62,9 @@ class _Supervisor:
         self._log = SegmentWriter(folder.path, "log", launch.log_limit_bytes)
         metrics = SegmentWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
         self._recorder = Recorder(metrics, launch.last_step)
-        self._scanner = Scanner(Detector(launch.metric, launch.metric_regex), self._warn)
+        self._scanner = Scanner(
+            Detector(launch.metric, launch.metric_regex, launch.last_step), self._warn
+        )
         self._memory = MemoryGuard(launch.mem_mib, launch.cgroup)
         self._last_output = b""
         self._pids: dict[int, None] = {}

@@ -24,7 +24,8 @@ def judge(
     if ending.cause == "node_lost" and asked:
         return "node_lost", "its node was shutting down, or had been given up"
     # A job that crashes while saving for an early stop has not succeeded.
-    crashed = status and not ending.forced and ending.cause in ("converged", "target")
+    raised = status == 1 and b"Traceback (most recent call last)" in last_output
+    crashed = status and (raised or not ending.forced) and ending.cause in ("converged", "target")
     if ending.cause and asked and not crashed:
         return ending.cause, None
     if status == 0:
