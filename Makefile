@@ -19,6 +19,9 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/flood.py
+	$(BIN)/python benchmarks/takeover.py
+	$(BIN)/python benchmarks/chaos.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
