@@ -109,7 +109,8 @@ class Faults:
 
 
 def make_options(rng: random.Random) -> dict[str, Any]:
-    permission = rng.choice([{}, {}, {"retries": 2}, {"preemptible": True}])
+    permissions: list[dict[str, Any]] = [{}, {}, {"retries": 2}, {"preemptible": True}]
+    permission = rng.choice(permissions)
     size = {"cpus": rng.choice([1, 1, 1, 2]), "gpus": rng.choice([0, 0, 1])}
     return {**permission, **size, "urgency": rng.choice([3, 5, 9])}
 
