@@ -10,9 +10,10 @@ from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
 from mlsched.daemon.process import Daemon, await_store
 from mlsched.errors import Unreachable
-from mlsched.model.settings import Settings
+from mlsched.model.settings import KEYS, Settings
 from mlsched.store.broker import SCHEDULER_QUEUE
 from mlsched.store.leader import LeaderStore
+from mlsched.store.records import stored_settings
 
 from .nudges import Nudges
 from .periodic import add_periodic_tasks, run_beat
@@ -25,7 +26,7 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     logs.configure("scheduler")
     daemon = Daemon(health_file)
     store = LeaderStore(await_store(url, older_too=True))
-    _stand_by(store, daemon)
+    _stand_by(store, daemon, settings)
     app = make_app(url)
     scheduler = Scheduler(store, settings, Nudges(app))
     add_periodic_tasks(app, scheduler, daemon.show_health)
@@ -41,7 +42,7 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     daemon.run_until_stopped(scheduler.resign)
 
 
-def _stand_by(store: LeaderStore, daemon: Daemon) -> None:
+def _stand_by(store: LeaderStore, daemon: Daemon, settings: Settings) -> None:
     announced = False
     while True:
         try:
@@ -51,6 +52,11 @@ def _stand_by(store: LeaderStore, daemon: Daemon) -> None:
             if not announced:
                 log.info("another scheduler holds the lease; standing by")
                 announced = True
+                theirs = stored_settings(store.connection)
+                if other := [
+                    k for k, (f, _) in KEYS.items() if getattr(theirs, f) != getattr(settings, f)
+                ]:
+                    log.warning("these settings would change at a takeover", settings=other)
         except Unreachable as error:
             log.warning("Redis is away", error=str(error))
         time.sleep(0.25)

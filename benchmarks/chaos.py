@@ -41,6 +41,7 @@ class Faults:
         self._thaws: list[threading.Timer] = []
         self._turns: list[tuple[str, str]] = []
         self.done: Counter[str] = Counter()
+        self.extra_jobs = 0
 
     def _candidates(self, role: str) -> list[psutil.Process]:
         state = json.loads((self._home / "running.json").read_text())
@@ -56,6 +57,15 @@ class Faults:
             found = [child for parent in found for child in parent.children()]
         return found
 
+    def _await_candidates(self, role: str) -> list[psutil.Process]:
+        """A supervisor exists only while a job runs, so one more job may be needed."""
+        for tries in range(500):
+            if found := self._candidates(role):
+                return found
+            self.extra_jobs += role == "supervisor" and tries == 0
+            time.sleep(0.01)
+        return []
+
     def strike(self) -> None:
         """Each kind of fault comes up equally often, in random order."""
         if self._standby is None or self._standby.poll() is not None:
@@ -66,7 +76,7 @@ class Faults:
             self._rng.shuffle(self._turns)
         role, how = self._turns.pop()
         try:
-            victim = self._rng.choice(self._candidates(role))
+            victim = self._rng.choice(self._await_candidates(role))
             if how == "freeze":
                 self._freeze(victim)
             elif role == "keeper":
@@ -194,18 +204,21 @@ def judge(
 
 def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> dict[str, Any]:
     rng, began = random.Random(seed), time.monotonic()
-    plans = {f"job{n}": make_options(rng) for n in range(job_count)}
-    lengths = {name: round(rng.uniform(0.05, 1.2), 2) for name in plans}
+    plans: dict[str, dict[str, Any]] = {}
+    workload = random.Random(seed + 1)
     with cluster(*UP) as folder:
         faults = Faults(folder / "home", rng, longest_freeze)
         ids: dict[str, str] = {}
 
         def feed() -> None:
             """In step with the faults, so that there is work to disturb until the last of them."""
-            for position, (name, options) in enumerate(plans.items()):
-                while position > 10 + job_count * faults.done.total() / fault_count:
+            while faults.done.total() < fault_count or len(plans) < job_count:
+                due = min(job_count, 10 + job_count * faults.done.total() // fault_count)
+                if len(plans) >= due + faults.extra_jobs:
                     time.sleep(0.05)
-                ids[name] = submit(folder, name, options, lengths[name])
+                    continue
+                plans[name := f"job{len(plans)}"] = make_options(workload)
+                ids[name] = submit(folder, name, plans[name], round(workload.uniform(0.05, 1.2), 2))
 
         feeder = threading.Thread(target=feed, daemon=True)
         feeder.start()

@@ -129,7 +129,7 @@ class Agent:
                 for key in keys:
                     with self._lock:
                         if key in self._relays:
-                            self._advance(self._relays[key])
+                            self._advance_alone(self._relays[key])
             except Unreachable:
                 time.sleep(0.5)
 
@@ -170,6 +170,17 @@ class Agent:
     def _fresh_key(self, key: str) -> bool:
         """Whether the task was assigned after this process began."""
         return key not in (self._inherited or ())
+
+    def _advance_alone(self, relay: Relay) -> None:
+        """Whatever is wrong with one task's files, the node and its other tasks carry on."""
+        try:
+            self._advance(relay)
+        except MlschedError:
+            raise
+        except Exception:
+            if not relay.has_failed:
+                log.exception("cannot relay a task", task=relay.assignment.key)
+            relay.has_failed = True
 
     def _advance(self, relay: Relay) -> None:
         if relay.end_published:

@@ -9,41 +9,50 @@ import structlog
 
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, Unreachable
+from mlsched.local.home import Home, host_name
 from mlsched.store import members, urls
 from mlsched.store.connection import Connection, Refused, connect
 
 log = structlog.get_logger()
 
 
-def sign_in(url: str, name: str | None, host: str, identity: str) -> tuple[str, Connection]:
+def sign_in(url: str, name: str | None, home: Home, identity: str) -> tuple[str, Connection]:
     """The node's name, and its connection. With the join credential it gets one of its own."""
     user, token = urls.credentials(url)
-    connection = await_store(url)
     if user != members.JOIN_USER or token is None:
-        return name or (user if members.is_node(connection) else None) or host, connection
-    with closing(connection):
-        for candidate in [name] if name else (host if n == 1 else f"{host}-{n}" for n in count(1)):
-            # Derived, so that it is the same at each start and is never on the node's disk.
-            password = hmac.new(
-                token.encode(), f"{identity} {candidate}".encode(), "sha256"
-            ).hexdigest()
-            own_url = urls.with_credentials(url, candidate, password)
-            with suppress(Refused):
-                return candidate, connect(own_url)
-            if members.name_is_free(connection, candidate) and (
-                own := _enrol(connection, candidate, password, own_url)
-            ):
+        connection = await_store(url)
+        return name or (user if members.is_node(connection) else None) or host_name(), connection
+
+    def url_of(node: str) -> str:
+        # Derived, so that it is the same at each start and is never on the node's disk.
+        password = hmac.new(token.encode(), f"{identity} {node}".encode(), "sha256").hexdigest()
+        return urls.with_credentials(url, node, password)
+
+    # A node keeps its name, or it would abandon its jobs. It joins only once.
+    if known := name or (home.read("enrolled") or {}).get("name"):
+        with suppress(Refused):
+            return known, await_store(url_of(known))
+    numbered = (host_name() if n == 1 else f"{host_name()}-{n}" for n in count(1))
+    with closing(await_store(url)) as connection:
+        for candidate in [known] if known else numbered:
+            if own := _enrol(connection, candidate, url_of(candidate)):
+                if not name:
+                    home.write("enrolled", {"name": candidate})
                 return candidate, own
     raise BadInput(
-        f"the name {name} is taken; choose another --name, or have an admin run "
-        f"`mlsched user remove {name}` and `mlsched forget {name}`"
+        f"the name {known} is taken; use the join URL that it first joined with, choose another "
+        f"--name, or have an admin run `mlsched user remove {known}` and `mlsched forget {known}`"
     )
 
 
-def _enrol(connection: Connection, name: str, password: str, own_url: str) -> Connection | None:
-    """None if the name went to someone else."""
+def _enrol(connection: Connection, name: str, own_url: str) -> Connection | None:
+    """None if the name is someone else's."""
+    with suppress(Refused):
+        return connect(own_url)
+    if not members.name_is_free(connection, name):
+        return None
     log.info("asking the scheduler for a credential", name=name)
-    members.request_enrolment(connection, name, password)
+    members.request_enrolment(connection, name, urls.credentials(own_url)[1] or "")
     give_up = time.monotonic() + 60
     while members.name_is_free(connection, name):
         if time.monotonic() > give_up:

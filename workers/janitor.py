@@ -37,7 +37,8 @@ class Janitor:
         }
         excess = sum(size for _, size in self._known.values()) - self._limit_bytes
         for key in sorted(self._known, key=self._known.__getitem__) if excess > 0 else ():
-            shutil.rmtree(self._disk.tasks / key, ignore_errors=True)
+            with suppress(RecursionError):  # a job can nest folders beyond reason
+                shutil.rmtree(self._disk.tasks / key, ignore_errors=True)
             if (excess := excess - self._known.pop(key)[1]) <= 0:
                 return
 

@@ -68,7 +68,7 @@ class Launcher:
 
     def launch(self, assignment: Assignment, lock: int) -> None:
         """The task's lock goes along, so it is held without a gap until the supervisor ends."""
-        if assignment.stop or not self._has_devices(assignment):
+        if assignment.stop or not self._is_as_placed(assignment):
             raise NotLaunched(Reason.DECLINED)
         files = self._store.launch_files(assignment)
         if files.cancelled:
@@ -87,10 +87,15 @@ class Launcher:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise NotLaunched(Reason.DECLINED, str(error)) from None
 
-    def _has_devices(self, assignment: Assignment) -> bool:
-        """The node may have restarted with other hardware since the task was placed."""
+    def _is_as_placed(self, assignment: Assignment) -> bool:
+        """The node may have restarted with other hardware, or as root, since the placement."""
         cpus, gpus = {slot.cpu for slot in self._node.cpus}, {gpu.uuid for gpu in self._node.gpus}
-        return cpus.issuperset(assignment.cpus) and gpus.issuperset(assignment.gpu_uuids)
+        same_rights = assignment.on_root_node == self._node.is_root
+        return (
+            same_rights
+            and cpus.issuperset(assignment.cpus)
+            and gpus.issuperset(assignment.gpu_uuids)
+        )
 
     def _describe(self, assignment: Assignment, files: LaunchFiles) -> Launch:
         spec = assignment.spec

@@ -46,7 +46,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     name = f"{options.name or host_name()}-{seat.number}" if seat else options.name
     capacity = _capacity(options, nvml, seat)
     home_identity = identity(home.path / "identity")
-    name, connection = sign_in(url, name, host_name(), home_identity)
+    name, connection = sign_in(url, name, home, home_identity)
     store = NodeStore(connection, name)
     disk = NodeDisk(home, name, _register(store, home_identity), settings)
     node = _describe(name, capacity, options, disk, settings)

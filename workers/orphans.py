@@ -1,7 +1,6 @@
 """Ending what is left of a task whose supervisor has died."""
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import psutil
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
 from .supervisor.family import birth
-from .supervisor.folder import TaskFolder, read_json
+from .supervisor.folder import TaskFolder, read_json, remove_control
 
 
 def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Process]:
@@ -53,7 +52,7 @@ def end_orphans(folder: TaskFolder) -> bool:
         with suppress(psutil.Error):
             process.kill()
     if not remaining:
-        shutil.rmtree(control, ignore_errors=True)
+        remove_control(control)
         for remove, path in ((os.rmdir, cgroup), (os.unlink, folder.snapshot)):
             with suppress(OSError):
                 remove(path or "")

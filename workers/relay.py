@@ -30,7 +30,7 @@ class Relay:
         self.started: dict[str, Any] | None = None
         self.result: dict[str, Any] | None = None
         self.peak_gpu_mem_mib: dict[str, int] = {}
-        self.end_published = False
+        self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._stop_sent: Reason | None = None
         self._shipped: dict[events.OutputKind, int] | None = (

@@ -36,7 +36,7 @@ def overrides(arguments: Namespace) -> tuple[str, ...]:
 
 def add_node_options(parser: Parser) -> None:
     whose = parser.add_mutually_exclusive_group()
-    whose.add_argument("--owner", metavar="USER", help="if not root: take only this user's jobs")
+    whose.add_argument("--owner", metavar="USER", help="take only this user's jobs")
     whose.add_argument(
         "--trust-all",
         action="store_true",
@@ -89,7 +89,15 @@ def up(parser: Parser) -> int:
     if layout.listen and layout.url:
         raise BadInput("--listen is for the Redis that `up` starts, and MLSCHED_URL names another")
     keeper = control.start(home, layout, to_files=arguments.detach, outlive_caller=arguments.detach)
-    _announce(home, layout, "mlsched is up" if keeper else "mlsched was up already", arguments.json)
+    _announce(
+        home,
+        layout,
+        "mlsched is up" if keeper else "mlsched was up already",
+        arguments.json,
+        invite=True,
+    )
+    if arguments.trust_all and layout.nodes and os.geteuid() != 0:
+        say("with --trust-all, anyone's job can read this home, and so act as an admin")
     if keeper is None or arguments.detach:
         return 0
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -99,7 +107,7 @@ def up(parser: Parser) -> int:
     return 1 if status else 0
 
 
-def _announce(home: Home, layout: Layout, headline: str, as_json: bool) -> None:
+def _announce(home: Home, layout: Layout, headline: str, as_json: bool, *, invite: bool) -> None:
     session = Session(layout.url)
     about = _describe(session, home)
     say(f"{headline}, with its data in {home.path}")
@@ -111,14 +119,14 @@ def _announce(home: Home, layout: Layout, headline: str, as_json: bool) -> None:
             )
     if about["flower_url"]:
         say(f"  Flower: {about['flower_url']}")
-    if layout.listen:
+    if invite := invite and layout.listen is not None:
         about["join_command"] = listening.open_for_nodes(home, layout, session.connection)
         say("to add a machine, run this on it (the URL is a secret):")
     if as_json:
         print_json(about)
-    elif layout.listen and "JOURNAL_STREAM" in os.environ and not sys.stdout.isatty():
+    elif invite and "JOURNAL_STREAM" in os.environ and not sys.stdout.isatty():
         say("  it is kept out of the journal; repeat this `mlsched up` in a terminal to see it")
-    elif layout.listen:
+    elif invite:
         print(about["join_command"])
     sys.stdout.flush()
     session.close()
@@ -137,7 +145,7 @@ def down(parser: Parser) -> None:
 def restart(parser: Parser) -> None:
     arguments = parser.read(url=False)
     home = Home.find()
-    _announce(home, control.restart(home), "mlsched has restarted", arguments.json)
+    _announce(home, control.restart(home), "mlsched has restarted", arguments.json, invite=False)
 
 
 def _describe(session: Session, home: Home) -> dict[str, Any]:

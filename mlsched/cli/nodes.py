@@ -108,7 +108,12 @@ def _node_row(view: dict[str, Any]) -> list[object]:
         f"{booked['gpus']}/{view['gpus']}",
         f"{size(booked['mem_mib'])}/{size(view['mem_mib'])}",
         f"{view['cpu_percent']:.0f}%",
-        "; ".join(filter(None, [view["reason"], " ".join(notes)])),
+        "; ".join(
+            filter(
+                None,
+                [view["reason"], view["owner"] and f"only for {view['owner']}", " ".join(notes)],
+            )
+        ),
     ]
 
 

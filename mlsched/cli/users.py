@@ -14,7 +14,7 @@ from mlsched.local.home import Home
 from mlsched.local.layout import Layout
 from mlsched.model import ids, wording
 from mlsched.model.members import Member, Role
-from mlsched.store import members, urls
+from mlsched.store import members, records, urls
 
 
 def user(parser: Parser) -> None:
@@ -63,6 +63,13 @@ def _add(session: Session, arguments: Namespace) -> None:
     url = urls.with_credentials(_address(session), name, password)
     say(f"added {name} as {role}; this is their MLSCHED_URL, and it is shown only once:")
     print_json(_view(name, member) | {"url": url}) if arguments.json else print(url, flush=True)
+    if member.is_person and (
+        name == session.user or records.has_submitted(session.connection, name)
+    ):
+        say(
+            f"this credential owns all jobs named {name}-N, earlier ones included, and reads "
+            "their logs"
+        )
     if url.startswith("unix:"):
         say(
             "only this account can open that socket; for others, start with `up --listen HOST:PORT`"
@@ -87,8 +94,14 @@ def _remove(session: Session, arguments: Namespace) -> None:
         if job.user == arguments.name and not job.state.finished
     ]
     say(
-        f"removed {arguments.name}" + (f"; still unfinished: {' '.join(left[:20])}" if left else "")
+        f"removed {arguments.name}"
+        + (f"; these jobs stay until cancelled: {' '.join(left[:20])}" if left else "")
     )
+    if arguments.name in session.overview().nodes:
+        say(
+            f"node {arguments.name} is cut off, and its jobs run on; "
+            "stop it, then `mlsched forget` it"
+        )
     if arguments.json:
         print_json({"name": arguments.name, "unfinished": left})
 

@@ -153,7 +153,7 @@ def _with_blobs(
     blobs: dict[str, bytes] = {}
 
     def add(content: bytes) -> str:
-        # Keyed, since the name is public and an environment may hold little but a short secret.
+        # Keyed, so that nobody can work out the name from a guess at the content.
         digest = hmac.new(secret.encode(), content, "sha256").hexdigest()
         blobs[digest] = content
         return digest

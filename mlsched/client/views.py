@@ -152,6 +152,7 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "mem_used_mib": reading.mem_used_mib,
         "cores": sorted({slot.cpu for slot in spec.cpus}),
         "devices": devices,
+        "owner": spec.owner,
         "labels": spec.labels,
         "oversubscribed": spec.oversubscribed,
         "seen_at": node.seen_at,

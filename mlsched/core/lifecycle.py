@@ -56,6 +56,7 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         attempt=len(job.attempts),
         submitted_at=job.submitted_at,
         account=task.account,
+        on_root_node=task.on_root_node,
         last_step=job.progress.step or 0,
         started=task.site is not None,
         stop=attempt.stop,
@@ -106,6 +107,7 @@ def start(state: ClusterState, decision: Start, now: float) -> None:
             gpus=tuple(gpu.index for gpu in gpus),
             gpu_uuids=tuple(gpu.uuid for gpu in gpus),
             account=state.roster.account(job.user) if node.is_root else None,
+            on_root_node=node.is_root,
         )
         attempt.tasks.append(task)
         ledger.book(task.key, allocation)

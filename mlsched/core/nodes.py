@@ -1,5 +1,8 @@
 """The life of a node: joining, falling silent, failing, being drained, being forgotten."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from mlsched.core import lifecycle, retries
@@ -7,7 +10,7 @@ from mlsched.core.ledger import Ledger
 from mlsched.core.state import ClusterState
 from mlsched.model import events, ids
 from mlsched.model.job import Job, Outcome, Reason, State, Task
-from mlsched.model.node import Node, NodeState
+from mlsched.model.node import Node, NodeSpec, NodeState
 
 #: After this many launches in a row that failed through its own fault, a node is rested.
 FAULT_LIMIT = 3
@@ -22,8 +25,9 @@ def hear(
 ) -> None:
     if isinstance(event, events.NodeJoined) and event.spec.name == name:
         fresh = Ledger(Node(event.spec, NodeState.UP, at), state.roster)
-        node = state.ledgers.setdefault(name, fresh).node
-        node.spec, node.rests_until = event.spec, 0.0
+        known = state.ledgers.setdefault(name, fresh)
+        _change_hardware(state, known, event.spec)
+        known.node.rests_until = 0.0
     if (ledger := state.ledgers.get(name)) is None:
         return
     ledger.node.seen_at = at
@@ -32,6 +36,36 @@ def hear(
     else:
         ledger.node.state, ledger.node.reading = NodeState.UP, event.reading
     state.touch_node(ledger)
+
+
+def _change_hardware(state: ClusterState, ledger: Ledger, new: NodeSpec) -> None:
+    """Bookings are by slot. If the slots are others now, each follows its real device."""
+    old, ledger.node.spec = ledger.node.spec, new
+    if (old.cpus, old.gpus) == (new.cpus, new.gpus):
+        return
+    cpus = _follow([slot.cpu for slot in old.cpus], [slot.cpu for slot in new.cpus])
+    gpus = _follow([gpu.uuid for gpu in old.gpus], [gpu.uuid for gpu in new.gpus])
+    for key, held in list(ledger.holdings.items()):
+        moved = replace(
+            held,
+            cpu_slots=tuple(cpus[slot] for slot in held.cpu_slots if slot in cpus),
+            gpu_slots=tuple(gpus[slot] for slot in held.gpu_slots if slot in gpus),
+        )
+        ledger.release(key)
+        ledger.book(key, moved)
+        if found := state.live_task(key, ledger.name):
+            found[1].allocation = moved
+            state.touch_job(found[0])
+        else:
+            ledger.node.stale[key] = moved
+
+
+def _follow(old: Sequence[object], new: Sequence[object]) -> dict[int, int]:
+    """The new slot of each old one whose device is still there."""
+    free: defaultdict[object, list[int]] = defaultdict(list)
+    for slot, device in enumerate(new):
+        free[device].append(slot)
+    return {slot: free[device].pop(0) for slot, device in enumerate(old) if free[device]}
 
 
 def note_launch(state: ClusterState, ledger: Ledger, fault: str | None, at: float) -> None:

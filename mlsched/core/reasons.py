@@ -46,7 +46,8 @@ def impossible(
 ) -> str | None:
     """Why none of the nodes could ever run the job, with what they do have."""
     if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
-        return _too_large(spec, nodes)
+        problem, closed = _too_large(spec, nodes), len(all_nodes) - len(nodes)
+        return f"{problem} ({closed} more closed to {user})" if problem and closed else problem
     if any(node.is_root for node in all_nodes):
         return (
             f"no node takes jobs of {user}: a node that is root needs a Unix account to run them "

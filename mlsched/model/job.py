@@ -94,6 +94,7 @@ class Task(Struct, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     gpu_uuids: tuple[str, ...] = ()
     account: str | None = None
+    on_root_node: bool = False
     site: Site | None = None
     outcome: Outcome | None = None
     #: How far into the task's metrics the scheduler has read, so that repeats are dropped.
@@ -231,6 +232,8 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     submitted_at: float
     #: The Unix account to run it as; None for the node's own.
     account: str | None = None
+    #: What the node was when the task was placed, on which its right to run it rests.
+    on_root_node: bool = False
     #: Where to count on from, for a script whose reports carry no step.
     last_step: float = 0
     started: bool = False

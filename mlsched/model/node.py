@@ -45,7 +45,7 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     #: The Unix account that the node itself runs as.
     account: str = ""
     is_root: bool = False
-    #: Whose jobs a node that is not root takes: everyone's, or one user's.
+    #: Whether it takes everyone's jobs although it is not root, or only one user's.
     trust_all: bool = False
     owner: str | None = None
 

@@ -1,4 +1,4 @@
-"""What a user asks for. A spec is public, so it names its environment only by a hash."""
+"""What a user asks for. It names its environment and snapshot, which are stored apart."""
 
 import re
 import shlex

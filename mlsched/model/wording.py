@@ -2,6 +2,7 @@
 
 
 def size(mib: float) -> str:
+    mib = max(0, min(mib, 2**50))  # a record may hold whatever its sender made up
     return f"{mib:.0f}M" if mib < 1024 else f"{round(mib / 1024, 1):g}G"
 
 

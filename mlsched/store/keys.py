@@ -30,6 +30,8 @@ LEADER = "mlsched:core:leader"
 ADMIN_EVENTS = "mlsched:core:events"
 FAMILIES = "mlsched:core:families"
 CREDENTIALS = "mlsched:core:credentials"
+#: The names of each unfinished job's blobs. Whoever knows one and has a node can read the blob.
+BLOB_NAMES = "mlsched:core:blob-names"
 UNUSED_BLOBS = "mlsched:core:unused-blobs"
 #: The tails of ended tasks, oldest first, and their size in all.
 TAILS = "mlsched:core:tails"

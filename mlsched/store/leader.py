@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 import mlsched
 from mlsched.core.state import Changes, Records
@@ -13,6 +14,7 @@ from mlsched.model import events
 from mlsched.model.job import Job
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
+from mlsched.model.spec import JobSpec
 from mlsched.store import keys, migrations, records, streams
 from mlsched.store.connection import Command, Connection, as_dict, check_format, server_seconds
 from mlsched.store.inbox import Batch
@@ -86,14 +88,20 @@ class LeaderStore:
         migrations.upgrade(self.connection)
         if self.connection.call("HEXISTS", keys.CLUSTER, "restored"):
             self._write([*self._outdate(), ("HDEL", keys.CLUSTER, "restored")])
-        families, tallies = self.connection.atomically(
+        families, tallies, blob_names = self.connection.atomically(
             [
                 ("HGETALL", keys.FAMILIES),
                 ("HGETALL", keys.TALLIES),
+                ("HGETALL", keys.BLOB_NAMES),
             ]
         )
         public = records.overview(self.connection)
         jobs = records.unfinished_jobs(self.connection)
+        names = as_dict(blob_names)
+        for job in jobs:
+            job.spec = _with_blob_names(
+                job.spec, msgspec.json.decode(names.get(job.id, b'["",""]'))
+            )
         self._retention.reset(jobs)
         return Records(
             jobs=jobs,
@@ -113,7 +121,7 @@ class LeaderStore:
             yield _put(keys.NODES, name, node)
             # A task may have started since. A node with no trace of it must not start it again.
             for key, order in NodeStore(self.connection, name).orders().wanted.items():
-                yield _put(keys.assigned(name), key, msgspec.structs.replace(order, started=True))
+                yield _put(keys.assigned(name), key, replace(order, started=True))
 
     def commit(self, changes: Changes, consumed: Batch) -> None:
         commands = [*self._record_commands(changes), *_consume_commands(consumed, changes)]
@@ -156,14 +164,21 @@ class LeaderStore:
             yield _put(keys.TALLIES, user, tally)
 
     def _job_commands(self, job: Job) -> Iterator[Command]:
-        yield _put(keys.JOBS, job.id, job)
+        yield _put(keys.JOBS, job.id, replace(job, spec=_with_blob_names(job.spec, ["", ""])))
         if job.finished_at is None:
+            yield _put(keys.BLOB_NAMES, job.id, job.spec.blobs)
             yield ("SADD", keys.UNFINISHED, job.id)
         else:
+            yield _put(keys.BLOB_NAMES, job.id, None)
             yield ("SREM", keys.UNFINISHED, job.id)
             yield ("ZADD", keys.FINISHED, job.finished_at, job.id)
             yield ("SREM", keys.cancels(job.user), job.id)
         yield from self._retention.note(job)
+
+
+def _with_blob_names(spec: JobSpec, names: list[str]) -> JobSpec:
+    tree = spec.tree and replace(spec.tree, blob=names[1])
+    return replace(spec, environment_blob=names[0], tree=tree)
 
 
 def _put(key: str, name: str, record: object) -> Command:

@@ -66,6 +66,16 @@ def overview(connection: Connection) -> Overview:
     )
 
 
+def stored_settings(connection: Connection) -> Settings:
+    return msgspec.json.decode(
+        connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings
+    )
+
+
+def has_submitted(connection: Connection, user: str) -> bool:
+    return bool(connection.call("EXISTS", keys.job_counter(user)))
+
+
 def set_aside(connection: Connection) -> list[str]:
     """The latest events that the scheduler could not use, newest first."""
     return [

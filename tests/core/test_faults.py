@@ -7,6 +7,7 @@ from mlsched.core.tally import Tally
 from mlsched.model import events
 from mlsched.model.job import Outcome, Reason, State
 from mlsched.model.members import Member, Role, Roster
+from mlsched.model.node import CpuSlot, Reading
 from mlsched.model.plan import Obstacle
 from tests.scenario import Scenario, node_spec
 
@@ -133,6 +134,13 @@ def test_a_node_that_fails_every_launch_is_rested_and_costs_no_job_an_attempt():
     assert (node_of(second), story.state.ledgers["n1"].node.faults) == ("n1", 0)
 
 
+def test_bookings_follow_their_devices_when_a_node_returns_with_others():
+    story = Scenario(node_spec(cpus=[CpuSlot(1, 1)]))
+    first = story.submit()
+    story.send(events.NodeJoined(node_spec(cpus=2), Reading()), "n1")
+    assert [job.attempt.tasks[0].cpus for job in (first, story.submit())] == [(1,), (0,)]
+
+
 def test_a_users_typos_rest_no_node():
     story = Scenario()
     for _ in range(10):
@@ -164,6 +172,7 @@ SHARED = Roster(
         ({"is_root": True, "machine": "here"}, ALONE, {"ann", "bob", "root"}),
         ({"is_root": True, "machine": "far"}, ALONE, set()),
         ({"is_root": True, "machine": "here", "trust_all": True}, SHARED, {"ann", "bob"}),
+        ({"is_root": True, "owner": "ann"}, SHARED, {"ann"}),
         ({"account": "a.smith"}, ALONE, {"ann", "bob", "root"}),
         ({"account": "a.smith"}, SHARED, {"ann"}),
         ({"account": "a.smith", "owner": "bob"}, SHARED, {"bob"}),

@@ -22,7 +22,7 @@ from tests.cluster import counted, frozen, gate, is_alive, needs_root, reaches, 
 IMPATIENT = ("--set=node_timeout=5s", "--set=requeue_after=5s", "--set=retry_delay=0.1s")
 
 
-@pytest.mark.timeout(500)
+@pytest.mark.timeout(300)
 def test_a_short_run_of_chaos_breaks_no_guarantee():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     run = subprocess.run(
@@ -32,7 +32,8 @@ def test_a_short_run_of_chaos_breaks_no_guarantee():
     )
     assert run.returncode == 0, run.stdout + run.stderr
     result = json.loads(run.stdout)
-    assert (result["acknowledged"], len(result["faults"])) == (60, 14)
+    assert result["acknowledged"] >= 60
+    assert len(result["faults"]) == 14
 
 
 def test_redis_is_killed_under_load_and_no_id_or_job_is_lost(make_cluster, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -123,6 +124,17 @@ def test_each_kind_of_failure_is_told_apart(cluster, command, options, reason, m
     job = cluster.submit(command, **options).wait(60)
     assert (job.state, job.reason) == ("failed", reason)
     assert message in job.message
+
+
+def test_a_job_that_litters_its_control_folder_harms_nothing(cluster):
+    code = (
+        "import os; os.chdir(os.environ['MLSCHED_CONTROL_DIR'])\n"
+        "for _ in range(1200): os.mkdir('d'); os.chdir('d')"
+    )
+    job = reaches(cluster.submit(python(code)), "succeeded")
+    subprocess.run(
+        ["rm", "-r", *cluster.home.glob(f"nodes/*/*/tasks/{job.id}.*/control")], check=True
+    )
 
 
 def test_show_has_the_last_lines_and_the_usage(cluster):

@@ -17,8 +17,12 @@ import redis
 
 from mlsched import BadInput, Client, NotAllowed, Unreachable
 from mlsched.model import events
+from mlsched.model.node import Reading
 from mlsched.store import keys, urls
+from mlsched.store.connection import connect
+from mlsched.store.node import NodeStore
 from tests.cluster import LiveCluster, free_port, needs_root, reaches, until
+from tests.scenario import node_spec
 
 ACCOUNTS = {"ann": "nobody", "bob": "daemon"}
 SECRET = "s3cret-of-ann"
@@ -165,6 +169,8 @@ def test_a_node_gets_nothing_of_another_nodes(lab_twice):
             *TAKING_OVER,
         ],
     )
+    name = lab.key("mlsched:user:ann:blob:*").rpartition(b":")[2]
+    assert name not in redis.Redis.from_url(lab.urls["bob"]).hget(keys.JOBS, lab.anns_job.id)
     assert "for node n2" in lab.run("n2", "node", "--name=n1", status=2).stderr
 
 
@@ -247,6 +253,34 @@ def test_the_printed_command_joins_a_node_under_a_credential_of_its_own(lab):
         until(lambda name=name: lab.cluster.node_states()[name] == "down")
     assert {"name": name, "role": "node", "account": None} in lab.cluster.json("user", "list")
     lab.cluster.run("forget", name)
+
+
+def test_a_node_that_has_joined_outlives_the_join_credential(make_cluster):
+    cluster = make_cluster()
+    joining = cluster.run("up", "--detach", "--nodes=0", f"--listen=127.0.0.1:{free_port()}").stdout
+    url = shlex.split(joining)[0].removeprefix("MLSCHED_URL=")
+    node = cluster.join(url, "far")
+    cluster.run("user", "remove", "join")
+    node.terminate()
+    until(lambda: cluster.node_states() == {"far": "down"} and node.poll() is not None)
+    cluster.join(url, "far")
+    assert (
+        "credentials"
+        in cluster.run("node", "--name=new", env={"MLSCHED_URL": url}, status=3).stderr
+    )
+
+
+@needs_root
+def test_a_task_placed_on_a_node_that_was_not_root_is_not_run_as_root(make_cluster, tmp_path):
+    cluster = make_cluster().up("--nodes=0")
+    url = cluster.run("user", "add", "ann", "--account=nobody").stdout.strip()
+    store = NodeStore(connect(cluster.url), "far")
+    store.register()
+    store.publish([events.NodeJoined(node_spec("far", trust_all=True), Reading())])
+    job = reaches(Client(url).submit(["id", "-un"], cwd="/"), "starting")
+    with tempfile.TemporaryDirectory(dir="/tmp") as spool:
+        cluster.join(cluster.url, "far", f"--set=spool={spool}")
+        assert job.wait(60).logs() == "nobody\n"
 
 
 def test_secrets_are_in_no_log_process_list_or_flower_page(lab):

@@ -60,6 +60,15 @@ def read_json(path: str) -> dict[str, Any] | None:
         return None
 
 
+def remove_control(path: str) -> None:
+    """Only what is ours. The job may have put anything there, however deep."""
+    for name in ("reports", "stop", "listening", "heard"):
+        with suppress(OSError):
+            os.unlink(f"{path}/{name}")
+    with suppress(OSError):
+        os.rmdir(path)
+
+
 def send_line(pipe: str, line: str) -> bool:
     """Write to a named pipe without waiting. False if nobody reads it, or it is full."""
     with suppress(OSError):

@@ -5,7 +5,6 @@ import json
 import os
 import resource
 import select
-import shutil
 import signal
 import time
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 from . import family
 from .detect import Detector
 from .ending import Ending
-from .folder import TaskFolder, claim, open_pipe, read_json, send_line, write_json
+from .folder import TaskFolder, claim, open_pipe, read_json, remove_control, send_line, write_json
 from .launch import Launch, LaunchFailed, NodeFault
 from .memory import MemoryGuard
 from .recorder import Recorder
@@ -42,7 +41,7 @@ def supervise(path: str) -> None:
     workspace = Workspace(launch, folder.snapshot)
     result = _Supervisor(launch, folder).run(workspace)
     result["saved_state"] = workspace.tidy()
-    shutil.rmtree(launch.control_dir, ignore_errors=True)
+    remove_control(launch.control_dir)
     with suppress(OSError):
         os.unlink(folder.snapshot)
     while True:
