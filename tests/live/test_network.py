@@ -40,7 +40,8 @@ def namespaces():
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("cannot make network namespaces")
     ip("-n", head, "link", "set", "lo", "up")
-    ip("-n", head, "link", "add", "bridge0", "up", "type", "bridge")
+    ip("-n", head, "link", "add", "bridge0", "address", "02:00:00:00:00:01", "up", "type", "bridge")
+    ip("-n", head, "link", "add", "nowhere", "type", "bridge")  # it stays down
     ip("-n", head, "address", "add", "192.0.2.1/24", "dev", "bridge0")
     for number, name in enumerate(nodes, start=2):
         ip(
@@ -85,7 +86,9 @@ def test_a_node_is_cut_off_and_healed(namespaces, make_cluster, tmp_path):
         reaches(job, "running")
     cluster.join(url, "second", "--cpus=1", program=in_second)
 
-    ip("-n", head, "link", "set", "port2", "nomaster")  # packets vanish, and nobody is told
+    ip(
+        "-n", head, "link", "set", "port2", "master", "nowhere"
+    )  # packets vanish, and nobody is told
     (tmp_path / "cut").touch()
     until(lambda: len(starts(paths["moves"])) == 2)
     assert [job.refresh().state for job in (ends, stays)] == ["running", "running"]
