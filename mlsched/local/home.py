@@ -98,11 +98,15 @@ def given_url(url: str | None) -> str | None:
 
 
 def find_url(url: str | None) -> str:
-    if url := given_url(url):
+    home, url = Home.find(), given_url(url)
+    if url and (not url.startswith("unix:") or urls.credentials(url)[1]):
         return url
-    home = Home.find()
-    if running := home.read("running"):
-        return str(running["url"])
+    # `info` shows the local socket without its password, and that should work as a URL too.
+    local = (home.read("running") or {}).get("url")
+    if local and url in (None, urls.public_url(local)):
+        return str(local)
+    if url:
+        return url
     raise Unreachable(
         f"no cluster is running from {home.path}; start one with `mlsched up --detach`, "
         "or name one with MLSCHED_URL"

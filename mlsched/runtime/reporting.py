@@ -6,9 +6,11 @@ the standard library, and keeps to what Python 3.7 understands.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
+import select
 import time
 
 #: Names the folder through which a job and its supervisor talk.
@@ -17,6 +19,8 @@ CONTROL_VARIABLE = "MLSCHED_CONTROL_DIR"
 _ATOMIC_BYTES = 4096
 
 _pipe: int | None = None
+#: The latest report of each set of names, while the pipe has had no room for it.
+_unsent: dict[tuple[str, ...], list[bytes]] = {}
 _marks: set[str] = set()
 
 
@@ -42,10 +46,24 @@ def report(step: object = None, **metrics: object) -> None:
         if _pipe is None:
             # Opened for reading too, so that a write can never raise SIGPIPE.
             _pipe = os.open(os.path.join(folder, "reports"), os.O_RDWR | os.O_NONBLOCK)
-        for line in _lines(values):
+            atexit.register(_send_last, _pipe)
+        names = tuple(values)
+        _unsent[names] = lines = _lines(values)
+        for line in lines:
             os.write(_pipe, line)
+        del _unsent[names]
     except Exception:
         pass
+
+
+def _send_last(pipe: int) -> None:
+    """A flood loses reports, but a run's final values should not be among them."""
+    with contextlib.suppress(Exception):
+        for lines in _unsent.values():
+            for line in lines:
+                if not select.select([], [pipe], [], 1.0)[1]:
+                    return
+                os.write(pipe, line)
 
 
 def _lines(values: dict[str, float]) -> list[bytes]:

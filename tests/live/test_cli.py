@@ -160,6 +160,12 @@ def test_a_name_full_of_escape_codes_stays_text(cluster):
     assert cluster.json("show", job.id)["name"] == "a\x1b[2J\nb"
 
 
+def test_the_url_that_info_shows_works_for_its_owner(cluster):
+    url = cluster.json("info")["url"]
+    assert "@" not in url
+    assert len(cluster.json("nodes", "--url", url)) == 1
+
+
 def test_doctor_finds_nothing_wrong(cluster):
     checks = {finding["check"]: finding["status"] for finding in cluster.json("doctor")}
     assert (checks["Redis"], checks["cores"], checks["cluster"]) == ("ok", "ok", "ok")

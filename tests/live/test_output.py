@@ -91,6 +91,11 @@ def test_a_long_curve_arrives_whole_and_in_order(cluster):
     assert [point["step"] for point in job.metrics()] == list(range(9000))
 
 
+def test_the_last_report_of_a_flood_arrives(cluster):
+    code = "import mlsched\nfor i in range(150_000): mlsched.report(step=i, loss=1.0)"
+    assert cluster.submit(python(code)).wait(120).metrics()[-1]["step"] == 149_999
+
+
 def test_a_running_jobs_usage_is_measured(cluster):
     job = cluster.submit(python("held = b'x' * (50 << 20)\nwhile True: pass"))
 
