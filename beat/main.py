@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
@@ -52,7 +53,8 @@ def _stand_by(store: LeaderStore, daemon: Daemon, settings: Settings) -> None:
             if not announced:
                 log.info("another scheduler holds the lease; standing by")
                 announced = True
-                theirs = stored_settings(store.connection)
+                # The policy in force may be an admin's choice, which a takeover keeps.
+                theirs = replace(stored_settings(store.connection), policy=settings.policy)
                 if other := [
                     k for k, (f, _) in KEYS.items() if getattr(theirs, f) != getattr(settings, f)
                 ]:

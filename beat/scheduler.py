@@ -13,7 +13,7 @@ from mlsched.errors import NotAllowed, Unreachable
 from mlsched.model import events
 from mlsched.model.job import State
 from mlsched.model.settings import Settings
-from mlsched.policies import make_policy
+from mlsched.policies import POLICIES, make_policy
 from mlsched.store import members
 from mlsched.store.connection import Refused
 from mlsched.store.inbox import Batch, Inbox
@@ -81,17 +81,17 @@ class Scheduler:
 
     def _load(self) -> Cluster:
         self._cluster = self._shown_error = None
-        records = self._store.load(self._settings, machine_id())
+        settings = self._store.settings_in_force(self._settings, POLICIES)
+        records = self._store.load(settings, machine_id())
         try:
             members.reapply(self._store.connection)
         except (NotAllowed, Refused) as error:
             log.error("cannot apply the users' credentials", error=str(error))
         self._read_clock()
-        policy = make_policy(self._settings.policy)
         self._logged_states = {job.id: job.state for job in records.jobs}
         self._ticked_at = dict.fromkeys(PERIODS, self._now())
-        log.info("scheduling", policy=self._settings.policy, unfinished_jobs=len(records.jobs))
-        self._cluster = Cluster(self._settings, policy, records, self._now())
+        log.info("scheduling", policy=settings.policy, unfinished_jobs=len(records.jobs))
+        self._cluster = Cluster(settings, make_policy(settings.policy), records, self._now())
         return self._cluster
 
     def _serve(self) -> None:
@@ -146,6 +146,8 @@ class Scheduler:
             try:
                 if isinstance(envelope.event, events.EnrolRequested):
                     members.enrol(self._store.connection, envelope.event)
+                elif isinstance(envelope.event, events.PolicyChosen):
+                    cluster.use(envelope.event.name, make_policy(envelope.event.name), self._now())
                 else:
                     # A sender may choose its entry's id, and with it a time that has not come.
                     cluster.handle(envelope._replace(at=min(envelope.at, self._now() + 1)))
@@ -168,6 +170,8 @@ class Scheduler:
     def _announce(self, cluster: Cluster, changes: Changes, batch: Batch) -> None:
         for problem in batch.set_aside:
             log.warning("event set aside", problem=problem)
+        if changes.settings:
+            log.info("the policy has changed", policy=changes.settings.policy)
         for job in changes.jobs.values():
             if self._logged_states.get(job.id) is not job.state:
                 reason = job.reason or (job.attempt.stop if job.attempt else None)

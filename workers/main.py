@@ -53,7 +53,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     launcher = Launcher(
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )
-    monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib)
+    monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib, settings.overload_after_seconds)
     agent = Agent(node, disk, store, launcher, monitor, home_identity)
 
     def after_monitor() -> None:

@@ -52,7 +52,10 @@ class Relay:
     def watched(self) -> Watched:
         supervisor = self.started["supervisor"] if self.started and not self.result else None
         former = frozenset((self.result or {}).get("pids", ()))
-        return Watched(self.assignment.key, self.assignment.gpu_uuids, supervisor, former)
+        order = self.assignment
+        return Watched(
+            order.key, order.gpu_uuids, supervisor, former, order.cpus, order.spec.gpu_mem_mib
+        )
 
     def forward_stop(self) -> None:
         stop = self.assignment.stop

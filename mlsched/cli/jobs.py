@@ -156,7 +156,9 @@ def why(parser: Parser) -> None:
 
 
 def _sources(factors: dict[str, Any]) -> dict[str, str]:
-    """What each term of `auto` was computed from."""
+    """What each term of `auto` and `mlf-h` was computed from."""
+    if "gain" not in factors:
+        return {}
     slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
     return {
         "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
@@ -167,6 +169,7 @@ def _sources(factors: dict[str, Any]) -> dict[str, str]:
         if remaining is None
         else f"about {wording.duration(remaining)} to go",
         "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
+        "graph": "from the tasks that depend on its first one",
     }
 
 

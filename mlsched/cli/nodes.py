@@ -111,7 +111,12 @@ def _node_row(view: dict[str, Any]) -> list[object]:
         "; ".join(
             filter(
                 None,
-                [view["reason"], view["owner"] and f"only for {view['owner']}", " ".join(notes)],
+                [
+                    view["reason"],
+                    view["overloaded"] and f"overloaded: {', '.join(view['overloaded'])}",
+                    view["owner"] and f"only for {view['owner']}",
+                    " ".join(notes),
+                ],
             )
         ),
     ]

@@ -114,6 +114,10 @@ def _submit(session: Session, request: Request) -> Job:
         say(f"{job.id} has this key already, and is {job.state}; nothing new was queued")
         return job
     spec, cluster = job.spec, session.overview(max_age_seconds=10)
+    rules = {
+        "converged": f"stops when {spec.metric} has converged",
+        "target": f"stops at {spec.metric} {'<=' if spec.mode == 'min' else '>='} {spec.target}",
+    }
     asked = [
         describe_request(spec),
         spec.time_seconds and f"at most {wording.duration(spec.time_seconds)}",
@@ -121,17 +125,16 @@ def _submit(session: Session, request: Request) -> Job:
         spec.urgency != 5 and f"urgency {spec.urgency}",
         spec.preemptible and "preemptible",
         spec.retries and f"up to {spec.retries + 1} attempts",
-        spec.stop == "converged" and f"stops when {spec.metric} has converged",
-        spec.stop == "target"
-        and f"stops at {spec.metric} {'<=' if spec.mode == 'min' else '>='} {spec.target}",
+        rules.get(spec.stop),
+        spec.under_load and f"under overload {rules[spec.under_load]}",
     ]
     say(f"queued {job.id} ({spec.name}): {', '.join(str(part) for part in asked if part)}")
     if spec.tree:
         say(f"outputs land in its snapshot on the node: see `workdir` in `mlsched show {job.id}`")
     if "mode" not in request.options and not metrics.natural_mode(spec.metric):
         say(f"a lower {spec.metric} is taken to be better; if not, submit with --mode max")
-    if spec.target is not None and spec.stop != "target":
-        say("--target stops the job only together with --stop target")
+    if spec.target is not None and "target" not in (spec.stop, spec.under_load):
+        say("--target stops the job only together with --stop target or --under-load target")
     if not any(node.state is NodeState.UP for node in cluster.nodes.values()):
         say("no node is up yet; the job waits for one")
     if not cluster.scheduler_running:

@@ -150,6 +150,8 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "booked": asdict(node.booked),
         "cpu_percent": reading.cpu_percent,
         "mem_used_mib": reading.mem_used_mib,
+        "net_percent": reading.net_percent,
+        "overloaded": list(reading.contended),
         "cores": sorted({slot.cpu for slot in spec.cpus}),
         "devices": devices,
         "owner": spec.owner,

@@ -24,8 +24,8 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
         if start.job not in state.queue or start.job in started:
             raise InvalidPlan(f"starts {start.job}, which is not queued")
         started.add(start.job)
-        if len(start.allocations) != 1:
-            raise InvalidPlan(f"gives {start.job} {len(start.allocations)} tasks in place of 1")
+        if (given := len(start.allocations)) != (count := state.jobs[start.job].spec.task_count):
+            raise InvalidPlan(f"gives {start.job} {given} tasks in place of {count}")
         for index, allocation in enumerate(start.allocations):
             ledger = state.ledgers.get(allocation.node)
             if ledger is None or not state.takes_jobs(ledger.node, now):
@@ -33,19 +33,19 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
             if allocation.node not in drafts:
                 drafts[allocation.node] = ledger.copy()
             draft = drafts[allocation.node]
-            if problem := _shortfall(state.jobs[start.job], allocation, draft):
+            if problem := _shortfall(state.jobs[start.job], index, allocation, draft):
                 raise InvalidPlan(f"{start.job} on {allocation.node} {problem}")
             draft.book(ids.task_key(start.job, 0, index), allocation)
 
 
-def _shortfall(job: Job, given: Allocation, ledger: Ledger) -> str | None:
+def _shortfall(job: Job, task: int, given: Allocation, ledger: Ledger) -> str | None:
     spec = job.spec
-    if obstacle := barrier(job, ledger):
+    if obstacle := barrier(job, ledger, task):
         return f"is ruled out ({obstacle})"
     asked = (
         spec.cpus or max(1, len(given.cpu_slots)),
-        spec.gpus,
-        spec.gpu_mem_mib,
+        spec.gpus_of(task),
+        spec.gpu_mem_mib if spec.gpus_of(task) else None,
         spec.mem_mib or 0,
     )
     if asked != (len(given.cpu_slots), len(given.gpu_slots), given.gpu_mem_mib, given.mem_mib):

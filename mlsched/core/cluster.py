@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from itertools import islice
+
+from msgspec.structs import replace
 
 from mlsched.core import intake, lifecycle, nodes
 from mlsched.core.checks import check_plan
@@ -14,23 +15,38 @@ from mlsched.model.job import Job, Priority, Reason
 from mlsched.model.plan import Plan, Wait
 from mlsched.model.settings import Settings
 
-#: Queued jobs ranked afresh in one update, so that a long queue cannot hold up events.
-RANKED_PER_UPDATE = 2000
+#: Jobs ranked afresh in one go, so that a long queue cannot hold up events.
+RANKED_AT_ONCE = 2000
+_RETRY_SECONDS = 10.0
 
 
 class Cluster:
-    def __init__(self, settings: Settings, policy: Policy, records: Records, now: float) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy,
+        records: Records,
+        now: float,
+        explains: bool = True,
+    ) -> None:
         self.state = ClusterState(settings, records)
         self.policy = policy
         #: The policy's latest failure, and when it happened.
         self.policy_error: tuple[float, str] | None = None
         #: Since when it has been listening without a break. A driver that stalls moves it on.
         self.watching_since = now
-        self._unranked = iter(list[Job]())
+        self._explains = explains
 
     def handle(self, envelope: Envelope) -> None:
         if queued := intake.apply(self.state, envelope):
             self._rank([queued], envelope.at)
+
+    def use(self, name: str, policy: Policy, now: float) -> None:
+        """Change the policy. All jobs are ranked at once, as two policies' figures do not mix."""
+        state = self.state
+        state.settings = state.changes.settings = replace(state.settings, policy=name)
+        self.policy, self.policy_error = policy, None
+        self._rank(state.jobs.values(), now)
 
     def schedule(self, now: float) -> None:
         """One round: plan, check, carry out, and record why the rest wait."""
@@ -38,7 +54,10 @@ class Cluster:
         if now < state.paused_until:
             return
         self._rank(lifecycle.release_delayed(state, now), now)
-        plan = self._checked_plan(now) if state.queue else Plan()
+        plan = Plan()
+        if state.queue or state.contended:
+            self.rank_due(now)
+            plan = self._checked_plan(now)
         for job_id in plan.preemptions:
             lifecycle.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
         for start in plan.starts:
@@ -47,12 +66,11 @@ class Cluster:
 
     def update_priorities(self, now: float) -> None:
         self._rank(self.state.active.values(), now)
-        # Oldest first, so that a partial pass never lifts a job above an equal, older one.
-        batch = list(islice(self._unranked, RANKED_PER_UPDATE))
-        if not batch:
-            self._unranked = iter(list(self.state.jobs.values()))
-            batch = list(islice(self._unranked, RANKED_PER_UPDATE))
-        self._rank((job for job in batch if job.id in self.state.queue), now)
+        self.rank_due(now)
+
+    def rank_due(self, now: float) -> None:
+        state = self.state
+        self._rank([state.jobs[due] for due in state.reviews.take(now, RANKED_AT_ONCE)], now)
 
     def check_nodes(self, now: float) -> None:
         """Mark silent nodes, and requeue those of their jobs that allow it."""
@@ -60,7 +78,7 @@ class Cluster:
 
     def _checked_plan(self, now: float) -> Plan:
         try:
-            plan = self.policy.plan(View(self.state, now))
+            plan = self.policy.plan(View(self.state, now, self._explains))
             check_plan(self.state, plan, now)
         except Exception as error:
             self.policy_error = (now, f"{type(error).__name__}: {error}")
@@ -71,16 +89,22 @@ class Cluster:
         state, view = self.state, View(self.state, now)
         for job in jobs:
             try:
-                priority = self.policy.priority(job, view)
-                if not math.isfinite(priority.value):
-                    raise ValueError(f"the priority of {job.id} is {priority.value}")
+                new = self.policy.priority(job, view)
+                if not math.isfinite(new.value):
+                    raise ValueError(f"the priority of {job.id} is {new.value}")
             except Exception as error:
                 self.policy_error = (now, f"{type(error).__name__}: {error}")
-                priority = Priority()
-            if priority != job.priority:
-                job.priority = priority
+                new = Priority(until=now + _RETRY_SECONDS)
+            old, job.priority = job.priority, new
+            if new.until is not None:
+                state.reviews.ask(job.id, max(new.until, now + 1e-3))
+            if (new.value, new.factors) != (old.value, old.factors):
                 state.touch_job(job)
-                state.queue.refile(job)
+            if new.value != old.value:
+                if job.id in state.queue:
+                    state.queue.reorder(job)
+                elif job.id in state.active:
+                    state.preemptible.file(job)
 
     def _record_waits(self, waits: dict[str, Wait]) -> None:
         state = self.state

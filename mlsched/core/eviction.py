@@ -6,7 +6,7 @@ from mlsched.model.settings import Settings
 
 def loses_work(job: Job) -> bool:
     """Whether it has come back from a preemption no further on than the time before."""
-    return any(attempt.resumed is False for attempt in job.attempts)
+    return not job.spec.resumes and any(attempt.resumed is False for attempt in job.attempts)
 
 
 def protected_until(job: Job, settings: Settings) -> float | None:
@@ -14,9 +14,11 @@ def protected_until(job: Job, settings: Settings) -> float | None:
     attempt = job.attempt
     if not job.spec.preemptible or loses_work(job) or not attempt or attempt.started_at is None:
         return None
-    startup = max(earlier.startup_seconds or 0.0 for earlier in job.attempts)
-    minimum = max(settings.min_run_seconds, settings.min_run_startups * startup)
-    if not attempt.resumed:
+    minimum = settings.min_run_seconds
+    if settings.min_run_startups:
+        startup = max(earlier.startup_seconds or 0.0 for earlier in job.attempts)
+        minimum = max(minimum, settings.min_run_startups * startup)
+    if not (attempt.resumed or job.spec.resumes):
         # With no sign that it resumes, its turns must grow until one is long enough to finish in.
         minimum = max(minimum, 2 * job.run_seconds(attempt.started_at))
     return attempt.started_at + minimum

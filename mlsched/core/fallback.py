@@ -1,28 +1,18 @@
 """The plain order that a round falls back to when its policy fails."""
 
-from collections import Counter
-
-from mlsched.core.fit import fit
+from mlsched.core.placing import first_fit, obstacles, place
 from mlsched.core.view import View
-from mlsched.model import ids
-from mlsched.model.job import Allocation
-from mlsched.model.plan import Obstacle, Plan, Start, Wait
+from mlsched.model.plan import Plan, Start, Wait
 
 
 def plain_plan(view: View) -> Plan:
-    """Give each queued job in turn the first node that has room."""
-    plan = Plan()
-    drafts = [ledger.copy() for ledger in view.ledgers.values()]
+    """Give each queued job in turn the first nodes that have room."""
+    plan, room = Plan(), view.room()
     closed: set[str] = set()
     for lane, job in view.queued(closed):
-        obstacles: Counter[Obstacle] = Counter()
-        for draft in drafts:
-            if isinstance(result := fit(job, draft), Allocation):
-                draft.book(ids.task_key(job.id, 0, 0), result)
-                plan.starts.append(Start(job.id, (result,)))
-                break
-            obstacles[result] += 1
+        if allocations := place(job, room, first_fit):
+            plan.starts.append(Start(job.id, allocations))
         else:
-            plan.waits[lane] = Wait(job.id, dict(obstacles))
+            plan.waits[lane] = Wait(job.id, obstacles(job, room))
             closed.add(lane)
     return plan

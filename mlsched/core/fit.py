@@ -11,36 +11,39 @@ from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 
 
-def mismatch(spec: JobSpec, node: NodeSpec) -> Obstacle | None:
-    """Why the node could not run the job even when empty."""
-    labels = {"node": node.name, **node.labels}
-    if any(labels.get(label) != value for label, value in spec.require.items()):
-        return Obstacle.LABEL
-    large_gpus = sum(not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0) for gpu in node.gpus)
+def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
+    """Why the node could not run the task even when empty."""
+    if spec.require:
+        labels = {"node": node.name, **node.labels}
+        if any(labels.get(label) != value for label, value in spec.require.items()):
+            return Obstacle.LABEL
+    large_gpus = len(node.gpus)
+    if spec.gpu_mem_mib:
+        large_gpus -= sum(0 < gpu.mem_mib < spec.gpu_mem_mib for gpu in node.gpus)
     if (
         (spec.cpus or 1) > len(node.cpus)
         or (spec.mem_mib or 0) > node.mem_mib
-        or spec.gpus > large_gpus
+        or spec.gpus_of(task) > large_gpus
     ):
         return Obstacle.TOO_SMALL
     return None
 
 
-def barrier(job: Job, ledger: Ledger) -> Obstacle | None:
+def barrier(job: Job, ledger: Ledger, task: int = 0) -> Obstacle | None:
     """Why no amount of waiting would let the job run on the node."""
     node = ledger.node.spec
     if not accepts(node, job.user, ledger.roster):
         return Obstacle.OWNER
     if job.storage is not None and job.storage != node.storage:
         return Obstacle.CHECKPOINT_ELSEWHERE
-    return mismatch(job.spec, node)
+    return mismatch(job.spec, node, task)
 
 
-def fit(job: Job, ledger: Ledger) -> Allocation | Obstacle:
+def fit(job: Job, ledger: Ledger, task: int = 0) -> Allocation | Obstacle:
     spec, node = job.spec, ledger.node.spec
-    if obstacle := barrier(job, ledger):
+    if obstacle := barrier(job, ledger, task):
         return obstacle
-    gpu_slots = _choose_gpus(spec, ledger) if spec.gpus else ()
+    gpu_slots = _choose_gpus(spec, ledger) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):
         return gpu_slots
     free = ledger.free_cpu_slots()
@@ -50,12 +53,19 @@ def fit(job: Job, ledger: Ledger) -> Allocation | Obstacle:
         return Obstacle.CPUS
     if spec.mem_mib and spec.mem_mib > ledger.free_mem_mib():
         return Obstacle.MEMORY
-    near = node.gpus[gpu_slots[0]].numa if gpu_slots else None
-    cpu_slots = _choose_cpus(node.cpus, free, min(wanted, len(free)), near)
-    return Allocation(node.name, cpu_slots, gpu_slots, spec.gpu_mem_mib, spec.mem_mib or 0)
+    if ledger.uniform:
+        cpu_slots = tuple(free[:wanted])
+    else:
+        near = node.gpus[gpu_slots[0]].numa if gpu_slots else None
+        cpu_slots = _choose_cpus(node.cpus, free, min(wanted, len(free)), near)
+    gpu_mem_mib = spec.gpu_mem_mib if gpu_slots else None
+    return Allocation(node.name, cpu_slots, gpu_slots, gpu_mem_mib, spec.mem_mib or 0)
 
 
 def _choose_gpus(spec: JobSpec, ledger: Ledger) -> tuple[int, ...] | Obstacle:
+    if ledger.uniform and not (spec.gpu_mem_mib or ledger.node.reading.gpus):
+        idle = ledger.idle_gpu_slots()
+        return tuple(idle[: spec.gpus]) if len(idle) >= spec.gpus else Obstacle.GPUS
     gpus = ledger.node.spec.gpus
     roomy = [slot for slot in range(len(gpus)) if ledger.gpu_has_room(slot, spec.gpu_mem_mib)]
     usable = [slot for slot in roomy if ledger.gpu_usable(slot)]

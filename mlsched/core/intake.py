@@ -1,13 +1,17 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import lifecycle, nodes
+from mlsched.core import lifecycle, load, nodes
 from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
+from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.members import Member
 from mlsched.model.spec import JobSpec, validate
+from mlsched.predict import stopping
 from mlsched.predict.progress import absorb
+
+_NO_RULE = ("never", None)
 
 
 def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
@@ -97,7 +101,21 @@ def _task_event(
             lifecycle.task_started(state, job, task, event.site, at - max(0, event.seconds_ago))
     elif event.offset > task.metrics_offset:
         task.metrics_offset = event.offset
-        state.touch_job(job)
-        if verdict := absorb(job, job.attempts[-1], event.samples):
-            lifecycle.request_stop(state, job, verdict)
+        _hear_reports(state, job, event.samples)
     return None
+
+
+def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample]) -> None:
+    spec, attempt = job.spec, job.attempts[-1]
+    absorb(job, attempt, samples)
+    state.touch_job(job)
+    state.reviews.ask(job.id)
+    if attempt.stop not in (None, Reason.PREEMPTED) or (spec.stop, spec.under_load) == _NO_RULE:
+        return
+    family = state.families.get(job.family, Family())
+    verdict = stopping.verdict(spec.stop, job, samples, family)
+    if verdict is None and spec.under_load and load.is_overloaded(state, job):
+        verdict = stopping.verdict(spec.under_load, job, samples, family)
+        attempt.stopped_for_load = verdict is not None
+    if verdict:
+        lifecycle.request_stop(state, job, verdict)

@@ -1,10 +1,8 @@
 """What is booked on one node, device by device."""
 
-from collections import Counter
-
 from mlsched.model.job import Allocation
 from mlsched.model.members import Roster
-from mlsched.model.node import Booked, GpuReading, Node
+from mlsched.model.node import Booked, GpuReading, Node, NodeSpec
 
 _NO_READING = GpuReading()
 
@@ -12,36 +10,54 @@ _NO_READING = GpuReading()
 class Ledger:
     """Holdings by task key. It records what it is told; `conflict` says what may be added."""
 
+    __slots__ = ("_cpus", "_gpus", "_mem_mib", "holdings", "name", "node", "roster", "uniform")
+
     def __init__(self, node: Node, roster: Roster) -> None:
         self.node = node
+        self.name = node.spec.name
         self.roster = roster
         self.holdings: dict[str, Allocation] = {}
-        self._cpu_holders: Counter[int] = Counter()
+        #: Whether its cores are all alike, and its GPUs too, so that any will do.
+        self.uniform = is_uniform(node.spec)
+        # How many holdings each booked slot has.
+        self._cpus: dict[int, int] = {}
+        self._gpus: dict[int, int] = {}
         self._mem_mib = 0
 
-    @property
-    def name(self) -> str:
-        return self.node.spec.name
-
     def copy(self) -> "Ledger":
-        other = Ledger(self.node, self.roster)
-        other.holdings = dict(self.holdings)
-        other._cpu_holders = self._cpu_holders.copy()
+        other = object.__new__(Ledger)
+        other.node, other.name, other.roster = self.node, self.name, self.roster
+        other.holdings, other.uniform = self.holdings.copy(), self.uniform
+        other._cpus, other._gpus = self._cpus.copy(), self._gpus.copy()
         other._mem_mib = self._mem_mib
         return other
 
     def book(self, key: str, allocation: Allocation) -> None:
         self.holdings[key] = allocation
-        self._cpu_holders.update(allocation.cpu_slots)
+        for slot in allocation.cpu_slots:
+            self._cpus[slot] = self._cpus.get(slot, 0) + 1
+        for slot in allocation.gpu_slots:
+            self._gpus[slot] = self._gpus.get(slot, 0) + 1
         self._mem_mib += allocation.mem_mib
 
     def release(self, key: str) -> None:
         allocation = self.holdings.pop(key)
-        self._cpu_holders -= Counter(allocation.cpu_slots)
+        for held, slots in (self._cpus, allocation.cpu_slots), (self._gpus, allocation.gpu_slots):
+            for slot in slots:
+                if others := held.pop(slot) - 1:
+                    held[slot] = others
         self._mem_mib -= allocation.mem_mib
 
+    def spare(self) -> tuple[int, int]:
+        """How many GPUs nobody holds, and how many cores."""
+        spec = self.node.spec
+        return len(spec.gpus) - len(self._gpus), len(spec.cpus) - len(self._cpus)
+
     def free_cpu_slots(self) -> list[int]:
-        return [slot for slot in range(len(self.node.spec.cpus)) if slot not in self._cpu_holders]
+        return [slot for slot in range(len(self.node.spec.cpus)) if slot not in self._cpus]
+
+    def idle_gpu_slots(self) -> list[int]:
+        return [slot for slot in range(len(self.node.spec.gpus)) if slot not in self._gpus]
 
     def free_mem_mib(self) -> int:
         return self.node.spec.mem_mib - self._mem_mib
@@ -70,20 +86,21 @@ class Ledger:
     def gpu_has_room(self, slot: int, gpu_mem_mib: int | None) -> bool:
         # Sharing needs a known size, so a GPU without one goes to one task at a time.
         if gpu_mem_mib is None or not self.node.spec.gpus[slot].mem_mib:
-            return not self.gpu_holders(slot)
+            return slot not in self._gpus
         return self.free_gpu_mem_mib(slot) >= gpu_mem_mib
 
     def conflict(self, wanted: Allocation) -> str | None:
         """Why booking `wanted` would overbook this node, if it would."""
-        cpus, gpus = set(wanted.cpu_slots), set(wanted.gpu_slots)
+        spec, cpus, gpus = self.node.spec, set(wanted.cpu_slots), set(wanted.gpu_slots)
         if len(cpus) < len(wanted.cpu_slots) or len(gpus) < len(wanted.gpu_slots):
             return "names a device twice"
-        if not cpus.issubset(self.free_cpu_slots()):
-            return "takes a core that is not free"
+        for slot in cpus:
+            if slot in self._cpus or not 0 <= slot < len(spec.cpus):
+                return "takes a core that is not free"
         if wanted.mem_mib and wanted.mem_mib > self.free_mem_mib():
             return "takes more memory than is free"
         for slot in gpus:
-            exists = 0 <= slot < len(self.node.spec.gpus)
+            exists = 0 <= slot < len(spec.gpus)
             if not (
                 exists and self.gpu_usable(slot) and self.gpu_has_room(slot, wanted.gpu_mem_mib)
             ):
@@ -91,5 +108,10 @@ class Ledger:
         return None
 
     def totals(self) -> Booked:
-        gpus = {slot for held in self.holdings.values() for slot in held.gpu_slots}
-        return Booked(len(self._cpu_holders), len(gpus), self._mem_mib, len(self.holdings))
+        return Booked(len(self._cpus), len(self._gpus), self._mem_mib, len(self.holdings))
+
+
+def is_uniform(spec: NodeSpec) -> bool:
+    one_thread_each = len({slot.core for slot in spec.cpus}) == len(spec.cpus)
+    cpu_domains, gpu_domains = {c.numa for c in spec.cpus}, {g.numa for g in spec.gpus}
+    return one_thread_each and len(cpu_domains) <= 1 and len(gpu_domains) <= 1

@@ -2,14 +2,12 @@
 
 import heapq
 
-from mlsched.core import retries
+from mlsched.core import history, retries
 from mlsched.core.state import ClusterState
 from mlsched.model import ids
 from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
 from mlsched.model.plan import Start
 
-FAMILY_MEMORY = 20
-FAMILIES_KEPT = 10_000
 #: Whoever cancels has no use for a checkpoint, unless the job's own `--grace` says otherwise.
 CANCEL_GRACE_SECONDS = 5.0
 
@@ -36,6 +34,10 @@ def _move(state: ClusterState, job: Job, to: State) -> None:
     if job.id in state.queue:
         state.queue.remove(job)
     job.state = to
+    if to is State.STOPPING:
+        state.stopping[job.id] = job
+    else:
+        state.stopping.pop(job.id, None)
     if to is State.QUEUED:
         state.enqueue(job)
     state.touch_job(job)
@@ -114,6 +116,8 @@ def start(state: ClusterState, decision: Start, now: float) -> None:
         state.touch_node(ledger)
     job.attempts.append(attempt)
     state.active[job.id] = job
+    state.preemptible.file(job)
+    state.reviews.ask(job.id)
     _move(state, job, State.STARTING)
     _assign(state, job, attempt)
 
@@ -123,10 +127,11 @@ def task_started(state: ClusterState, job: Job, task: Task, site: Site, at: floa
     task.site = site
     if attempt.started_at is None:
         attempt.started_at = max(at, attempt.placed_at)
-    if job.state is State.STARTING and all(each.site for each in attempt.tasks):
+    if job.state is State.STARTING and all(each.site for each in reversed(attempt.tasks)):
         _move(state, job, State.RUNNING)
     state.touch_job(job)
-    _assign(state, job, attempt)
+    order = assignment(state, job, attempt, task)
+    state.changes.assignments[task.allocation.node, task.key] = order
 
 
 def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
@@ -150,7 +155,7 @@ def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: 
     state.changes.assignments[ledger.name, task.key] = None
     if outcome.saved_state:
         job.storage = ledger.node.spec.storage
-    if all(each.outcome for each in attempt.tasks):
+    if all(each.outcome for each in reversed(attempt.tasks)):
         _end_attempt(state, job, attempt, end_time(attempt, outcome, at))
     elif outcome.reason and not attempt.stop:
         request_stop(state, job, outcome.reason)
@@ -169,6 +174,7 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
     del state.active[job.id]
+    state.preemptible.discard(job)
     cause = attempt.cause or Outcome()
     reason = _final_reason(attempt, cause.reason)
     message = cause.message if reason is cause.reason else None
@@ -208,16 +214,13 @@ def finish(
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
         job.message = f"{job.spec.metric} was not a finite number several times in a row"
+    elif reason is Reason.TARGET_UNREACHABLE:
+        job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
+    elif job.state is State.SUCCEEDED and reason and job.attempts[-1].stopped_for_load:
+        job.message = "stopped by its --under-load rule, as the cluster was overloaded"
     job.not_before = None
+    state.reviews.drop(job.id)
     if state.jobs.pop(job.id, None):
         state.tally(job.user).unfinished -= 1
     if job.state is State.SUCCEEDED:
-        _remember_run(state, job.family, job.run_seconds(at))
-
-
-def _remember_run(state: ClusterState, family: str, seconds: float) -> None:
-    runs = [*state.families.pop(family, ()), seconds][-FAMILY_MEMORY:]
-    state.families[family] = state.changes.families[family] = runs
-    if len(state.families) > FAMILIES_KEPT:
-        del state.families[oldest := next(iter(state.families))]
-        state.changes.families[oldest] = None
+        history.remember(state, job, at)

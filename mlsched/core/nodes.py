@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mlsched.core import lifecycle, retries
-from mlsched.core.ledger import Ledger
+from mlsched.core.ledger import Ledger, is_uniform
 from mlsched.core.state import ClusterState
 from mlsched.model import events, ids
 from mlsched.model.job import Job, Outcome, Reason, State, Task
@@ -41,6 +41,7 @@ def hear(
 def _change_hardware(state: ClusterState, ledger: Ledger, new: NodeSpec) -> None:
     """Bookings are by slot. If the slots are others now, each follows its real device."""
     old, ledger.node.spec = ledger.node.spec, new
+    ledger.uniform = is_uniform(new)
     if (old.cpus, old.gpus) == (new.cpus, new.gpus):
         return
     cpus = _follow([slot.cpu for slot in old.cpus], [slot.cpu for slot in new.cpus])
@@ -145,8 +146,7 @@ def forget(state: ClusterState, name: str, now: float) -> None:
         lifecycle.task_ended(state, job, task, lost, now)
     for key in ledger.node.stale:
         state.changes.assignments[name, key] = None
-    del state.ledgers[name]
-    state.changes.nodes[name] = None
+    state.drop_node(name)
     for job in state.jobs.values():
         if job.storage == ledger.node.spec.storage:
             _unpin(state, job)

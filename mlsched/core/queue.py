@@ -6,11 +6,19 @@ of different requests makes it cost, however many jobs wait.
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from mlsched.model.job import Job
 
 _Entry = tuple[float, float, int, str]
+
+
+def _entry(job: Job) -> _Entry:
+    return (-job.priority.value, job.submitted_at, job.number, job.id)
+
+
+def _needs_idle_gpu(job: Job) -> bool:
+    return bool(job.spec.gpus) and not job.spec.gpu_mem_mib
 
 
 def lane_of(job: Job) -> str:
@@ -23,6 +31,7 @@ def lane_of(job: Job) -> str:
             spec.gpus,
             spec.gpu_mem_mib,
             spec.mem_mib,
+            spec.task_count > 1 and f"{spec.workers}+{spec.servers}",
             spec.urgency,
             spec.preemptible and "preemptible",
             spec.time_seconds and "limited",
@@ -36,6 +45,9 @@ class Queue:
     def __init__(self) -> None:
         self._lanes: dict[str, list[_Entry]] = {}
         self._entries: dict[str, tuple[str, _Entry, Job]] = {}
+        self._families: dict[str, dict[str, None]] = {}
+        #: How many of the jobs could start although no GPU is idle.
+        self.frugal = 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -45,9 +57,10 @@ class Queue:
 
     def add(self, job: Job) -> None:
         job.lane = lane_of(job)
-        entry = (-job.priority.value, job.submitted_at, job.number, job.id)
-        insort(self._lanes.setdefault(job.lane, []), entry)
+        insort(self._lanes.setdefault(job.lane, []), entry := _entry(job))
         self._entries[job.id] = (job.lane, entry, job)
+        self._families.setdefault(job.family, {})[job.id] = None
+        self.frugal += not _needs_idle_gpu(job)
 
     def remove(self, job: Job) -> None:
         lane, entry, _ = self._entries.pop(job.id)
@@ -56,9 +69,25 @@ class Queue:
         if not entries:
             del self._lanes[lane]
         job.lane = None
+        del self._families[job.family][job.id]
+        if not self._families[job.family]:
+            del self._families[job.family]
+        self.frugal -= not _needs_idle_gpu(job)
+
+    def of_family(self, family: str) -> Collection[str]:
+        """Their ids, in the order in which they joined the queue."""
+        return self._families.get(family, ())
+
+    def reorder(self, job: Job) -> None:
+        """After a change of its priority."""
+        lane, old, _ = self._entries[job.id]
+        entries = self._lanes[lane]
+        del entries[bisect_left(entries, old)]
+        insort(entries, entry := _entry(job))
+        self._entries[job.id] = (lane, entry, job)
 
     def refile(self, job: Job) -> None:
-        """After a change to what orders a job or chooses its lane."""
+        """After a change to what chooses its lane."""
         if job.id in self._entries:
             self.remove(job)
             self.add(job)
@@ -72,3 +101,25 @@ class Queue:
             yield lane, self._entries[entry[-1]][-1]
             if lane not in closed and position + 1 < len(self._lanes[lane]):
                 heapq.heappush(heads, (self._lanes[lane][position + 1], lane, position + 1))
+
+
+class Running:
+    """The jobs that hold resources and would give them up, by priority."""
+
+    def __init__(self) -> None:
+        self._order: list[_Entry] = []
+        self._entries: dict[str, tuple[_Entry, Job]] = {}
+
+    def file(self, job: Job) -> None:
+        self.discard(job)
+        if job.spec.preemptible:
+            insort(self._order, entry := _entry(job))
+            self._entries[job.id] = (entry, job)
+
+    def discard(self, job: Job) -> None:
+        if filed := self._entries.pop(job.id, None):
+            del self._order[bisect_left(self._order, filed[0])]
+
+    def weakest_first(self) -> Iterator[Job]:
+        for entry in reversed(self._order):
+            yield self._entries[entry[-1]][1]

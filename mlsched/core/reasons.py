@@ -22,6 +22,8 @@ _OBSTACLES = {
     Obstacle.CPUS: "with too few free cores",
     Obstacle.MEMORY: "with too little free memory",
     Obstacle.RESERVED: "reserved",
+    Obstacle.OVERLOADED: "overloaded",
+    Obstacle.PARTIAL: "with room for only some of its tasks",
 }
 
 

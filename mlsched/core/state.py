@@ -1,12 +1,16 @@
 """Everything that the scheduler knows, and what has changed since it last committed."""
 
 import heapq
+import math
 from dataclasses import dataclass, field
 
 from mlsched.core.ledger import Ledger
-from mlsched.core.queue import Queue
+from mlsched.core.queue import Queue, Running
+from mlsched.core.reviews import Reviews
+from mlsched.core.room import Room
 from mlsched.core.tally import Tally
 from mlsched.model import ids
+from mlsched.model.family import Family
 from mlsched.model.job import Assignment, Job, State, Task
 from mlsched.model.members import Roster
 from mlsched.model.node import Node, NodeState
@@ -23,8 +27,10 @@ class Changes:
     #: By (node, task key).
     assignments: dict[tuple[str, str], Assignment | None] = field(default_factory=dict)
     waits: dict[str, Wait | None] = field(default_factory=dict)
-    families: dict[str, list[float] | None] = field(default_factory=dict)
+    families: dict[str, Family | None] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
+    #: The new settings, if an admin has chosen another policy.
+    settings: Settings | None = None
 
 
 @dataclass
@@ -35,8 +41,7 @@ class Records:
     jobs: list[Job] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     waits: dict[str, Wait] = field(default_factory=dict)
-    #: The run times of each family's latest successful jobs.
-    families: dict[str, list[float]] = field(default_factory=dict)
+    families: dict[str, Family] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
     roster: Roster = field(default_factory=Roster)
 
@@ -54,6 +59,15 @@ class ClusterState:
         self.queue = Queue()
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
+        self.preemptible = Running()
+        self.stopping: dict[str, Job] = {}
+        self.reviews = Reviews()
+        #: The nodes that are overloaded, and those that hold stale tasks.
+        self.contended: set[str] = set()
+        self.with_stale: set[str] = set()
+        self._room: Room | None = None
+        #: From when to when the passing of time leaves the room as it is.
+        self._room_span = (0.0, 0.0)
         #: A heap of (time, id) for the jobs that wait to be retried.
         self.delayed: list[tuple[float, str]] = []
         self.paused_until = 0.0
@@ -61,11 +75,16 @@ class ClusterState:
         for ledger in self.ledgers.values():
             for key, allocation in ledger.node.stale.items():
                 ledger.book(key, allocation)
+            self._classify(ledger)
         for job in oldest_first:
+            self.reviews.ask(job.id)
+            if job.state is State.STOPPING:
+                self.stopping[job.id] = job
             if job.state is State.QUEUED:
                 self.enqueue(job)
             elif job.attempt:
                 self.active[job.id] = job
+                self.preemptible.file(job)
                 for task in job.attempt.tasks:
                     if task.outcome is None:
                         self.ledgers[task.allocation.node].book(task.key, task.allocation)
@@ -99,6 +118,40 @@ class ClusterState:
     def touch_node(self, ledger: Ledger) -> None:
         ledger.node.booked = ledger.totals()
         self.changes.nodes[ledger.name] = ledger.node
+        self._classify(ledger)
+        if self._room is None:
+            return
+        if self.takes_jobs(ledger.node, self._room_span[0]) != (ledger.name in self._room):
+            self._room = None
+        elif ledger.name in self._room:
+            self._room.refresh(ledger.name)
+
+    def drop_node(self, name: str) -> None:
+        del self.ledgers[name]
+        self.changes.nodes[name] = self._room = None
+        self.contended.discard(name)
+        self.with_stale.discard(name)
+
+    def _classify(self, ledger: Ledger) -> None:
+        node = ledger.node
+        if node.reading.contended and node.state is NodeState.UP:
+            self.contended.add(ledger.name)
+        else:
+            self.contended.discard(ledger.name)
+        if node.stale:
+            self.with_stale.add(ledger.name)
+        else:
+            self.with_stale.discard(ledger.name)
+
+    def room(self, now: float) -> Room:
+        """The nodes that take jobs. Book only in a copy."""
+        if self._room is None or not self._room_span[0] <= now < self._room_span[1]:
+            ledgers, timeout = self.ledgers.values(), self.settings.node_timeout_seconds
+            self._room = Room(one for one in ledgers if self.takes_jobs(one.node, now))
+            changes = [one.node.seen_at + timeout for one in self._room]
+            changes += (one.node.rests_until for one in ledgers if one.node.rests_until > now)
+            self._room_span = (now, min(changes, default=math.inf))
+        return self._room
 
     def takes_jobs(self, node: Node, now: float) -> bool:
         fresh = now - node.seen_at <= self.settings.node_timeout_seconds

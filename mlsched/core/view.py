@@ -1,52 +1,81 @@
 """What a policy sees, and what it must provide."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Protocol
 
 from mlsched.core import eviction
 from mlsched.core.ledger import Ledger
+from mlsched.core.room import Room
 from mlsched.core.state import ClusterState
 from mlsched.model import ids
+from mlsched.model.family import Family
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.predict.remaining import remaining_seconds
+
+_NO_HISTORY = Family()
 
 
 class View:
     """The cluster at one moment: specs, reports so far, and the history of finished jobs.
 
-    Nothing reached through a view may be changed. To try bookings, copy a ledger.
+    Nothing reached through a view may be changed, except a room.
     """
 
-    def __init__(self, state: ClusterState, now: float) -> None:
+    def __init__(self, state: ClusterState, now: float, explains: bool = True) -> None:
         self._state = state
         self.settings = state.settings
         self.now = now
+        #: Whether anyone will read why each job waits.
+        self.explains = explains
 
-    @cached_property
-    def ledgers(self) -> dict[str, Ledger]:
-        """The nodes that take jobs."""
-        state = self._state
-        return {n: one for n, one in state.ledgers.items() if state.takes_jobs(one.node, self.now)}
+    def room(self) -> Room:
+        """The nodes that take jobs, to try bookings in."""
+        return self._state.room(self.now).copy()
 
     @property
     def absent_nodes(self) -> int:
-        return len(self._state.ledgers) - len(self.ledgers)
+        return len(self._state.ledgers) - len(self._state.room(self.now))
+
+    def contended(self) -> list[Ledger]:
+        return [self._state.ledgers[name] for name in sorted(self._state.contended)]
+
+    def unfinished(self) -> dict[str, Job]:
+        """By id, oldest first."""
+        return self._state.jobs
 
     def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
         return self._state.queue.in_order(closed_lanes)
 
+    def is_full(self, room: Room) -> bool:
+        """Whether it is plain at a glance that no queued job fits."""
+        return not room.free_cores or not (room.idle_gpus or self._state.queue.frugal)
+
+    def weakest(self) -> Iterator[Job]:
+        """The preemptible jobs that hold resources, from the lowest priority up."""
+        return self._state.preemptible.weakest_first()
+
+    def stopping(self) -> list[Job]:
+        return list(self._state.stopping.values())
+
+    def stale_tasks(self) -> list[tuple[str, str]]:
+        """The key and node of each task that was given up, and is being killed."""
+        ledgers = self._state.ledgers
+        return [(key, n) for n in sorted(self._state.with_stale) for key in ledgers[n].node.stale]
+
     def holders(self, ledger: Ledger) -> dict[str, Job | None]:
-        """The job behind each holding; None for a stale task, which is being killed."""
+        """The job behind each holding; None for a stale task."""
         jobs, stale = self._state.jobs, ledger.node.stale
         return {
             key: None if key in stale else jobs[ids.split_task_key(key)[0]]
             for key in ledger.holdings
         }
 
+    def family(self, job: Job) -> Family:
+        return self._state.families.get(job.family, _NO_HISTORY)
+
     def remaining_seconds(self, job: Job) -> float | None:
-        return remaining_seconds(job, self._state.families.get(job.family, ()), self.now)
+        return remaining_seconds(job, self.family(job), self.now)
 
     def may_preempt(self, job: Job) -> bool:
         return eviction.may_preempt(job, self.settings, self.now)
@@ -54,7 +83,10 @@ class View:
 
 class Policy(Protocol):
     def priority(self, job: Job, view: View) -> Priority:
-        """The job's rank; higher goes first."""
+        """The job's rank; higher goes first.
+
+        It is asked when the job is queued, starts or reports, and at the answer's `until`.
+        """
 
     def plan(self, view: View) -> Plan:
         """What to start and to preempt now."""

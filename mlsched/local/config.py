@@ -1,13 +1,15 @@
 """Settings from `config.toml` and `--set`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from mlsched.errors import BadInput
 from mlsched.local.documents import read_document
 from mlsched.local.home import Home
 from mlsched.model import wording
 from mlsched.model.settings import KEYS, Settings, parse_settings
-from mlsched.policies import make_policy
+from mlsched.policies import POLICIES, known_name
+from mlsched.policies.placement import PLACEMENTS
 
 
 def _flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -18,15 +20,22 @@ def _flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[st
             yield prefix + key, value
 
 
-def load_settings(home: Home, overrides: Sequence[str]) -> Settings:
-    fields = {}
-    if home.config.exists():
-        fields = parse_settings(dict(_flatten(read_document(home.config, KEYS))), str(home.config))
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise BadInput(f"--set {wording.excerpt(override)}: expected KEY=VALUE")
         fields |= parse_settings({key: value}, "--set")
-    settings = Settings(**fields)
-    make_policy(settings.policy)
-    return settings
+    return fields
+
+
+def load_settings(home: Home, overrides: Sequence[str]) -> Settings:
+    fields = {}
+    if home.config.exists():
+        fields = parse_settings(dict(_flatten(read_document(home.config, KEYS))), str(home.config))
+    fields |= parse_overrides(overrides)
+    for key, known in ("policy", POLICIES), ("placement", PLACEMENTS):
+        if key in fields:
+            fields[key] = known_name(fields[key], known, key)
+    return Settings(**fields)

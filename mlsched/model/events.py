@@ -102,6 +102,10 @@ class NodeForgotten(_Event, frozen=True):
     node: str
 
 
+class PolicyChosen(_Event, frozen=True):
+    name: str
+
+
 class MemberChanged(_Event, frozen=True):
     name: str
     member: Member | None
@@ -116,7 +120,7 @@ class EnrolRequested(_Event, frozen=True):
 
 UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskStarted | TaskEnded | Reported
-AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged
+AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 
 

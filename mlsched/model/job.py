@@ -18,7 +18,7 @@ class State(StrEnum):
 
     @property
     def finished(self) -> bool:
-        return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+        return self in ("succeeded", "failed", "cancelled")
 
 
 class Reason(StrEnum):
@@ -34,6 +34,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     TIME_LIMIT = "time_limit"
     DIVERGED = "diverged"
+    TARGET_UNREACHABLE = "target_unreachable"
     LAUNCH_FAILED = "launch_failed"
     REJECTED = "rejected"
     SUPERVISOR_LOST = "supervisor_lost"
@@ -114,6 +115,8 @@ class Attempt(Struct, omit_defaults=True):
     first_position: tuple[float, float] | None = None
     #: From its start to its first report.
     startup_seconds: float | None = None
+    #: Whether the stop was that of its `--under-load` rule.
+    stopped_for_load: bool = False
     #: Whether it kept the work of the attempt before; None while nothing shows either way.
     resumed: bool | None = None
 
@@ -162,6 +165,8 @@ class Priority(Struct, frozen=True, omit_defaults=True):
     terms: dict[str, float] = {}
     #: What the terms were computed from.
     factors: dict[str, float | None] = {}
+    #: When time alone will have changed it; None for never.
+    until: float | None = None
 
 
 class Job(Struct, omit_defaults=True):

@@ -77,6 +77,11 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     tasks: dict[str, Usage] = {}
     #: Why it should get no jobs for now.
     problem: str | None = None
+    #: The use of its busiest network link, and each task's part of that where it is known.
+    net_percent: float = 0
+    task_net_percent: dict[str, float] = {}
+    #: What its tasks have been short of for a while: `cpu`, `memory`, `gpu` or `network`.
+    contended: tuple[str, ...] = ()
 
 
 class NodeState(StrEnum):
@@ -111,5 +116,6 @@ class Node(Struct):
 
     def trouble(self, now: float) -> str | None:
         """Why it is out of use although it answers."""
-        failing = f"{self.faults} launches in a row failed: {self.fault}"
-        return self.reading.problem or (failing if now < self.rests_until else None)
+        if self.reading.problem or now >= self.rests_until:
+            return self.reading.problem
+        return f"{self.faults} launches in a row failed: {self.fault}"

@@ -121,7 +121,15 @@ class JobOptions(TypedDict, total=False):
             "when it may be stopped early (default never)",
         ),
     ]
-    target: Annotated[float, Option(values.number, "VALUE", "the value for --stop target")]
+    under_load: Annotated[
+        Literal["converged", "target"],
+        Option(
+            values.choice("converged", "target"),
+            "converged|target",
+            "a stop rule that applies only while the cluster is overloaded",
+        ),
+    ]
+    target: Annotated[float, Option(values.number, "VALUE", "the value for the rule `target`")]
     min_steps: Annotated[
         int, Option(values.whole(0, 10**15), "N", "no early stop before this step")
     ]

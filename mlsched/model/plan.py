@@ -21,6 +21,9 @@ class Obstacle(StrEnum):
     CPUS = "cpus"
     MEMORY = "memory"
     RESERVED = "reserved"
+    OVERLOADED = "overloaded"
+    #: It has room for some of the job's tasks, and the cluster not for all.
+    PARTIAL = "partial"
 
 
 class Wait(Struct, frozen=True, omit_defaults=True):
@@ -36,6 +39,11 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     replaces: tuple[str, ...] = ()
     #: The job whose reservation is in the way.
     reserved_for: str | None = None
+
+    @property
+    def lacks_only_gpus(self) -> bool:
+        short = self.obstacles.keys() & {Obstacle.CPUS, Obstacle.MEMORY, Obstacle.RESERVED}
+        return bool(self.obstacles) and not short
 
 
 class Start(Struct, frozen=True):

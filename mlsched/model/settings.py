@@ -1,5 +1,6 @@
 """The settings of a cluster: the keys of `config.toml` and of `--set`."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -17,8 +18,20 @@ class Setting(NamedTuple):
 _weight = values.between(0, 100)
 
 
+def _thresholds(value: object) -> tuple[float, ...]:
+    parts = value if isinstance(value, list | tuple) else re.split(r"[,/;]", str(value).strip("[]"))
+    parsed = tuple(map(values.positive_seconds, parts))
+    if not 0 < len(parsed) <= 20 or sorted(set(parsed)) != list(parsed):
+        raise ValueError("expected up to 20 rising GPU times, as in 1h,10h")
+    return parsed
+
+
 class Settings(Struct, frozen=True):
     policy: Annotated[str, Setting("policy", values.text(64))] = "auto"
+    placement: Annotated[str | None, Setting("placement", values.text(64))] = None
+    migration: Annotated[bool, Setting("migration", values.boolean)] = True
+    turn_seconds: Annotated[float, Setting("turn", values.positive_seconds)] = 600.0
+    overload_after_seconds: Annotated[float, Setting("overload_after", values.seconds)] = 60.0
     reserve_after_seconds: Annotated[float, Setting("reserve_after", values.seconds)] = 3600.0
     min_run_seconds: Annotated[float, Setting("min_run", values.seconds)] = 10.0
     min_run_startups: Annotated[float, Setting("min_run_startups", _weight)] = 5.0
@@ -36,10 +49,16 @@ class Settings(Struct, frozen=True):
     snapshot_limit_mib: Annotated[int, Setting("snapshot_limit", values.size_mib)] = 100
     node_env: Annotated[bool, Setting("node_env", values.boolean)] = False
 
-    alpha: Annotated[float, Setting("auto.alpha", values.between(0, 1))] = 0.3
-    deadline_weight: Annotated[float, Setting("auto.deadline_weight", _weight)] = 0.3
-    remaining_weight: Annotated[float, Setting("auto.remaining_weight", _weight)] = 0.3
-    waiting_weight: Annotated[float, Setting("auto.waiting_weight", _weight)] = 0.35
+    alpha: Annotated[float, Setting("mlf.alpha", values.between(0, 1))] = 0.3
+    deadline_weight: Annotated[float, Setting("mlf.deadline_weight", _weight)] = 0.3
+    remaining_weight: Annotated[float, Setting("mlf.remaining_weight", _weight)] = 0.3
+    waiting_weight: Annotated[float, Setting("mlf.waiting_weight", _weight)] = 0.35
+    gamma: Annotated[float, Setting("mlf.gamma", values.between(0, 1))] = 0.8
+    traffic_weight: Annotated[float, Setting("mlf.traffic_weight", _weight)] = 1.0
+    thresholds: Annotated[tuple[float, ...], Setting("tiresias.thresholds", _thresholds)] = (
+        3600.0,
+        36_000.0,
+    )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
 
     storage: Annotated[str | None, Setting("storage", values.text(4096))] = None

@@ -15,6 +15,7 @@ from mlsched.model.options import OPTIONS, parse_options
 MAX_COMMAND_CHARACTERS = 256 * 1024
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
+MAX_TASKS = 4096
 _SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
@@ -22,6 +23,17 @@ class Snapshot(Struct, frozen=True):
     blob: str
     #: Where in the tree the command runs.
     subfolder: str
+
+
+class TaskSpec(Struct, frozen=True, omit_defaults=True):
+    """One task in a job's graph. Others are named by their index."""
+
+    #: Its share of the model's parameters.
+    size: float = 1.0
+    #: The tasks that work on what it produces. They come later in the list.
+    children: tuple[int, ...] = ()
+    #: Megabytes exchanged in each step. A pair of tasks appears under both.
+    traffic_mb: dict[int, float] = {}
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):
@@ -51,6 +63,25 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     stop: Literal["never", "converged", "target"] = "never"
     target: float | None = None
     min_steps: int = 0
+    under_load: Literal["converged", "target"] | None = None
+    #: Its tasks, which start together: workers, each with the resources above, and after them
+    #: parameter servers, which take no GPU.
+    workers: int = 1
+    servers: int = 0
+    graph: tuple[TaskSpec, ...] = ()
+    #: Whether it is known beforehand to keep its work when it is preempted.
+    resumes: bool = False
+
+    @property
+    def task_count(self) -> int:
+        return self.workers + self.servers
+
+    @property
+    def total_gpus(self) -> int:
+        return self.workers * self.gpus
+
+    def gpus_of(self, task: int) -> int:
+        return self.gpus if task < self.workers else 0
 
     @property
     def blobs(self) -> list[str]:
@@ -128,6 +159,9 @@ def validate(spec: JobSpec) -> None:
         raise BadInput("the environment or the snapshot has an invalid name")
     if spec.stop == "target" and spec.target is None:
         raise BadInput("--stop target needs --target VALUE")
+    if spec.under_load == "target" and spec.target is None:
+        raise BadInput("--under-load target needs --target VALUE")
+    _validate_tasks(spec)
     if spec.gpu_mem_mib and not spec.gpus:
         raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
     if spec.steps and spec.min_steps > spec.steps:
@@ -136,3 +170,18 @@ def validate(spec: JobSpec) -> None:
         spec.tree.subfolder.startswith("/") or ".." in spec.tree.subfolder.split("/")
     ):
         raise BadInput("the snapshot's folder lies outside the snapshot")
+
+
+def _validate_tasks(spec: JobSpec) -> None:
+    count = spec.task_count
+    if spec.workers < 1 or spec.servers < 0 or count > MAX_TASKS:
+        raise BadInput(f"a job has from 1 to {MAX_TASKS} tasks")
+    if spec.graph and len(spec.graph) != count:
+        raise BadInput(f"the graph has {len(spec.graph)} tasks, and the job {count}")
+    for index, task in enumerate(spec.graph):
+        if not (
+            0 <= task.size <= 1
+            and all(index < child < count for child in task.children)
+            and all(0 <= peer < count and 0 <= mb < 1e9 for peer, mb in task.traffic_mb.items())
+        ):
+            raise BadInput(f"task {index} of the graph has a bad size, child or peer")

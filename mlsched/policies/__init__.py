@@ -1,16 +1,40 @@
 """Scheduling policies, by name."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
-from mlsched.core.view import Policy
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
 from mlsched.policies.auto import Auto
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.fair import Fair
+from mlsched.policies.fifo import Fifo
+from mlsched.policies.gandiva import Gandiva
+from mlsched.policies.graphene import Graphene
+from mlsched.policies.hypersched import HyperSched
+from mlsched.policies.mlf_h import MlfH
+from mlsched.policies.slaq import Slaq
+from mlsched.policies.srtf import Srtf
+from mlsched.policies.tiresias import Tiresias
 
-POLICIES: dict[str, Callable[[], Policy]] = {"auto": Auto}
+POLICIES: dict[str, type[BasePolicy]] = {
+    "auto": Auto,
+    "mlf-h": MlfH,
+    "fifo": Fifo,
+    "fair": Fair,
+    "srtf": Srtf,
+    "tiresias": Tiresias,
+    "gandiva": Gandiva,
+    "slaq": Slaq,
+    "graphene": Graphene,
+    "hypersched": HyperSched,
+}
 
 
-def make_policy(name: str) -> Policy:
-    if name not in POLICIES:
-        raise BadInput(f"unknown policy {wording.excerpt(name)}; {values.suggest(name, POLICIES)}")
-    return POLICIES[name]()
+def known_name(given: str, names: Collection[str], kind: str) -> str:
+    if (name := given.strip().lower().replace("_", "-")) not in names:
+        raise BadInput(f"unknown {kind} {wording.excerpt(given)}; {values.suggest(name, names)}")
+    return name
+
+
+def make_policy(name: str) -> BasePolicy:
+    return POLICIES[known_name(name, POLICIES, "policy")]()

@@ -1,16 +1,85 @@
-"""The default policy: MLF-H priorities, with preemption, one reservation and backfill."""
+"""The default policy: the least work first, weighted by MLF-H's terms.
+
+    priority = learning + deadline + waiting + ln(LONGEST / (SHORTEST + work))
+
+Work is the GPU time that a job still needs. Through the logarithm, a term of 1 counts like having
+e times less of it. To that order `auto` adds preemption, one reservation, backfill and migration.
+"""
+
+import math
 
 from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
-from mlsched.policies.backfill import Round
-from mlsched.policies.mlf_priority import mlf_priority
-from mlsched.policies.placement.pack import pack
+from mlsched.policies import terms
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.relief import relieve
+from mlsched.policies.round import Round
+from mlsched.predict.remaining import estimated_seconds, limit_seconds
+
+#: Jobs with much less work than this are near equals, so urgency and loss decide among them.
+SHORTEST_SECONDS = 1800.0
+#: Only keeps the term above zero for all but the very largest jobs.
+LONGEST_SECONDS = 1000 * 3600.0
+#: A job of unknown length is taken to need as long again as it has run, and at least this.
+UNKNOWN_SECONDS = 600.0
+#: A job that is late by more than this share of its remaining time no longer tries to be on time.
+HOPELESS = 0.1
+#: The default `mlf.remaining_weight`, at which the logarithm has a slope of 1.
+_UNIT_WEIGHT = 0.3
 
 
-class Auto:
+class Auto(BasePolicy):
+    summary = "the least remaining work first, weighted by urgency, loss, deadline and wait"
+    reads_reports = True
+
     def priority(self, job: Job, view: View) -> Priority:
-        return mlf_priority(job, view)
+        settings, now, spec = view.settings, view.now, job.spec
+        ran, waited = job.run_seconds(now), job.waited_seconds(now)
+        estimate, limit = estimated_seconds(job, view.family(job), now), limit_seconds(job, now)
+        expected = max(UNKNOWN_SECONDS, terms.stepped(ran)) if estimate is None else estimate
+        if limit is not None:
+            expected = min(expected, limit)
+        remaining = limit if estimate is None else expected
+        work = expected * (spec.total_gpus or spec.workers)
+        slack = terms.slack_seconds(job, remaining, now)
+        until = terms.next_step(job, view, waited, slack)
+        if slack is not None:
+            hopeless = estimate is not None and slack < -HOPELESS * expected
+            slack = None if hopeless else terms.stepped(slack)
+        gain, iteration, waited = terms.gain(job), terms.iteration(ran), terms.stepped(waited)
+        deadline = 0.0 if slack is None else terms.DEADLINE_PEAK * terms.nearness(slack)
+        # The larger a job, the longer it must have waited for the same claim.
+        patience = max(settings.reserve_after_seconds, 1.0) * (1 + work / terms.HORIZON_SECONDS)
+        shortness = math.log(LONGEST_SECONDS / (SHORTEST_SECONDS + work))
+        rest = 1 - settings.alpha
+        parts = {
+            "learning": round(settings.alpha * spec.urgency * gain / iteration, 5),
+            "deadline": round(rest * settings.deadline_weight * deadline, 5),
+            "remaining": round(settings.remaining_weight / _UNIT_WEIGHT * shortness, 5),
+            "waiting": round(rest * settings.waiting_weight * waited / patience, 5),
+        }
+        factors = {
+            "urgency": spec.urgency,
+            "gain": gain,
+            "iteration": iteration,
+            "slack_seconds": slack,
+            "remaining_seconds": None if remaining is None else round(remaining),
+            "waited_seconds": round(waited),
+        }
+        return Priority(round(sum(parts.values()), 5), parts, factors, until)
 
     def plan(self, view: View) -> Plan:
-        return Round(view, pack).run()
+        margin = math.log(view.settings.preempt_margin)
+
+        def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
+            # The margin keeps near equals from trading places. Urgency is a reason in itself.
+            return (
+                waiting.priority.value > running.priority.value + margin
+                or waiting.spec.urgency > running.spec.urgency
+                or (owed and running.attempts[-1].backfilled)
+            )
+
+        placement = self.placement(view)
+        plan = Round(view, placement, gives_way=gives_way, reserves=True).run()
+        return relieve(view, plan, placement, to_queue=False)

@@ -1,78 +1,137 @@
-"""Choosing the running jobs that give way to a waiting one."""
+"""Choosing the running jobs that give way to waiting ones."""
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from mlsched.core.fit import barrier, fit
-from mlsched.core.ledger import Ledger
+from mlsched.core import placing
+from mlsched.core.placing import Placement
+from mlsched.core.room import Room
 from mlsched.core.view import View
-from mlsched.model.job import Allocation, Job, State
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Wait
+from mlsched.policies.order import Order
+
+#: Given a running job, one that is ahead of it, and whether that one is owed its reserved place.
+GivesWay = Callable[[Job, Job, bool], bool]
+Admits = Callable[[Allocation], bool]
 
 
-class Clearing(NamedTuple):
-    """Room that a job will have once others have stopped."""
-
-    allocation: Allocation
-    #: Running jobs that must be asked.
-    victims: list[Job]
-    #: Jobs that are stopping already.
-    leaving: list[Job]
+def always(running: Job, waiting: Job, owed: bool) -> bool:
+    return True
 
 
-def gives_way(running: Job, waiting: Job, view: View, reclaim_backfill: bool) -> bool:
-    if not view.may_preempt(running):
-        return False
-    if reclaim_backfill and running.attempts[-1].backfilled:
-        return True
-    # The margin keeps near equals from trading places. Higher urgency is a reason in itself.
-    margin = 1.0 if waiting.spec.urgency > running.spec.urgency else view.settings.preempt_margin
-    return waiting.priority.value > margin * running.priority.value
+class Clearance:
+    """Keeps the room as it will be once those who are stopping, and a round's victims, are gone."""
 
+    def __init__(
+        self, view: View, room: Room, placement: Placement, order: Order, gives_way: GivesWay | None
+    ) -> None:
+        self._view, self._present, self._placement = view, room, placement
+        self._order, self._gives_way = order, gives_way
+        self._leaving = view.stopping()
+        self._stale = view.stale_tasks()
+        self._future: Room | None = None
+        self.evicted: dict[str, Job] = {}
+        #: Victims whose own turn in the order has not come yet.
+        self._pending: list[Job] = []
 
-def find_clearing(
-    job: Job, ledgers: Iterable[Ledger], view: View, asked: Collection[str], reclaim_backfill: bool
-) -> Clearing | None:
-    """The cheapest way to make room on one node. `asked` holds this round's victims so far."""
-    options = (
-        _clear(job, ledger, view, asked, reclaim_backfill)
-        for ledger in ledgers
-        if not barrier(job, ledger)
-    )
-    return min(
-        filter(None, options),
-        key=lambda clearing: (
-            max((victim.priority.value for victim in clearing.victims), default=-1.0),
-            len(clearing.victims),
-        ),
-        default=None,
-    )
+    def follow(self, job: Job, allocations: Sequence[Allocation]) -> None:
+        """Note a job that starts now."""
+        if self._future:
+            placing.book(job, allocations, self._future)
 
+    def might_help(self, job: Job) -> bool:
+        """Whether anyone is leaving, or is behind the job."""
+        if self._leaving or self._stale or self.evicted:
+            return True
+        weakest = next(self._order.weakest(), None) if self._gives_way else None
+        return weakest is not None and self._order.rank(weakest) < self._order.rank(job)
 
-def _clear(
-    job: Job, ledger: Ledger, view: View, asked: Collection[str], reclaim_backfill: bool
-) -> Clearing | None:
-    holders = view.holders(ledger)
-    leaving = {
-        k: j for k, j in holders.items() if not j or j.state is State.STOPPING or j.id in asked
-    }
-    victims = {
-        key: holder
-        for key, holder in holders.items()
-        if holder and key not in leaving and gives_way(holder, job, view, reclaim_backfill)
-    }
-    if not leaving and not victims:
-        return None
-    trial = ledger.copy()
-    for key in (*leaving, *victims):
-        trial.release(key)
-    if not isinstance(allocation := fit(job, trial), Allocation):
-        return None
-    # Spare whoever can stay, the highest priority first.
-    for key in sorted(victims, key=lambda key: -victims[key].priority.value):
-        trial.book(key, ledger.holdings[key])
-        if isinstance(narrower := fit(job, trial), Allocation):
-            allocation = narrower
-            del victims[key]
-        else:
-            trial.release(key)
-    return Clearing(allocation, list(victims.values()), list(filter(None, leaving.values())))
+    def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
+        candidates = self._candidates(job, owed)
+        if not (self._leaving or self._stale or self.evicted):
+            gpus = self._present.idle_gpus + sum(each.spec.total_gpus for each in candidates)
+            if not candidates or gpus < placing.idle_gpus_needed(job.spec):
+                return None
+        if not (allocations := self._clear(job, candidates, admits)):
+            return None
+        # On top of those who leave, so that no later job takes the part that is free now.
+        placing.book(job, allocations, self._present)
+        nodes = dict.fromkeys(allocation.node for allocation in allocations)
+        replaces = sorted(
+            other.id
+            for other in (*self._leaving, *self.evicted.values())
+            if any(task.allocation.node in nodes for task in other.attempts[-1].tasks)
+        )
+        return Wait(job.id, node=", ".join(nodes), replaces=tuple(replaces) or ("a stale attempt",))
+
+    def reconsider(self, rank: float) -> None:
+        """Give the victims that are ahead of `rank` their turn: to stay after all, or to move."""
+        while self._pending and self._future:
+            job = max(self._pending, key=self._order.rank)
+            if self._order.rank(job) < rank:
+                return
+            self._pending = [other for other in self._pending if other is not job]
+            if self._can_stay(job, self._future):
+                placing.reinstate(job, self._future)
+                del self.evicted[job.id]
+            else:
+                self.claim(job)
+
+    def _candidates(self, job: Job, owed: bool) -> list[Job]:
+        """Those who would give way to it, the weakest first."""
+        gives_way, rank_of, found = self._gives_way, self._order.rank, []
+        if gives_way is None:
+            return []
+        rank = rank_of(job)
+        for other in self._order.weakest():
+            if rank_of(other) >= rank:
+                break
+            if gives_way(other, job, owed) and other.id not in self.evicted:
+                found.append(other)
+        return found
+
+    def _room(self) -> Room:
+        if self._future is None:
+            self._future = self._present.copy()
+            for job in self._leaving:
+                placing.vacate(job, self._future)
+            for key, node in self._stale:
+                self._future.release(key, node)
+        return self._future
+
+    def _clear(
+        self, job: Job, candidates: list[Job], admits: Admits | None
+    ) -> tuple[Allocation, ...] | None:
+        """Evict the weakest until the job fits, and then spare whoever can stay."""
+        room, victims = self._room(), list[Job]()
+        allowed = filter(self._view.may_preempt, candidates)
+        while not (allocations := placing.place(job, room, self._placement, admits)):
+            if (victim := next(allowed, None)) is None:
+                for victim in victims:
+                    placing.reinstate(victim, room)
+                return None
+            placing.vacate(victim, room)
+            victims.append(victim)
+        for victim in reversed(victims):
+            if self._can_stay(victim, room):
+                placing.reinstate(victim, room)
+                continue
+            if (
+                victim is not victims[-1]
+                and placing.idle_gpus_needed(victim.spec) <= room.idle_gpus
+            ):
+                placing.unbook(job, allocations, room)
+                placing.reinstate(victim, room)
+                if narrower := placing.place(job, room, self._placement, admits):
+                    allocations = narrower
+                    continue
+                placing.vacate(victim, room)
+                placing.book(job, allocations, room)
+            self.evicted[victim.id] = victim
+            self._pending.append(victim)
+        return allocations
+
+    @staticmethod
+    def _can_stay(job: Job, room: Room) -> bool:
+        held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
+        return not any(each.node in room and room[each.node].conflict(each) for each in held)

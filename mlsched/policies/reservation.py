@@ -1,67 +1,110 @@
-"""Keeping a node for the first job that cannot start, and what may use it meanwhile."""
+"""Keeping nodes for the first job that cannot start, and what may use them meanwhile."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import cached_property
 
-from mlsched.core import eviction
-from mlsched.core.fit import barrier, fit
-from mlsched.core.ledger import Ledger
+from mlsched.core import eviction, placing
+from mlsched.core.fit import barrier
+from mlsched.core.placing import Placement
+from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
-
-
-@dataclass
-class Reservation:
-    job: Job
-    #: The node as it will be when the job can start.
-    future: Ledger
-    #: Infinite if that depends on a job of unknown length.
-    start_at: float
-    #: Whether the job has waited `reserve_after`.
-    overdue: bool
-
-    def is_spare(self, key: str, allocation: Allocation) -> bool:
-        """Whether the reserved job would fit beside this allocation."""
-        trial = self.future.copy()
-        trial.book(key, allocation)
-        return isinstance(fit(self.job, trial), Allocation)
-
-    def ends_in_time(self, job: Job, now: float) -> bool:
-        """Only a time limit counts here: an estimate is no promise."""
-        limit = job.spec.time_seconds
-        return limit is not None and now + limit <= self.start_at < math.inf
-
-    def tolerates(self, job: Job) -> bool:
-        """Whether a job may go ahead although nobody can say that it will be gone in time."""
-        if job.spec.time_seconds is not None and self.start_at < math.inf:
-            return False
-        return not self.overdue or (job.spec.preemptible and not eviction.loses_work(job))
 
 
 def is_overdue(job: Job, view: View) -> bool:
     return job.waited_seconds(view.now) >= view.settings.reserve_after_seconds
 
 
-def reserve(job: Job, ledgers: Iterable[Ledger], view: View) -> Reservation | None:
-    """Choose the node that will have room soonest, or failing that after the fewest ends."""
-    best: tuple[float, int, Ledger] | None = None
-    for ledger in ledgers:
-        if barrier(job, ledger):
-            continue
-        future, holders = ledger.copy(), view.holders(ledger)
-        # Among jobs of unknown length, count first on those that hold what is scarce.
-        ends = sorted(
-            (_end(holders[key], view), -len(held.gpu_slots) if job.spec.gpus else 0, key)
-            for key, held in ledger.holdings.items()
+class Reservation:
+    """Its nodes are worked out only when something depends on them."""
+
+    def __init__(self, job: Job, view: View, room: Room, placement: Placement) -> None:
+        self.job = job
+        self._view, self._placement = view, placement
+        #: Becomes the room as it will be when the job can start.
+        self._future = room
+        self._overdue = is_overdue(job, view)
+
+    @cached_property
+    def _outlook(self) -> tuple[float, tuple[str, ...]]:
+        """Let tasks end, the soonest first, until the job fits."""
+        job, view, future = self.job, self._view, self._future
+        ends = []
+        for ledger in future:
+            if ledger.holdings and not barrier(job, ledger):
+                # Among jobs of unknown length, count on the node with the fewest, and there on
+                # those that hold what is scarce.
+                for key, holder in view.holders(ledger).items():
+                    scarce = len(ledger.holdings[key].gpu_slots) if job.spec.gpus else 0
+                    ends.append(
+                        (_end(holder, view), len(ledger.holdings), ledger.name, -scarce, key)
+                    )
+        for end, _, node, _, key in sorted(ends):
+            future.release(key, node)
+            if allocations := placing.place(job, future, self._placement):
+                placing.unbook(job, allocations, future)
+                return end, tuple(dict.fromkeys(each.node for each in allocations))
+        return math.inf, ()
+
+    @property
+    def start_at(self) -> float:
+        """Infinite if that depends on a job of unknown length."""
+        return self._outlook[0]
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self._outlook[1]
+
+    def is_harmless(self, job: Job) -> bool:
+        """Whether it may go anywhere, as it would give the place back."""
+        return job.spec.time_seconds is None and _gives_back(job)
+
+    def admits(self, job: Job, allocation: Allocation) -> bool:
+        return (
+            allocation.node not in self.nodes
+            or self._ends_in_time(job)
+            or self._tolerates(job)
+            or self._is_spare(job, (allocation,), keep=False)
         )
-        for released, (end, _, key) in enumerate(ends):
-            future.release(key)
-            if isinstance(fit(job, future), Allocation):
-                if best is None or (end, released) < best[:2]:
-                    best = (end, released, future)
-                break
-    return best and Reservation(job, best[2], best[0], is_overdue(job, view))
+
+    def place_around(self, job: Job, room: Room) -> tuple[tuple[Allocation, ...] | None, bool]:
+        """A place for a later job, elsewhere if possible, and whether it may cause a delay."""
+        placement = self._placement
+        if self.is_harmless(job):
+            return placing.place(job, room, placement), True
+        if found := placing.place(job, room, placement, lambda a: a.node not in self.nodes):
+            return found, False
+        found = placing.place(job, room, placement, lambda a: self.admits(job, a))
+        if not found or self._ends_in_time(job) or self._is_spare(job, found, keep=True):
+            return found, False
+        if self._tolerates(job):
+            return found, True
+        placing.unbook(job, found, room)  # each task was spare, but not all together
+        return None, False
+
+    def _is_spare(self, job: Job, allocations: tuple[Allocation, ...], keep: bool) -> bool:
+        """Whether the reserved job would fit on its nodes beside these."""
+        trial = self._future.copy()
+        placing.book(job, allocations, trial)
+        spare = placing.place(self.job, trial, self._placement, lambda a: a.node in self.nodes)
+        if spare and keep:
+            placing.book(job, allocations, self._future)
+        return bool(spare)
+
+    def _ends_in_time(self, job: Job) -> bool:
+        """Only a time limit counts here: an estimate is no promise."""
+        limit = job.spec.time_seconds
+        return limit is not None and self._view.now + limit <= self.start_at < math.inf
+
+    def _tolerates(self, job: Job) -> bool:
+        """Whether a job may go ahead although nobody can say that it will be gone in time."""
+        if job.spec.time_seconds is not None and self.start_at < math.inf:
+            return False
+        return not self._overdue or _gives_back(job)
+
+
+def _gives_back(job: Job) -> bool:
+    return job.spec.preemptible and not eviction.loses_work(job)
 
 
 def _end(job: Job | None, view: View) -> float:

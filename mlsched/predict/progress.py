@@ -1,12 +1,14 @@
 """Folding a job's reports into its progress."""
 
 from mlsched.model.events import Sample
-from mlsched.model.job import Attempt, Job, Progress, Reason
-from mlsched.predict import curves, stopping
+from mlsched.model.job import Attempt, Job, Progress
+from mlsched.predict import curves
+
+#: A first report gives a speed if it covers this share of the run. Before, start-up swamps it.
+_FIRST_GUESS = 0.005
 
 
-def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> Reason | None:
-    """Record reports, and say whether the job's stop rule now applies."""
+def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> None:
     if samples and attempt.startup_seconds is None:
         _begin(job, attempt, samples[0])
     spec, progress = job.spec, job.progress
@@ -15,21 +17,15 @@ def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> Reason | None:
             curves.add(progress.training, sample.training, spec.mode)
         if sample.validation is not None:
             curves.add(progress.validation, sample.validation, spec.mode)
-        _advance(progress, sample)
-    on_validation = progress.decisive is progress.validation
-    values = (
-        s.validation if on_validation else s.training for s in samples if s.step >= spec.min_steps
-    )
-    reached = stopping.meets_target(
-        spec, progress, [v for v in values if isinstance(v, float | int)]
-    )
-    return stopping.verdict(spec, progress, reached)
+        _advance(progress, sample, spec.steps if len(job.attempts) == 1 else None)
 
 
-def _advance(progress: Progress, sample: Sample) -> None:
+def _advance(progress: Progress, sample: Sample, total: int | None) -> None:
     progress.step = sample.step
     if progress.pace_origin is None or sample.step < progress.pace_origin[0]:
         progress.pace_origin = (sample.step, sample.seconds)
+        if total and progress.seconds_per_step is None and sample.step >= _FIRST_GUESS * total:
+            progress.seconds_per_step = sample.seconds / sample.step
     elif (steps := sample.step - progress.pace_origin[0]) >= 1e-6:
         progress.seconds_per_step = max(0.0, sample.seconds - progress.pace_origin[1]) / steps
 

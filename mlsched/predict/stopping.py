@@ -3,7 +3,9 @@
 import math
 from statistics import fmean
 
-from mlsched.model.job import Progress, Reason
+from mlsched.model.events import Sample
+from mlsched.model.family import Family
+from mlsched.model.job import Job, Progress, Reason
 from mlsched.model.spec import JobSpec
 from mlsched.predict import curves
 
@@ -17,8 +19,10 @@ TOLERANCE_OF_FALL = 0.001
 _NOISE_POINTS = 20
 
 
-def verdict(spec: JobSpec, progress: Progress, reached_target: bool) -> Reason | None:
-    if spec.stop == "never":
+def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reason | None:
+    """Whether the rule applies, now that these reports have been absorbed."""
+    spec, progress = job.spec, job.progress
+    if rule == "never":
         return None
     if (
         max(progress.training.non_finite_run, progress.validation.non_finite_run)
@@ -27,9 +31,16 @@ def verdict(spec: JobSpec, progress: Progress, reached_target: bool) -> Reason |
         return Reason.DIVERGED
     if (progress.step or 0) < spec.min_steps:
         return None
-    if spec.stop == "target":
-        return Reason.TARGET if reached_target else None
     curve = progress.decisive
+    if rule == "target":
+        on_validation = curve is progress.validation
+        values = (
+            s.validation if on_validation else s.training
+            for s in samples
+            if s.step >= spec.min_steps
+        )
+        reached = meets_target(spec, progress, [v for v in values if isinstance(v, float | int)])
+        return Reason.TARGET if reached else None
     # A curve that flattened and then turned to NaN has not converged.
     settled = not curve.non_finite_run and converged(curves.as_loss(curve, spec.mode))
     return Reason.CONVERGED if settled else None

@@ -1,7 +1,7 @@
 """The one writer of records. Each commit is a single step that first checks who leads."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from mlsched.core.state import Changes, Records
 from mlsched.core.tally import Tally
 from mlsched.errors import Unreachable
 from mlsched.model import events
+from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
@@ -61,6 +62,7 @@ class LeaderStore:
         self.connection = connection
         self._token = uuid.uuid4().hex
         self._commits = 0
+        self._configured_policy = ""
         self._retention = Retention(connection)
 
     def now(self) -> float:
@@ -77,6 +79,16 @@ class LeaderStore:
 
     def release(self) -> None:
         self._write([("DEL", keys.LEASE), ("DEL", keys.LEADER)], in_step=False)
+
+    def settings_in_force(self, configured: Settings, policies: Collection[str]) -> Settings:
+        """An admin's choice of policy holds until the configured one is changed."""
+        self._configured_policy = configured.policy
+        if stored := self.connection.call("HGET", keys.CLUSTER, "chosen_policy"):
+            chosen, instead_of = msgspec.json.decode(stored)
+            if instead_of == configured.policy and chosen in policies:
+                return replace(configured, policy=chosen)
+            self._write([("HDEL", keys.CLUSTER, "chosen_policy")], in_step=False)
+        return configured
 
     def load(self, settings: Settings, machine: str) -> Records:
         """Read everything that the core needs, and publish the settings in force."""
@@ -107,7 +119,10 @@ class LeaderStore:
             jobs=jobs,
             nodes=list(public.nodes.values()),
             waits=public.waits,
-            families={name: msgspec.json.decode(raw) for name, raw in as_dict(families).items()},
+            families={
+                name: msgspec.json.decode(raw, type=Family)
+                for name, raw in as_dict(families).items()
+            },
             tallies={
                 u: msgspec.json.decode(raw, type=Tally) for u, raw in as_dict(tallies).items()
             },
@@ -158,8 +173,11 @@ class LeaderStore:
             yield _put(keys.assigned(name), task, assignment)
         for lane, wait in changes.waits.items():
             yield _put(keys.WAITS, lane, wait)
-        for family, runs in changes.families.items():
-            yield _put(keys.FAMILIES, family, runs)
+        for name, family in changes.families.items():
+            yield _put(keys.FAMILIES, name, family)
+        if settings := changes.settings:
+            yield _put(keys.CLUSTER, "settings", settings)
+            yield _put(keys.CLUSTER, "chosen_policy", [settings.policy, self._configured_policy])
         for user, tally in changes.tallies.items():
             yield _put(keys.TALLIES, user, tally)
 

@@ -125,7 +125,7 @@ class Overbooks(Auto):
 class PreemptsAnyone(Auto):
     def plan(self, view):
         return Plan(
-            preemptions=[job.id for job in view.holders(view.ledgers["n1"]).values()] or ["x"]
+            preemptions=[job.id for job in view.holders(view.room()["n1"]).values()] or ["x"]
         )
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from mlsched import Unreachable
 from mlsched.core.state import Changes
+from mlsched.model.family import Family
 from mlsched.model.settings import Settings
 from mlsched.store import keys
 from mlsched.store.connection import connect
@@ -105,7 +106,7 @@ def test_a_standby_takes_over_from_a_frozen_leader_which_then_stands_by(make_clu
 def test_a_replaced_leader_and_a_late_commit_write_nothing(make_cluster):
     cluster = make_cluster().up("--nodes=0")
     old, new = (LeaderStore(connect(cluster.url)) for _ in range(2))
-    change = Changes(families={"x": [1.0]})
+    change = Changes(families={"x": Family()})
     with frozen(*cluster.pids("scheduler")):
         for store in (old, new):
             cluster.redis.delete(keys.LEASE)

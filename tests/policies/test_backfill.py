@@ -1,3 +1,4 @@
+from mlsched.core import placing
 from mlsched.model.job import State
 from mlsched.model.plan import Obstacle
 from tests.scenario import Scenario, is_preempted, node_spec
@@ -86,14 +87,10 @@ def test_a_job_that_fits_nowhere_blocks_nobody():
 
 
 def test_a_round_looks_at_one_job_of_a_long_queue_of_equals(monkeypatch):
-    from mlsched.policies import backfill
-
     story = Scenario()
     for _ in range(300):
         story.submit()
-    looked_at, fit = [], backfill.fit
-    monkeypatch.setattr(
-        backfill, "fit", lambda job, ledger: looked_at.append(job) or fit(job, ledger)
-    )
+    looked_at, fit = [], placing.fit
+    monkeypatch.setattr(placing, "fit", lambda job, *rest: looked_at.append(job) or fit(job, *rest))
     story.cluster.schedule(story.now)
-    assert len(looked_at) == 1
+    assert {job.id for job in looked_at} == {"ann-2"}

@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
 from mlsched.model.job import Usage
 from mlsched.model.node import GpuReading, NodeSpec, Reading
 
 from ..supervisor import family
+from . import contention
 from .attribution import Attribution, Holder, sees_host_pids
 from .nvml import Nvml
 
@@ -22,11 +24,18 @@ class Watched(NamedTuple):
     supervisor: int | None
     #: Processes that it is known to have had.
     former_pids: frozenset[int] = frozenset()
+    cpus: tuple[int, ...] = ()
+    #: What it booked on each of its GPUs, if it shares them.
+    gpu_mem_mib: int | None = None
 
 
 class Monitor:
-    def __init__(self, node: NodeSpec, nvml: Nvml, foreign_mib: int) -> None:
-        self._nvml = nvml
+    def __init__(
+        self, node: NodeSpec, nvml: Nvml, foreign_mib: int, overload_seconds: float
+    ) -> None:
+        self._node, self._nvml = node, nvml
+        self._sustained = contention.Sustained(overload_seconds)
+        self._counters = contention.read_counters(time.monotonic())
         self._cpus = {slot.cpu for slot in node.cpus}
         self._gpus = {
             gpu.uuid: Attribution(foreign_mib, sees_host_pids(), node.oversubscribed)
@@ -52,10 +61,38 @@ class Monitor:
                 gpu_mem[key][uuid] = mib
         self._before = {key: before for key, before in self._before.items() if key in pids}
         usage = {task.key: self._usage(task, pids[task.key], gpu_mem[task.key]) for task in tasks}
-        busy = [p for cpu, p in enumerate(psutil.cpu_percent(percpu=True)) if cpu in self._cpus]
+        busy = {
+            cpu: p for cpu, p in enumerate(psutil.cpu_percent(percpu=True)) if cpu in self._cpus
+        }
         memory = psutil.virtual_memory()
-        cpu_percent = round(sum(busy) / max(1, len(busy)), 1)
-        return Reading(cpu_percent, (memory.total - memory.available) >> 20, gpus, usage)
+        cpu_percent = round(sum(busy.values()) / max(1, len(busy)), 1)
+        reading = Reading(cpu_percent, (memory.total - memory.available) >> 20, gpus, usage)
+        return self._with_contention(reading, tasks, busy)
+
+    def _with_contention(
+        self, reading: Reading, tasks: Sequence[Watched], busy: dict[int, float]
+    ) -> Reading:
+        before, after = self._counters, contention.read_counters(time.monotonic())
+        self._counters, net_percent = after, contention.link_percent(before, after)
+        booked = [busy.get(cpu, 0.0) for cpu in {cpu for task in tasks for cpu in task.cpus}]
+        own = sum(usage.cpu_percent for usage in reading.tasks.values())
+        short = {
+            # An oversubscribed node was declared to share its cores.
+            "cpu": not self._node.oversubscribed and contention.cores_are_stolen(booked, own),
+            "memory": bool(tasks) and contention.memory_is_short(before, after),
+            "gpu": any(self._overfills_gpu(task, reading) for task in tasks),
+            "network": net_percent > contention.FULL_PERCENT,
+        }
+        lasting = self._sustained.update(filter(short.get, short), set(reading.tasks), after.at)
+        return replace(reading, net_percent=net_percent, contended=lasting)
+
+    def _overfills_gpu(self, task: Watched, reading: Reading) -> bool:
+        return any(
+            task.gpu_mem_mib is not None
+            and reading.tasks[task.key].gpu_mem_mib.get(gpu.uuid, 0) > task.gpu_mem_mib
+            and 100 * reading.gpus[gpu.uuid].used_mib > contention.FULL_PERCENT * gpu.mem_mib > 0
+            for gpu in self._node.gpus
+        )
 
     def is_on_gpu(self, key: str) -> bool:
         """Whether the last measurement found a process of the task on a GPU."""

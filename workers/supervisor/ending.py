@@ -13,7 +13,7 @@ KILL_AFTER_SECONDS = 5.0
 #: For processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
 #: Causes for which the job's work is worth saving first.
-_POLITE = ("preempted", "converged", "target", "time_limit")
+_POLITE = ("preempted", "converged", "target", "target_unreachable", "time_limit")
 
 
 class Ending:

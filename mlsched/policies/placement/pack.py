@@ -1,9 +1,39 @@
-"""Fill the fullest node first, which keeps others whole for large jobs."""
+"""Fill the fullest node first, which keeps others whole, and put a job on as few as possible.
+
+Idle GPUs count before idle cores, so CPU jobs keep off nodes whose GPUs are free.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from mlsched.core.ledger import Ledger
+from mlsched.core.placing import Placement, roomy_groups
+from mlsched.core.room import Group, Room
+from mlsched.model.job import Job
+from mlsched.model.settings import Settings
 
 
-def pack(ledger: Ledger) -> tuple[int, ...]:
-    """A node's rank; lowest wins. Idle GPUs count first, so CPU jobs keep off their nodes."""
-    booked, node = ledger.totals(), ledger.node.spec
-    return (len(node.gpus) - booked.gpus, len(node.cpus) - booked.cpus)
+def nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterator[Ledger]:
+    spec = job.spec
+    if task >= spec.workers:
+        # Servers go beside their workers, and apart from each other, to share the traffic out.
+        servers = Counter(node for other, node in placed.items() if other >= spec.workers)
+        for node in sorted(dict.fromkeys(placed.values()), key=servers.__getitem__):
+            yield room[node]
+    elif placed:
+        yield room[placed[task - 1]]
+    groups, left = roomy_groups(spec, task, room), spec.workers - task
+
+    def tightness(group: Group) -> tuple[bool, bool, int]:
+        """The smallest node that holds all the rest, and failing that the largest."""
+        overloaded, gpus, cores = group
+        holds = cores // (spec.cpus or 1)
+        if spec.gpus and not spec.gpu_mem_mib:
+            holds = min(holds, gpus // spec.gpus)
+        return (overloaded, holds < left, holds if holds >= left else -holds)
+
+    yield from room.nodes(sorted(groups, key=tightness) if left > 1 else groups)
+
+
+def pack(settings: Settings) -> Placement:
+    return Placement(nodes)

@@ -1,0 +1,34 @@
+"""Keeping what a finished job teaches about its family."""
+
+from itertools import islice
+
+from mlsched.core.state import ClusterState
+from mlsched.model.family import Family, Run
+from mlsched.model.job import Job
+from mlsched.predict import jumps
+from mlsched.predict.remaining import typical_seconds
+
+RUNS_KEPT = 20
+JUMPS_KEPT = 5
+FAMILIES_KEPT = 10_000
+#: So many of its oldest queued jobs are ranked at once when a family's usual length changes.
+#: The rest follow as their priorities fall due.
+REVIEWED_AT_ONCE = 200
+
+
+def remember(state: ClusterState, job: Job, at: float) -> None:
+    name = job.family
+    before = state.families.pop(name, Family())
+    seen = before.jumps
+    # A run that was stopped early cannot show that there was no jump after that.
+    if job.reason is None and job.progress.decisive.points:
+        seen = (*seen, jumps.last_jump(job.spec, job.progress))[-JUMPS_KEPT:]
+    runs = (*before.runs, Run(job.run_seconds(at), job.spec.workers))[-RUNS_KEPT:]
+    state.families[name] = state.changes.families[name] = after = Family(runs, seen)
+    if len(state.families) > FAMILIES_KEPT:
+        del state.families[oldest := next(iter(state.families))]
+        state.changes.families[oldest] = None
+    waiting, workers = state.queue.of_family(name), job.spec.workers
+    if waiting and typical_seconds(before, workers) != typical_seconds(after, workers):
+        for job_id in islice(waiting, REVIEWED_AT_ONCE):
+            state.reviews.ask(job_id)

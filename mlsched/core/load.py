@@ -1,0 +1,24 @@
+"""Load control, MLFS's MLF-C: under overload a job follows the cheaper stop rule that it allows."""
+
+from mlsched.core.fit import barrier
+from mlsched.core.state import ClusterState
+from mlsched.model.job import Job
+
+
+def is_overloaded(state: ClusterState, job: Job) -> bool:
+    """Whether most nodes are contended, or a job waits that could use this one's place."""
+    if 2 * len(state.contended) > len(state.ledgers):
+        return True
+    held = [task.allocation for task in job.attempts[-1].tasks]
+    ledgers = [
+        state.ledgers[node] for node in {each.node for each in held} if node in state.ledgers
+    ]
+    for wait in state.waits.values():
+        waiting = state.jobs.get(wait.job)
+        if waiting is None or wait.replaces or wait.job not in state.queue:
+            continue
+        if not job.spec.gpus and wait.lacks_only_gpus:
+            continue
+        if any(not barrier(waiting, ledger) for ledger in ledgers):
+            return True
+    return False

@@ -1,0 +1,101 @@
+"""Finding room for all the tasks of a job, or for none."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from mlsched.core.fit import fit
+from mlsched.core.ledger import Ledger
+from mlsched.core.room import Group, Room
+from mlsched.model import ids
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Obstacle
+from mlsched.model.spec import JobSpec
+
+
+class Placement(NamedTuple):
+    """A way to choose among the nodes on which a task fits."""
+
+    #: The nodes to try for a task, best first, given the nodes of the tasks placed so far.
+    nodes: Callable[[Job, int, Mapping[int, str], Room], Iterable[Ledger]]
+    #: The order in which a job's tasks choose.
+    order: Callable[[JobSpec], Sequence[int]] = lambda spec: range(spec.task_count)
+
+
+def draft_key(job: Job, task: int) -> str:
+    """The key under which a room holds a booking that is only planned."""
+    return ids.task_key(job.id, 0, task)
+
+
+def idle_gpus_needed(spec: JobSpec) -> int:
+    return 0 if spec.gpu_mem_mib else spec.total_gpus
+
+
+def roomy_groups(spec: JobSpec, task: int, room: Room) -> list[Group]:
+    return room.groups(0 if spec.gpu_mem_mib else spec.gpus_of(task), spec.cpus or 1)
+
+
+first_fit = Placement(lambda job, task, _, room: room.nodes(roomy_groups(job.spec, task, room)))
+
+
+def might_fit(spec: JobSpec, room: Room) -> bool:
+    cores = spec.task_count * (spec.cpus or 1)
+    return idle_gpus_needed(spec) <= room.idle_gpus and cores <= room.free_cores
+
+
+def place(
+    job: Job, room: Room, placement: Placement, admits: Callable[[Allocation], bool] | None = None
+) -> tuple[Allocation, ...] | None:
+    """Book every task in the room. If one does not fit, the room stays as it was."""
+    if not might_fit(job.spec, room):
+        return None
+    nodes: dict[int, str] = {}
+    booked: dict[int, Allocation] = {}
+    for task in placement.order(job.spec):
+        for ledger in placement.nodes(job, task, nodes, room):
+            found = fit(job, ledger, task)
+            if isinstance(found, Allocation) and (admits is None or admits(found)):
+                break
+        else:
+            for earlier, node in nodes.items():
+                room.release(draft_key(job, earlier), node)
+            return None
+        room.book(draft_key(job, task), found)
+        nodes[task], booked[task] = found.node, found
+    return tuple(booked[task] for task in range(len(booked)))
+
+
+def book(job: Job, allocations: Sequence[Allocation], room: Room) -> None:
+    for task, allocation in enumerate(allocations):
+        room.book(draft_key(job, task), allocation)
+
+
+def unbook(job: Job, allocations: Sequence[Allocation], room: Room) -> None:
+    for task, allocation in enumerate(allocations):
+        room.release(draft_key(job, task), allocation.node)
+
+
+def vacate(job: Job, room: Room) -> None:
+    """Take a running job out of the room."""
+    for task in job.attempts[-1].tasks:
+        if task.outcome is None:
+            room.release(task.key, task.allocation.node)
+
+
+def reinstate(job: Job, room: Room) -> None:
+    for task in job.attempts[-1].tasks:
+        if task.outcome is None:
+            room.book(task.key, task.allocation)
+
+
+def obstacles(
+    job: Job, room: Room, refusal: Callable[[Allocation], Obstacle | None] = lambda _: None
+) -> dict[Obstacle, int]:
+    """For a job that could not be placed: how many nodes each obstacle ruled out."""
+    counts: Counter[Obstacle] = Counter()
+    for ledger in room:
+        if isinstance(found := fit(job, ledger), Allocation):
+            plain = Obstacle.OVERLOADED if ledger.node.reading.contended else Obstacle.PARTIAL
+            found = refusal(found) or plain
+        counts[found] += 1
+    return dict(counts)

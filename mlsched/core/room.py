@@ -1,0 +1,94 @@
+"""The nodes that take jobs, grouped by what they have to spare.
+
+Finding a node then costs what the number of different groups makes it cost, however many nodes
+there are. A copy is cheap, and bookings made in it leave the original as it was.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from mlsched.core.ledger import Ledger
+from mlsched.model.job import Allocation
+
+#: Whether it is overloaded, its idle GPUs, and its free cores.
+Group = tuple[bool, int, int]
+
+
+class Room:
+    __slots__ = ("_group_of", "_index", "_ledgers", "_members", "_own", "free_cores", "idle_gpus")
+
+    def __init__(self, ledgers: Iterable[Ledger]) -> None:
+        self._ledgers = sorted(ledgers, key=lambda ledger: ledger.name)
+        self._index = {ledger.name: index for index, ledger in enumerate(self._ledgers)}
+        self._group_of: list[Group] = [(False, 0, 0)] * len(self._ledgers)
+        #: Each group's nodes, as the bits of their indices. Nodes without a free core are in none.
+        self._members: dict[Group, int] = {}
+        #: The ledgers that no other room refers to.
+        self._own: set[int] = set()
+        self.idle_gpus = self.free_cores = 0
+        for index in range(len(self._ledgers)):
+            self._regroup(index)
+
+    def __len__(self) -> int:
+        return len(self._ledgers)
+
+    def __iter__(self) -> Iterator[Ledger]:
+        return iter(self._ledgers)
+
+    def __contains__(self, node: str) -> bool:
+        return node in self._index
+
+    def __getitem__(self, node: str) -> Ledger:
+        return self._ledgers[self._index[node]]
+
+    def copy(self) -> "Room":
+        other = object.__new__(Room)
+        other._ledgers, other._index = self._ledgers.copy(), self._index
+        other._group_of, other._members = self._group_of.copy(), self._members.copy()
+        other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
+        other._own, self._own = set(), set()
+        return other
+
+    def book(self, key: str, allocation: Allocation) -> None:
+        if (index := self._index.get(allocation.node)) is not None:
+            self._writable(index).book(key, allocation)
+            self._regroup(index)
+
+    def release(self, key: str, node: str) -> None:
+        if (index := self._index.get(node)) is not None:
+            self._writable(index).release(key)
+            self._regroup(index)
+
+    def refresh(self, node: str) -> None:
+        """After a change that was made to the node's ledger directly."""
+        self._regroup(self._index[node])
+
+    def groups(self, gpus: int, cores: int) -> list[Group]:
+        """Those with at least so much to spare: the fullest first, and overloaded ones last."""
+        return sorted([g for g in self._members if g[1] >= gpus and g[2] >= cores])
+
+    def nodes(self, groups: Iterable[Group]) -> Iterator[Ledger]:
+        """Group by group, and by name within each."""
+        for group in groups:
+            members = self._members[group]
+            while members:
+                lowest = members & -members
+                members ^= lowest
+                yield self._ledgers[lowest.bit_length() - 1]
+
+    def _writable(self, index: int) -> Ledger:
+        if index not in self._own:
+            self._ledgers[index] = self._ledgers[index].copy()
+            self._own.add(index)
+        return self._ledgers[index]
+
+    def _regroup(self, index: int) -> None:
+        ledger, members = self._ledgers[index], self._members
+        gpus, cores = ledger.spare()
+        old, new = self._group_of[index], (bool(ledger.node.reading.contended), gpus, cores)
+        self._group_of[index] = new
+        self.idle_gpus += gpus - old[1]
+        self.free_cores += cores - old[2]
+        if old[2] > 0 and (rest := members.pop(old) ^ 1 << index):
+            members[old] = rest
+        if cores > 0:
+            members[new] = members.get(new, 0) | 1 << index

@@ -1,0 +1,31 @@
+"""The order in which a round takes jobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from mlsched.core.view import View
+from mlsched.model.job import Job
+
+
+class Order(NamedTuple):
+    #: Lanes and queued jobs, the first in line first. Adding a lane to the set skips its rest.
+    waiting: Callable[[set[str]], Iterator[tuple[str, Job]]]
+    #: Jobs that hold resources, the last in line first.
+    weakest: Callable[[], Iterator[Job]]
+    #: Higher is further ahead.
+    rank: Callable[[Job], float]
+
+
+def by_priority(view: View) -> Order:
+    """Costs nothing, as the core keeps jobs in this order."""
+    return Order(view.queued, view.weakest, lambda job: job.priority.value)
+
+
+def as_listed(jobs: Sequence[Job]) -> Order:
+    """For an order that no priority of a single job can express. It costs a pass over all."""
+    ranks = {job.id: -position for position, job in enumerate(jobs)}
+    return Order(
+        lambda closed: ((j.lane, j) for j in jobs if j.lane and j.lane not in closed),
+        lambda: (job for job in reversed(jobs) if job.attempt),
+        lambda job: ranks[job.id],
+    )

@@ -1,0 +1,63 @@
+"""MLF-H's placement: the node nearest to an ideal one.
+
+The ideal has the lowest use of each resource among the candidates, the most traffic with the
+task's peers, and no cost of moving. An overloaded node is no candidate while it has tasks.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from mlsched.core.ledger import Ledger
+from mlsched.core.placing import Placement, roomy_groups
+from mlsched.core.room import Room
+from mlsched.model.job import Job
+from mlsched.model.settings import Settings
+from mlsched.model.spec import JobSpec
+from mlsched.policies.graph import task_weights
+from mlsched.policies.placement.use import node_use
+
+#: The cost of leaving the node where the task last ran, on the scale of the use of a resource.
+_MOVE = 0.25
+
+
+def _traffic(spec: JobSpec, task: int, placed: Mapping[int, str]) -> dict[str, float]:
+    """With the peers on each node. Without a graph, all peers count the same."""
+    peers = spec.graph[task].traffic_mb if spec.graph else dict.fromkeys(placed, 1.0)
+    traffic: defaultdict[str, float] = defaultdict(float)
+    for peer, mb in peers.items():
+        if peer in placed:
+            traffic[placed[peer]] += mb
+    return traffic
+
+
+def ideal_point(settings: Settings) -> Placement:
+    def nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterable[Ledger]:
+        candidates = [
+            ledger
+            for ledger in room.nodes(roomy_groups(job.spec, task, room))
+            if not (ledger.node.reading.contended and ledger.holdings)
+        ]
+        if len(candidates) < 2:
+            return candidates
+        traffic = _traffic(job.spec, task, placed)
+        most = max(traffic.get(ledger.name, 0.0) for ledger in candidates) or math.inf
+        home = job.attempts[-1].tasks[task].allocation.node if job.attempts else None
+        points = {
+            ledger.name: (
+                *node_use(ledger),
+                -settings.traffic_weight * traffic.get(ledger.name, 0.0) / most,
+                0.0 if ledger.name == home else _MOVE,
+            )
+            for ledger in candidates
+        }
+        ideal = [min(column) for column in zip(*points.values(), strict=True)]
+        return sorted(candidates, key=lambda ledger: math.dist(points[ledger.name], ideal))
+
+    def order(spec: JobSpec) -> list[int]:
+        """By priority, in which a parameter server comes first."""
+        weights, alpha = task_weights(spec, settings.gamma), settings.alpha
+        ranks = [alpha * learning + (1 - alpha) * rest for learning, rest in weights]
+        return sorted(range(spec.task_count), key=lambda task: (task < spec.workers, -ranks[task]))
+
+    return Placement(nodes, order)

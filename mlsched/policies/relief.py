@@ -1,0 +1,72 @@
+"""Overload relief, from MLF-H: take work off a contended node.
+
+The job to go is the one nearest to an ideal: the highest use of what the node is short of, and the
+lowest of all else. Its tasks stop together, so it leaves no traffic behind. One job leaves at a
+time, and the node's next reading says whether another must follow.
+"""
+
+import math
+from collections import defaultdict
+
+from mlsched.core import placing
+from mlsched.core.ledger import Ledger
+from mlsched.core.placing import Placement
+from mlsched.core.room import Room
+from mlsched.core.view import View
+from mlsched.model.job import Job, State
+from mlsched.model.plan import Plan
+from mlsched.policies.placement.use import RESOURCES, task_use
+from mlsched.policies.turns import turn_end
+
+#: From an overloaded GPU only this share of its jobs may go, those of the lowest priority.
+_LOWEST_SHARE = 0.1
+
+
+def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> Plan:
+    """Add migrations to the plan. With `to_queue`, a job goes even if no other node has room."""
+    if not (view.settings.migration and (contended := view.contended())):
+        return plan
+    room, jobs = view.room(), view.unfinished()
+    for start in plan.starts:
+        placing.book(jobs[start.job], start.allocations, room)
+    for ledger in contended:
+        holders = {key: job for key, job in view.holders(ledger).items() if job}
+        if any(j.state is State.STOPPING or j.id in plan.preemptions for j in holders.values()):
+            continue
+        has_company = len({job.id for job in holders.values()}) > 1
+        for job in _nearest_first(ledger, holders, view):
+            if _moves(job, room, placement) or (to_queue and has_company):
+                plan.preemptions.append(job.id)
+                break
+    return plan
+
+
+def _nearest_first(ledger: Ledger, holders: dict[str, Job], view: View) -> list[Job]:
+    short = ledger.node.reading.contended
+    jobs = {
+        j.id: j for j in holders.values() if view.may_preempt(j) and view.now >= turn_end(j, view)
+    }
+    if "gpu" in short:
+        on_gpus = sorted((j for j in jobs.values() if j.spec.gpus), key=lambda j: j.priority.value)
+        jobs = {job.id: job for job in on_gpus[: math.ceil(_LOWEST_SHARE * len(on_gpus))]}
+    if not jobs:
+        return []
+    tasks = defaultdict(list)
+    for key, job in holders.items():
+        tasks[job.id].append(task_use(ledger, key))
+    uses = {name: [sum(each) for each in zip(*tasks[name], strict=True)] for name in jobs}
+    columns = zip(RESOURCES, zip(*uses.values(), strict=True), strict=True)
+    ideal = [max(column) if resource in short else min(column) for resource, column in columns]
+    return sorted(jobs.values(), key=lambda job: math.dist(uses[job.id], ideal))
+
+
+def _moves(job: Job, room: Room, placement: Placement) -> bool:
+    """Book it on nodes that are not overloaded, and on no more of them than it has now."""
+    trial = room.copy()
+    placing.vacate(job, trial)
+    found = placing.place(job, trial, placement, lambda a: not room[a.node].node.reading.contended)
+    now_on = {task.allocation.node for task in job.attempts[-1].tasks}
+    if not found or len({allocation.node for allocation in found}) > len(now_on):
+        return False
+    placing.book(job, found, room)
+    return True

@@ -1,0 +1,131 @@
+"""One pass over the queue: start what fits, preempt or reserve for what does not, and backfill."""
+
+import math
+from collections import Counter
+
+from mlsched.core import placing
+from mlsched.core.fit import barrier
+from mlsched.core.placing import Placement
+from mlsched.core.view import View
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Obstacle, Plan, Start, Wait
+from mlsched.policies.order import Order, by_priority
+from mlsched.policies.preemption import Clearance, GivesWay
+from mlsched.policies.reservation import Reservation, is_overdue
+
+#: How far down a lane to look for a job that is short enough to backfill.
+BACKFILL_DEPTH = 100
+
+
+class Round:
+    """Without options it skips jobs that do not fit, and preempts nobody.
+
+    gives_way: which running jobs make room for one that is ahead of them.
+    reserves: the first job that cannot start keeps nodes against those behind it.
+    strict: that job holds up all behind it.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        placement: Placement,
+        *,
+        order: Order | None = None,
+        gives_way: GivesWay | None = None,
+        reserves: bool = False,
+        strict: bool = False,
+    ) -> None:
+        self._view, self._placement = view, placement
+        self._order = order or by_priority(view)
+        self._reserves, self._strict = reserves, strict
+        self._room = view.room()
+        self._clearance = Clearance(view, self._room, placement, self._order, gives_way)
+        self._reservation: Reservation | None = None
+        self._blocker: Wait | None = None
+        self._plan = Plan()
+
+    def run(self) -> Plan:
+        view, waits = self._view, self._plan.waits
+        closed: set[str] = set()
+        passed_over: Counter[str] = Counter()
+        for lane, job in self._order.waiting(closed):
+            self._clearance.reconsider(self._order.rank(job))
+            if self._blocker:
+                waits.setdefault(lane, self._blocker)
+                closed.add(lane)
+            elif self._start(job):
+                continue
+            elif wait := self._claim(job):
+                waits.setdefault(lane, wait)
+            else:
+                waits.setdefault(lane, self._wait(job))
+                passed_over[lane] += 1
+                if not self._shorter_may_fit(job) or passed_over[lane] >= BACKFILL_DEPTH:
+                    closed.add(lane)
+                if not view.explains and self._is_over(job):
+                    break
+        self._clearance.reconsider(-math.inf)
+        self._plan.preemptions += self._clearance.evicted
+        return self._plan
+
+    def _is_over(self, job: Job) -> bool:
+        """Whether nothing can be done for the jobs behind this one."""
+        full = self._view.is_full(self._room)
+        return bool(self._blocker) or (full and not self._clearance.might_help(job))
+
+    def _refusal(self, job: Job, allocation: Allocation) -> Obstacle | None:
+        if self._reservation and not self._reservation.admits(job, allocation):
+            return Obstacle.RESERVED
+        return None
+
+    def _start(self, job: Job) -> bool:
+        room, reservation = self._room, self._reservation
+        if not placing.might_fit(job.spec, room):
+            return False
+        backfilled = False
+        if reservation is None:
+            allocations = placing.place(job, room, self._placement)
+        else:
+            allocations, backfilled = reservation.place_around(job, room)
+        if allocations:
+            self._clearance.follow(job, allocations)
+            self._plan.starts.append(Start(job.id, allocations, backfilled))
+        return bool(allocations)
+
+    def _claim(self, job: Job) -> Wait | None:
+        """Claim the place of jobs that are stopping or can be made to."""
+        reservation = self._reservation
+        if reservation is None:
+            return self._clearance.claim(job, self._reserves and is_overdue(job, self._view))
+        if reservation.is_harmless(job):
+            return self._clearance.claim(job)
+        return self._clearance.claim(job, admits=lambda a: reservation.admits(job, a))
+
+    def _shorter_may_fit(self, job: Job) -> bool:
+        limited = self._reservation is not None and job.spec.time_seconds is not None
+        return limited and placing.might_fit(job.spec, self._room)
+
+    def _wait(self, job: Job) -> Wait:
+        view, room, earlier = self._view, self._room, self._reservation
+        obstacles: dict[Obstacle, int] = {}
+        if view.explains:
+            obstacles = placing.obstacles(job, room, lambda found: self._refusal(job, found))
+            if view.absent_nodes:
+                obstacles[Obstacle.NODE_DOWN] = view.absent_nodes
+        if earlier:
+            holder = earlier.job.id if Obstacle.RESERVED in obstacles else None
+            return Wait(job.id, obstacles, reserved_for=holder)
+        wait = Wait(job.id, obstacles)
+        if not (self._reserves or self._strict) or all(barrier(job, node) for node in room):
+            return wait
+        if self._strict:
+            self._blocker = wait
+            return wait
+        self._reservation = mine = Reservation(job, view, room.copy(), self._placement)
+        if not view.explains:
+            return wait
+        if not mine.nodes:
+            self._reservation = None
+            return wait
+        start_at = math.ceil(mine.start_at) if mine.start_at < math.inf else None
+        return Wait(job.id, obstacles, ", ".join(mine.nodes), start_at)

@@ -1,0 +1,62 @@
+"""The ingredients of MLF-H's priority, which `mlf-h` and `auto` share.
+
+The paper leaves units and edge cases open. The constants here settle them, and docs/policies.md
+gives the reasons.
+"""
+
+import math
+
+from mlsched.core.view import View
+from mlsched.model.job import Job
+from mlsched.predict import learning
+
+#: The unit of run time, slack and remaining time.
+HORIZON_SECONDS = 3600.0
+#: The gain of a job that has not run, reports nothing, or is too noisy to judge.
+UNKNOWN_GAIN = 0.6
+#: The gain of a flat loss. Above zero, so that urgency still orders such jobs.
+FLAT_GAIN = 0.1
+#: The deadline factor with no slack left: about the worth of a new job of middling urgency.
+DEADLINE_PEAK = 5.0
+#: Times count in steps of this ratio, so that a long queue is not ranked afresh every second.
+_STEP = 1.25
+
+
+def gain(job: Job) -> float:
+    if max(job.progress.training.non_finite_run, job.progress.validation.non_finite_run) > 1:
+        return FLAT_GAIN
+    pace = learning.pace(job.progress, job.spec.mode)
+    # Healthy losses slow down early on. The root keeps them apart from those that are flat.
+    return UNKNOWN_GAIN if pace is None else round(max(FLAT_GAIN, math.cbrt(pace)), 3)
+
+
+def iteration(ran_seconds: float) -> float:
+    return round(1 + math.log1p(stepped(ran_seconds) / HORIZON_SECONDS), 3)
+
+
+def slack_seconds(job: Job, remaining: float | None, now: float) -> float | None:
+    """How long it can still afford to wait; below zero if it is late. None once that has passed."""
+    if job.spec.deadline_at is None or job.spec.deadline_at < now:
+        return None
+    return job.spec.deadline_at - now - (remaining or 0)
+
+
+def nearness(seconds: float) -> float:
+    """The paper's 1 / time, without its pole: 1 at zero, a half at the horizon."""
+    return HORIZON_SECONDS / (HORIZON_SECONDS + seconds)
+
+
+def stepped(seconds: float) -> float:
+    return float(_STEP ** math.floor(math.log(seconds, _STEP) + 1e-9)) if seconds >= 1 else 0.0
+
+
+def next_step(job: Job, view: View, waited: float, slack: float | None) -> float:
+    """When its wait, its run time or its slack will have moved by a step."""
+    passed = job.attempt.run_seconds(view.now) if job.attempt else waited
+    soonest = max(1.0, _STEP * stepped(passed)) - passed
+    if job.attempt:
+        soonest = max(soonest, HORIZON_SECONDS / 60)
+    if slack is not None and job.spec.deadline_at is not None:
+        shrunk = max(1.0, (1 - 1 / _STEP) * slack) if slack > 0 else math.inf
+        soonest = min(soonest, shrunk, job.spec.deadline_at - view.now + 1e-3)
+    return view.now + soonest

@@ -1,0 +1,31 @@
+"""Turns: how long a job is left alone by policies that share time, and before it is moved."""
+
+from mlsched.core.view import View
+from mlsched.model.job import Job
+from mlsched.policies.preemption import GivesWay
+
+#: A turn lasts at least this share of all earlier ones, which bounds what restarts cost a long job.
+_GROWTH = 0.25
+
+
+def turn_end(job: Job, view: View) -> float:
+    began = job.attempts[-1].placed_at
+    return began + max(view.settings.turn_seconds, _GROWTH * job.run_seconds(began))
+
+
+def next_review(job: Job, view: View) -> float:
+    """The end of its turn; failing that, a while that grows with its age."""
+    if job.attempt and (end := turn_end(job, view)) > view.now:
+        return end
+    return view.now + max(view.settings.turn_seconds, _GROWTH * (view.now - job.submitted_at))
+
+
+def after_its_turn(view: View) -> GivesWay:
+    ends: dict[str, float] = {}
+
+    def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
+        if running.id not in ends:
+            ends[running.id] = turn_end(running, view)
+        return view.now >= ends[running.id]
+
+    return gives_way

@@ -1,0 +1,49 @@
+"""Jumps: a metric that sits on a plateau and then leaps, as when the learning rate drops.
+
+No forecast from the curve so far can see one coming. Earlier runs of the family can.
+"""
+
+from statistics import median
+
+from mlsched.model.family import Family, Jump
+from mlsched.model.job import Job, Progress
+from mlsched.model.spec import JobSpec
+from mlsched.predict import curves
+
+#: A leap must exceed this share of the final value, and this many times the noise.
+_OF_VALUE = 0.01
+_OF_NOISE = 3.0
+#: The levels on either side of a point are medians over this share of the curve.
+_WINDOW = 0.06
+#: A job is left alone for this share of its steps after the jump, so that the rule sees it.
+_MARGIN = 0.05
+
+
+def last_jump(spec: JobSpec, progress: Progress) -> Jump | None:
+    points = curves.as_loss(progress.decisive, spec.mode)
+    count = len(points)
+    width = max(2, round(_WINDOW * count))
+    if progress.step is None or count < 4 * width:
+        return None
+    least = _OF_VALUE * abs(min(points))
+    for index in range(count - width, 2 * width - 1, -1):
+        before = median(points[index - width : index])
+        earlier = median(points[index - 2 * width : index - width])
+        after = points[index : index + width]
+        leap = min(before, earlier) - median(after)
+        lasts = max(after) < min(points[:index]) and median(points[index:]) < before - leap / 2
+        noise = curves.noise(points[max(0, index - 4 * width) : index])
+        if lasts and leap > max(least, _OF_NOISE * noise, 3 * (earlier - before)):
+            return Jump(spec.metric, progress.step * (index + 1) / count, spec.steps)
+    return None
+
+
+def held_until(job: Job, family: Family) -> float:
+    """The step before which its family's history says that a plateau is not the end."""
+    spec = job.spec
+    steps = [
+        jump.step * (spec.steps / jump.steps if spec.steps and jump.steps else 1)
+        for jump in family.jumps
+        if jump and jump.metric == spec.metric
+    ]
+    return max(steps, default=0.0) * (1 + _MARGIN)

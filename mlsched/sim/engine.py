@@ -1,0 +1,212 @@
+"""The simulated driver of the core. It plays the nodes, the jobs and the clock.
+
+At one instant jobs end, then arrivals join in the trace's order, and then the policy decides.
+"""
+
+import heapq
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from statistics import median
+
+from mlsched.core.cluster import Cluster
+from mlsched.core.state import Records
+from mlsched.errors import MlschedError
+from mlsched.model import events, ids
+from mlsched.model.job import Job, Outcome, Reason, Site, State
+from mlsched.model.node import Reading
+from mlsched.policies import make_policy
+from mlsched.policies.srtf import Srtf
+from mlsched.sim.execution import DIGITS, Execution
+from mlsched.sim.network import Network
+from mlsched.sim.results import Recorder, Result
+from mlsched.sim.setup import Setup
+from mlsched.sim.trace import packed
+
+_SITE = Site(0, "", "")
+#: Bounds on how often time and reports alone lead to a round. Live, that is every second.
+_TICK_SECONDS = (1.0, 300.0)
+#: Rounds at one instant, each of which follows up the preemptions of the one before.
+_FOLLOW_UPS = 50
+
+
+def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: None) -> Result:
+    return _Simulation(setup, progress).run()
+
+
+class _Simulation:
+    def __init__(self, setup: Setup, progress: Callable[[int], None]) -> None:
+        self._setup, self._progress = setup, progress
+        self._now = setup.jobs[0].submitted_at
+        self._executions: dict[str, Execution] = {}
+        self._policy = make_policy(setup.settings.policy)
+        if isinstance(self._policy, Srtf):
+            self._policy = Srtf(lambda job: self._executions[job.id].remaining_seconds(self._now))
+        self._cluster = Cluster(setup.settings, self._policy, Records(), self._now, explains=False)
+        self._state = self._cluster.state
+        self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
+        self._ideal = [job.work.pace(packed(job.spec, self._gpus_per_node)) for job in setup.jobs]
+        usual = median(sum(pace.epoch_seconds) for pace in self._ideal)
+        self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
+        self._network = Network()
+        self._recorder = Recorder(setup)
+        self._numbers: Counter[str] = Counter()
+        #: A heap of (time, order, job, version) for the ends of epochs.
+        self._ends: list[tuple[float, int, str, int]] = []
+        self._pushed = 0
+        #: The jobs with reports that nothing has needed yet.
+        self._unheard: dict[str, None] = {}
+        self._round_at = math.inf
+
+    def run(self) -> Result:
+        jobs, arrived = self._setup.jobs, 0
+        for node in self._setup.nodes:
+            self._send(events.NodeJoined(node, Reading()), node.name)
+        while arrived < len(jobs) or self._state.jobs:
+            arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
+            self._now = min(arrival, self._ends[0][0] if self._ends else math.inf, self._round_at)
+            self._end_epochs()
+            while arrived < len(jobs) and jobs[arrived].submitted_at <= self._now:
+                self._arrive(arrived)
+                arrived += 1
+            if self._now >= self._round_at:
+                self._decide()
+                if self._state.queue and not self._state.active and arrived == len(jobs):
+                    stuck = next(iter(self._executions.values())).traced.name
+                    raise MlschedError(f"job {stuck} does not start on an empty cluster")
+            self._share_network()
+        return self._recorder.result()
+
+    def _send(self, event: events.Event, sender: str) -> None:
+        self._cluster.handle(events.Envelope(event, sender, self._now))
+
+    def _want_round(self, at: float) -> None:
+        if (period := self._setup.round_seconds) and at < math.inf:
+            at = period * math.ceil(round(at / period, 9))
+        self._round_at = min(self._round_at, max(self._now, round(at, DIGITS)))
+
+    def _arrive(self, index: int) -> None:
+        traced = self._setup.jobs[index]
+        self._numbers[traced.user] += 1
+        job_id = ids.job_id(traced.user, number := self._numbers[traced.user])
+        self._executions[job_id] = Execution(traced, self._ideal[index])
+        self._send(events.Submitted(number, traced.spec), traced.user)
+        if job_id not in self._state.jobs:
+            raise MlschedError(f"job {traced.name}: {self._state.changes.jobs[job_id].message}")
+        self._recorder.note_queue(self._now, len(self._state.queue))
+        self._want_round(self._now)
+
+    def _await_epoch(self, job_id: str, execution: Execution) -> None:
+        self._pushed += 1
+        heapq.heappush(self._ends, (execution.epoch_end(), self._pushed, job_id, execution.version))
+
+    def _end_epochs(self) -> None:
+        while self._ends and self._ends[0][0] <= self._now:
+            _, _, job_id, version = heapq.heappop(self._ends)
+            execution = self._executions.get(job_id)
+            if execution is None or execution.version != version:
+                continue
+            job = self._state.jobs[job_id]
+            has_rule = job.spec.stop != "never" or job.spec.under_load is not None
+            execution.end_epoch(self._now, self._setup.has_rules or self._policy.reads_reports)
+            if execution.done:
+                self._end(job, None)
+                continue
+            if has_rule:
+                self._deliver(job)
+            elif execution.unsent:
+                self._unheard[job_id] = None
+            if job.state is State.STOPPING:
+                self._end(job, job.attempts[-1].stop)
+                continue
+            self._await_epoch(job_id, execution)
+            if self._state.queue and self._policy.reads_reports:
+                self._want_round(self._now + self._tick)
+
+    def _deliver(self, job: Job) -> None:
+        execution, task = self._executions[job.id], job.attempts[-1].tasks[0]
+        self._unheard.pop(job.id, None)
+        if samples := execution.unsent:
+            execution.unsent = []
+            report = events.Reported(task.key, task.metrics_offset + 1, samples)
+            self._send(report, task.allocation.node)
+
+    def _decide(self) -> None:
+        state, cluster = self._state, self._cluster
+        if state.queue and self._policy.reads_reports:
+            for job_id in list(self._unheard):
+                self._deliver(state.jobs[job_id])
+        for _ in range(_FOLLOW_UPS):
+            state.take_changes()
+            busy, began = bool(state.queue or state.contended), time.perf_counter()
+            cluster.schedule(self._now)
+            if busy:
+                self._recorder.note_round(time.perf_counter() - began)
+            if cluster.policy_error:
+                raise MlschedError(f"{state.settings.policy} failed: {cluster.policy_error[1]}")
+            for job in state.take_changes().jobs.values():
+                if job.state is State.STARTING:
+                    self._start(job)
+            if not state.stopping:
+                break
+            for job in list(state.stopping.values()):
+                self._end(job, job.attempts[-1].stop)
+        self._recorder.note_queue(self._now, len(state.queue))
+        self._round_at = math.inf
+        self._plan_next_round()
+
+    def _plan_next_round(self) -> None:
+        state, soon = self._state, self._now + self._tick
+        if state.queue:
+            self._cluster.rank_due(self._now)
+            review = state.reviews.next_at()
+            self._want_round(max(review, self._now + 1e-3 if self._policy.punctual else soon))
+            if (
+                state.settings.min_run_seconds
+                or state.settings.min_run_startups
+                or not state.active
+            ):
+                self._want_round(soon)
+        if state.contended:
+            self._want_round(max(soon, self._now + state.settings.turn_seconds / 2))
+
+    def _start(self, job: Job) -> None:
+        execution, tasks = self._executions[job.id], job.attempts[-1].tasks
+        work = execution.traced.work
+        for task in tasks:
+            self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
+        if self._setup.pooled:
+            pace = execution.ideal._replace(remote_mb=())
+        else:
+            pace = work.pace([task.allocation.node for task in tasks])
+        execution.start(pace, self._now, self._setup.restart_seconds + work.startup_seconds)
+        if pace.remote_mb:
+            self._network.join(job.id, tasks, [mb / pace.epoch_seconds[0] for mb in pace.remote_mb])
+        self._await_epoch(job.id, execution)
+        self._recorder.note_use(self._now, job, 1)
+
+    def _end(self, job: Job, reason: Reason | None) -> None:
+        execution, tasks = self._executions[job.id], job.attempts[-1].tasks
+        self._deliver(job)
+        execution.stop(self._now)
+        self._network.leave(tasks)
+        self._recorder.note_use(self._now, job, -1)
+        outcome = Outcome(0, reason)
+        for task in tasks:
+            self._send(events.TaskEnded(task.key, 0, outcome), task.allocation.node)
+        if job.state.finished:
+            self._progress(self._recorder.note_finish(job, self._executions.pop(job.id)))
+        if self._state.queue or self._state.contended:
+            self._want_round(self._now)
+
+    def _share_network(self) -> None:
+        """Readings follow the round, as they do live: a job that moves still sees why it did."""
+        for node, reading, job_ids in self._network.take_changes():
+            self._send(events.NodeMeasured(reading), node)
+            if reading.contended:
+                self._want_round(self._now + self._tick)
+            for job_id in job_ids:
+                slowdown = self._network.slowdown(self._state.jobs[job_id].attempts[-1].tasks)
+                if (execution := self._executions[job_id]).slow_to(slowdown, self._now):
+                    self._await_epoch(job_id, execution)

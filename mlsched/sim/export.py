@@ -1,0 +1,103 @@
+"""Writing tables: a cluster's past as a trace, and the jobs of simulations."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
+
+from mlsched.model.job import Job
+from mlsched.model.node import NodeSpec
+from mlsched.model.settings import KEYS, Settings
+from mlsched.sim.readers.history import FORMAT, GUARD
+from mlsched.sim.results import Finished, Result
+
+_COLUMNS = (
+    *("record", "id", "user", "name", "family", "state", "submitted_at", "started_at"),
+    *("finished_at", "run_seconds", "startup_seconds", "workers", "servers", "cpus", "gpus"),
+    *("gpu_mem_mib", "mem_mib", "time_seconds", "preemptible", "urgency", "deadline_at", "steps"),
+    *("last_step", "mode", "labels", "value", "curve"),
+)
+#: The settings that bear on scheduling, by the start of their keys.
+_SCHEDULING = (
+    "placement",
+    "migration",
+    "turn",
+    "reserve_after",
+    "min_run",
+    "mlf.",
+    "auto.",
+    "tiresias.",
+)
+
+
+def _cell(value: object) -> object:
+    """Users' text stays text in a spreadsheet, and in a terminal."""
+    if isinstance(value, float):
+        return round(value, 6)
+    if not isinstance(value, str):
+        return str(value).lower() if isinstance(value, bool) else value
+    text = "".join(char if char.isprintable() else " " for char in value)
+    return GUARD + text if text.lstrip().startswith((*"=+-@", GUARD)) else text
+
+
+def write_history(
+    file: TextIO, jobs: Iterable[Job], nodes: Iterable[NodeSpec], settings: Settings
+) -> None:
+    writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for row in (*_settings(settings), *map(_node, nodes), *map(_job, jobs)):
+        writer.writerow({column: _cell(value) for column, value in row.items()})
+
+
+def _settings(settings: Settings) -> Iterator[dict[str, object]]:
+    yield {"record": "format", "value": FORMAT}
+    for key, (field, _) in KEYS.items():
+        if key.startswith(_SCHEDULING) and (value := getattr(settings, field)) is not None:
+            shown = "/".join(f"{v:f}" for v in value) if isinstance(value, tuple) else value
+            yield {"record": "setting", "id": key, "value": shown}
+
+
+def _node(node: NodeSpec) -> dict[str, object]:
+    return {
+        "record": "node",
+        "id": node.name,
+        "cpus": len(node.cpus),
+        "gpus": len(node.gpus),
+        "gpu_mem_mib": min((gpu.mem_mib for gpu in node.gpus), default=None),
+        "mem_mib": node.mem_mib,
+        "labels": json.dumps(node.labels) if node.labels else None,
+    }
+
+
+def _job(job: Job) -> dict[str, object]:
+    spec, progress = job.spec, job.progress
+    held = [(a.finished_at or a.placed_at) - a.placed_at for a in job.attempts]
+    curve = progress.training.points or progress.validation.points
+    # Each start costs what came before the first report, less the work that led to that report.
+    to_first = min((a.startup_seconds for a in job.attempts if a.startup_seconds), default=0.0)
+    startup = max(0.0, to_first - sum(held) / max(1, len(curve)))
+    copied = ("name", "family", "workers", "servers", "cpus", "gpus", "gpu_mem_mib", "mem_mib")
+    copied_too = ("time_seconds", "preemptible", "urgency", "deadline_at", "steps", "mode")
+    return {
+        "record": "job",
+        **{name: getattr(spec, name) for name in (*copied, *copied_too)},
+        "id": job.id,
+        "user": job.user,
+        "state": job.state.value,
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "run_seconds": sum(max(0.0, seconds - startup) for seconds in held),
+        "startup_seconds": startup,
+        "last_step": None if progress.step is None else max(0.0, progress.step),
+        "labels": json.dumps(spec.require) if spec.require else None,
+        "curve": f"[{' '.join(f'{point:.5g}' for point in curve)}]" if curve else None,
+    }
+
+
+def write_jobs(file: TextIO, results: Sequence[Result]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(("policy", "placement", *Finished._fields))
+    for result in results:
+        for job in sorted(result.jobs, key=lambda job: job.submitted_at):
+            writer.writerow(map(_cell, (result.policy, result.placement, *job)))

@@ -1,0 +1,179 @@
+"""One of Pollux's applications: its measured step times and training runs.
+
+Progress follows Pollux's model. A step at batch size B is worth (V + S) / (V x B0 / B + S) steps
+at the initial size B0, where S is the squared norm of the gradient and V its variance.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from mlsched.errors import BadInput
+from mlsched.sim.readers.interpolation import between
+from mlsched.sim.readers.table import Row, Table
+from mlsched.sim.trace import Pace
+
+#: Where Pollux allows fewer samples on a GPU than it measured.
+_LOCAL_BATCH_LIMITS = {"yolov3": 8}
+_RUN_FILE = re.compile(r"validation-([1-9]\d*)\.csv", re.IGNORECASE)
+_TIME_COLUMNS = ("local_bsz", "step_time", "sync_time")
+
+#: (step time, synchronisation time) by the samples on each GPU.
+_Times = dict[int, Sequence[float]]
+
+
+class Run(NamedTuple):
+    """A training run at one batch size, epoch by epoch."""
+
+    batch: int
+    progress: Sequence[float]
+    metric: Sequence[float]
+    grad_sqr: Sequence[float]
+    grad_var: Sequence[float]
+
+
+def application_folders(profiles: Path) -> dict[str, Path]:
+    """By name. `profiles` holds them, or holds `traces`, which does."""
+    for parent in (profiles, profiles / "traces"):
+        folders = sorted(parent.iterdir()) if parent.is_dir() else []
+        if found := {f.name.lower(): f for f in folders if f.is_dir() and _run_files(f)}:
+            return found
+    raise BadInput(f"--profiles {profiles}: expected folders that hold validation-BATCH.csv files")
+
+
+def _run_files(folder: Path) -> dict[int, Path]:
+    return {int(m[1]): path for path in folder.iterdir() if (m := _RUN_FILE.fullmatch(path.name))}
+
+
+def _read_run(batch: int, path: Path) -> Run:
+    columns = ("progress", "metric", "grad_sqr", "grad_var")
+    rows = [
+        [row.number(column, -1e30 if column == "metric" else 0, 1e30) for column in columns]
+        for row in Table.open(path, columns)
+    ]
+    if not rows:
+        raise BadInput(f"{path}: it has no epochs")
+    return Run(batch, *zip(*rows, strict=True))
+
+
+def _times(row: Row) -> tuple[int, tuple[float, float]]:
+    step = row.number("step_time", 1e-9, 1e6)
+    return row.whole("local_bsz", 1), (step, row.number("sync_time", 0, step))
+
+
+def _at(times: _Times, local: int) -> list[float]:
+    sizes = sorted(times)
+    figures = between(sizes, local, lambda index: times[sizes[index]])
+    return [figure * max(1, local / sizes[-1]) for figure in figures]
+
+
+class Application:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.runs = [_read_run(batch, path) for batch, path in sorted(_run_files(folder).items())]
+        self.epochs = min(len(run.metric) for run in self.runs)
+        rises = sum(run.metric[-1] - run.metric[0] for run in self.runs) >= 0
+        self.mode: Literal["min", "max"] = "max" if rises else "min"
+        self._paces: dict[tuple[int, tuple[int, ...]], Pace] = {}
+
+    def nearest_run(self, batch: int) -> Run:
+        return min(self.runs, key=lambda run: abs(math.log(run.batch / batch)))
+
+    def accuracy(self, run: Run) -> list[float]:
+        """A score as it is, out of 1 or 100. An error as the lowest of any run over itself."""
+        seen = [value for each in self.runs for value in each.metric]
+        if self.mode == "min":
+            return [min(seen) / value if value > 0 else 1.0 for value in run.metric]
+        return [value / (100 if max(seen) > 1 else 1) for value in run.metric]
+
+    @cached_property
+    def _placed(self) -> dict[tuple[int, ...], _Times]:
+        """By the GPUs on each node."""
+        measured: defaultdict[tuple[int, ...], _Times] = defaultdict(dict)
+        for row in Table.open(
+            path := self._folder / "placements.csv", ("placement", *_TIME_COLUMNS)
+        ):
+            local, times = _times(row)
+            measured[tuple(map(int, str(row.whole("placement", 1))))][local] = times
+        if not measured:
+            raise BadInput(f"{path}: it has no measurements")
+        return dict(measured)
+
+    @cached_property
+    def _scaled(self) -> dict[int, dict[float, _Times]]:
+        """By the number of nodes, and the mean GPUs on each."""
+        samples = defaultdict(list)
+        for shape, by_size in self._placed.items():
+            for local, times in by_size.items():
+                samples[len(shape), sum(shape), local].append(times)
+        if (path := self._folder / "scalability.csv").exists():
+            for row in Table.open(path, ("num_nodes", "num_replicas", *_TIME_COLUMNS)):
+                local, times = _times(row)
+                samples[row.whole("num_nodes", 1), row.whole("num_replicas", 1), local].append(
+                    times
+                )
+        scaled: dict[int, dict[float, _Times]] = {}
+        for (nodes, gpus, local), found in samples.items():
+            means = [fmean(column) for column in zip(*found, strict=True)]
+            scaled.setdefault(nodes, {}).setdefault(gpus / nodes, {})[local] = means
+        return scaled
+
+    @cached_property
+    def local_batch_limit(self) -> int:
+        measured = max(size for times in self._placed.values() for size in times)
+        return min(measured, _LOCAL_BATCH_LIMITS.get(self._folder.name.lower(), measured))
+
+    def step_times(self, shape: tuple[int, ...], local: int) -> list[float]:
+        """One pass with its synchronisation, and that synchronisation."""
+        rotation = min(shape[index:] + shape[:index] for index in range(len(shape)))
+        if rotation in self._placed:
+            return _at(self._placed[rotation], local)
+        counts = sorted(self._scaled)
+
+        def on_nodes(index: int) -> list[float]:
+            densities = sorted(measured := self._scaled[counts[index]])
+            density = sum(shape) / len(shape)
+            return between(densities, density, lambda i: _at(measured[densities[i]], local))
+
+        return between(counts, len(shape), on_nodes)
+
+    def split(self, batch: int, gpus: int) -> tuple[int, int]:
+        """The passes in each step, and the samples on each GPU in a pass."""
+        share = math.ceil(batch / gpus)
+        passes = math.ceil(share / self.local_batch_limit)
+        if gpus == 1 and batch > self.runs[0].batch:
+            passes = max(2, passes)  # the variance of the gradient needs two
+        return passes, max(
+            1, min(math.ceil(share / passes), self.runs[-1].batch // (gpus * passes))
+        )
+
+    def gain(self, batch: int, epoch: int) -> float:
+        runs = self.runs
+        square, variance = between(
+            [run.batch for run in runs],
+            batch,
+            lambda index: (runs[index].grad_sqr[epoch], runs[index].grad_var[epoch]),
+        )
+        below = variance * runs[0].batch / batch + square
+        return (variance + square) / below if below else 1.0
+
+    def pace(self, batch: int, nodes: Sequence[str]) -> Pace:
+        shape = tuple(count for _, count in sorted(Counter(nodes).items()))
+        if (batch, shape) not in self._paces:
+            passes, local = self.split(batch, len(nodes))
+            step, sync = self.step_times(shape, local)
+            seconds, real_batch = step + (passes - 1) * (step - sync), len(nodes) * local * passes
+            ends = [min(run.progress[epoch] for run in self.runs) for epoch in range(self.epochs)]
+            self._paces[batch, shape] = Pace(
+                [
+                    max(0.0, end - begin) * seconds / self.gain(real_batch, epoch)
+                    for epoch, (begin, end) in enumerate(pairwise([0.0, *ends]))
+                ]
+            )
+        return self._paces[batch, shape]

@@ -1,0 +1,92 @@
+"""Gavel's traces (Narayanan et al., OSDI 2020): steps of a job type, at its speed on V100s."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mlsched.errors import BadInput
+from mlsched.model import wording
+from mlsched.model.spec import MAX_TASKS
+from mlsched.sim.readers import cells
+from mlsched.sim.readers.table import Table, fold, head, read_text
+from mlsched.sim.trace import Pace, Trace, TraceJob, Work, gang
+
+SPEEDS_FILE = "simulation_throughputs.json"
+#: The file has no header. These are its fields.
+COLUMNS = ("job_type", "command", "steps_flag", "needs_data", "total_steps", "arrival_time", "gpus")
+#: A job reports its step this many times.
+REPORTS = 50
+
+#: Steps per second, by job type and GPU count.
+_Speeds = dict[str, dict[int, float]]
+
+
+def _is_number(text: str, separator: str) -> bool:
+    try:
+        cells.number(text.strip(), separator)
+    except ValueError:
+        return False
+    return True
+
+
+def find(path: Path, text: str) -> Table | None:
+    if table := Table.find(path, text, (COLUMNS[0], *COLUMNS[4:])):
+        return table
+    for line, separator, content in head(text):
+        # Two numbers of the three will do, so that a bad first row is named and not skipped.
+        numbers = sum(_is_number(cell, separator) for cell in content[4:7])
+        if numbers >= 2 and content[2].strip().startswith("-"):
+            return Table(path, text, separator, [*COLUMNS, *[""] * (len(content) - 7)], line - 1)
+    return None
+
+
+def _read_speeds(path: Path) -> tuple[_Speeds, _Speeds]:
+    """On one node, and across several."""
+    tables: tuple[_Speeds, _Speeds] = ({}, {})
+    try:
+        content = json.loads(read_text(path))
+        for table, kind in zip(tables, ("v100", "v100_unconsolidated"), strict=True):
+            for key, partners in content[kind].items():
+                match = re.fullmatch(r"\('(.*)', (\d+)\)", key)
+                if match and 0 < (speed := float(partners["null"])) < 1e12:
+                    table.setdefault(fold(match[1]), {})[max(1, int(match[2]))] = speed
+    except BadInput:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BadInput(f"{path}: not Gavel's table of speeds ({error!r})") from None
+    return tables
+
+
+def _pace(steps: int, together: float, apart: float) -> Callable[[Sequence[str]], Pace]:
+    paces = [Pace((steps / speed / REPORTS,) * REPORTS) for speed in (together, apart)]
+    return lambda nodes: paces[len(set(nodes)) > 1]
+
+
+def read(table: Table, profiles: Path | None) -> Trace:
+    path = profiles or table.path.parent
+    path = path / SPEEDS_FILE if path.is_dir() else path
+    if not path.exists():
+        raise BadInput(f"a Gavel trace needs {SPEEDS_FILE}; give its folder with --profiles")
+    together, apart = _read_speeds(path)
+    trace, scaled = Trace("Gavel", []), 0
+    for row in table:
+        steps, gpus = row.whole("total_steps", 1), row.whole("gpus", 1, MAX_TASKS)
+        if (kind := fold(row.text("job_type"))) not in together:
+            raise row.fail(f"{path.name} has no job type {wording.excerpt(row.text('job_type'))}")
+        nearest = min(together[kind], key=lambda count: abs(count - gpus))
+        scaled += nearest != gpus
+        speeds = (
+            together[kind][nearest],
+            apart.get(kind, {}).get(nearest, together[kind][nearest]),
+        )
+        pace = _pace(steps, *(speed * gpus / nearest for speed in speeds))
+        name = str(len(trace.jobs))
+        spec, work = gang(name, kind, gpus, steps=steps), Work(pace, steps / REPORTS)
+        trace.jobs.append(TraceJob(name, "trace", row.moment("arrival_time"), spec, work))
+    if scaled:
+        trace.notes.append(
+            f"{wording.count(scaled, 'job')} had no speed for their GPU count, "
+            "and got the nearest count's, scaled linearly"
+        )
+    return trace

@@ -1,0 +1,43 @@
+"""Pollux's workloads (Qiao et al., OSDI 2021): runs of applications that have measured profiles."""
+
+from functools import partial
+from pathlib import Path
+
+from mlsched.errors import BadInput
+from mlsched.model import values, wording
+from mlsched.model.spec import MAX_TASKS
+from mlsched.sim.readers.application import Application, application_folders
+from mlsched.sim.readers.table import Table
+from mlsched.sim.trace import Trace, TraceJob, Work, gang
+
+COLUMNS = ("time", "application", "num_replicas", "batch_size")
+
+
+def read(table: Table, profiles: Path | None) -> Trace:
+    beside = table.path.absolute().parent.parent / "traces"
+    if profiles is None and not beside.is_dir():
+        raise BadInput("a Pollux workload needs its applications' folder; give it with --profiles")
+    folders = application_folders(profiles or beside)
+    applications: dict[str, Application] = {}
+    jobs: list[TraceJob] = []
+    for row in table:
+        if (kind := row.text("application").lower()) not in folders:
+            raise row.fail(
+                f"no profile of {wording.excerpt(kind)}; {values.suggest(kind, folders)}"
+            )
+        if kind not in applications:
+            applications[kind] = Application(folders[kind])
+        application = applications[kind]
+        gpus, batch = row.whole("num_replicas", 1, MAX_TASKS), row.whole("batch_size", 1)
+        run, name = application.nearest_run(batch), row.text("name") or str(len(jobs))
+        spec = gang(
+            name, kind, gpus, steps=application.epochs, metric="score", mode=application.mode
+        )
+        work = Work(
+            partial(application.pace, batch),
+            steps_per_epoch=1,
+            validation=run.metric,
+            accuracy=application.accuracy(run),
+        )
+        jobs.append(TraceJob(name, "trace", row.moment("time"), spec, work))
+    return Trace("Pollux", jobs)

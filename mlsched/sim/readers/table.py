@@ -1,0 +1,171 @@
+"""Reading a table as people save it. Whatever is wrong in one is named by its line."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from mlsched.errors import BadInput
+from mlsched.model import values, wording
+from mlsched.sim.readers import cells
+
+MAX_BYTES = 256 * 1024 * 1024
+SEPARATORS = ",;\t|"
+#: The header must be among the first so many lines that are not blank.
+HEAD_LINES = 20
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+        if max(len(data), path.stat().st_size) > MAX_BYTES:
+            raise BadInput(f"{path}: larger than the limit of {MAX_BYTES >> 20}M")
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")
+    if "\0" in text:
+        raise BadInput(f"{path}: not a text file; save it as CSV")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def fold(name: str) -> str:
+    """`Num GPU`, `num-gpu` and `NumGpu` are one name."""
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def split(text: str, separator: str) -> Iterator[list[str]]:
+    # Slurm does not quote, so there a quotation mark is part of a name.
+    plain = separator == "|" and '"|"' not in text[:10_000]
+    return csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        skipinitialspace=separator != "\t",
+        quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
+    )
+
+
+def head(text: str) -> Iterator[tuple[int, str, list[str]]]:
+    """The first lines, each with its number and split by each separator in it."""
+    lines = text[:200_000].split("\n")
+    filled = [(n, line) for n, line in enumerate(lines, 1) if line.strip(SEPARATORS + ' "')]
+    for line_number, line in filled[:HEAD_LINES]:
+        for separator in SEPARATORS:
+            with suppress(csv.Error):
+                if separator in line:
+                    yield line_number, separator, next(split(line, separator))
+
+
+class Row:
+    def __init__(self, table: "Table", line: int, content: list[str]) -> None:
+        self._table, self.line, self._cells = table, line, content
+
+    def fail(self, problem: str) -> BadInput:
+        return BadInput(f"{self._table.path}: line {self.line}: {problem}")
+
+    def text(self, *columns: str) -> str:
+        """The first of these columns that the table has and this row fills."""
+        for column in columns:
+            index = self._table.index(column)
+            if (
+                index is not None
+                and index < len(self._cells)
+                and (text := self._cells[index].strip())
+            ):
+                return text
+        return ""
+
+    def parse(self, column: str, parser: Callable[[str], T]) -> T:
+        if not (text := self.text(column)):
+            raise self.fail(f"{column} is empty")
+        try:
+            return parser(text)
+        except (ValueError, OverflowError) as error:
+            raise self.fail(f"{column} is {wording.excerpt(text)}: {error}") from None
+
+    def number(self, column: str, low: float = 0, high: float = 1e12) -> float:
+        check = values.between(low, high)
+        return self.parse(column, lambda text: check(cells.number(text, self._table.separator)))
+
+    def seconds(self, column: str) -> float:
+        return self.number(column, 0, values.MAX_SECONDS)
+
+    def whole(self, column: str, low: int = 0, high: int = 10**12) -> int:
+        check = values.whole(low, high)
+        return self.parse(column, lambda text: check(cells.number(text, self._table.separator)))
+
+    def moment(self, column: str) -> float:
+        check = values.between(0, 1e11)
+        return self.parse(column, lambda text: check(cells.moment(text, self._table.separator)))
+
+
+class Table:
+    def __init__(self, path: Path, text: str, separator: str, names: list[str], skip: int) -> None:
+        self.path, self.separator = path, separator
+        self._text, self._skip = text, skip
+        self._names = [fold(name) for name in names]
+        self._indices: dict[str, int | None] = {}
+
+    @classmethod
+    def find(cls, path: Path, text: str, columns: Collection[str]) -> "Table | None":
+        """The table whose header has all these columns, if the file holds one."""
+        for line, separator, names in head(text):
+            if {fold(column) for column in columns} <= set(map(fold, names)):
+                return cls(path, text, separator, names, line)
+        return None
+
+    @classmethod
+    def open(cls, path: Path, columns: Collection[str]) -> "Table":
+        if table := cls.find(path, read_text(path), columns):
+            return table
+        raise BadInput(f"{path}: expected a header with the columns {', '.join(columns)}")
+
+    def index(self, column: str) -> int | None:
+        if column not in self._indices:
+            if self._names.count(name := fold(column)) > 1:
+                raise BadInput(
+                    f"{self.path}: line {self._skip}: the column {column} is there twice"
+                )
+            self._indices[column] = self._names.index(name) if name in self._names else None
+        return self._indices[column]
+
+    def has(self, column: str) -> bool:
+        return self.index(column) is not None
+
+    def __iter__(self) -> Iterator[Row]:
+        body = "".join(self._text.split("\n", self._skip)[self._skip :])
+        reader, line = split(body, self.separator), self._skip + 1
+        try:
+            for content in reader:
+                row = Row(self, line, content)
+                line = self._skip + 1 + reader.line_num  # type: ignore[attr-defined]
+                if self._is_data(content):
+                    if "".join(content[len(self._names) :]).strip():
+                        raise row.fail(f"{len(content)} cells, and {len(self._names)} columns")
+                    yield row
+        except csv.Error as error:
+            raise BadInput(f"{self.path}: line {line}: {error}") from None
+
+    def _is_data(self, content: list[str]) -> bool:
+        """Not blank, a rule, a comment or the header again."""
+        if not "".join(content).strip("- \t\u00a0"):
+            return False
+        first = content[0].strip()
+        if first.startswith("#") and not "".join(content[len(self._names) - 1 :]).strip():
+            return False
+        return fold(first) != self._names[0] or list(map(fold, content)) != self._names

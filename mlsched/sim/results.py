@@ -1,0 +1,146 @@
+"""What a simulation measures."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from mlsched.model.job import Job
+from mlsched.sim.execution import DIGITS, Execution
+from mlsched.sim.setup import Setup
+
+
+class Finished(NamedTuple):
+    name: str
+    gpus: int
+    urgency: int
+    submitted_at: float
+    started_at: float
+    finished_at: float
+    jct: float
+    wait: float
+    preemptions: int
+    #: The stop rule that ended it, if one did.
+    reason: str | None
+    deadline_met: bool | None
+    accuracy: float | None
+    accuracy_met: bool | None
+    traffic_gb: float
+
+
+class Series(NamedTuple):
+    """Each value holds from its time to the next."""
+
+    times: "array[float]"
+    values: "array[float]"
+
+    def add(self, now: float, value: float) -> None:
+        if self.times and self.times[-1] == now:
+            self.values[-1] = value
+        elif not self.values or self.values[-1] != value:
+            self.times.append(now)
+            self.values.append(value)
+
+    def area(self) -> float:
+        spans = zip(self.times, self.times[1:], self.values, strict=False)
+        return sum((end - begin) * value for begin, end, value in spans)
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    """Linear between the sorted values."""
+    ordered = sorted(values)
+    low, rest = divmod(share * (len(ordered) - 1), 1)
+    below, above = ordered[int(low)], ordered[min(int(low) + 1, len(ordered) - 1)]
+    return below + rest * (above - below)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+@dataclass
+class Result:
+    policy: str
+    placement: str
+    jobs: list[Finished]
+    left_out: int
+    #: The share of the GPUs that jobs hold; of the cores, if no job takes a GPU.
+    use: Series
+    queue: Series
+    round_ms: "array[float]"
+
+    def summary(self) -> dict[str, Any]:
+        jobs, jcts = self.jobs, [job.jct for job in self.jobs]
+        makespan = max(j.finished_at for j in jobs) - min(j.submitted_at for j in jobs)
+        return {
+            "policy": self.policy,
+            "placement": self.placement,
+            "jobs": len(jobs),
+            "avg_jct": fmean(jcts),
+            "p99_jct": percentile(jcts, 0.99),
+            "makespan": round(makespan, DIGITS),
+            "avg_wait": fmean(job.wait for job in jobs),
+            "utilization": min(1.0, self.use.area() / makespan) if makespan else 0.0,
+            "deadline_ratio": _mean([job.deadline_met for job in jobs]),
+            "accuracy_ratio": _mean([job.accuracy_met for job in jobs]),
+            "avg_accuracy": _mean([job.accuracy for job in jobs]),
+            "bandwidth_gb": sum(job.traffic_gb for job in jobs),
+            "decision_ms": fmean(self.round_ms),
+            "preemptions": sum(job.preemptions for job in jobs),
+            "stopped_early": sum(job.reason is not None for job in jobs),
+            "left_out": self.left_out,
+        }
+
+
+class Recorder:
+    def __init__(self, setup: Setup) -> None:
+        use, queue = Series(array("d"), array("d")), Series(array("d"), array("d"))
+        self._result = Result(
+            setup.settings.policy, setup.placement, [], len(setup.left_out), use, queue, array("d")
+        )
+        self._by_gpus = any(job.spec.gpus for job in setup.jobs)
+        self._gpu_mem_mib = {n.name: n.gpus[0].mem_mib for n in setup.nodes if n.gpus}
+        self._capacity = sum(len(n.gpus if self._by_gpus else n.cpus) for n in setup.nodes)
+        self._held = 0.0
+
+    def note_round(self, seconds: float) -> None:
+        self._result.round_ms.append(1000 * seconds)
+
+    def note_queue(self, now: float, length: int) -> None:
+        self._result.queue.add(now, length)
+
+    def note_use(self, now: float, job: Job, sign: int) -> None:
+        for task in job.attempts[-1].tasks:
+            held = task.allocation
+            size = self._gpu_mem_mib.get(held.node) if self._by_gpus else None
+            share = held.gpu_mem_mib / size if held.gpu_mem_mib and size else 1
+            self._held += sign * share * len(held.gpu_slots if self._by_gpus else held.cpu_slots)
+        self._result.use.add(now, round(self._held / self._capacity, 9))
+
+    def note_finish(self, job: Job, execution: Execution) -> int:
+        """Returns how many have finished."""
+        work, spec, end = execution.traced.work, job.spec, job.finished_at or 0.0
+        required = work.required_accuracy
+        finished = Finished(
+            name=execution.traced.name,
+            gpus=spec.total_gpus,
+            urgency=spec.urgency,
+            submitted_at=job.submitted_at,
+            started_at=job.attempts[0].placed_at,
+            finished_at=end,
+            jct=round(end - job.submitted_at, DIGITS),
+            wait=round(job.waited_seconds(end), DIGITS),
+            preemptions=len(job.attempts) - 1,
+            reason=job.reason and job.reason.value,
+            deadline_met=None if spec.deadline_at is None else end <= spec.deadline_at,
+            accuracy=execution.accuracy if work.accuracy else None,
+            accuracy_met=None if required is None else execution.accuracy_by_deadline >= required,
+            traffic_gb=execution.traffic_mb / 1000,
+        )
+        self._result.jobs.append(finished)
+        return len(self._result.jobs)
+
+    def result(self) -> Result:
+        return self._result

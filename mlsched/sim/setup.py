@@ -1,0 +1,113 @@
+"""Making a trace, a cluster and the user's choices into one run of the simulator."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from mlsched.core import placing
+from mlsched.core.ledger import Ledger
+from mlsched.core.reasons import describe_request
+from mlsched.core.room import Room
+from mlsched.errors import BadInput
+from mlsched.model import wording
+from mlsched.model.job import Job, State
+from mlsched.model.members import Roster
+from mlsched.model.node import CpuSlot, GpuSlot, Node, NodeSpec, NodeState
+from mlsched.model.settings import Settings
+from mlsched.model.spec import JobSpec
+from mlsched.policies import POLICIES
+from mlsched.policies.placement import PLACEMENTS
+from mlsched.sim.trace import Machine, Trace, TraceJob
+
+#: The placement that ignores nodes. It exists only here.
+POOL = "pool"
+#: Simulated jobs are known to resume, and `--restart-cost` is what a preemption costs them.
+_DEFAULTS = {"min_run_seconds": 0.0, "min_run_startups": 0.0}
+_FIXED = {"node_timeout_seconds": math.inf, "queue_limit": 10**9}
+
+
+@dataclass
+class Setup:
+    #: In order of arrival.
+    jobs: list[TraceJob]
+    nodes: list[NodeSpec]
+    settings: Settings
+    placement: str
+    round_seconds: float
+    restart_seconds: float
+    has_rules: bool
+    #: Jobs that the cluster could never hold.
+    left_out: list[TraceJob]
+
+    @property
+    def pooled(self) -> bool:
+        return self.placement == POOL
+
+
+def prepare(
+    trace: Trace,
+    machines: Sequence[Machine],
+    policy: str,
+    placement: str | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    round_seconds: float = 0.0,
+    restart_seconds: float = 0.0,
+    load_control: bool = False,
+) -> Setup:
+    fields = {**_DEFAULTS, **trace.settings, **(settings or {}), **_FIXED, "policy": policy}
+    placement = placement or fields.get("placement") or POLICIES[policy].default_placement
+    fields["placement"] = "pack" if placement == POOL else placement
+    chosen = Settings(**fields)
+    nodes = [_node(machine, placement == POOL) for machine in machines]
+    empty = Room(Ledger(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
+    fits: dict[object, bool] = {}
+    jobs: list[TraceJob] = []
+    left_out: list[TraceJob] = []
+    for job in sorted(trace.jobs, key=lambda job: job.submitted_at):
+        spec = _pooled(job.spec) if placement == POOL else job.spec
+        if not load_control and (spec.stop != "never" or spec.under_load):
+            spec = replace(spec, stop="never", under_load=None)
+        shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)
+        if (request := (shape, *spec.require.items())) not in fits:
+            trial = Job("trial-1", "trial", 1, spec, 0.0, State.QUEUED)
+            way = PLACEMENTS[fields["placement"]](chosen)
+            fits[request] = bool(placing.place(trial, empty.copy(), way))
+        (jobs if fits[request] else left_out).append(job._replace(spec=spec))
+    if not jobs:
+        raise BadInput(f"no job fits the cluster: {describe_job(left_out[0])}")
+    has_rules = any(job.spec.stop != "never" or job.spec.under_load for job in jobs)
+    return Setup(
+        jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out
+    )
+
+
+def describe_job(job: TraceJob) -> str:
+    spec = job.spec
+    if spec.workers > 1 and spec.gpus == 1 and (spec.cpus, spec.mem_mib) == (1, None):
+        return f"job {job.name} needs {wording.count(spec.workers, 'GPU')}"
+    each = f" on each of {spec.workers} nodes" if spec.workers > 1 else " on one node"
+    return f"job {job.name} needs {describe_request(spec)}{each}"
+
+
+def _pooled(spec: JobSpec) -> JobSpec:
+    """Only GPUs count, or for a job without any its cores, and they may be anywhere."""
+    if spec.graph or spec.servers or spec.gpu_mem_mib or max(spec.gpus, spec.cpus or 1) == 1:
+        return replace(spec, cpus=1, mem_mib=None, require={})
+    workers = spec.total_gpus or spec.workers * (spec.cpus or 1)
+    return replace(spec, workers=workers, gpus=min(1, spec.gpus), cpus=1, mem_mib=None, require={})
+
+
+def _node(machine: Machine, pooled: bool) -> NodeSpec:
+    name, cpus = machine.name, max(machine.cpus, machine.gpus if pooled else 0)
+    return NodeSpec(
+        name,
+        tuple(CpuSlot(core, core) for core in range(cpus)),
+        machine.mem_mib,
+        tuple(GpuSlot(i, f"{name}/{i}", "", machine.gpu_mem_mib) for i in range(machine.gpus)),
+        dict(machine.labels),
+        trust_all=True,
+    )

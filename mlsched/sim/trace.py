@@ -1,0 +1,84 @@
+"""What a simulation replays. A job's `spec` is what the scheduler is told; its `work` is not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mlsched.model.spec import JobSpec
+
+#: The memory of a GPU whose size nothing states.
+GPU_MEM_MIB = 16_000
+
+
+class Machine(NamedTuple):
+    name: str
+    gpus: int
+    cpus: int
+    mem_mib: int
+    gpu_mem_mib: int = GPU_MEM_MIB
+    labels: tuple[tuple[str, str], ...] = ()
+
+
+class Pace(NamedTuple):
+    """How a job runs on certain nodes, when nothing contends with it."""
+
+    epoch_seconds: Sequence[float]
+    #: For each task, the megabytes that it exchanges with other nodes in an epoch.
+    remote_mb: Sequence[float] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """The ground truth about a job."""
+
+    #: From the node of each task.
+    pace: Callable[[Sequence[str]], Pace]
+    #: What it reports after each epoch. With neither steps nor a series, it reports nothing.
+    steps_per_epoch: float = 0.0
+    training: Sequence[float] = ()
+    validation: Sequence[float] = ()
+    #: Its accuracy after each epoch, from 0 to 1, and the accuracy that its owner needs.
+    accuracy: Sequence[float] = ()
+    required_accuracy: float | None = None
+    #: From each start until it makes progress, where the trace says.
+    startup_seconds: float = 0.0
+
+
+class TraceJob(NamedTuple):
+    name: str
+    user: str
+    submitted_at: float
+    spec: JobSpec
+    work: Work
+
+
+@dataclass
+class Trace:
+    kind: str
+    jobs: list[TraceJob]
+    #: The cluster that it comes with, if any, and that cluster's settings.
+    machines: list[Machine] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: What was left out or assumed, for the user to read.
+    notes: list[str] = field(default_factory=list)
+
+
+def lasting(seconds: float, epochs: int = 1) -> Callable[[Sequence[str]], Pace]:
+    """The same time under every placement."""
+    pace = Pace((seconds / epochs,) * epochs)
+    return lambda nodes: pace
+
+
+def gang(name: str, family: str, gpus: int, /, **fields: Any) -> JobSpec:
+    """A preemptible job of one-GPU workers that may stand on any nodes, or of one core."""
+    shape = {"workers": max(1, gpus), "gpus": min(1, gpus), "cpus": 1}
+    fields = {**shape, "preemptible": True, "resumes": True, **fields}
+    return JobSpec(("simulated",), name[:200] or "-", family[:200] or "-", "/", **fields)
+
+
+def packed(spec: JobSpec, gpus_per_node: int) -> list[str]:
+    """Nodes for its tasks in an empty cluster: as few as possible, with the servers shared out."""
+    per_node = max(1, gpus_per_node // (spec.gpus or 1))
+    used = -(-spec.workers // per_node)
+    workers = [str(task // per_node) for task in range(spec.workers)]
+    return workers + [str(server % used) for server in range(spec.servers)]

@@ -1,0 +1,1 @@
+"""Workload generators. The same seed gives the same jobs."""
