@@ -143,6 +143,9 @@ def why(parser: Parser) -> None:
     elif (view["protected_until"] or 0) > cluster.now:
         left = wording.duration(view["protected_until"] - cluster.now)
         print(f"it cannot be preempted for another {left}")
+    if ahead := view["forecast"]:
+        value = f"{ahead['value']:.4g} +/- {ahead['deviation']:.2g} at step {ahead['step']}"
+        print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))
     if view["terms"]:
         print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
         sources = _sources(view["factors"])

@@ -10,6 +10,8 @@ from mlsched.model import wording
 from mlsched.model.job import Job, State, Task, Usage
 from mlsched.model.node import GpuReading, Node, NodeState
 from mlsched.model.plan import Wait
+from mlsched.predict import curves, phases
+from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
 from mlsched.store.records import Overview
 
 
@@ -92,6 +94,21 @@ def history_view(job: Job) -> list[dict[str, Any]]:
     ]
 
 
+def _forecast(job: Job) -> dict[str, Any] | None:
+    """At its last step, or without `--steps` at twice its present one."""
+    points = curves.as_loss(job.progress.decisive, job.spec.mode)
+    if len(points) < MIN_POINTS or job.state.finished:
+        return None
+    length = full_length(job, len(points)) or 2 * len(points)
+    ahead = forecast(points, length)
+    return {
+        "phase": phases.phase(points).value,
+        "step": round((job.progress.step or 0) * length / len(points)),
+        "value": ahead.value if job.spec.mode == "min" else -ahead.value,
+        "deviation": ahead.doubt,
+    }
+
+
 def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
     wait, waiting = _wait(job, cluster), _waiting(job, cluster)
     nodes = [node.spec for node in cluster.nodes.values()]
@@ -107,6 +124,7 @@ def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "priority": job.priority.value,
         "terms": job.priority.terms,
         "factors": job.priority.factors,
+        "forecast": _forecast(job),
         "preemptible": job.spec.preemptible and not eviction.loses_work(job),
         "restarts_from_zero": eviction.loses_work(job),
         "protected_until": eviction.protected_until(job, cluster.settings),

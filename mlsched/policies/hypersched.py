@@ -27,7 +27,7 @@ def _gain(job: Job, now: float) -> float:
     if len(points) < MIN_POINTS:
         return _NEW
     by_deadline = len(points) * (1 + left / max(1e-3, job.run_seconds(now)))
-    fall = forecast(points, min(by_deadline, full_length(job, len(points)))).fall
+    fall = forecast(points, min(by_deadline, full_length(job, len(points)) or 4 * len(points))).fall
     return min(_NEW, fall / (abs(min(points)) or 1.0))
 
 

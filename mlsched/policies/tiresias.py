@@ -11,6 +11,7 @@ from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.preemption import always
 from mlsched.policies.round import Round
 
 #: Scales a time of entry to below one queue.
@@ -44,8 +45,4 @@ class Tiresias(BasePolicy):
         return Priority(sum(parts.values()), parts, {}, until)
 
     def plan(self, view: View) -> Plan:
-        def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
-            # Within a queue, a job that runs stays ahead of those that wait.
-            return running.priority.terms["queue"] < waiting.priority.terms["queue"]
-
-        return Round(view, self.placement(view), gives_way=gives_way).run()
+        return Round(view, self.placement(view), gives_way=always).run()

@@ -14,8 +14,6 @@ from typing import NamedTuple
 from mlsched.model.job import Job
 
 MIN_POINTS = 5
-#: A job that has not declared its steps is taken to be this many times as long as it has run.
-UNKNOWN_LENGTH = 4
 #: The start of a curve says little about its end, and would dominate the fit.
 _SKIPPED = 0.2
 #: Neighbouring points are not independent. So many count as one in the members' likelihoods.
@@ -94,9 +92,9 @@ def forecast(points: list[float], horizon: float) -> Forecast:
     return Forecast(value, doubt, mixed([member[3] for member in members]))
 
 
-def full_length(job: Job, points: int) -> float:
-    """How many points a curve that has so many now will have at the job's end."""
+def full_length(job: Job, points: int) -> float | None:
+    """How many points a curve that has so many now will have at the job's end, if that is known."""
     step = job.progress.step
     if job.spec.steps and step and 0 < step <= job.spec.steps:
         return points * job.spec.steps / step
-    return float(UNKNOWN_LENGTH * points)
+    return None

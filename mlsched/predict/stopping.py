@@ -1,49 +1,55 @@
 """The stop rules. They apply only to jobs that chose one."""
 
 import math
+from itertools import pairwise
 from statistics import fmean
 
 from mlsched.model.events import Sample
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Progress, Reason
 from mlsched.model.spec import JobSpec
-from mlsched.predict import curves
+from mlsched.predict import curves, jumps, phases
+from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
+from mlsched.predict.phases import Phase
 
 NON_FINITE_LIMIT = 5
-MIN_POINTS = 20
-#: A curve that never moved may be warming up, so it gets this many reports.
-MIN_POINTS_UNMOVED = 50
-#: An improvement counts if it exceeds this share of the best value, or of the fall so far.
-TOLERANCE_OF_VALUE = 0.005
-TOLERANCE_OF_FALL = 0.001
+#: No verdict rests on fewer reports, unless the job has declared its steps.
+MIN_POINTS_OPEN_ENDED = 20
+#: A curve has stalled if this much of it, at its end, is no better than what came before.
+STALLED_SHARE = 0.6
+#: A target is out of reach if it is further off than this many times the headroom and its doubt.
+CONFIDENCE = 3.0
 _NOISE_POINTS = 20
 
 
 def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reason | None:
     """Whether the rule applies, now that these reports have been absorbed."""
     spec, progress = job.spec, job.progress
+    non_finite = max(progress.training.non_finite_run, progress.validation.non_finite_run)
     if rule == "never":
         return None
-    if (
-        max(progress.training.non_finite_run, progress.validation.non_finite_run)
-        >= NON_FINITE_LIMIT
-    ):
+    if non_finite >= NON_FINITE_LIMIT:
         return Reason.DIVERGED
-    if (progress.step or 0) < spec.min_steps:
+    if (step := progress.step or 0) < spec.min_steps:
         return None
     curve = progress.decisive
     if rule == "target":
-        on_validation = curve is progress.validation
-        values = (
-            s.validation if on_validation else s.training
-            for s in samples
-            if s.step >= spec.min_steps
-        )
-        reached = meets_target(spec, progress, [v for v in values if isinstance(v, float | int)])
-        return Reason.TARGET if reached else None
-    # A curve that flattened and then turned to NaN has not converged.
-    settled = not curve.non_finite_run and converged(curves.as_loss(curve, spec.mode))
-    return Reason.CONVERGED if settled else None
+        eligible = (sample for sample in samples if sample.step >= spec.min_steps)
+        values = (s.validation if curve is progress.validation else s.training for s in eligible)
+        if meets_target(spec, progress, [v for v in values if isinstance(v, float | int)]):
+            return Reason.TARGET
+    # A curve that flattened and then turned to NaN has not converged, and one at its last step
+    # has nothing left to save.
+    if curve.non_finite_run or step < jumps.held_until(job, family) or step == spec.steps:
+        return None
+    points = curves.as_loss(curve, spec.mode)
+    length = full_length(job, len(points))
+    if len(points) < (MIN_POINTS if length else MIN_POINTS_OPEN_ENDED):
+        return None
+    if rule == "converged":
+        return Reason.CONVERGED if converged(points, length) else None
+    target = (spec.target or 0.0) * (1 if spec.mode == "min" else -1)
+    return Reason.TARGET_UNREACHABLE if out_of_reach(points, length, target) else None
 
 
 def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool:
@@ -59,23 +65,59 @@ def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool
     return best <= sign * spec.target
 
 
-def converged(points: list[float]) -> bool:
-    """Whether the latest third of a loss curve has failed to improve on the rest."""
-    if len(points) < MIN_POINTS:
+def converged(points: list[float], length: float | None) -> bool:
+    """Whether a loss curve, which will have `length` points, is about as good as it will get."""
+    if (phase := phases.phase(points)) is not Phase.FLUCTUATION:
+        return phase is Phase.OVERFITTING
+    least, length = phases.tolerance(points), length or 2 * len(points)
+    if _has_stalled(points, least):
+        return True
+    gain = _gain_at_past_rate(points, length)
+    return gain < least and gain + forecast(points, length).fall / 2 < least
+
+
+def out_of_reach(points: list[float], length: float | None, target: float) -> bool:
+    """Without a known end, only a curve that has converged can be said never to get there."""
+    if len(points) < MIN_POINTS_OPEN_ENDED / 2 or (gap := min(points) - target) <= 0:
         return False
-    patience = len(points) // 3
-    width = max(2, patience // 2)
-    smooth = [fmean(points[end - width : end]) for end in range(width, len(points) + 1)]
-    best_before, best_since = min(smooth[:-patience]), min(smooth[-patience:])
-    fall = smooth[0] - min(best_before, best_since)
-    tolerance = max(TOLERANCE_OF_VALUE * abs(best_before), TOLERANCE_OF_FALL * fall)
-    error = curves.noise(points[-2 * patience :]) / math.sqrt(width)
-    if best_before - best_since > tolerance:
+    if length is None or length > 4 * len(points):
+        if not converged(points, length):
+            return False
+        length = length or 16 * len(points)
+    gain = _gain_at_past_rate(points, length) + 3 * _scatter(points) + phases.tolerance(points)
+    if gap < CONFIDENCE * gain or (phases.phase(points) is Phase.DROP and not _fell(points)):
         return False
-    if fall > max(25 * error, 10 * tolerance):
-        # Noise can hide a slow descent from the test above, but less so from longer means.
-        drift = fmean(points[-2 * patience : -patience]) - fmean(points[-patience:])
-        return drift <= max(2 * tolerance, error)
-    overfitting = smooth[-1] - best_before > max(6 * error, tolerance)
-    still = error <= tolerance / 20 and fall <= max(3 * error, tolerance / 100)
-    return len(points) >= MIN_POINTS_UNMOVED and (still or overfitting)
+    ahead = forecast(points, length)
+    return gap > CONFIDENCE * gain + ahead.fall + CONFIDENCE * ahead.doubt
+
+
+def _fell(points: list[float]) -> bool:
+    return points[0] - min(points) > max(10 * phases.tolerance(points), 10 * _scatter(points))
+
+
+def _scatter(points: list[float]) -> float:
+    """Of the latest third. Unlike `curves.noise` it counts spikes, as they can set a new best."""
+    recent = points[-max(5, len(points) // 3 + 1) :]
+    return math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(recent)) / 2)
+
+
+def _gain_at_past_rate(points: list[float], length: float) -> float:
+    """What the best value gains if each doubling of the run brings what the last one did.
+
+    Noise adds to that, since a longer run has more chances of a lucky report.
+    """
+    scatter, doublings = _scatter(points), math.log2(length / len(points))
+    last_doubling = min(points[: len(points) // 2]) - min(points)
+    luck = min(phases.tolerance(points) / 2, 3 * scatter)
+    return (last_doubling + luck) * doublings + scatter / 5
+
+
+def _has_stalled(points: list[float], least: float) -> bool:
+    """On means, for curves whose single reports are noisier than the tolerance."""
+    if len(points) < MIN_POINTS_OPEN_ENDED:
+        return False
+    patience = int(STALLED_SHARE * len(points))
+    smooth = phases.smoothed(points, len(points) // 6)
+    # Noise can hide a slow descent from the lowest means, but less so from longer ones.
+    drift = fmean(points[-patience : -patience // 2]) - fmean(points[-patience // 2 :])
+    return min(smooth[:-patience]) - min(smooth[-patience:]) <= least / 2 and drift <= least

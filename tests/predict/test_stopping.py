@@ -51,7 +51,7 @@ def test_a_loss_that_still_falls_is_left_alone(shape, noise):
 def test_a_noisy_plateau_converges_once_the_fall_is_over():
     rng = random.Random(1)
     losses = [0.3 + 2 * math.exp(-t / 10) + rng.gauss(0, 0.01) for t in range(400)]
-    assert 50 < stop_step(losses, stop="converged") < 200
+    assert 50 < stop_step(losses, stop="converged") < 250
 
 
 def test_the_scale_of_the_loss_does_not_matter():
