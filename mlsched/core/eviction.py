@@ -20,7 +20,7 @@ def protected_until(job: Job, settings: Settings) -> float | None:
         minimum = max(minimum, settings.min_run_startups * startup)
     if not (attempt.resumed or job.spec.resumes):
         # With no sign that it resumes, its turns must grow until one is long enough to finish in.
-        minimum = max(minimum, 2 * job.run_seconds(attempt.started_at))
+        minimum = max(minimum, 2 * attempt.ran_before)
     return attempt.started_at + minimum
 
 

@@ -98,6 +98,7 @@ def start(state: ClusterState, decision: Start, now: float) -> None:
     job.placements += 1
     job.message = None
     attempt = Attempt(now, [], backfilled=decision.backfilled)
+    attempt.ran_before, attempt.waited_before = job.run_seconds(now), job.waited_seconds(now)
     for index, allocation in enumerate(decision.allocations):
         ledger = state.ledgers[allocation.node]
         node = ledger.node.spec

@@ -107,6 +107,9 @@ class Attempt(Struct, omit_defaults=True):
     tasks: list[Task]
     started_at: float | None = None
     finished_at: float | None = None
+    #: The job's time running and in the queue before this attempt, so that no sum is needed.
+    ran_before: float = 0.0
+    waited_before: float = 0.0
     #: Why the scheduler has asked it to stop.
     stop: Reason | None = None
     #: Whether it started on hardware that was reserved for a job ahead of it.
@@ -210,17 +213,17 @@ class Job(Struct, omit_defaults=True):
         return f"{self.user}/{self.spec.family}"
 
     def run_seconds(self, now: float) -> float:
-        return sum(attempt.run_seconds(now) for attempt in self.attempts)
+        last = self.attempts[-1] if self.attempts else None
+        return last.ran_before + last.run_seconds(now) if last else 0.0
 
     def waited_seconds(self, now: float) -> float:
         """All of its time in the queue, before and between attempts."""
-        waited, since = 0.0, self.submitted_at
-        for attempt in self.attempts:
-            waited += max(0.0, attempt.placed_at - since)
-            if attempt.finished_at is None:
-                return waited
-            since = attempt.finished_at
-        return waited + max(0.0, (self.finished_at or now) - since)
+        if not self.attempts:
+            return max(0.0, (self.finished_at or now) - self.submitted_at)
+        last = self.attempts[-1]
+        if last.finished_at is None:
+            return last.waited_before
+        return last.waited_before + max(0.0, (self.finished_at or now) - last.finished_at)
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):

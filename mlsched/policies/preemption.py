@@ -1,5 +1,6 @@
 """Choosing the running jobs that give way to waiting ones."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from mlsched.core import placing
@@ -30,6 +31,12 @@ class Clearance:
         self._leaving = view.stopping()
         self._stale = view.stale_tasks()
         self._future: Room | None = None
+        # The running jobs, weakest first, as far as they have been needed; their ranks; and the
+        # GPUs of the first so many.
+        self._unseen = order.weakest() if gives_way else iter(())
+        self._weakest: list[Job] = []
+        self._ranks: list[float] = []
+        self._gpus_of_weakest = [0]
         self.evicted: dict[str, Job] = {}
         #: Victims whose own turn in the order has not come yet.
         self._pending: list[Job] = []
@@ -41,17 +48,24 @@ class Clearance:
 
     def might_help(self, job: Job) -> bool:
         """Whether anyone is leaving, or is behind the job."""
-        if self._leaving or self._stale or self.evicted:
-            return True
-        weakest = next(self._order.weakest(), None) if self._gives_way else None
-        return weakest is not None and self._order.rank(weakest) < self._order.rank(job)
+        return bool(self._leaving or self._stale or self.evicted or self._count_behind(job))
 
     def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
-        candidates = self._candidates(job, owed)
-        if not (self._leaving or self._stale or self.evicted):
-            gpus = self._present.idle_gpus + sum(each.spec.total_gpus for each in candidates)
-            if not candidates or gpus < placing.idle_gpus_needed(job.spec):
-                return None
+        is_changing = self._leaving or self._stale or self.evicted
+        behind = self._count_behind(job)
+        idle_gpus = (self._room() if is_changing else self._present).idle_gpus
+        lacking = placing.idle_gpus_needed(job.spec) - idle_gpus
+        if not (behind or is_changing) or lacking > self._gpus_of_weakest[behind]:
+            return None
+        candidates = [
+            other
+            for other in self._weakest[:behind]
+            if self._gives_way
+            and self._gives_way(other, job, owed)
+            and other.id not in self.evicted
+        ]
+        if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
+            return None
         if not (allocations := self._clear(job, candidates, admits)):
             return None
         # On top of those who leave, so that no later job takes the part that is free now.
@@ -77,18 +91,16 @@ class Clearance:
             else:
                 self.claim(job)
 
-    def _candidates(self, job: Job, owed: bool) -> list[Job]:
-        """Those who would give way to it, the weakest first."""
-        gives_way, rank_of, found = self._gives_way, self._order.rank, []
-        if gives_way is None:
-            return []
-        rank = rank_of(job)
-        for other in self._order.weakest():
-            if rank_of(other) >= rank:
+    def _count_behind(self, job: Job) -> int:
+        """How many of the running jobs it is ahead of."""
+        rank_of, rank = self._order.rank, self._order.rank(job)
+        while not self._ranks or self._ranks[-1] < rank:
+            if (other := next(self._unseen, None)) is None:
                 break
-            if gives_way(other, job, owed) and other.id not in self.evicted:
-                found.append(other)
-        return found
+            self._weakest.append(other)
+            self._ranks.append(rank_of(other))
+            self._gpus_of_weakest.append(self._gpus_of_weakest[-1] + other.spec.total_gpus)
+        return bisect_left(self._ranks, rank)
 
     def _room(self) -> Room:
         if self._future is None:

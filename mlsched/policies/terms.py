@@ -52,9 +52,10 @@ def stepped(seconds: float) -> float:
 
 def next_step(job: Job, view: View, waited: float, slack: float | None) -> float:
     """When its wait, its run time or its slack will have moved by a step."""
-    passed = job.attempt.run_seconds(view.now) if job.attempt else waited
+    running = job.attempt is not None
+    passed = job.run_seconds(view.now) if running else waited
     soonest = max(1.0, _STEP * stepped(passed)) - passed
-    if job.attempt:
+    if running:
         soonest = max(soonest, HORIZON_SECONDS / 60)
     if slack is not None and job.spec.deadline_at is not None:
         shrunk = max(1.0, (1 - 1 / _STEP) * slack) if slack > 0 else math.inf

@@ -9,8 +9,8 @@ _GROWTH = 0.25
 
 
 def turn_end(job: Job, view: View) -> float:
-    began = job.attempts[-1].placed_at
-    return began + max(view.settings.turn_seconds, _GROWTH * job.run_seconds(began))
+    attempt = job.attempts[-1]
+    return attempt.placed_at + max(view.settings.turn_seconds, _GROWTH * attempt.ran_before)
 
 
 def next_review(job: Job, view: View) -> float:
