@@ -30,7 +30,7 @@ class Settings(Struct, frozen=True):
     policy: Annotated[str, Setting("policy", values.text(64))] = "auto"
     placement: Annotated[str | None, Setting("placement", values.text(64))] = None
     migration: Annotated[bool, Setting("migration", values.boolean)] = True
-    turn_seconds: Annotated[float, Setting("turn", values.positive_seconds)] = 600.0
+    turn_seconds: Annotated[float, Setting("turn", values.positive_seconds)] = 3600.0
     overload_after_seconds: Annotated[float, Setting("overload_after", values.seconds)] = 60.0
     reserve_after_seconds: Annotated[float, Setting("reserve_after", values.seconds)] = 3600.0
     min_run_seconds: Annotated[float, Setting("min_run", values.seconds)] = 10.0
@@ -57,7 +57,10 @@ class Settings(Struct, frozen=True):
     traffic_weight: Annotated[float, Setting("mlf.traffic_weight", _weight)] = 1.0
     thresholds: Annotated[tuple[float, ...], Setting("tiresias.thresholds", _thresholds)] = (
         3600.0,
-        36_000.0,
+        4 * 3600.0,
+        16 * 3600.0,
+        64 * 3600.0,
+        256 * 3600.0,
     )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
 

@@ -15,7 +15,8 @@ from mlsched.policies.base import BasePolicy
 from mlsched.policies.order import as_listed
 from mlsched.policies.round import Round
 
-BALANCE = 0.2
+#: The best of 0.2, 1 and 5 for mean completion time on the `mlfs` workload.
+BALANCE = 5.0
 _UNKNOWN_SECONDS = 3600.0
 
 

@@ -42,9 +42,11 @@ def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> 
 
 
 def _nearest_first(ledger: Ledger, holders: dict[str, Job], view: View) -> list[Job]:
-    short = ledger.node.reading.contended
+    short, settled = ledger.node.reading.contended, view.settings.overload_after_seconds
     jobs = {
-        j.id: j for j in holders.values() if view.may_preempt(j) and view.now >= turn_end(j, view)
+        j.id: j
+        for j in holders.values()
+        if view.may_preempt(j) and view.now >= turn_end(j, settled)
     }
     if "gpu" in short:
         on_gpus = sorted((j for j in jobs.values() if j.spec.gpus), key=lambda j: j.priority.value)

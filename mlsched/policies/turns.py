@@ -8,14 +8,14 @@ from mlsched.policies.preemption import GivesWay
 _GROWTH = 0.25
 
 
-def turn_end(job: Job, view: View) -> float:
+def turn_end(job: Job, shortest_seconds: float) -> float:
     attempt = job.attempts[-1]
-    return attempt.placed_at + max(view.settings.turn_seconds, _GROWTH * attempt.ran_before)
+    return attempt.placed_at + max(shortest_seconds, _GROWTH * attempt.ran_before)
 
 
 def next_review(job: Job, view: View) -> float:
     """The end of its turn; failing that, a while that grows with its age."""
-    if job.attempt and (end := turn_end(job, view)) > view.now:
+    if job.attempt and (end := turn_end(job, view.settings.turn_seconds)) > view.now:
         return end
     return view.now + max(view.settings.turn_seconds, _GROWTH * (view.now - job.submitted_at))
 
@@ -25,7 +25,7 @@ def after_its_turn(view: View) -> GivesWay:
 
     def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
         if running.id not in ends:
-            ends[running.id] = turn_end(running, view)
+            ends[running.id] = turn_end(running, view.settings.turn_seconds)
         return view.now >= ends[running.id]
 
     return gives_way

@@ -169,7 +169,7 @@ class _Simulation:
             ):
                 self._want_round(soon)
         if state.contended:
-            self._want_round(max(soon, self._now + state.settings.turn_seconds / 2))
+            self._want_round(max(soon, self._now + state.settings.overload_after_seconds))
 
     def _start(self, job: Job) -> None:
         execution, tasks = self._executions[job.id], job.attempts[-1].tasks
