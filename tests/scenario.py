@@ -1,5 +1,7 @@
 """A builder for short, synchronous stories about the pure core."""
 
+from msgspec.structs import replace
+
 from mlsched.core.cluster import Cluster
 from mlsched.core.invariants import violations
 from mlsched.core.state import Records
@@ -50,7 +52,13 @@ class Scenario:
         self.broken = set()
         self.expects_policy_error = policy is not None
         for node in nodes or [node_spec()]:
-            self.send(events.NodeJoined(node, Reading()), node.name)
+            self.join(node)
+
+    def join(self, node):
+        self.send(events.NodeJoined(node, Reading()), node.name)
+
+    def use(self, policy):
+        self.cluster.use(policy, make_policy(policy), self.now)
 
     def send(self, event, sender):
         self.cluster.handle(events.Envelope(event, sender, self.now))
@@ -77,9 +85,10 @@ class Scenario:
         assert list(violations(self.state)) == []
         assert self.expects_policy_error or self.cluster.policy_error is None
 
-    def submit(self, command=None, user="ann", **options):
+    def submit(self, command=None, user="ann", shape=(), **options):
+        """`shape` has fields of the spec that are set directly."""
         number = self.state.tally(user).highest + 1
-        spec = job_spec(command or f"job{number}.py", self.now, **options)
+        spec = replace(job_spec(command or f"job{number}.py", self.now, **options), **dict(shape))
         self.send(events.Submitted(number, spec), user)
         return self.jobs[f"{user}-{number}"]
 

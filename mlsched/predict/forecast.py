@@ -39,7 +39,7 @@ _SHAPES: list[_Shape] = [
     *map(_power, (0.25, 0.5, 1, 2, 3)),
     lambda t: -math.log(t),
     lambda t: 1 / math.log(1 + 20 * t),
-    *(_weibull(scale, 1) for scale in (0.08, 0.15, 0.3, 0.6, 1.2, 5)),
+    *(_weibull(scale, 1) for scale in (0.08, 0.13, 0.2, 0.28, 0.38, 0.5, 0.7, 1, 1.7, 5)),
     *(_weibull(scale, 2) for scale in (0.3, 0.5, 0.8)),
     *(_hill(scale, 3) for scale in (0.3, 0.6, 1.2)),
 ]
@@ -88,8 +88,10 @@ def forecast(points: list[float], horizon: float) -> Forecast:
         return float(sum(map(mul, weights, numbers)) / sum(weights))
 
     value = mixed([member[1] for member in members])
-    doubt = math.sqrt(mixed([member[2] + (member[1] - value) ** 2 for member in members]))
-    return Forecast(value, doubt, mixed([member[3] for member in members]))
+    spread = math.sqrt(mixed([member[2] + (member[1] - value) ** 2 for member in members]))
+    fall = mixed([member[3] for member in members])
+    # On real curves the members' own spread is too narrow, as none has quite the true shape.
+    return Forecast(value, math.hypot(2 * spread, fall / 2), fall)
 
 
 def full_length(job: Job, points: int) -> float | None:

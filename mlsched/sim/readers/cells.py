@@ -3,6 +3,7 @@
 import math
 import re
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 _GAPS = str.maketrans(
     {"\u00a0": None, "\u202f": None, " ": None, "'": None, "\u2019": None, "\u2212": "-"}
@@ -14,12 +15,30 @@ _DATE = re.compile(
 )
 
 
-def number(text: str, separator: str) -> float:
+class Style(NamedTuple):
+    """What a whole file shows about spellings that one cell leaves open."""
+
+    separator: str
+    decimal_comma: bool = False
+    #: Of dates with slashes. None if every one could be read either way.
+    day_first: bool | None = None
+
+
+def style_of(text: str, separator: str) -> Style:
+    decimal_comma = separator == ";" and bool(re.search(r'(^|;)"?[\d.]+,\d+"?(;|$)', text, re.M))
+    dates = set(re.findall(r"(?<![\d/])(\d\d?)/(\d\d?)/\d{4}", text)) if "/" in text else ()
+    first, second = (any(int(date[part]) > 12 for date in dates) for part in (0, 1))
+    return Style(separator, decimal_comma, first if first != second else None)
+
+
+def number(text: str, style: Style) -> float:
     """In a file with semicolons a comma is the decimal mark, and in one with commas it is not."""
+    if style.decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        text = text.replace(".", "")
     try:
         parsed = float(text)
     except ValueError:
-        parsed = _spelled(text.translate(_GAPS), separator)
+        parsed = _spelled(text.translate(_GAPS), style.separator)
     if not math.isfinite(parsed):
         raise ValueError("expected a finite number")
     return parsed
@@ -40,30 +59,37 @@ def _spelled(text: str, separator: str) -> float:
         raise ValueError("expected a number") from None
 
 
-def moment(text: str, separator: str) -> float:
-    """Unix seconds, from those or from a date and time. One without a zone counts as UTC."""
-    try:
-        return number(text, separator) if not _DATE.match(text) else _calendar(text)
-    except ValueError as error:
-        if "day" in str(error):
-            raise
-        raise ValueError("expected a time such as 2030-01-31 18:00:00") from None
-
-
-def _calendar(text: str) -> float:
+def moment(text: str, style: Style) -> float:
+    """Seconds, or a date and time as Unix seconds. One without a zone counts as UTC."""
+    if not (match := _DATE.match(text)) or _DOTTED.fullmatch(text):
+        try:
+            return number(text, style)
+        except ValueError:
+            raise ValueError("expected seconds, or a time such as 2030-01-31 18:00:00") from None
     try:
         parsed = datetime.fromisoformat(text.upper())
     except ValueError:
-        if not (match := _DATE.fullmatch(text)):
-            raise
-        first, mark, month, last = match[1], match[2], int(match[3]), match[4]
-        if len(first) < 4 and (mark != "." or len(last) < 4):
-            raise ValueError(
-                "the day and the month could be either way; write 2030-01-31"
-            ) from None
-        year, day = (first, last) if len(first) == 4 else (last, first)
-        hour, minute, second = (int(part or 0) for part in match.group(5, 6, 7))
-        if match[8]:
-            hour = hour % 12 + 12 * (match[8].lower() == "pm")
-        parsed = datetime(int(year), month, int(day), hour, minute, second)
+        if match.end() < len(text):
+            raise ValueError("expected a time such as 2030-01-31 18:00:00") from None
+        parsed = _calendar(match, style)
     return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
+
+
+def date(text: str, style: Style) -> float:
+    """The same, for a column that normally holds dates."""
+    if (seconds := moment(text, style)) % 1 and 30_000 < seconds < 80_000:
+        raise ValueError("it looks like a spreadsheet's count of days; format the column as dates")
+    return seconds
+
+
+def _calendar(match: re.Match[str], style: Style) -> datetime:
+    year, month, day = match.group(1, 3, 4)
+    if len(year) < 4:
+        day_first = True if match[2] == "." else style.day_first
+        if day_first is None or len(day) < 4:
+            raise ValueError("the day and the month could be either way; write 2030-01-31")
+        year, month, day = (day, month, year) if day_first else (day, year, month)
+    hour, minute, second = (int(part or 0) for part in match.group(5, 6, 7))
+    if match[8]:
+        hour = hour % 12 + 12 * (match[8].lower() == "pm")
+    return datetime(int(year), int(month), int(day), hour, minute, second)

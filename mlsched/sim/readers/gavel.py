@@ -24,7 +24,7 @@ _Speeds = dict[str, dict[int, float]]
 
 def _is_number(text: str, separator: str) -> bool:
     try:
-        cells.number(text.strip(), separator)
+        cells.number(text.strip(), cells.Style(separator))
     except ValueError:
         return False
     return True

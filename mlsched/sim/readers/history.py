@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +29,9 @@ def read(table: Table, profiles: Path | None) -> Trace:
         if record == "format" and row.whole("value") > FORMAT:
             raise row.fail("a newer mlsched wrote it; upgrade this one")
         if record == "setting":
-            given = {row.text("id"): _text(row, "value")}
+            given: dict[str, object] = {row.text("id"): _text(row, "value")}
+            with suppress(BadInput):  # a spreadsheet may have given a number another spelling
+                given[row.text("id")] = f"{row.number('value'):f}"
             trace.settings |= parse_settings(given, f"{table.path}: line {row.line}")
         elif record == "node":
             trace.machines.append(machine := _machine(row))

@@ -18,5 +18,5 @@ def read(table: Table, profiles: Path | None) -> Trace:
             specs[gpus] = gang("philly", "philly", gpus)
         user = ids.tidy_name(row.text("cluster").lower() or "trace")
         work = Work(lasting(row.seconds("duration")))
-        jobs.append(TraceJob(str(len(jobs)), user, row.moment("timestamp"), specs[gpus], work))
+        jobs.append(TraceJob(str(len(jobs)), user, row.date("timestamp"), specs[gpus], work))
     return Trace("Philly", jobs)

@@ -75,7 +75,7 @@ def _run_seconds(row: Row, table: Table) -> float | None:
         if not table.has("Elapsed"):
             raise row.fail(f"there is no Elapsed, nor Start and End; make it with: {COMMAND}")
         return row.parse("Elapsed", _duration)
-    if (seconds := row.moment("End") - row.moment("Start")) < 0:
+    if (seconds := row.date("End") - row.date("Start")) < 0:
         raise row.fail("End is before Start")
     return seconds
 
@@ -85,7 +85,7 @@ def read(table: Table, profiles: Path | None) -> Trace:
     for row in table:
         if "." in (job_id := row.parse("JobID", str)):
             continue  # a step of a job
-        submitted_at, request = row.moment("Submit"), _request(row)
+        submitted_at, request = row.date("Submit"), _request(row)
         seconds = _run_seconds(row, table)
         if seconds is None or (not seconds and row.text("State").lower().startswith("cancelled")):
             incomplete += 1

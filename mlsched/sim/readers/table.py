@@ -100,23 +100,27 @@ class Row:
 
     def number(self, column: str, low: float = 0, high: float = 1e12) -> float:
         check = values.between(low, high)
-        return self.parse(column, lambda text: check(cells.number(text, self._table.separator)))
+        return self.parse(column, lambda text: check(cells.number(text, self._table.style)))
 
     def seconds(self, column: str) -> float:
         return self.number(column, 0, values.MAX_SECONDS)
 
     def whole(self, column: str, low: int = 0, high: int = 10**12) -> int:
         check = values.whole(low, high)
-        return self.parse(column, lambda text: check(cells.number(text, self._table.separator)))
+        return self.parse(column, lambda text: check(cells.number(text, self._table.style)))
 
     def moment(self, column: str) -> float:
         check = values.between(0, 1e11)
-        return self.parse(column, lambda text: check(cells.moment(text, self._table.separator)))
+        return self.parse(column, lambda text: check(cells.moment(text, self._table.style)))
+
+    def date(self, column: str) -> float:
+        check = values.between(0, 1e11)
+        return self.parse(column, lambda text: check(cells.date(text, self._table.style)))
 
 
 class Table:
     def __init__(self, path: Path, text: str, separator: str, names: list[str], skip: int) -> None:
-        self.path, self.separator = path, separator
+        self.path, self.style = path, cells.style_of(text, separator)
         self._text, self._skip = text, skip
         self._names = [fold(name) for name in names]
         self._indices: dict[str, int | None] = {}
@@ -149,7 +153,7 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         body = "".join(self._text.split("\n", self._skip)[self._skip :])
-        reader, line = split(body, self.separator), self._skip + 1
+        reader, line = split(body, self.style.separator), self._skip + 1
         try:
             for content in reader:
                 row = Row(self, line, content)
@@ -157,6 +161,8 @@ class Table:
                 if self._is_data(content):
                     if "".join(content[len(self._names) :]).strip():
                         raise row.fail(f"{len(content)} cells, and {len(self._names)} columns")
+                    if content[0].strip(" :").lower() in ("total", "totals", "sum"):
+                        raise row.fail("this looks like a row of totals; remove it")
                     yield row
         except csv.Error as error:
             raise BadInput(f"{self.path}: line {line}: {error}") from None

@@ -1,0 +1,98 @@
+"""Stop rules on measured curves, on plateaus that end, and on targets out of reach."""
+
+import math
+import random
+from statistics import fmean
+
+import pytest
+
+from mlsched.model.events import Sample
+from mlsched.model.family import Family
+from mlsched.model.job import Attempt, Job, Reason, State
+from mlsched.predict import jumps, stopping
+from mlsched.predict.forecast import forecast
+from mlsched.predict.phases import Phase, phase
+from mlsched.predict.progress import absorb
+from mlsched.sim.workloads.curves import example_runs
+from tests.predict.test_stopping import stop_step
+from tests.scenario import Scenario, job_spec
+
+
+def replay(scores, rule, family, declared):
+    spec = job_spec(metric="acc", steps=len(scores) if declared else None)
+    job = Job("ann-1", "ann", 1, spec, 0.0, State.RUNNING, attempts=[Attempt(0.0, [])])
+    for epoch, score in enumerate(scores, 1):
+        absorb(job, job.attempts[0], samples := [Sample(epoch, epoch, None, score)])
+        if stopping.verdict(rule, job, samples, family):
+            break
+    return job
+
+
+def epochs_run(scores, family=None, declared=True):
+    return replay(scores, "converged", family or Family(), declared).progress.step
+
+
+def family_after(scores):
+    job = replay(scores, "never", Family(), True)
+    return Family(jumps=(jumps.last_jump(job.spec, job.progress),))
+
+
+def test_the_examples_save_half_of_an_oracles_epochs_and_stay_within_a_percent():
+    saved, possible, unharmed = [], [], []
+    for scores in (run["val_acc"] for run in example_runs()):
+        enough = next(n for n, score in enumerate(scores, 1) if score >= 0.99 * max(scores))
+        saved.append(1 - (ran := epochs_run(scores)) / len(scores))
+        possible.append(1 - enough / len(scores))
+        unharmed.append(ran >= enough)
+    assert fmean(saved) >= fmean(possible) / 2
+    assert fmean(unharmed) >= 0.95
+
+
+def stepped(epochs, seed):
+    """A plateau, and a drop of the learning rate after two thirds."""
+    draws = random.Random(seed)
+    level = (
+        2 * math.exp(-30 * t / epochs) + (1 if t < 2 * epochs / 3 else 0.7) for t in range(epochs)
+    )
+    return [loss + draws.gauss(0, 0.002) for loss in level]
+
+
+@pytest.mark.parametrize("epochs", [90, 300])
+def test_a_plateau_is_sat_out_once_the_family_has_jumped_from_one(epochs):
+    assert stop_step(stepped(epochs, 1), stop="converged", steps=epochs) < 2 * epochs / 3
+    story = Scenario()
+    first = story.submit("train.py", steps=90)
+    story.report(first, stepped(90, 0))
+    story.end(first)
+    job = story.submit("train.py", stop="converged", steps=epochs)
+    for step, loss in enumerate(stepped(epochs, 1)[: 2 * epochs // 3 + 2], 1):
+        story.report(job, [loss], first_step=step)
+    assert job.state is State.RUNNING
+
+
+@pytest.mark.parametrize("shape", [lambda t: 0.5 + t**-0.5, lambda t: 0.5 + math.exp(-t / 25)])
+def test_the_forecast_is_near_the_truth_and_its_doubt_grows_with_the_distance(shape):
+    draws = random.Random(0)
+    points = [shape(t) + draws.gauss(0, 0.003) for t in range(1, 51)]
+    near, far = forecast(points, 60), forecast(points, 200)
+    assert near.value == pytest.approx(shape(60), abs=0.01)
+    assert abs(far.value - shape(200)) < 3 * far.doubt
+    assert near.doubt < far.doubt < 0.1
+
+
+def test_the_three_phases_follow_each_other_and_one_spike_moves_nothing():
+    curve = [1 + 2 * math.exp(-t / 5) + max(0, t - 45) / 50 for t in range(80)]
+    assert [phase(curve[:n]) for n in (10, 45, 80)] == list(Phase)
+    assert phase([*curve[:40], 3, *curve[41:45]]) is Phase.FLUCTUATION
+
+
+@pytest.mark.parametrize("steps", [200, None])
+def test_a_target_out_of_reach_fails_the_job_and_one_within_reach_does_not(steps):
+    curve = [0.5 + 2 * math.exp(-t / 10) for t in range(200)]
+    story = Scenario()
+    job = story.submit(stop="target", target=0.1, steps=steps)
+    story.report(job, curve[:150])
+    story.obey(job)
+    assert (job.state, job.reason) == (State.FAILED, Reason.TARGET_UNREACHABLE)
+    assert job.message == "loss was not going to reach 0.1"
+    assert stop_step(curve, stop="target", target=curve[80] + 1e-4, steps=steps) in (80, 81)

@@ -1,0 +1,80 @@
+"""Agreement with published results."""
+
+import csv
+from itertools import permutations
+from statistics import fmean
+
+import pytest
+
+from mlsched.sim.readers import read_trace
+from mlsched.sim.readers.application import Application
+from mlsched.sim.workloads import dl2
+from tests.predict.test_real_curves import epochs_run, family_after
+from tests.sim.runs import DATA, jcts, needs_data, run
+
+pytestmark = needs_data
+
+
+def reference(folder, **where):
+    with (DATA / folder / "reference-jct.csv").open() as file:
+        return [row for row in csv.DictReader(file) if where.items() <= row.items()]
+
+
+@pytest.mark.parametrize("cluster", ["n4g4", "n2g4"])
+@pytest.mark.parametrize(("ours", "theirs"), [("fifo", "fifo"), ("srtf", "shortest")])
+def test_every_job_of_the_tiresias_trace_has_its_reference_jct(cluster, ours, theirs):
+    trace = read_trace(DATA / "tiresias/60_job.csv")
+    rows = reference("tiresias", cluster=cluster, policy=theirs, placement="count")
+    expected = {row["job_id"]: float(row["jct"]) for row in rows}
+    found = jcts(trace, str(DATA / f"tiresias/{cluster}.csv"), ours, "pool")
+    assert found == [expected[job.name] for job in trace.jobs]
+
+
+@pytest.mark.parametrize("workload", "1234")
+def test_tiresias_is_near_its_reference_on_pollux(workload):
+    trace = read_trace(DATA / f"pollux/workloads/workload-{workload}.csv")
+    options = {"round_seconds": 60, "restart_seconds": 30, "settings": {"thresholds": (57600,)}}
+    expected = fmean(float(row["tiresias"]) for row in reference("pollux", workload=workload))
+    assert fmean(jcts(trace, "16x4", "tiresias", **options)) == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "batch", "split", "figures"),
+    [
+        ("cifar10", (4, 2), 2048, (1, 342), (0.268777, 0.020076, 1.4652)),
+        ("bert", (4, 4), 384, (4, 12), (2.538951, 1.662843, 30.9741)),
+        ("deepspeech2", (4, 4, 4), 640, (1, 53), (1.775686, 0.195432, 1.6051)),
+        ("ncf", (1,), 32768, (2, 16384), (0.014969, 0.000339, 110.6545)),
+        ("yolov3", (4,), 64, (2, 8), (0.500925, 0.118962, 1.0433)),
+    ],
+)
+def test_the_progress_model_gives_the_worked_values(name, shape, batch, split, figures):
+    application = Application(DATA / "pollux/traces" / name)
+    assert application.split(batch, sum(shape)) == split
+    gain = application.gain(sum(shape) * split[0] * split[1], 0)
+    found = (*application.step_times(shape, split[1]), gain)
+    assert found == pytest.approx(figures, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_with_an_earlier_run_no_imagenet_job_stops_before_its_last_jump(declared):
+    runs = [each.metric for each in Application(DATA / "pollux/traces/imagenet").runs]
+    for curve, earlier in permutations(runs, 2):
+        assert epochs_run(curve, family_after(earlier), declared) > 62
+
+
+def test_the_other_public_files_are_read_whole():
+    counts = {
+        "gavel/0e4a51.trace": 1181,
+        "gavel/ed69ec.trace": 951,
+        "alibaba-gpu-2023/openb_pod_list_default.csv": 8152 - 897,
+    }
+    assert {name: len(read_trace(DATA / name).jobs) for name in counts} == counts
+
+
+def test_dl2_runs_at_measured_speeds():
+    by_formula, measured = (
+        jcts(dl2.generate(10, 0, p), "8x2", "fifo") for p in (None, DATA / "dl2")
+    )
+    assert by_formula != measured
+    assert len(run(dl2.generate(10, 0, DATA / "dl2"), "8x2", "auto").jobs) == 10
