@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test lint bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -22,6 +22,11 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
+
+results: $(VENV)/installed
+	$(BIN)/python benchmarks/agreement.py
+	$(BIN)/python benchmarks/stop_rules.py
+	$(BIN)/python benchmarks/comparison.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

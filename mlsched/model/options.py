@@ -129,7 +129,7 @@ class JobOptions(TypedDict, total=False):
             "a stop rule that applies only while the cluster is overloaded",
         ),
     ]
-    target: Annotated[float, Option(values.number, "VALUE", "the value for the rule `target`")]
+    target: Annotated[float, Option(values.number, "VALUE", "the value for a target rule")]
     min_steps: Annotated[
         int, Option(values.whole(0, 10**15), "N", "no early stop before this step")
     ]
