@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from mlsched.errors import BadInput
+from mlsched.errors import BadInput, MlschedError
 
 
 @contextmanager
@@ -23,6 +23,8 @@ def replacing(path: Path) -> Iterator[TextIO]:
             yield file
         if not in_place:
             draft.replace(path)
+    except OSError as error:
+        raise MlschedError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if not in_place:
             draft.unlink(missing_ok=True)

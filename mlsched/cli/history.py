@@ -19,7 +19,8 @@ def history(parser: Parser) -> None:
     ran = [job for job in jobs if job.finished_at is not None and job.started_at is not None]
     with replacing(arguments.file) as file:
         write_history(file, ran, (node.spec for node in cluster.nodes.values()), cluster.settings)
-    say(f"wrote {wording.count(len(ran), 'job')}; replay with: mlsched simulate {arguments.file}")
+    hint = f"; replay with: mlsched simulate {arguments.file}" if ran else ""
+    say(f"wrote {wording.count(len(ran), 'job')}{hint}")
     if others := len(jobs) - len(ran):
         say(f"left out {wording.count(others, 'job')} with no start or no end")
     if arguments.json:

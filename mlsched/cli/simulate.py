@@ -98,6 +98,8 @@ def _read(parser: Parser) -> Namespace:
     for output in filter(None, (arguments.report, arguments.per_job)):
         if arguments.trace and output.resolve() == arguments.trace.resolve():
             raise BadInput(f"{output} is the trace itself; write to another file")
+    if arguments.report and arguments.report == arguments.per_job:
+        parser.error("--report and --per-job need a file each")
     return arguments
 
 
@@ -128,6 +130,12 @@ def simulate(parser: Parser) -> None:
         placements = [*_names(given, [*PLACEMENTS, POOL], "placement")]
     trace = _load(arguments)
     machines = choose_machines(trace, arguments.cluster)
+    if arguments.load_control and not any(
+        j.spec.stop != "never" or j.spec.under_load for j in trace.jobs
+    ):
+        trace.notes.append(
+            "--load-control changes nothing: these jobs replay their recorded lengths"
+        )
     say(_describe(trace, machines))
     for note in trace.notes:
         say(note)

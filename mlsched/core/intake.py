@@ -101,11 +101,11 @@ def _task_event(
             lifecycle.task_started(state, job, task, event.site, at - max(0, event.seconds_ago))
     elif event.offset > task.metrics_offset:
         task.metrics_offset = event.offset
-        _hear_reports(state, job, event.samples)
+        _hear_reports(state, job, event.samples, at)
     return None
 
 
-def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample]) -> None:
+def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
     spec, attempt = job.spec, job.attempts[-1]
     absorb(job, attempt, samples)
     state.touch_job(job)
@@ -114,7 +114,7 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample]) -
         return
     family = state.families.get(job.family, Family())
     verdict = stopping.verdict(spec.stop, job, samples, family)
-    if verdict is None and spec.under_load and load.is_overloaded(state, job):
+    if verdict is None and spec.under_load and load.is_overloaded(state, job, at):
         verdict = stopping.verdict(spec.under_load, job, samples, family)
         attempt.stopped_for_load = verdict is not None
     if verdict:

@@ -217,8 +217,9 @@ def finish(
         job.message = f"{job.spec.metric} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
-    elif job.state is State.SUCCEEDED and reason and job.attempts[-1].stopped_for_load:
-        job.message = "stopped by its --under-load rule, as the cluster was overloaded"
+    if job.attempts and job.attempts[-1].stopped_for_load and reason is job.attempts[-1].stop:
+        cause = "stopped by its --under-load rule, as the cluster was overloaded"
+        job.message = f"{job.message}; {cause}" if job.message else cause
     job.not_before = None
     state.reviews.drop(job.id)
     if state.jobs.pop(job.id, None):

@@ -5,14 +5,12 @@ from mlsched.core.state import ClusterState
 from mlsched.model.job import Job
 
 
-def is_overloaded(state: ClusterState, job: Job) -> bool:
-    """Whether most nodes are contended, or a job waits that could use this one's place."""
+def is_overloaded(state: ClusterState, job: Job, now: float) -> bool:
+    """Whether most nodes are contended, or a job waits that could run on this one's nodes."""
     if 2 * len(state.contended) > len(state.ledgers):
         return True
-    held = [task.allocation for task in job.attempts[-1].tasks]
-    ledgers = [
-        state.ledgers[node] for node in {each.node for each in held} if node in state.ledgers
-    ]
+    nodes = {task.allocation.node for task in job.attempts[-1].tasks}
+    ledgers = [state.ledgers[name] for name in nodes if name in state.room(now)]
     for wait in state.waits.values():
         waiting = state.jobs.get(wait.job)
         if waiting is None or wait.replaces or wait.job not in state.queue:

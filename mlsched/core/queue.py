@@ -92,6 +92,9 @@ class Queue:
             self.remove(job)
             self.add(job)
 
+    def heads(self) -> list[Job]:
+        return [self._entries[entries[0][-1]][-1] for entries in self._lanes.values()]
+
     def in_order(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         """Lanes and jobs, highest priority first. Adding a lane to `closed` skips its rest."""
         heads = [(entries[0], lane, 0) for lane, entries in self._lanes.items()]

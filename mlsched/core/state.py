@@ -66,7 +66,7 @@ class ClusterState:
         self.contended: set[str] = set()
         self.with_stale: set[str] = set()
         self._room: Room | None = None
-        #: From when to when the passing of time leaves the room as it is.
+        #: When the room was made, and until when the passing of time leaves it as it is.
         self._room_span = (0.0, 0.0)
         #: A heap of (time, id) for the jobs that wait to be retried.
         self.delayed: list[tuple[float, str]] = []
@@ -145,7 +145,7 @@ class ClusterState:
 
     def room(self, now: float) -> Room:
         """The nodes that take jobs. Book only in a copy."""
-        if self._room is None or not self._room_span[0] <= now < self._room_span[1]:
+        if self._room is None or now >= self._room_span[1]:
             ledgers, timeout = self.ledgers.values(), self.settings.node_timeout_seconds
             self._room = Room(one for one in ledgers if self.takes_jobs(one.node, now))
             changes = [one.node.seen_at + timeout for one in self._room]

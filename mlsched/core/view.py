@@ -47,6 +47,9 @@ class View:
     def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
         return self._state.queue.in_order(closed_lanes)
 
+    def first_of_each_lane(self) -> list[Job]:
+        return self._state.queue.heads()
+
     def is_full(self, room: Room) -> bool:
         """Whether it is plain at a glance that no queued job fits."""
         return not room.free_cores or not (room.idle_gpus or self._state.queue.frugal)

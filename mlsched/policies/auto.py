@@ -50,7 +50,9 @@ class Auto(BasePolicy):
         gain, iteration, waited = terms.gain(job), terms.iteration(ran), terms.stepped(waited)
         deadline = 0.0 if slack is None else terms.DEADLINE_PEAK * terms.nearness(slack)
         # The larger a job, the longer it must have waited for the same claim.
-        patience = max(settings.reserve_after_seconds, 1.0) * (1 + work / terms.HORIZON_SECONDS)
+        patience = max(settings.reserve_after_seconds, 1.0) * (
+            1 + math.sqrt(work / terms.HORIZON_SECONDS)
+        )
         shortness = math.log(LONGEST_SECONDS / (SHORTEST_SECONDS + work))
         rest = 1 - settings.alpha
         parts = {

@@ -37,6 +37,7 @@ class Clearance:
         self._weakest: list[Job] = []
         self._ranks: list[float] = []
         self._gpus_of_weakest = [0]
+        self._claims: list[tuple[Job, tuple[Allocation, ...], Admits | None]] = []
         self.evicted: dict[str, Job] = {}
         #: Victims whose own turn in the order has not come yet.
         self._pending: list[Job] = []
@@ -70,6 +71,7 @@ class Clearance:
             return None
         # On top of those who leave, so that no later job takes the part that is free now.
         placing.book(job, allocations, self._present)
+        self._claims.append((job, allocations, admits))
         nodes = dict.fromkeys(allocation.node for allocation in allocations)
         replaces = sorted(
             other.id
@@ -87,9 +89,30 @@ class Clearance:
             self._pending = [other for other in self._pending if other is not job]
             if self._can_stay(job, self._future):
                 placing.reinstate(job, self._future)
-                del self.evicted[job.id]
-            else:
+            elif not self._rearrange_around(job, self._future):
                 self.claim(job)
+                continue
+            del self.evicted[job.id]
+
+    def _rearrange_around(self, job: Job, future: Room) -> bool:
+        """Let a victim stay, if those who claimed its devices fit on others."""
+        if not placing.might_fit(job.spec, future):
+            return False
+        trial, moved = future.copy(), []
+        for other, allocations, _ in self._claims:
+            placing.unbook(other, allocations, trial)
+        if not self._can_stay(job, trial):
+            return False
+        placing.reinstate(job, trial)
+        for other, _, admits in self._claims:
+            if not (found := placing.place(other, trial, self._placement, admits)):
+                return False
+            moved.append((other, found, admits))
+        for (other, before, _), (_, after, _) in zip(self._claims, moved, strict=True):
+            placing.unbook(other, before, self._present)
+            placing.book(other, after, self._present)
+        self._future, self._claims = trial, moved
+        return True
 
     def _count_behind(self, job: Job) -> int:
         """How many of the running jobs it is ahead of."""

@@ -13,7 +13,7 @@ from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
-from mlsched.model.job import Job, State
+from mlsched.model.job import Allocation, Job, State
 from mlsched.model.plan import Plan
 from mlsched.policies.placement.use import RESOURCES, task_use
 from mlsched.policies.turns import turn_end
@@ -64,10 +64,16 @@ def _nearest_first(ledger: Ledger, holders: dict[str, Job], view: View) -> list[
 
 def _moves(job: Job, room: Room, placement: Placement) -> bool:
     """Book it on nodes that are not overloaded, and on no more of them than it has now."""
-    trial = room.copy()
-    placing.vacate(job, trial)
-    found = placing.place(job, trial, placement, lambda a: not room[a.node].node.reading.contended)
     now_on = {task.allocation.node for task in job.attempts[-1].tasks}
+    storages = {room[name].node.spec.storage for name in now_on if name in room}
+
+    def admits(allocation: Allocation) -> bool:
+        """What it saves as it stops must be within reach."""
+        node = room[allocation.node].node
+        return not node.reading.contended and node.spec.storage in storages
+
+    placing.vacate(job, trial := room.copy())
+    found = placing.place(job, trial, placement, admits)
     if not found or len({allocation.node for allocation in found}) > len(now_on):
         return False
     placing.book(job, found, room)

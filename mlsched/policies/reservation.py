@@ -57,7 +57,7 @@ class Reservation:
 
     def is_harmless(self, job: Job) -> bool:
         """Whether it may go anywhere, as it would give the place back."""
-        return job.spec.time_seconds is None and _gives_back(job)
+        return job.spec.time_seconds is None and gives_back(job)
 
     def admits(self, job: Job, allocation: Allocation) -> bool:
         return (
@@ -100,10 +100,10 @@ class Reservation:
         """Whether a job may go ahead although nobody can say that it will be gone in time."""
         if job.spec.time_seconds is not None and self.start_at < math.inf:
             return False
-        return not self._overdue or _gives_back(job)
+        return not self._overdue or gives_back(job)
 
 
-def _gives_back(job: Job) -> bool:
+def gives_back(job: Job) -> bool:
     return job.spec.preemptible and not eviction.loses_work(job)
 
 

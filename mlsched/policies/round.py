@@ -11,10 +11,15 @@ from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Obstacle, Plan, Start, Wait
 from mlsched.policies.order import Order, by_priority
 from mlsched.policies.preemption import Clearance, GivesWay
-from mlsched.policies.reservation import Reservation, is_overdue
+from mlsched.policies.reservation import Reservation, gives_back, is_overdue
 
 #: How far down a lane to look for a job that is short enough to backfill.
 BACKFILL_DEPTH = 100
+
+
+def _size(job: Job) -> tuple[int, int, int]:
+    spec = job.spec
+    return spec.total_gpus, spec.task_count * (spec.cpus or 1), spec.mem_mib or 0
 
 
 class Round:
@@ -42,31 +47,55 @@ class Round:
         self._clearance = Clearance(view, self._room, placement, self._order, gives_way)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
+        self._served: set[str] = set()
         self._plan = Plan()
 
     def run(self) -> Plan:
-        view, waits = self._view, self._plan.waits
         closed: set[str] = set()
         passed_over: Counter[str] = Counter()
         for lane, job in self._order.waiting(closed):
             self._clearance.reconsider(self._order.rank(job))
-            if self._blocker:
-                waits.setdefault(lane, self._blocker)
-                closed.add(lane)
-            elif self._start(job):
+            if elder := self._elder(job):
+                self._serve(elder.lane or "", elder)
+                self._served.add(elder.id)
+            if job.id in self._served or self._serve(lane, job):
                 continue
-            elif wait := self._claim(job):
-                waits.setdefault(lane, wait)
-            else:
-                waits.setdefault(lane, self._wait(job))
-                passed_over[lane] += 1
-                if not self._shorter_may_fit(job) or passed_over[lane] >= BACKFILL_DEPTH:
-                    closed.add(lane)
-                if not view.explains and self._is_over(job):
-                    break
+            passed_over[lane] += 1
+            if not self._shorter_may_fit(job) or passed_over[lane] >= BACKFILL_DEPTH:
+                closed.add(lane)
+            if not self._view.explains and self._is_over(job):
+                break
         self._clearance.reconsider(-math.inf)
         self._plan.preemptions += self._clearance.evicted
         return self._plan
+
+    def _serve(self, lane: str, job: Job) -> bool:
+        """Whether the job starts, or will once others have stopped."""
+        if not self._blocker and self._start(job):
+            self._served.add(job.id)
+            return True
+        claim = None if self._blocker else self._claim(job)
+        self._plan.waits.setdefault(lane, self._blocker or claim or self._wait(job))
+        if claim:
+            self._served.add(job.id)
+        return claim is not None
+
+    def _elder(self, job: Job) -> Job | None:
+        """An overdue, larger job that goes first, as this one would not give the place back."""
+        if not self._reserves or self._reservation or gives_back(job):
+            return None
+        if not placing.might_fit(job.spec, self._room):
+            return None
+        elders = (
+            other
+            for other in self._view.first_of_each_lane()
+            if _size(other) > _size(job)
+            and other.spec.urgency >= job.spec.urgency
+            and other.id not in self._served
+            and is_overdue(other, self._view)
+            and not all(barrier(other, node) for node in self._room)
+        )
+        return min(elders, key=lambda other: other.submitted_at, default=None)
 
     def _is_over(self, job: Job) -> bool:
         """Whether nothing can be done for the jobs behind this one."""

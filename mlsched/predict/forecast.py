@@ -71,7 +71,7 @@ def forecast(points: list[float], horizon: float) -> Forecast:
     count, level = len(used), sum(used) / len(used)
     centred = [point - level for point in used]
     total = sum(map(mul, centred, centred))
-    if total == 0:
+    if total < 1e-200:
         return Forecast(level, 0.0, 0.0)
     end = min(1e6, max(1.0, horizon / len(points)))
     members = []

@@ -6,7 +6,6 @@ At one instant jobs end, then arrivals join in the trace's order, and then the p
 import heapq
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
 from statistics import median
 
@@ -51,7 +50,6 @@ class _Simulation:
         self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
         self._network = Network()
         self._recorder = Recorder(setup)
-        self._numbers: Counter[str] = Counter()
         #: A heap of (time, order, job, version) for the ends of epochs.
         self._ends: list[tuple[float, int, str, int]] = []
         self._pushed = 0
@@ -88,8 +86,8 @@ class _Simulation:
 
     def _arrive(self, index: int) -> None:
         traced = self._setup.jobs[index]
-        self._numbers[traced.user] += 1
-        job_id = ids.job_id(traced.user, number := self._numbers[traced.user])
+        # Numbered across all users, since among equals the lower number goes first.
+        job_id = ids.job_id(traced.user, number := index + 1)
         self._executions[job_id] = Execution(traced, self._ideal[index])
         self._send(events.Submitted(number, traced.spec), traced.user)
         if job_id not in self._state.jobs:

@@ -17,7 +17,7 @@ from mlsched.model.job import Job, State
 from mlsched.model.members import Roster
 from mlsched.model.node import CpuSlot, GpuSlot, Node, NodeSpec, NodeState
 from mlsched.model.settings import Settings
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import MAX_TASKS, JobSpec
 from mlsched.policies import POLICIES
 from mlsched.policies.placement import PLACEMENTS
 from mlsched.sim.trace import Machine, Trace, TraceJob
@@ -98,6 +98,8 @@ def _pooled(spec: JobSpec) -> JobSpec:
     if spec.graph or spec.servers or spec.gpu_mem_mib or max(spec.gpus, spec.cpus or 1) == 1:
         return replace(spec, cpus=1, mem_mib=None, require={})
     workers = spec.total_gpus or spec.workers * (spec.cpus or 1)
+    if workers > MAX_TASKS:
+        return replace(spec, mem_mib=None, require={})
     return replace(spec, workers=workers, gpus=min(1, spec.gpus), cpus=1, mem_mib=None, require={})
 
 

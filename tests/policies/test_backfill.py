@@ -94,3 +94,17 @@ def test_a_round_looks_at_one_job_of_a_long_queue_of_equals(monkeypatch):
     monkeypatch.setattr(placing, "fit", lambda job, *rest: looked_at.append(job) or fit(job, *rest))
     story.cluster.schedule(story.now)
     assert {job.id for job in looked_at} == {"ann-2"}
+
+
+def test_nor_one_that_is_known_to_be_long():
+    story = Scenario(node_spec(cpus=8, gpus=8))
+    earlier = story.submit("big.py", gpus=8)
+    story.after(86400)
+    story.end(earlier)
+    small = [story.submit("small.py", gpus=1, time="2h") for _ in range(8)]
+    big = story.submit("big.py", gpus=8)
+    while big.state is State.QUEUED:
+        story.after(900)
+        story.end(next(job for job in small if job.state is State.RUNNING))
+        small.append(story.submit("small.py", gpus=1, time="2h"))
+        assert big.waited_seconds(story.now) < 4 * 3600

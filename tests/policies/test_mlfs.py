@@ -2,6 +2,7 @@
 
 import pytest
 
+from mlsched.model import events
 from mlsched.model.job import Reason, State
 from mlsched.model.spec import TaskSpec
 from mlsched.policies.graph import task_weights
@@ -107,4 +108,21 @@ def test_under_overload_a_job_that_still_learns_carries_on():
     job = story.submit(under_load="converged")
     story.submit()
     story.report(job, falling(60))
+    assert job.state is State.RUNNING
+
+
+def test_a_job_on_a_drained_node_is_not_stopped_for_those_who_wait():
+    story = Scenario()
+    job = story.submit(under_load="converged")
+    story.send(events.NodeDrained("n1", "repair"), "admin")
+    story.submit()
+    story.report(job, flattened(60))
+    assert job.state is State.RUNNING
+
+
+def test_a_job_is_not_moved_out_of_reach_of_its_checkpoint():
+    story = Scenario(node_spec("a", storage="a"), node_spec("b", storage="b"))
+    job = story.submit(preemptible=True)
+    story.after(60)
+    story.measure("a", contended=("cpu",))
     assert job.state is State.RUNNING

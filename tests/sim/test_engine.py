@@ -143,3 +143,14 @@ def test_a_policy_that_fails_ends_the_simulation(monkeypatch):
     monkeypatch.setattr(Fifo, "plan", lambda policy, view: 1 / 0)
     with pytest.raises(MlschedError, match="fifo failed: ZeroDivisionError"):
         run(trace_of((0, 1, 1)), "1x1", "fifo")
+
+
+def test_a_victim_stays_if_there_is_room_for_it_after_all():
+    result = run(trace_of((4, 1, 3), (3, 2, 7), (3, 4, 5), (4, 4, 1)), "1x8", "srtf", "pool")
+    assert {job.name: job.preemptions for job in result.jobs} == {"0": 0, "1": 0, "2": 1, "3": 0}
+
+
+def test_arrivals_at_one_instant_keep_the_traces_order_across_users():
+    trace = trace_of(*[(0, 1, 1)] * 4)
+    trace.jobs[3] = trace.jobs[3]._replace(user="bob")
+    assert jcts(trace, "1x1", "fifo") == [1, 2, 3, 4]

@@ -85,6 +85,7 @@ def test_a_trace_as_people_save_it_gives_the_clean_result(name, samples, capsys)
         ("philly.csv", "2030-01-13", "2030-13-01", "line 4: timestamp is"),
         ("alibaba.csv", "100,1200", "100,150", "line 3: deletion_time is before scheduled_time"),
         ("sacct.txt", "00:10:00", "ten", "line 4: Elapsed is 'ten'"),
+        ("sacct.txt", "|COMPLETED|cpu=2,mem=500M,node=1", "", "line 5: 8 cells, and 10 columns"),
         ("sacct.txt", "Submit", "Partition", "also needs Submit; make it with: sacct"),
         ("gavel.trace", "1000", "many", "line 1: total_steps is 'many'"),
         ("gavel.trace", "Gan", "Vae", "line 3: simulation_throughputs.json has no job type 'Vae'"),
@@ -137,6 +138,13 @@ def test_slurm_jobs_become_a_worker_on_each_node_and_steps_do_not_count():
     assert [job.spec.time_seconds for job in trace.jobs] == [2 * 86400, None, 3600]
     assert jcts(trace, "4x4", "fifo") == [90_000, 600, 30]
     assert trace.notes[0] == "left out 2 jobs with no start or no end"
+
+
+def test_a_bar_in_a_slurm_name_and_gpus_that_do_not_divide(samples):
+    text = (path := samples / "sacct.txt").read_text().replace("|sweep|", "|a|b|")
+    path.write_text(text.replace("gres/gpu=4", "gres/gpu=5").replace("JobID", "JobIDRaw"))
+    spec = read_trace(path).jobs[1].spec
+    assert (spec.family, spec.total_gpus) == ("a|b", 5)
 
 
 def test_pods_share_a_gpu_by_their_fractions():

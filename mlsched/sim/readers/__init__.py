@@ -26,7 +26,7 @@ _CLUSTER_FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Table], list[Machin
 
 def read_trace(path: Path, profiles: Path | None = None) -> Trace:
     text = read_text(path)
-    for columns, read in FORMATS.values():
+    for columns, read in (*FORMATS.values(), (slurm.RAW_COLUMNS, slurm.read)):
         if table := Table.find(path, text, columns):
             trace = read(table, profiles)
             break

@@ -11,7 +11,10 @@ from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
 
 COLUMNS = ("JobID", "Submit")
-COMMAND = "sacct -a -X -P -S START -o JobID,JobName,User,Submit,Start,End,Timelimit,AllocTRES"
+RAW_COLUMNS = ("JobIDRaw", "Submit")
+COMMAND = (
+    "sacct -a -X -P -S START -o JobID,JobName,User,Submit,Start,End,ElapsedRaw,Timelimit,AllocTRES"
+)
 _NOT_YET = ("", "unknown", "none", "n/a")
 _UNFINISHED = ("pending", "running", "suspended")
 
@@ -76,14 +79,15 @@ def _run_seconds(row: Row, table: Table) -> float | None:
             raise row.fail(f"there is no Elapsed, nor Start and End; make it with: {COMMAND}")
         return row.parse("Elapsed", _duration)
     if (seconds := row.date("End") - row.date("Start")) < 0:
-        raise row.fail("End is before Start")
+        raise row.fail("End is before Start; across a change of the clock, add ElapsedRaw")
     return seconds
 
 
 def read(table: Table, profiles: Path | None) -> Trace:
     trace, incomplete = Trace("Slurm", []), 0
+    table.unquoted_column = "JobName"
     for row in table:
-        if "." in (job_id := row.parse("JobID", str)):
+        if "." in (job_id := row.parse("JobID" if table.has("JobID") else "JobIDRaw", str)):
             continue  # a step of a job
         submitted_at, request = row.date("Submit"), _request(row)
         seconds = _run_seconds(row, table)
@@ -91,6 +95,8 @@ def read(table: Table, profiles: Path | None) -> Trace:
             incomplete += 1
             continue
         nodes = max(1, request.get("node", 1))
+        if request.get("gpu", 0) % nodes:  # unevenly spread, so a worker for each GPU
+            nodes = request["gpu"]
         cores, gpus, mem_mib = (math.ceil(request.get(k, 0) / nodes) for k in ("cpu", "gpu", "mem"))
         if nodes > MAX_TASKS or cores > MAX_CORES or gpus > MAX_GPUS:
             raise row.fail(f"the limits are {MAX_TASKS} nodes, with {MAX_CORES} cores or GPUs each")

@@ -121,6 +121,8 @@ class Row:
 class Table:
     def __init__(self, path: Path, text: str, separator: str, names: list[str], skip: int) -> None:
         self.path, self.style = path, cells.style_of(text, separator)
+        #: In a file that quotes nothing and prints every field: the one that may hold a `|`.
+        self.unquoted_column: str | None = None
         self._text, self._skip = text, skip
         self._names = [fold(name) for name in names]
         self._indices: dict[str, int | None] = {}
@@ -159,13 +161,23 @@ class Table:
                 row = Row(self, line, content)
                 line = self._skip + 1 + reader.line_num  # type: ignore[attr-defined]
                 if self._is_data(content):
-                    if "".join(content[len(self._names) :]).strip():
+                    whole = self._rejoin(content)
+                    if not whole or "".join(content[len(self._names) :]).strip():
                         raise row.fail(f"{len(content)} cells, and {len(self._names)} columns")
                     if content[0].strip(" :").lower() in ("total", "totals", "sum"):
                         raise row.fail("this looks like a row of totals; remove it")
                     yield row
         except csv.Error as error:
             raise BadInput(f"{self.path}: line {line}: {error}") from None
+
+    def _rejoin(self, content: list[str]) -> bool:
+        """Mend a name that was split. False for a row that was cut short."""
+        if not self.unquoted_column or self.style.separator != "|":
+            return True
+        excess, index = len(content) - len(self._names), self.index(self.unquoted_column)
+        if excess > 0 and index is not None and "".join(content[-excess:]).strip():
+            content[index : index + excess + 1] = ["|".join(content[index : index + excess + 1])]
+        return len(content) >= len(self._names) - (not self._names[-1])
 
     def _is_data(self, content: list[str]) -> bool:
         """Not blank, a rule, a comment or the header again."""
