@@ -10,7 +10,7 @@ from mlsched.core.cluster import Cluster
 from mlsched.core.state import Changes
 from mlsched.daemon.process import machine_id
 from mlsched.errors import NotAllowed, Unreachable
-from mlsched.model import events
+from mlsched.model import events, ids
 from mlsched.model.job import State
 from mlsched.model.settings import Settings
 from mlsched.policies import POLICIES, make_policy
@@ -18,6 +18,7 @@ from mlsched.store import members
 from mlsched.store.connection import Refused
 from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
+from mlsched.store.records import read_job
 
 from .nudges import Nudges
 
@@ -92,7 +93,14 @@ class Scheduler:
         self._ticked_at = dict.fromkeys(PERIODS, self._now())
         log.info("scheduling", policy=settings.policy, unfinished_jobs=len(records.jobs))
         self._cluster = Cluster(settings, make_policy(settings.policy), records, self._now())
+        self._cluster.state.look_up = self._state_of
         return self._cluster
+
+    def _state_of(self, job_id: str) -> State | None:
+        with suppress(ValueError):
+            job = read_job(self._store.connection, ids.parse_job_id(job_id, "-"))
+            return job.state if job and job.id == job_id else None
+        return None
 
     def _serve(self) -> None:
         inbox = Inbox(self._store.connection)

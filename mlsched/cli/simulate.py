@@ -66,6 +66,7 @@ def _read(parser: Parser) -> Namespace:
         metavar="SECONDS",
         help="of each start (default 0)",
     )
+    add("--adapt-batch", action="store_true", help="let policies choose batch sizes")
     add("--load-control", action="store_true", help="apply the stop rules that the jobs chose")
     add(
         "--arrivals",
@@ -136,6 +137,8 @@ def simulate(parser: Parser) -> None:
         trace.notes.append(
             "--load-control changes nothing: these jobs replay their recorded lengths"
         )
+    if arguments.adapt_batch and not any(job.work.adaptive for job in trace.jobs):
+        trace.notes.append("--adapt-batch changes nothing: only Pollux's jobs have noise scales")
     say(_describe(trace, machines))
     for note in trace.notes:
         say(note)
@@ -189,6 +192,7 @@ def _run(
         round_seconds=arguments.round,
         restart_seconds=arguments.restart_cost,
         load_control=arguments.load_control,
+        adapt_batch=arguments.adapt_batch,
     )
     if setup.left_out:
         note = (

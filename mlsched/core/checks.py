@@ -18,13 +18,26 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
         job = state.jobs.get(job_id)
         if job is None or not eviction.may_preempt(job, state.settings, now):
             raise InvalidPlan(f"preempts {job_id}, which does not allow it now")
+    for job_id in plan.resizes:
+        job = state.jobs.get(job_id)
+        if job is None or not eviction.may_resize(job, state.settings, now):
+            raise InvalidPlan(f"resizes {job_id}, which does not allow it now")
+    for job_id, batch in plan.batches.items():
+        job = state.active.get(job_id)
+        if job is None or not job.spec.allows(job.spec.shape._replace(batch=batch)):
+            raise InvalidPlan(f"gives {job_id} a batch size that it does not allow")
     drafts: dict[str, Ledger] = {}
     started = set()
     for start in plan.starts:
         if start.job not in state.queue or start.job in started:
             raise InvalidPlan(f"starts {start.job}, which is not queued")
         started.add(start.job)
-        if (given := len(start.allocations)) != (count := state.jobs[start.job].spec.task_count):
+        job = state.jobs[start.job]
+        if start.shape:
+            if not job.spec.allows(start.shape):
+                raise InvalidPlan(f"gives {start.job} a size that it does not allow")
+            job = job.shaped(start.shape)
+        if (given := len(start.allocations)) != (count := job.spec.task_count):
             raise InvalidPlan(f"gives {start.job} {given} tasks in place of {count}")
         for index, allocation in enumerate(start.allocations):
             ledger = state.ledgers.get(allocation.node)
@@ -33,7 +46,7 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
             if allocation.node not in drafts:
                 drafts[allocation.node] = ledger.copy()
             draft = drafts[allocation.node]
-            if problem := _shortfall(state.jobs[start.job], index, allocation, draft):
+            if problem := _shortfall(job, index, allocation, draft):
                 raise InvalidPlan(f"{start.job} on {allocation.node} {problem}")
             draft.book(ids.task_key(start.job, 0, index), allocation)
 

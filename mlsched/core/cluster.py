@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from mlsched.core import intake, lifecycle, nodes
+from mlsched.core import gangs, intake, lifecycle, nodes
 from mlsched.core.checks import check_plan
 from mlsched.core.fallback import plain_plan
 from mlsched.core.state import ClusterState, Records
@@ -55,11 +55,15 @@ class Cluster:
             return
         self._rank(lifecycle.release_delayed(state, now), now)
         plan = Plan()
-        if state.queue or state.contended:
+        if state.queue or state.contended or state.draining or state.elastic:
             self.rank_due(now)
             plan = self._checked_plan(now)
         for job_id in plan.preemptions:
             lifecycle.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
+        for job_id in plan.resizes:
+            lifecycle.request_stop(state, state.jobs[job_id], Reason.RESIZED)
+        for job_id, batch in plan.batches.items():
+            lifecycle.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
             lifecycle.start(state, start, now)
         self._record_waits(plan.waits)
@@ -75,6 +79,7 @@ class Cluster:
     def check_nodes(self, now: float) -> None:
         """Mark silent nodes, and requeue those of their jobs that allow it."""
         nodes.check(self.state, now, self.watching_since)
+        gangs.check(self.state, now, self.watching_since)
 
     def _checked_plan(self, now: float) -> Plan:
         try:

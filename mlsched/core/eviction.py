@@ -1,4 +1,4 @@
-"""When a job may be preempted. These rules bind every policy, so that each job finishes."""
+"""When a job may be preempted or resized. These rules bind all policies, so each job ends."""
 
 from mlsched.model.job import Job, State
 from mlsched.model.settings import Settings
@@ -10,9 +10,9 @@ def loses_work(job: Job) -> bool:
 
 
 def protected_until(job: Job, settings: Settings) -> float | None:
-    """The end of a running job's minimum run; None if it is not to be preempted at all."""
+    """The end of a running job's minimum run; None if it is not to be interrupted at all."""
     attempt = job.attempt
-    if not job.spec.preemptible or loses_work(job) or not attempt or attempt.started_at is None:
+    if not job.spec.is_restartable or loses_work(job) or not attempt or attempt.started_at is None:
         return None
     minimum = settings.min_run_seconds
     if settings.min_run_startups:
@@ -24,6 +24,16 @@ def protected_until(job: Job, settings: Settings) -> float | None:
     return attempt.started_at + minimum
 
 
-def may_preempt(job: Job, settings: Settings, now: float) -> bool:
+def _may_interrupt(job: Job, settings: Settings, now: float) -> bool:
     until = protected_until(job, settings)
-    return job.state is State.RUNNING and until is not None and now >= until
+    if job.state is not State.RUNNING or until is None or now < until:
+        return False
+    return not any(task.outcome for task in job.attempts[-1].tasks)  # else it is finishing
+
+
+def may_preempt(job: Job, settings: Settings, now: float) -> bool:
+    return job.spec.preemptible and _may_interrupt(job, settings, now)
+
+
+def may_resize(job: Job, settings: Settings, now: float) -> bool:
+    return job.spec.is_resizable and _may_interrupt(job, settings, now)

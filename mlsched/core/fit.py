@@ -34,7 +34,8 @@ def barrier(job: Job, ledger: Ledger, task: int = 0) -> Obstacle | None:
     node = ledger.node.spec
     if not accepts(node, job.user, ledger.roster):
         return Obstacle.OWNER
-    if job.storage is not None and job.storage != node.storage:
+    storage = job.task_storage.get(task) if task else job.storage
+    if storage is not None and storage != node.storage:
         return Obstacle.CHECKPOINT_ELSEWHERE
     return mismatch(job.spec, node, task)
 

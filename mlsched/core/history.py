@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+from msgspec.structs import replace
+
 from mlsched.core.state import ClusterState
 from mlsched.model.family import Family, Run
 from mlsched.model.job import Job
@@ -16,18 +18,25 @@ FAMILIES_KEPT = 10_000
 REVIEWED_AT_ONCE = 200
 
 
+def store(state: ClusterState, name: str, family: Family) -> None:
+    state.families.pop(name, None)  # so that it becomes the newest
+    state.families[name] = state.changes.families[name] = family
+    if len(state.families) > FAMILIES_KEPT:
+        del state.families[oldest := next(iter(state.families))]
+        state.changes.families[oldest] = None
+
+
 def remember(state: ClusterState, job: Job, at: float) -> None:
     name = job.family
-    before = state.families.pop(name, Family())
+    before = state.families.get(name, Family())
     seen = before.jumps
     # A run that was stopped early cannot show that there was no jump after that.
     if job.reason is None and job.progress.decisive.points:
         seen = (*seen, jumps.last_jump(job.spec, job.progress))[-JUMPS_KEPT:]
-    runs = (*before.runs, Run(job.run_seconds(at), job.spec.workers))[-RUNS_KEPT:]
-    state.families[name] = state.changes.families[name] = after = Family(runs, seen)
-    if len(state.families) > FAMILIES_KEPT:
-        del state.families[oldest := next(iter(state.families))]
-        state.changes.families[oldest] = None
+    runs = (*before.runs, Run(job.run_seconds(at), job.spec.workers, job.worker_seconds(at)))[
+        -RUNS_KEPT:
+    ]
+    store(state, name, after := replace(before, runs=runs, jumps=seen))
     waiting, workers = state.queue.of_family(name), job.spec.workers
     if waiting and typical_seconds(before, workers) != typical_seconds(after, workers):
         for job_id in islice(waiting, REVIEWED_AT_ONCE):

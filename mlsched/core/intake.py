@@ -1,14 +1,14 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import lifecycle, load, nodes
+from mlsched.core import gangs, history, lifecycle, load, nodes
 from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
 from mlsched.model.family import Family
-from mlsched.model.job import Job, Reason, State
+from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.members import Member
 from mlsched.model.spec import JobSpec, validate
-from mlsched.predict import stopping
+from mlsched.predict import speed, stopping
 from mlsched.predict.progress import absorb
 
 _NO_RULE = ("never", None)
@@ -22,7 +22,7 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
             return _submit(state, event, sender, at)
         case events.CancelRequested():
             _cancel(state, event.job, sender, at)
-        case events.TaskStarted() | events.TaskEnded() | events.Reported():
+        case events.TaskReady() | events.TaskStarted() | events.TaskEnded() | events.Reported():
             return _task_event(state, event, sender, at)
         case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
             nodes.hear(state, event, sender, at)
@@ -57,6 +57,9 @@ def _submit(
         if isinstance(event, events.SubmittedUnreadable):
             raise BadInput(event.problem)
         validate(job.spec)
+        ends = {earlier: _state_of(state, earlier) for earlier in job.spec.after}
+        if unknown := [earlier for earlier, end in ends.items() if not end or earlier == job.id]:
+            raise BadInput(f"--after {unknown[0]}: there is no such job before it")
         if tally.unfinished >= state.settings.queue_limit:
             raise BadInput(
                 f"{user} has {tally.unfinished} unfinished jobs, which is the queue_limit"
@@ -64,8 +67,17 @@ def _submit(
     except BadInput as error:
         lifecycle.finish(state, job, Reason.REJECTED, at, str(error))
         return None
+    if failed := [e for e, end in ends.items() if end in (State.FAILED, State.CANCELLED)]:
+        lifecycle.finish(state, job, Reason.DEPENDENCY_FAILED, at, f"{failed[0]} did not succeed")
+        return None
+    job.awaits = [earlier for earlier, end in ends.items() if end is not State.SUCCEEDED]
     lifecycle.admit(state, job)
     return job
+
+
+def _state_of(state: ClusterState, job_id: str) -> State | None:
+    known = state.jobs.get(job_id) or state.changes.jobs.get(job_id)
+    return known.state if known else state.look_up(job_id)
 
 
 def _cancel(state: ClusterState, job_id: str, user: str, at: float) -> None:
@@ -80,7 +92,7 @@ def _cancel(state: ClusterState, job_id: str, user: str, at: float) -> None:
 
 def _task_event(
     state: ClusterState,
-    event: events.TaskStarted | events.TaskEnded | events.Reported,
+    event: events.TaskReady | events.TaskStarted | events.TaskEnded | events.Reported,
     node: str,
     at: float,
 ) -> Job | None:
@@ -95,14 +107,25 @@ def _task_event(
             nodes.note_launch(state, ledger, event.outcome.message, at)
         lifecycle.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
         return job if job.state is State.QUEUED else None
-    if isinstance(event, events.TaskStarted):
+    if isinstance(event, events.TaskReady):
+        gangs.task_ready(state, job, task)
+    elif isinstance(event, events.TaskStarted):
         if task.site is None:
             nodes.note_launch(state, ledger, None, at)
             lifecycle.task_started(state, job, task, event.site, at - max(0, event.seconds_ago))
     elif event.offset > task.metrics_offset:
         task.metrics_offset = event.offset
-        _hear_reports(state, job, event.samples, at)
+        if _speaks_for_job(job.attempts[-1], ids.split_task_key(task.key)[2], event.samples):
+            _hear_reports(state, job, event.samples, at)
     return None
+
+
+def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -> bool:
+    """The first task, if it gives the metric; otherwise whichever gave it first."""
+    has_value = any(s.training is not None or s.validation is not None for s in samples)
+    if has_value and (task == 0 or attempt.reporter is None):
+        attempt.reporter = task
+    return bool(samples) and task == (attempt.reporter or 0)
 
 
 def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
@@ -110,9 +133,12 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], a
     absorb(job, attempt, samples)
     state.touch_job(job)
     state.reviews.ask(job.id)
-    if attempt.stop not in (None, Reason.PREEMPTED) or (spec.stop, spec.under_load) == _NO_RULE:
-        return
     family = state.families.get(job.family, Family())
+    if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
+        history.store(state, job.family, learned)
+    stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
+    if not stoppable or (spec.stop, spec.under_load) == _NO_RULE:
+        return
     verdict = stopping.verdict(spec.stop, job, samples, family)
     if verdict is None and spec.under_load and load.is_overloaded(state, job, at):
         verdict = stopping.verdict(spec.under_load, job, samples, family)

@@ -17,13 +17,19 @@ def violations(state: ClusterState) -> Iterator[str]:
         queued = job.state is State.QUEUED
         if job.state.finished:
             yield f"{job.id} has finished and is still tracked"
-        places = (job.id in state.queue, job.id in delayed, job.id in state.active)
+        places = (
+            job.id in state.queue,
+            job.id in delayed or bool(job.awaits),
+            job.id in state.active,
+        )
         if sum(places) != 1 or queued == places[-1]:
             yield f"{job.id} is {job.state}, and (queued, delayed, active) is {places}"
         if queued != (job.attempt is None) or any(a.finished_at is None for a in job.attempts[:-1]):
             yield f"{job.id} is {job.state} with attempts {job.attempts}"
-        if not job.spec.preemptible and len(job.attempts) + queued > 1 + job.spec.retries:
+        if not job.spec.is_restartable and len(job.attempts) + queued > 1 + job.spec.retries:
             yield f"{job.id} runs more often than it allows"
+        if job.attempt and len(job.attempt.tasks) != job.spec.task_count:
+            yield f"{job.id} runs with {len(job.attempt.tasks)} of {job.spec.task_count} tasks"
         for task in job.attempt.tasks if job.attempt else ():
             if task.outcome is None:
                 expected[task.key] = task.allocation

@@ -1,9 +1,11 @@
 """The life of a job: every change of its state happens here."""
 
 import heapq
+from collections.abc import Iterable
 
-from mlsched.core import history, retries
+from mlsched.core import history, ports, retries
 from mlsched.core.state import ClusterState
+from mlsched.core.verdict import judge, nothing_ran
 from mlsched.model import ids
 from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
 from mlsched.model.plan import Start
@@ -24,6 +26,7 @@ _STATE_AFTER = {
     Reason.TARGET: State.SUCCEEDED,
     Reason.CANCELLED: State.CANCELLED,
     Reason.PREEMPTED: State.QUEUED,
+    Reason.RESIZED: State.QUEUED,
     Reason.DECLINED: State.QUEUED,
 }
 
@@ -47,7 +50,7 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
     grace = job.spec.grace_seconds
     if grace is None:
         grace = state.settings.grace_seconds
-        if attempt.stop is Reason.CANCELLED:
+        if attempt.stop in (Reason.CANCELLED, Reason.PEER_FAILED):
             grace = min(grace, CANCEL_GRACE_SECONDS)
     return Assignment(
         key=task.key,
@@ -62,12 +65,28 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         last_step=job.progress.step or 0,
         started=task.site is not None,
         stop=attempt.stop,
+        held=attempt.held,
+        ready=task.ready,
+        port=attempt.port,
+        addresses=_addresses(state, attempt) if job.spec.worker_range else (),
     )
 
 
-def _assign(state: ClusterState, job: Job, attempt: Attempt) -> None:
-    """Bring up to date what the attempt's nodes are told to run."""
-    for task in attempt.tasks:
+def _addresses(state: ClusterState, attempt: Attempt) -> tuple[str, ...]:
+    ledgers = (state.ledgers.get(task.allocation.node) for task in attempt.tasks)
+    found: list[str] = []
+    for ledger in filter(None, ledgers):
+        if ledger.node.spec.address not in found:
+            found.append(ledger.node.spec.address)
+            if len(found) == 2:
+                break
+    return tuple(found)
+
+
+def assign(state: ClusterState, job: Job, tasks: Iterable[Task]) -> None:
+    """Bring up to date what the nodes of these tasks are told to run."""
+    attempt = job.attempts[-1]
+    for task in tasks:
         if task.outcome is None:
             state.changes.assignments[task.allocation.node, task.key] = assignment(
                 state, job, attempt, task
@@ -76,6 +95,8 @@ def _assign(state: ClusterState, job: Job, attempt: Attempt) -> None:
 
 def admit(state: ClusterState, job: Job) -> None:
     state.jobs[job.id] = job
+    if job.spec.is_elastic:
+        state.elastic[job.id] = job
     state.tally(job.user).unfinished += 1
     state.enqueue(job)
     state.touch_job(job)
@@ -98,6 +119,12 @@ def start(state: ClusterState, decision: Start, now: float) -> None:
     job.placements += 1
     job.message = None
     attempt = Attempt(now, [], backfilled=decision.backfilled)
+    attempt.worker_seconds_before = job.worker_seconds(now)
+    if decision.shape:
+        job.asked, job.spec = job.spec.shape, job.spec.shaped(decision.shape)
+    attempt.workers, attempt.port = job.spec.workers, ports.choose(state.ports, now)
+    attempt.held = len(decision.allocations) > 1
+    state.ports.add(attempt.port)
     attempt.ran_before, attempt.waited_before = job.run_seconds(now), job.waited_seconds(now)
     for index, allocation in enumerate(decision.allocations):
         ledger = state.ledgers[allocation.node]
@@ -120,19 +147,24 @@ def start(state: ClusterState, decision: Start, now: float) -> None:
     state.preemptible.file(job)
     state.reviews.ask(job.id)
     _move(state, job, State.STARTING)
-    _assign(state, job, attempt)
+    assign(state, job, attempt.tasks)
 
 
 def task_started(state: ClusterState, job: Job, task: Task, site: Site, at: float) -> None:
     attempt = job.attempts[-1]
-    task.site = site
+    task.site, attempt.held = site, False
     if attempt.started_at is None:
         attempt.started_at = max(at, attempt.placed_at)
     if job.state is State.STARTING and all(each.site for each in reversed(attempt.tasks)):
         _move(state, job, State.RUNNING)
     state.touch_job(job)
-    order = assignment(state, job, attempt, task)
-    state.changes.assignments[task.allocation.node, task.key] = order
+    assign(state, job, [task])
+
+
+def set_batch(state: ClusterState, job: Job, batch: int) -> None:
+    job.spec = job.spec.shaped(job.spec.shape._replace(batch=batch))
+    state.touch_job(job)
+    assign(state, job, job.attempts[-1].tasks[:1])
 
 
 def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
@@ -140,26 +172,33 @@ def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
     attempt = job.attempts[-1]
     if attempt.stop is reason:
         return
-    if attempt.stop in (None, Reason.PREEMPTED, Reason.DECLINED) or reason is Reason.CANCELLED:
+    if (
+        attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED, Reason.DECLINED)
+        or reason is Reason.CANCELLED
+    ):
         attempt.stop = reason
         _move(state, job, State.STOPPING)
-        _assign(state, job, attempt)
+        assign(state, job, attempt.tasks)
 
 
 def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: float) -> None:
     attempt = job.attempts[-1]
     ledger = state.ledgers[task.allocation.node]
-    task.outcome = outcome
+    task.outcome, task.ended_at = outcome, at
     ledger.release(task.key)
     state.touch_node(ledger)
     state.touch_job(job)
     state.changes.assignments[ledger.name, task.key] = None
-    if outcome.saved_state:
+    if outcome.saved_state and (index := ids.split_task_key(task.key)[2]):
+        job.task_storage[index] = ledger.node.spec.storage
+    elif outcome.saved_state:
         job.storage = ledger.node.spec.storage
     if all(each.outcome for each in reversed(attempt.tasks)):
-        _end_attempt(state, job, attempt, end_time(attempt, outcome, at))
+        last = max(each.ended_at or at for each in attempt.tasks)
+        alone = len(attempt.tasks) == 1
+        _end_attempt(state, job, attempt, end_time(attempt, outcome if alone else Outcome(), last))
     elif outcome.reason and not attempt.stop:
-        request_stop(state, job, outcome.reason)
+        request_stop(state, job, Reason.DECLINED if attempt.held else Reason.PEER_FAILED)
 
 
 def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
@@ -176,40 +215,34 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
     attempt.finished_at = at
     del state.active[job.id]
     state.preemptible.discard(job)
-    cause = attempt.cause or Outcome()
-    reason = _final_reason(attempt, cause.reason)
-    message = cause.message if reason is cause.reason else None
-    if all(task.outcome and task.outcome.reason is Reason.DECLINED for task in attempt.tasks):
-        job.attempts.pop()  # nothing ran
+    state.ports.discard(attempt.port)
+    reason, message, exit_code = judge(job, attempt)
+    if nothing_ran(attempt):
+        job.attempts.pop()
     if retries.is_free(job, reason):
         job.losses += 1
     elif retries.may_run_again(job, reason):
         job.not_before = at + retries.delay_seconds(job, state.settings)
         job.retries_used += 1
     elif _STATE_AFTER.get(reason) is not State.QUEUED:
-        job.exit_code = cause.exit_code
+        job.exit_code = exit_code
         finish(state, job, reason, at, message)
         return
+    if job.asked:
+        job.spec, job.asked = job.spec.shaped(job.asked), None
     job.message = message
     _move(state, job, State.QUEUED)
 
 
-def _final_reason(attempt: Attempt, seen: Reason | None) -> Reason | None:
-    """Square what the node saw with what the scheduler had asked for."""
-    if attempt.stop is Reason.DIVERGED:
-        return Reason.DIVERGED
-    if seen is Reason.DECLINED:
-        return attempt.stop or seen
-    if seen is Reason.PREEMPTED:
-        # The node's word alone never reruns a job.
-        return attempt.stop or Reason.NODE_LOST
-    if seen is not None and attempt.stop is Reason.CANCELLED:
-        return Reason.CANCELLED
-    return seen
-
-
 def finish(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None = None
+) -> None:
+    _close(state, job, reason, at, message)
+    _release_dependants(state, job, at)
+
+
+def _close(
+    state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None
 ) -> None:
     _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
     job.reason, job.message, job.finished_at = reason, message, at
@@ -224,5 +257,23 @@ def finish(
     state.reviews.drop(job.id)
     if state.jobs.pop(job.id, None):
         state.tally(job.user).unfinished -= 1
+    state.elastic.pop(job.id, None)
     if job.state is State.SUCCEEDED:
         history.remember(state, job, at)
+
+
+def _release_dependants(state: ClusterState, ended: Job, at: float) -> None:
+    """Queue the jobs that waited only for it, or fail all that came after it, however far."""
+    pending = [ended]
+    while pending:
+        earlier = pending.pop()
+        for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier.id, ()))):
+            if earlier.state is not State.SUCCEEDED:
+                _close(state, job, Reason.DEPENDENCY_FAILED, at, f"{earlier.id} did not succeed")
+                pending.append(job)
+                continue
+            job.awaits.remove(earlier.id)
+            state.touch_job(job)
+            if not job.awaits:
+                state.enqueue(job)
+                state.reviews.ask(job.id)

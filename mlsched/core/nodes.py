@@ -108,6 +108,8 @@ def _tasks_on(state: ClusterState, ledger: Ledger) -> list[tuple[Job, Task]]:
 
 def _give_up(state: ClusterState, ledger: Ledger, job: Job, task: Task, now: float) -> None:
     """The task may still be running, so it keeps its devices, and its node is told to kill it."""
+    if job.attempts[-1].held:
+        return  # it has not been let start, so the gang's own timeout takes it back
     order = lifecycle.assignment(state, job, job.attempts[-1], task)
     lost = Outcome(reason=Reason.NODE_LOST, message=f"node {ledger.name} stopped answering")
     lifecycle.task_ended(state, job, task, lost, now)
@@ -148,16 +150,16 @@ def forget(state: ClusterState, name: str, now: float) -> None:
         state.changes.assignments[name, key] = None
     state.drop_node(name)
     for job in state.jobs.values():
-        if job.storage == ledger.node.spec.storage:
+        if ledger.node.spec.storage in (job.storage, *job.task_storage.values()):
             _unpin(state, job)
 
 
 def _unpin(state: ClusterState, job: Job) -> None:
     """Better to start from zero than to wait for a checkpoint that no node can reach."""
     nodes = (ledger.node for ledger in state.ledgers.values())
-    if job.storage and not any(
-        n.spec.storage == job.storage and n.state is NodeState.UP for n in nodes
-    ):
-        job.storage = None
+    reachable = {node.spec.storage for node in nodes if node.state is NodeState.UP}
+    if not reachable.issuperset(filter(None, (job.storage, *job.task_storage.values()))):
+        job.storage = job.storage if job.storage in reachable else None
+        job.task_storage = {task: s for task, s in job.task_storage.items() if s in reachable}
         state.queue.refile(job)
         state.touch_job(job)

@@ -36,6 +36,8 @@ def lane_of(job: Job) -> str:
             spec.preemptible and "preemptible",
             spec.time_seconds and "limited",
             job.storage,
+            sorted(job.task_storage.items()),
+            spec.is_elastic and spec.ranges,
             sorted(spec.require.items()),
         )
     )

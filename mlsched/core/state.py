@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mlsched.core.ledger import Ledger
@@ -62,9 +63,17 @@ class ClusterState:
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
         self.reviews = Reviews()
+        self.elastic = {job.id: job for job in oldest_first if job.spec.is_elastic}
+        self.ports: set[int] = set()
+        #: By the id of an unfinished job, those that come after it.
+        self.dependants: dict[str, list[str]] = {}
+        #: The state of a job that is not tracked here, if there is such a job. A driver sets it.
+        self.look_up: Callable[[str], State | None] = lambda job_id: None
         #: The nodes that are overloaded, and those that hold stale tasks.
         self.contended: set[str] = set()
         self.with_stale: set[str] = set()
+        #: The drained nodes that still have tasks.
+        self.draining: set[str] = set()
         self._room: Room | None = None
         #: When the room was made, and until when the passing of time leaves it as it is.
         self._room_span = (0.0, 0.0)
@@ -75,7 +84,6 @@ class ClusterState:
         for ledger in self.ledgers.values():
             for key, allocation in ledger.node.stale.items():
                 ledger.book(key, allocation)
-            self._classify(ledger)
         for job in oldest_first:
             self.reviews.ask(job.id)
             if job.state is State.STOPPING:
@@ -85,12 +93,18 @@ class ClusterState:
             elif job.attempt:
                 self.active[job.id] = job
                 self.preemptible.file(job)
+                self.ports.add(job.attempt.port)
                 for task in job.attempt.tasks:
                     if task.outcome is None:
                         self.ledgers[task.allocation.node].book(task.key, task.allocation)
+        for ledger in self.ledgers.values():
+            self._classify(ledger)
 
     def enqueue(self, job: Job) -> None:
-        if job.not_before is None:
+        if job.awaits:
+            for earlier in job.awaits:
+                self.dependants.setdefault(earlier, []).append(job.id)
+        elif job.not_before is None:
             self.queue.add(job)
         else:
             heapq.heappush(self.delayed, (job.not_before, job.id))
@@ -129,19 +143,18 @@ class ClusterState:
     def drop_node(self, name: str) -> None:
         del self.ledgers[name]
         self.changes.nodes[name] = self._room = None
-        self.contended.discard(name)
-        self.with_stale.discard(name)
+        for names in (self.contended, self.with_stale, self.draining):
+            names.discard(name)
 
     def _classify(self, ledger: Ledger) -> None:
         node = ledger.node
-        if node.reading.contended and node.state is NodeState.UP:
-            self.contended.add(ledger.name)
-        else:
-            self.contended.discard(ledger.name)
-        if node.stale:
-            self.with_stale.add(ledger.name)
-        else:
-            self.with_stale.discard(ledger.name)
+        is_up = node.state is NodeState.UP
+        for names, belongs in (
+            (self.contended, is_up and node.reading.contended),
+            (self.with_stale, node.stale),
+            (self.draining, is_up and node.drained and ledger.holdings),
+        ):
+            (names.add if belongs else names.discard)(ledger.name)
 
     def room(self, now: float) -> Room:
         """The nodes that take jobs. Book only in a copy."""

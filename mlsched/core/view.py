@@ -1,6 +1,6 @@
 """What a policy sees, and what it must provide."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from mlsched.core import eviction
@@ -37,8 +37,16 @@ class View:
     def absent_nodes(self) -> int:
         return len(self._state.ledgers) - len(self._state.room(self.now))
 
-    def contended(self) -> list[Ledger]:
-        return [self._state.ledgers[name] for name in sorted(self._state.contended)]
+    def troubled(self) -> list[Ledger]:
+        """The nodes that jobs should leave: overloaded or drained ones."""
+        state = self._state
+        return [state.ledgers[name] for name in sorted(state.contended | state.draining)]
+
+    def storage_of(self, node: str) -> str:
+        return self._state.ledgers[node].node.spec.storage
+
+    def elastic(self) -> Collection[Job]:
+        return self._state.elastic.values()
 
     def unfinished(self) -> dict[str, Job]:
         """By id, oldest first."""
@@ -82,6 +90,9 @@ class View:
 
     def may_preempt(self, job: Job) -> bool:
         return eviction.may_preempt(job, self.settings, self.now)
+
+    def may_resize(self, job: Job) -> bool:
+        return eviction.may_resize(job, self.settings, self.now)
 
 
 class Policy(Protocol):

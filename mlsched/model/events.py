@@ -54,6 +54,10 @@ class NodeLeft(_Event, frozen=True):
     pass
 
 
+class TaskReady(_Event, frozen=True):
+    task: str
+
+
 class TaskStarted(_Event, frozen=True):
     task: str
     seconds_ago: float
@@ -77,6 +81,10 @@ class Sample(Struct, frozen=True, array_like=True):
     epoch: float | None = None
     #: Whether `step` is only a count of reports.
     counted: bool = False
+    #: What the torch helper measures.
+    batch: float | None = None
+    iteration_seconds: float | None = None
+    noise_scale: float | None = None
 
 
 class Reported(_Event, frozen=True):
@@ -119,7 +127,7 @@ class EnrolRequested(_Event, frozen=True):
 
 
 UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
-NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskStarted | TaskEnded | Reported
+NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskReady | TaskStarted | TaskEnded | Reported
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 

@@ -1,11 +1,24 @@
 """What the finished jobs of a family say about the next."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 
 class Run(Struct, frozen=True, array_like=True):
     seconds: float
     workers: int = 1
+    worker_seconds: float = 0.0
+
+
+class Speed(NamedTuple):
+    """How long an iteration took at one size."""
+
+    workers: int
+    servers: int
+    nodes: int
+    batch: int | None
+    seconds: float
 
 
 class Jump(Struct, frozen=True):
@@ -22,3 +35,6 @@ class Family(Struct, frozen=True, omit_defaults=True):
     runs: tuple[Run, ...] = ()
     #: Of the latest runs that went to their end with a curve; None for one without a jump.
     jumps: tuple[Jump | None, ...] = ()
+    speeds: tuple[Speed, ...] = ()
+    #: From a start to the first report.
+    restart_seconds: float | None = None

@@ -3,8 +3,9 @@
 from enum import StrEnum
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import JobSpec, Shape
 
 
 class State(StrEnum):
@@ -28,6 +29,10 @@ class Reason(StrEnum):
     TARGET = "target"
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
+    RESIZED = "resized"
+    #: For a task of a gang: another task has failed, or the workers no longer need this server.
+    PEER_FAILED = "peer_failed"
+    WORKERS_DONE = "workers_done"
     #: The node handed the task back without starting it; with a message, through its own fault.
     DECLINED = "declined"
     EXIT_CODE = "exit_code"
@@ -37,6 +42,7 @@ class Reason(StrEnum):
     TARGET_UNREACHABLE = "target_unreachable"
     LAUNCH_FAILED = "launch_failed"
     REJECTED = "rejected"
+    DEPENDENCY_FAILED = "dependency_failed"
     SUPERVISOR_LOST = "supervisor_lost"
     NODE_LOST = "node_lost"
 
@@ -98,6 +104,9 @@ class Task(Struct, omit_defaults=True):
     on_root_node: bool = False
     site: Site | None = None
     outcome: Outcome | None = None
+    ended_at: float | None = None
+    #: Whether its node has confirmed that it can start it.
+    ready: bool = False
     #: How far into the task's metrics the scheduler has read, so that repeats are dropped.
     metrics_offset: int = 0
 
@@ -110,6 +119,15 @@ class Attempt(Struct, omit_defaults=True):
     #: The job's time running and in the queue before this attempt, so that no sum is needed.
     ran_before: float = 0.0
     waited_before: float = 0.0
+    worker_seconds_before: float = 0.0
+    #: How many of its tasks are workers, and the port on which they meet.
+    workers: int = 1
+    port: int = 0
+    #: Whether its tasks must not start yet, as not all their nodes are ready.
+    held: bool = False
+    #: The task whose reports count, and whether they have shown its speed yet.
+    reporter: int | None = None
+    measured: bool = False
     #: Why the scheduler has asked it to stop.
     stop: Reason | None = None
     #: Whether it started on hardware that was reserved for a job ahead of it.
@@ -124,10 +142,23 @@ class Attempt(Struct, omit_defaults=True):
     resumed: bool | None = None
 
     @property
+    def culprit(self) -> Task | None:
+        """The task whose end stands for the attempt: the first to end for a reason of its own."""
+        ended = [task for task in self.tasks if task.outcome]
+        reasons = {task.key: task.outcome.reason for task in self.tasks if task.outcome}
+        own = [
+            t
+            for t in ended
+            if reasons[t.key] not in (None, Reason.PEER_FAILED, Reason.WORKERS_DONE)
+        ]
+        if self.stop in (Reason.PREEMPTED, Reason.RESIZED):
+            # A task may crash because the others have obeyed and gone.
+            own = [task for task in own if reasons[task.key] is self.stop] or own
+        return min(own, key=lambda task: task.ended_at or 0, default=ended[0] if ended else None)
+
+    @property
     def cause(self) -> Outcome | None:
-        """The outcome that stands for the attempt: the first that has a reason, if any has."""
-        outcomes = [task.outcome for task in self.tasks if task.outcome]
-        return next((each for each in outcomes if each.reason), outcomes[0] if outcomes else None)
+        return culprit.outcome if (culprit := self.culprit) else None
 
     def run_seconds(self, now: float) -> float:
         if self.started_at is None:
@@ -154,6 +185,11 @@ class Progress(Struct, omit_defaults=True):
     seconds_per_step: float | None = None
     #: The (step, seconds into the attempt) from which the speed is measured.
     pace_origin: tuple[float, float] | None = None
+    #: For the speed model: the same for its latest window, the iterations at the smallest batch
+    #: that a step is worth, and the gradient noise scale in samples.
+    mark: tuple[float, float] | None = None
+    work_per_step: float | None = None
+    noise_scale: float | None = None
 
     @property
     def decisive(self) -> Curve:
@@ -188,6 +224,12 @@ class Job(Struct, omit_defaults=True):
     priority: Priority = field(default_factory=Priority)
     #: The storage that holds its checkpoint. It resumes only on nodes that have it.
     storage: str | None = None
+    #: The same for each later task that saved something.
+    task_storage: dict[int, str] = {}
+    #: The size that it asked for, while it runs at another.
+    asked: Shape | None = None
+    #: The jobs of `--after` that have not ended yet.
+    awaits: list[str] = []
     #: How often it has been given to nodes, declined tries included. It numbers the task keys.
     placements: int = 0
     retries_used: int = 0
@@ -215,6 +257,14 @@ class Job(Struct, omit_defaults=True):
     def run_seconds(self, now: float) -> float:
         last = self.attempts[-1] if self.attempts else None
         return last.ran_before + last.run_seconds(now) if last else 0.0
+
+    def worker_seconds(self, now: float) -> float:
+        last = self.attempts[-1] if self.attempts else None
+        return last.worker_seconds_before + last.workers * last.run_seconds(now) if last else 0.0
+
+    def shaped(self, shape: Shape) -> "Job":
+        """A stand-in at another size, to try placements with."""
+        return replace(self, spec=self.spec.shaped(shape))
 
     def waited_seconds(self, now: float) -> float:
         """All of its time in the queue, before and between attempts."""
@@ -246,3 +296,10 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     last_step: float = 0
     started: bool = False
     stop: Reason | None = None
+    #: While it is held, the node only says whether it is ready.
+    held: bool = False
+    ready: bool = False
+    port: int = 0
+    #: Where the first task's node is reached, and another of the gang's nodes. An empty address
+    #: is that of Redis's machine.
+    addresses: tuple[str, ...] = ()

@@ -39,6 +39,8 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     storage: str = ""
     oversubscribed: bool = False
     host: str = ""
+    #: Where other nodes reach it. Empty on Redis's own machine, which they know how to reach.
+    address: str = ""
     pid: int = 0
     #: Equal on one machine until it reboots.
     machine: str = ""

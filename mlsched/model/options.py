@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
 
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
+from mlsched.model.graph import MAX_TASKS, parse_tasks
 
 
 class Option(NamedTuple):
@@ -46,6 +47,15 @@ def _environment(value: object) -> dict[str, str]:
     return variables
 
 
+def _job_ids(value: object) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    words = [word for each in given for word in values.text(10_000)(each).split(",")]
+    if len(words) > 1000:
+        raise ValueError("expected at most 1000 ids")
+    return tuple(dict.fromkeys(values.text(100)(word.strip()) for word in words))
+
+
+_Span = int | str | tuple[int, int]
 _Duration = str | float | timedelta
 _Pairs = Mapping[str, object] | Sequence[str]
 _steps = values.whole(1, 10**15)
@@ -77,6 +87,41 @@ class JobOptions(TypedDict, total=False):
     ]
     require: Annotated[
         _Pairs, Option(values.pairs, "LABEL=V", "only nodes with this label; may be repeated")
+    ]
+    workers: Annotated[
+        _Span,
+        Option(
+            values.span(1, MAX_TASKS),
+            "N|MIN:MAX",
+            "run the command once for each, with the resources above; a range allows resizing",
+            "worker_range",
+        ),
+    ]
+    servers: Annotated[
+        _Span,
+        Option(
+            values.span(0, MAX_TASKS),
+            "N|MIN:MAX",
+            "parameter servers: further tasks, without GPUs",
+            "server_range",
+        ),
+    ]
+    batch: Annotated[
+        _Span,
+        Option(
+            values.span(1, 10**9),
+            "MIN:MAX",
+            "let the scheduler choose the global batch size",
+            "batch_range",
+        ),
+    ]
+    tasks: Annotated[
+        str | Sequence[Mapping[str, object]],
+        Option(parse_tasks, "JSON", "a graph of tasks, usually given in a job file"),
+    ]
+    after: Annotated[
+        str | int | Sequence[str | int],
+        Option(_job_ids, "ID", "start only once that job has succeeded; may be repeated"),
     ]
     snapshot: Annotated[bool, Option(values.boolean, None, "freeze and ship the working tree")]
     node_env: Annotated[

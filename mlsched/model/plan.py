@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from mlsched.model.job import Allocation
+from mlsched.model.spec import Shape
 
 
 class Obstacle(StrEnum):
@@ -51,10 +52,18 @@ class Start(Struct, frozen=True):
     #: One for each task.
     allocations: tuple[Allocation, ...]
     backfilled: bool = False
+    #: For an elastic job.
+    shape: Shape | None = None
 
 
 class Plan(Struct):
     starts: list[Start] = []
     preemptions: list[str] = []
+    #: Jobs to stop so that they can start again at another size.
+    resizes: list[str] = []
+    #: New batch sizes of running jobs, which take no restart.
+    batches: dict[str, int] = {}
+    #: Starts that are to follow once others have stopped. The core does nothing with them.
+    claims: list[Start] = []
     #: By lane.
     waits: dict[str, Wait] = {}

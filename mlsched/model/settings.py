@@ -40,6 +40,7 @@ class Settings(Struct, frozen=True):
     requeue_after_seconds: Annotated[float, Setting("requeue_after", values.positive_seconds)] = (
         45.0
     )
+    gang_timeout_seconds: Annotated[float, Setting("gang_timeout", values.positive_seconds)] = 20.0
     retry_delay_seconds: Annotated[float, Setting("retry_delay", values.seconds)] = 2.0
     queue_limit: Annotated[int, Setting("queue_limit", values.whole(1, 10**9))] = 200_000
     upload_limit_mib: Annotated[int, Setting("upload_limit", values.size_mib)] = 2048
@@ -65,6 +66,7 @@ class Settings(Struct, frozen=True):
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
 
     storage: Annotated[str | None, Setting("storage", values.text(4096))] = None
+    address: Annotated[str | None, Setting("address", values.text(255))] = None
     log_limit_mib: Annotated[int, Setting("log_limit", values.size_mib)] = 64
     node_log_limit_mib: Annotated[int, Setting("node_log_limit", values.size_mib)] = 10 * 1024
     spool: Annotated[str, Setting("spool", values.text(4096))] = "/var/lib/mlsched-jobs"

@@ -4,18 +4,19 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import metrics, values
+from mlsched.model.graph import MAX_TASKS
 from mlsched.model.options import OPTIONS, parse_options
 
 MAX_COMMAND_CHARACTERS = 256 * 1024
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
-MAX_TASKS = 4096
 _SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
@@ -23,6 +24,14 @@ class Snapshot(Struct, frozen=True):
     blob: str
     #: Where in the tree the command runs.
     subfolder: str
+
+
+class Shape(NamedTuple):
+    """What the scheduler may choose for an elastic job."""
+
+    workers: int
+    servers: int = 0
+    batch: int | None = None
 
 
 class TaskSpec(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +43,9 @@ class TaskSpec(Struct, frozen=True, omit_defaults=True):
     children: tuple[int, ...] = ()
     #: Megabytes exchanged in each step. A pair of tasks appears under both.
     traffic_mb: dict[int, float] = {}
+    name: str = ""
+    #: In place of the job's.
+    command: tuple[str, ...] = ()
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):
@@ -68,7 +80,14 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: parameter servers, which take no GPU.
     workers: int = 1
     servers: int = 0
+    batch: int | None = None
+    #: What it allows those three to be. While it runs, they say what it has been given.
+    worker_range: tuple[int, int] | None = None
+    server_range: tuple[int, int] | None = None
+    batch_range: tuple[int, int] | None = None
     graph: tuple[TaskSpec, ...] = ()
+    #: The jobs that must succeed first.
+    after: tuple[str, ...] = ()
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
 
@@ -79,6 +98,43 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def total_gpus(self) -> int:
         return self.workers * self.gpus
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.workers, self.servers, self.batch)
+
+    @property
+    def ranges(self) -> tuple[tuple[int, int] | None, ...]:
+        return self.worker_range, self.server_range, self.batch_range
+
+    @property
+    def least(self) -> Shape:
+        return Shape(
+            self.worker_range[0] if self.worker_range else self.workers,
+            self.server_range[0] if self.server_range else self.servers,
+            self.batch_range[0] if self.batch_range else self.batch,
+        )
+
+    @property
+    def is_resizable(self) -> bool:
+        return any(span and span[0] < span[1] for span in (self.worker_range, self.server_range))
+
+    @property
+    def is_restartable(self) -> bool:
+        return self.preemptible or self.is_resizable
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.batch_range is not None or (self.worker_range is not None and self.is_resizable)
+
+    def allows(self, shape: Shape) -> bool:
+        return all(
+            span[0] <= (new or 0) <= span[1] if span else new == old
+            for new, old, span in zip(shape, self.shape, self.ranges, strict=True)
+        )
+
+    def shaped(self, shape: Shape) -> "JobSpec":
+        return replace(self, workers=shape.workers, servers=shape.servers, batch=shape.batch)
 
     def gpus_of(self, task: int) -> int:
         return self.gpus if task < self.workers else 0
@@ -130,6 +186,9 @@ def _timestamp(moment: datetime) -> float:
 
 def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float) -> JobSpec:
     """Make a checked spec from parsed options."""
+    tasks = options.get("tasks", ())
+    if tasks and not command and all(task["command"] for task in tasks):
+        command = tasks[0]["command"]
     words = parse_command(command)
     script = _script(words)
     fields = {field: options[name] for name, field in _FIELDS.items() if name in options}
@@ -144,9 +203,35 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
         if at <= now:
             raise BadInput(f"--deadline {deadline}: that time has passed")
         fields["deadline_at"] = at
+    if tasks:
+        fields |= _graph_fields(tasks, options)
+    elif "servers" in options or "batch" in options:
+        fields.setdefault("worker_range", (1, 1))
     spec = JobSpec(command=words, **fields)
+    spec = spec.shaped(spec.least)
     validate(spec)
     return spec
+
+
+def _graph_fields(tasks: list[dict[str, Any]], options: Mapping[str, Any]) -> dict[str, Any]:
+    if "workers" in options or "servers" in options:
+        raise BadInput("`tasks` lists every task, so it cannot go with --workers or --servers")
+    traffic = [dict(task["sends"]) for task in tasks]
+    for index, task in enumerate(tasks):
+        for peer, mb in task["sends"].items():
+            traffic[peer][index] = mb
+    graph = tuple(
+        TaskSpec(
+            t["size"],
+            tuple(t["sends"]),
+            mb,
+            t["name"],
+            parse_command(t["command"]) if t["command"] else (),
+        )
+        for t, mb in zip(tasks, traffic, strict=True)
+    )
+    workers = sum(not task["server"] for task in tasks)
+    return {"graph": graph, "worker_range": (workers, workers), "servers": len(tasks) - workers}
 
 
 def validate(spec: JobSpec) -> None:
@@ -176,9 +261,15 @@ def _validate_tasks(spec: JobSpec) -> None:
     count = spec.task_count
     if spec.workers < 1 or spec.servers < 0 or count > MAX_TASKS:
         raise BadInput(f"a job has from 1 to {MAX_TASKS} tasks")
+    if sum(span[1] for span in spec.ranges[:2] if span) > MAX_TASKS or not spec.allows(spec.shape):
+        raise BadInput(f"a job has from 1 to {MAX_TASKS} tasks, within its own ranges")
+    if spec.is_resizable and (spec.graph or spec.gpu_mem_mib):
+        raise BadInput("a range of workers or servers cannot go with `tasks` or --gpu-mem")
     if spec.graph and len(spec.graph) != count:
         raise BadInput(f"the graph has {len(spec.graph)} tasks, and the job {count}")
     for index, task in enumerate(spec.graph):
+        if task.command:
+            parse_command(task.command)
         if not (
             0 <= task.size <= 1
             and all(index < child < count for child in task.children)

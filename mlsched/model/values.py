@@ -162,3 +162,19 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
     close = get_close_matches(name, names, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+
+
+def span(low: int, high: int) -> Callable[[object], tuple[int, int]]:
+    """Read `N` or `MIN:MAX`."""
+
+    def parse(value: object) -> tuple[int, int]:
+        parts = value if isinstance(value, list | tuple) else str(value).split(":")
+        try:
+            ends = [whole(low, high)(part) for part in parts]
+        except ValueError:
+            ends = []
+        if not 1 <= len(ends) <= 2 or ends[0] > ends[-1]:
+            raise ValueError(f"expected N or MIN:MAX, from {low} to {high}")
+        return ends[0], ends[-1]
+
+    return parse

@@ -6,14 +6,17 @@ from mlsched.errors import BadInput
 from mlsched.model import values, wording
 from mlsched.policies.auto import Auto
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.drf import Drf
 from mlsched.policies.fair import Fair
 from mlsched.policies.fifo import Fifo
 from mlsched.policies.gandiva import Gandiva
 from mlsched.policies.graphene import Graphene
 from mlsched.policies.hypersched import HyperSched
 from mlsched.policies.mlf_h import MlfH
+from mlsched.policies.optimus import Optimus
 from mlsched.policies.slaq import Slaq
 from mlsched.policies.srtf import Srtf
+from mlsched.policies.tetris import Tetris
 from mlsched.policies.tiresias import Tiresias
 
 POLICIES: dict[str, type[BasePolicy]] = {
@@ -27,6 +30,9 @@ POLICIES: dict[str, type[BasePolicy]] = {
     "slaq": Slaq,
     "graphene": Graphene,
     "hypersched": HyperSched,
+    "drf": Drf,
+    "tetris": Tetris,
+    "optimus": Optimus,
 }
 
 

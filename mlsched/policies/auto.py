@@ -3,16 +3,21 @@
     priority = learning + deadline + waiting + ln(LONGEST / (SHORTEST + work))
 
 Work is the GPU time that a job still needs. Through the logarithm, a term of 1 counts like having
-e times less of it. To that order `auto` adds preemption, one reservation, backfill and migration.
+e times less of it. To that order `auto` adds preemption, one reservation, backfill, migration and
+the sizing of elastic jobs.
 """
 
 import math
+from functools import partial
 
 from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies import terms
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.elastic.knapsack import share_by_value
+from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Sizes
 from mlsched.policies.relief import relieve
 from mlsched.policies.round import Round
 from mlsched.predict.remaining import estimated_seconds, limit_seconds
@@ -21,8 +26,6 @@ from mlsched.predict.remaining import estimated_seconds, limit_seconds
 SHORTEST_SECONDS = 1800.0
 #: Only keeps the term above zero for all but the very largest jobs.
 LONGEST_SECONDS = 1000 * 3600.0
-#: A job of unknown length is taken to need as long again as it has run, and at least this.
-UNKNOWN_SECONDS = 600.0
 #: A job that is late by more than this share of its remaining time no longer tries to be on time.
 HOPELESS = 0.1
 #: The default `mlf.remaining_weight`, at which the logarithm has a slope of 1.
@@ -31,7 +34,7 @@ _UNIT_WEIGHT = 0.3
 
 class Auto(BasePolicy):
     summary = "the least remaining work first, weighted by urgency, loss, deadline and wait"
-    reads_reports = True
+    reads_reports = sizes = True
 
     def priority(self, job: Job, view: View) -> Priority:
         settings, now, spec = view.settings, view.now, job.spec
@@ -42,6 +45,9 @@ class Auto(BasePolicy):
             expected = min(expected, limit)
         remaining = limit if estimate is None else expected
         work = expected * (spec.total_gpus or spec.workers)
+        if spec.is_resizable:
+            sizes = Sizes(job, view, spec.gpus or spec.cpus or 1)
+            work = sizes.work * spec.least.workers * (spec.gpus or 1)
         slack = terms.slack_seconds(job, remaining, now)
         until = terms.next_step(job, view, waited, slack)
         if slack is not None:
@@ -83,5 +89,6 @@ class Auto(BasePolicy):
             )
 
         placement = self.placement(view)
-        plan = Round(view, placement, gives_way=gives_way, reserves=True).run()
+        sized = resize(view, placement, partial(share_by_value, now=view.now))
+        plan = Round(view, placement, gives_way=gives_way, reserves=True, sized=sized).run()
         return relieve(view, plan, placement, to_queue=False)

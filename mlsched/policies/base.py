@@ -17,6 +17,8 @@ class BasePolicy(ABC):
     reads_reports: ClassVar[bool] = False
     #: Whether it must decide at the very moment at which a priority falls due.
     punctual: ClassVar[bool] = False
+    #: Whether it sizes elastic jobs. If not, they run as they asked, or at their smallest.
+    sizes: ClassVar[bool] = False
 
     @abstractmethod
     def priority(self, job: Job, view: View) -> Priority: ...

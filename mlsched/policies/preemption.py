@@ -24,11 +24,17 @@ class Clearance:
     """Keeps the room as it will be once those who are stopping, and a round's victims, are gone."""
 
     def __init__(
-        self, view: View, room: Room, placement: Placement, order: Order, gives_way: GivesWay | None
+        self,
+        view: View,
+        room: Room,
+        placement: Placement,
+        order: Order,
+        gives_way: GivesWay | None,
+        leaving: list[Job],
     ) -> None:
         self._view, self._present, self._placement = view, room, placement
         self._order, self._gives_way = order, gives_way
-        self._leaving = view.stopping()
+        self._leaving = leaving
         self._stale = view.stale_tasks()
         self._future: Room | None = None
         # The running jobs, weakest first, as far as they have been needed; their ranks; and the
@@ -120,6 +126,8 @@ class Clearance:
         while not self._ranks or self._ranks[-1] < rank:
             if (other := next(self._unseen, None)) is None:
                 break
+            if any(other is each for each in self._leaving):
+                continue
             self._weakest.append(other)
             self._ranks.append(rank_of(other))
             self._gpus_of_weakest.append(self._gpus_of_weakest[-1] + other.spec.total_gpus)

@@ -1,4 +1,4 @@
-"""Overload relief, from MLF-H: take work off a contended node.
+"""Overload relief, from MLF-H: take work off a contended node. Drained nodes are emptied too.
 
 The job to go is the one nearest to an ideal: the highest use of what the node is short of, and the
 lowest of all else. Its tasks stop together, so it leaves no traffic behind. One job leaves at a
@@ -23,21 +23,26 @@ _LOWEST_SHARE = 0.1
 
 
 def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> Plan:
-    """Add migrations to the plan. With `to_queue`, a job goes even if no other node has room."""
-    if not (view.settings.migration and (contended := view.contended())):
+    """Add migrations to the plan. With `to_queue`, a job leaves overload even for the queue."""
+    if not (view.settings.migration and (troubled := view.troubled())):
         return plan
     room, jobs = view.room(), view.unfinished()
     for start in plan.starts:
         placing.book(jobs[start.job], start.allocations, room)
-    for ledger in contended:
+    for ledger in troubled:
         holders = {key: job for key, job in view.holders(ledger).items() if job}
-        if any(j.state is State.STOPPING or j.id in plan.preemptions for j in holders.values()):
-            continue
-        has_company = len({job.id for job in holders.values()}) > 1
-        for job in _nearest_first(ledger, holders, view):
-            if _moves(job, room, placement) or (to_queue and has_company):
-                plan.preemptions.append(job.id)
-                break
+        on_it = {job.id: job for job in holders.values()}
+        going = {*plan.preemptions, *plan.resizes}
+        if ledger.node.drained:
+            for job in on_it.values():
+                allowed = view.may_preempt(job) or view.may_resize(job)
+                if allowed and job.id not in going and _moves(job, view, room, placement):
+                    (plan.preemptions if job.spec.preemptible else plan.resizes).append(job.id)
+        elif not any(job.state is State.STOPPING or job.id in going for job in on_it.values()):
+            for job in _nearest_first(ledger, holders, view):
+                if _moves(job, view, room, placement) or (to_queue and len(on_it) > 1):
+                    plan.preemptions.append(job.id)
+                    break
     return plan
 
 
@@ -62,10 +67,10 @@ def _nearest_first(ledger: Ledger, holders: dict[str, Job], view: View) -> list[
     return sorted(jobs.values(), key=lambda job: math.dist(uses[job.id], ideal))
 
 
-def _moves(job: Job, room: Room, placement: Placement) -> bool:
-    """Book it on nodes that are not overloaded, and on no more of them than it has now."""
+def _moves(job: Job, view: View, room: Room, placement: Placement) -> bool:
+    """Book it on nodes that are not overloaded: on no more than it has, unless it must leave."""
     now_on = {task.allocation.node for task in job.attempts[-1].tasks}
-    storages = {room[name].node.spec.storage for name in now_on if name in room}
+    storages = set(map(view.storage_of, now_on))
 
     def admits(allocation: Allocation) -> bool:
         """What it saves as it stops must be within reach."""
@@ -73,8 +78,9 @@ def _moves(job: Job, room: Room, placement: Placement) -> bool:
         return not node.reading.contended and node.spec.storage in storages
 
     placing.vacate(job, trial := room.copy())
-    found = placing.place(job, trial, placement, admits)
-    if not found or len({allocation.node for allocation in found}) > len(now_on):
+    drained = any(name not in room for name in now_on)
+    found = placing.place(job.shaped(job.spec.least) if drained else job, trial, placement, admits)
+    if not found or (not drained and len({each.node for each in found}) > len(now_on)):
         return False
     placing.book(job, found, room)
     return True

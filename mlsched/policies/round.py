@@ -28,6 +28,7 @@ class Round:
     gives_way: which running jobs make room for one that is ahead of them.
     reserves: the first job that cannot start keeps nodes against those behind it.
     strict: that job holds up all behind it.
+    sized: what has been decided for elastic jobs. Those that it leaves out try their smallest size.
     """
 
     def __init__(
@@ -39,16 +40,21 @@ class Round:
         gives_way: GivesWay | None = None,
         reserves: bool = False,
         strict: bool = False,
+        sized: Plan | None = None,
     ) -> None:
         self._view, self._placement = view, placement
         self._order = order or by_priority(view)
         self._reserves, self._strict = reserves, strict
         self._room = view.room()
-        self._clearance = Clearance(view, self._room, placement, self._order, gives_way)
+        self._plan, self._sizes = sized or Plan(), sized is not None
+        self._served = {start.job for start in (*self._plan.starts, *self._plan.claims)}
+        jobs = view.unfinished()
+        for start in (*self._plan.starts, *self._plan.claims):
+            placing.book(jobs[start.job], start.allocations, self._room)
+        leaving = [*view.stopping(), *map(jobs.__getitem__, self._plan.resizes)]
+        self._clearance = Clearance(view, self._room, placement, self._order, gives_way, leaving)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
-        self._served: set[str] = set()
-        self._plan = Plan()
 
     def run(self) -> Plan:
         closed: set[str] = set()
@@ -71,6 +77,8 @@ class Round:
 
     def _serve(self, lane: str, job: Job) -> bool:
         """Whether the job starts, or will once others have stopped."""
+        if self._sizes and job.spec.is_elastic:
+            job = job.shaped(job.spec.least)
         if not self._blocker and self._start(job):
             self._served.add(job.id)
             return True
@@ -118,7 +126,11 @@ class Round:
             allocations, backfilled = reservation.place_around(job, room)
         if allocations:
             self._clearance.follow(job, allocations)
-            self._plan.starts.append(Start(job.id, allocations, backfilled))
+            self._plan.starts.append(
+                Start(
+                    job.id, allocations, backfilled, job.spec.shape if job.spec.is_elastic else None
+                )
+            )
         return bool(allocations)
 
     def _claim(self, job: Job) -> Wait | None:

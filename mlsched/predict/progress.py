@@ -36,7 +36,7 @@ def _begin(job: Job, attempt: Attempt, first: Sample) -> None:
     attempt.startup_seconds = max(0.0, first.seconds)
     if not first.counted or first.epoch is not None:
         attempt.first_position = (first.epoch or 0, 0 if first.counted else first.step)
-    job.progress.pace_origin = None
+    job.progress.pace_origin = job.progress.mark = None
     if not earlier:
         return
     positions = [a.first_position for a in earlier if a.first_position is not None]

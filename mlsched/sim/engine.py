@@ -15,17 +15,19 @@ from mlsched.errors import MlschedError
 from mlsched.model import events, ids
 from mlsched.model.job import Job, Outcome, Reason, Site, State
 from mlsched.model.node import Reading
+from mlsched.model.spec import JobSpec
 from mlsched.policies import make_policy
 from mlsched.policies.srtf import Srtf
 from mlsched.sim.execution import DIGITS, Execution
 from mlsched.sim.network import Network
 from mlsched.sim.results import Recorder, Result
 from mlsched.sim.setup import Setup
-from mlsched.sim.trace import packed
+from mlsched.sim.trace import Pace, TraceJob, packed
 
 _SITE = Site(0, "", "")
 #: Bounds on how often time and reports alone lead to a round. Live, that is every second.
 _TICK_SECONDS = (1.0, 300.0)
+_ELASTIC_SECONDS = 60.0
 #: Rounds at one instant, each of which follows up the preemptions of the one before.
 _FOLLOW_UPS = 50
 
@@ -45,7 +47,7 @@ class _Simulation:
         self._cluster = Cluster(setup.settings, self._policy, Records(), self._now, explains=False)
         self._state = self._cluster.state
         self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
-        self._ideal = [job.work.pace(packed(job.spec, self._gpus_per_node)) for job in setup.jobs]
+        self._ideal = [self._ideal_pace(job, job.spec) for job in setup.jobs]
         usual = median(sum(pace.epoch_seconds) for pace in self._ideal)
         self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
         self._network = Network()
@@ -56,6 +58,18 @@ class _Simulation:
         #: The jobs with reports that nothing has needed yet.
         self._unheard: dict[str, None] = {}
         self._round_at = math.inf
+        #: The batch size that each running job has been told, and when a job last started.
+        self._batches: dict[str, int | None] = {}
+        self._changed_at = self._now
+
+    def _ideal_pace(self, traced: TraceJob, spec: JobSpec) -> Pace:
+        return traced.work.pace(spec.shape, packed(spec, self._gpus_per_node))
+
+    def _pace(self, job: Job) -> Pace:
+        traced = self._executions[job.id].traced
+        if self._setup.pooled:
+            return self._ideal_pace(traced, job.spec)._replace(remote_mb=())
+        return traced.work.pace(job.spec.shape, [t.allocation.node for t in job.attempts[-1].tasks])
 
     def run(self) -> Result:
         jobs, arrived = self._setup.jobs, 0
@@ -132,12 +146,16 @@ class _Simulation:
 
     def _decide(self) -> None:
         state, cluster = self._state, self._cluster
+        for job in state.elastic.values():
+            if job.attempt:
+                self._executions[job.id].report_step(self._now)
+                self._deliver(job)
         if state.queue and self._policy.reads_reports:
             for job_id in list(self._unheard):
                 self._deliver(state.jobs[job_id])
         for _ in range(_FOLLOW_UPS):
             state.take_changes()
-            busy, began = bool(state.queue or state.contended), time.perf_counter()
+            busy, began = self._has_choices(), time.perf_counter()
             cluster.schedule(self._now)
             if busy:
                 self._recorder.note_round(time.perf_counter() - began)
@@ -146,6 +164,10 @@ class _Simulation:
             for job in state.take_changes().jobs.values():
                 if job.state is State.STARTING:
                     self._start(job)
+                elif job.state is State.RUNNING and job.spec.batch != self._batches[job.id]:
+                    execution, self._batches[job.id] = self._executions[job.id], job.spec.batch
+                    execution.change_pace(self._pace(job), self._now)
+                    self._await_epoch(job.id, execution)
             if not state.stopping:
                 break
             for job in list(state.stopping.values()):
@@ -166,6 +188,9 @@ class _Simulation:
                 or not state.active
             ):
                 self._want_round(soon)
+        if state.elastic:
+            # Ever less often while nothing changes.
+            self._want_round(self._now + max(_ELASTIC_SECONDS, (self._now - self._changed_at) / 4))
         if state.contended:
             self._want_round(max(soon, self._now + state.settings.overload_after_seconds))
 
@@ -174,10 +199,8 @@ class _Simulation:
         work = execution.traced.work
         for task in tasks:
             self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
-        if self._setup.pooled:
-            pace = execution.ideal._replace(remote_mb=())
-        else:
-            pace = work.pace([task.allocation.node for task in tasks])
+        pace, self._batches[job.id] = self._pace(job), job.spec.batch
+        self._changed_at = self._now
         execution.start(pace, self._now, self._setup.restart_seconds + work.startup_seconds)
         if pace.remote_mb:
             self._network.join(job.id, tasks, [mb / pace.epoch_seconds[0] for mb in pace.remote_mb])
@@ -195,8 +218,12 @@ class _Simulation:
             self._send(events.TaskEnded(task.key, 0, outcome), task.allocation.node)
         if job.state.finished:
             self._progress(self._recorder.note_finish(job, self._executions.pop(job.id)))
-        if self._state.queue or self._state.contended:
+        del self._batches[job.id]
+        if self._has_choices():
             self._want_round(self._now)
+
+    def _has_choices(self) -> bool:
+        return bool(self._state.queue or self._state.contended or self._state.elastic)
 
     def _share_network(self) -> None:
         """Readings follow the round, as they do live: a job that moves still sees why it did."""

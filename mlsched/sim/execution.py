@@ -1,7 +1,5 @@
 """One job as it really runs: how far it has come, and what it has to report."""
 
-from typing import Literal
-
 from mlsched.model.events import Sample
 from mlsched.sim.trace import Pace, TraceJob
 
@@ -20,6 +18,7 @@ class Execution:
         #: From when it has been making progress; None while it holds nothing.
         self._since: float | None = None
         self._started_at = 0.0
+        self._announced = False
         #: Tells the pending end of an epoch from those that a change of pace has outdated.
         self.version = 0
         self.unsent: list[Sample] = []
@@ -33,6 +32,41 @@ class Execution:
     def start(self, pace: Pace, now: float, delay_seconds: float) -> None:
         self.pace, self._slowdown = pace, 1.0
         self._started_at, self._since = now, now + delay_seconds
+        self._announced = False
+
+    def change_pace(self, pace: Pace, now: float) -> None:
+        self._advance(now)
+        self.pace = pace
+        self.version += 1
+
+    def report_step(self, now: float) -> None:
+        """An elastic job reports its step as it goes, not only after each epoch."""
+        if self._since is not None and now >= self._since and not self.done:
+            self._announce()
+            self._advance(now)
+            self.unsent.append(self._sample(now))
+
+    def _announce(self) -> None:
+        """Its first iteration after a start."""
+        if not self._announced and self.traced.spec.is_elastic and self._since is not None:
+            self.unsent.append(self._sample(self._since))
+        self._announced = True
+
+    def _sample(
+        self, at: float, training: float | None = None, validation: float | None = None
+    ) -> Sample:
+        pace, step = self.pace, (self.epoch + self._fraction) * self.traced.work.steps_per_epoch
+        return Sample(
+            step,
+            at - self._started_at,
+            training,
+            validation,
+            batch=pace.batch,
+            iteration_seconds=pace.iteration_seconds and pace.iteration_seconds * self._slowdown,
+            noise_scale=pace.noise_scales[min(self.epoch, len(pace.noise_scales) - 1)]
+            if pace.noise_scales
+            else None,
+        )
 
     def stop(self, now: float) -> None:
         self._advance(now)
@@ -54,6 +88,7 @@ class Execution:
 
     def end_epoch(self, now: float, reports: bool) -> None:
         work, epoch, deadline = self.traced.work, self.epoch, self.traced.spec.deadline_at
+        self._announce()
         if self.pace.remote_mb:
             self.traffic_mb += (1 - self._fraction) * sum(self.pace.remote_mb) / 2
         self.epoch, self._fraction, self._since = epoch + 1, 0.0, now
@@ -62,12 +97,8 @@ class Execution:
             if deadline is None or now <= deadline:
                 self.accuracy_by_deadline = max(self.accuracy_by_deadline, self.accuracy)
         if reports and work.steps_per_epoch:
-            training: float | Literal["nan"] | None = (
-                work.training[epoch] if work.training else None
-            )
-            validation = work.validation[epoch] if work.validation else None
-            step = self.epoch * work.steps_per_epoch
-            self.unsent.append(Sample(step, now - self._started_at, training, validation))
+            series = (each[epoch] if each else None for each in (work.training, work.validation))
+            self.unsent.append(self._sample(now, *series))
 
     def remaining_seconds(self, now: float) -> float:
         """For oracles only."""
@@ -80,6 +111,7 @@ class Execution:
     def _advance(self, now: float) -> None:
         if self._since is None or now <= self._since or self.done:
             return
+        self._announce()
         seconds = self.pace.epoch_seconds[self.epoch] * self._slowdown
         gained = min(1 - self._fraction, (now - self._since) / seconds) if seconds else 0.0
         self._fraction += gained

@@ -58,7 +58,7 @@ def _model(trace: Trace, gpus: int, cores: int | None) -> Machine:
         return Machine("", gpus, cores or max(1, gpus), mem_mib)
     cores = cores or min(MAX_CORES, max(gpus * _CORES_PER_GPU, *(spec.cpus or 1 for spec in specs)))
     trace.notes.append(
-        f"each node is taken to have {wording.count(cores, 'core')} and {wording.size(mem_mib)} of memory; "
-        "--cluster also takes NODESxGPUSxCORES, or a file"
+        f"each node is taken to have {wording.count(cores, 'core')} and {wording.size(mem_mib)} "
+        "of memory; --cluster also takes NODESxGPUSxCORES, or a file"
     )
     return Machine("", gpus, cores, mem_mib)

@@ -13,11 +13,12 @@ from mlsched.core.reasons import describe_request
 from mlsched.core.room import Room
 from mlsched.errors import BadInput
 from mlsched.model import wording
+from mlsched.model.graph import MAX_TASKS
 from mlsched.model.job import Job, State
 from mlsched.model.members import Roster
 from mlsched.model.node import CpuSlot, GpuSlot, Node, NodeSpec, NodeState
 from mlsched.model.settings import Settings
-from mlsched.model.spec import MAX_TASKS, JobSpec
+from mlsched.model.spec import JobSpec
 from mlsched.policies import POLICIES
 from mlsched.policies.placement import PLACEMENTS
 from mlsched.sim.trace import Machine, Trace, TraceJob
@@ -57,6 +58,7 @@ def prepare(
     round_seconds: float = 0.0,
     restart_seconds: float = 0.0,
     load_control: bool = False,
+    adapt_batch: bool = False,
 ) -> Setup:
     fields = {**_DEFAULTS, **trace.settings, **(settings or {}), **_FIXED, "policy": policy}
     placement = placement or fields.get("placement") or POLICIES[policy].default_placement
@@ -68,7 +70,12 @@ def prepare(
     jobs: list[TraceJob] = []
     left_out: list[TraceJob] = []
     for job in sorted(trace.jobs, key=lambda job: job.submitted_at):
-        spec = _pooled(job.spec) if placement == POOL else job.spec
+        spec = (adapt_batch and job.work.adaptive) or job.spec
+        if spec.is_elastic and POLICIES[policy].sizes:
+            spec = spec.shaped(spec.least)
+        elif spec.is_elastic:
+            spec = replace(spec, worker_range=None, server_range=None, batch_range=None)
+        spec = _pooled(spec) if placement == POOL else spec
         if not load_control and (spec.stop != "never" or spec.under_load):
             spec = replace(spec, stop="never", under_load=None)
         shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)

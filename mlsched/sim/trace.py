@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import JobSpec, Shape
 
 #: The memory of a GPU whose size nothing states.
 GPU_MEM_MIB = 16_000
@@ -25,14 +25,22 @@ class Pace(NamedTuple):
     epoch_seconds: Sequence[float]
     #: For each task, the megabytes that it exchanges with other nodes in an epoch.
     remote_mb: Sequence[float] = ()
+    #: What the torch helper would measure: the real batch size, the time of an iteration, and
+    #: the gradient noise scale in each epoch.
+    batch: int | None = None
+    iteration_seconds: float | None = None
+    noise_scales: Sequence[float] = ()
+
+
+#: From a job's present size and the node of each task.
+PaceOf = Callable[[Shape, Sequence[str]], Pace]
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
     """The ground truth about a job."""
 
-    #: From the node of each task.
-    pace: Callable[[Sequence[str]], Pace]
+    pace: PaceOf
     #: What it reports after each epoch. With neither steps nor a series, it reports nothing.
     steps_per_epoch: float = 0.0
     training: Sequence[float] = ()
@@ -42,6 +50,8 @@ class Work:
     required_accuracy: float | None = None
     #: From each start until it makes progress, where the trace says.
     startup_seconds: float = 0.0
+    #: What it would declare if it let the scheduler choose its batch size.
+    adaptive: JobSpec | None = None
 
 
 class TraceJob(NamedTuple):
@@ -63,10 +73,10 @@ class Trace:
     notes: list[str] = field(default_factory=list)
 
 
-def lasting(seconds: float, epochs: int = 1) -> Callable[[Sequence[str]], Pace]:
+def lasting(seconds: float, epochs: int = 1) -> PaceOf:
     """The same time under every placement."""
     pace = Pace((seconds / epochs,) * epochs)
-    return lambda nodes: pace
+    return lambda shape, nodes: pace
 
 
 def gang(name: str, family: str, gpus: int, /, **fields: Any) -> JobSpec:

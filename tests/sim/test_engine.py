@@ -70,7 +70,7 @@ def talkative(*arrivals):
     """Jobs of two tasks that, if apart, each want three quarters of their links."""
     trace = trace_of(*((at, 2, 0) for at in arrivals))
 
-    def pace(nodes):
+    def pace(shape, nodes):
         return Pace((1000,), (937_500, 937_500) if len(set(nodes)) > 1 else ())
 
     trace.jobs = [job._replace(work=Work(pace)) for job in trace.jobs]

@@ -42,7 +42,8 @@ def ideal_point(settings: Settings) -> Placement:
             return candidates
         traffic = _traffic(job.spec, task, placed)
         most = max(traffic.get(ledger.name, 0.0) for ledger in candidates) or math.inf
-        home = job.attempts[-1].tasks[task].allocation.node if job.attempts else None
+        earlier = job.attempts[-1].tasks if job.attempts else []
+        home = earlier[task].allocation.node if task < len(earlier) else None
         points = {
             ledger.name: (
                 *node_use(ledger),

@@ -15,12 +15,15 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from mlsched.errors import BadInput
+from mlsched.model.spec import Shape
 from mlsched.sim.readers.interpolation import between
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import Pace
 
 #: Where Pollux allows fewer samples on a GPU than it measured.
 _LOCAL_BATCH_LIMITS = {"yolov3": 8}
+#: The most GPUs that were measured.
+MOST_WORKERS = 64
 _RUN_FILE = re.compile(r"validation-([1-9]\d*)\.csv", re.IGNORECASE)
 _TIME_COLUMNS = ("local_bsz", "step_time", "sync_time")
 
@@ -129,6 +132,10 @@ class Application:
         measured = max(size for times in self._placed.values() for size in times)
         return min(measured, _LOCAL_BATCH_LIMITS.get(self._folder.name.lower(), measured))
 
+    @cached_property
+    def least_local_batch(self) -> int:
+        return min(size for times in self._placed.values() for size in times)
+
     def step_times(self, shape: tuple[int, ...], local: int) -> list[float]:
         """One pass with its synchronisation, and that synchronisation."""
         rotation = min(shape[index:] + shape[:index] for index in range(len(shape)))
@@ -153,27 +160,43 @@ class Application:
             1, min(math.ceil(share / passes), self.runs[-1].batch // (gpus * passes))
         )
 
-    def gain(self, batch: int, epoch: int) -> float:
+    def _gradient(self, batch: int, epoch: int) -> list[float]:
+        """Its squared norm and its variance."""
         runs = self.runs
-        square, variance = between(
+        return between(
             [run.batch for run in runs],
             batch,
             lambda index: (runs[index].grad_sqr[epoch], runs[index].grad_var[epoch]),
         )
-        below = variance * runs[0].batch / batch + square
+
+    def gain(self, batch: int, epoch: int) -> float:
+        square, variance = self._gradient(batch, epoch)
+        below = variance * self.runs[0].batch / batch + square
         return (variance + square) / below if below else 1.0
 
-    def pace(self, batch: int, nodes: Sequence[str]) -> Pace:
+    def most_workers(self, batch: int) -> int:
+        return max(1, min(MOST_WORKERS, batch // self.least_local_batch))
+
+    def pace(self, asked_batch: int, size: Shape, nodes: Sequence[str]) -> Pace:
         shape = tuple(count for _, count in sorted(Counter(nodes).items()))
+        batch = size.batch or asked_batch
+        if batch != asked_batch or len(nodes) > self.most_workers(batch):
+            batch = max(batch, len(nodes) * self.least_local_batch)
         if (batch, shape) not in self._paces:
             passes, local = self.split(batch, len(nodes))
             step, sync = self.step_times(shape, local)
             seconds, real_batch = step + (passes - 1) * (step - sync), len(nodes) * local * passes
             ends = [min(run.progress[epoch] for run in self.runs) for epoch in range(self.epochs)]
+            gradients = (self._gradient(real_batch, epoch) for epoch in range(self.epochs))
             self._paces[batch, shape] = Pace(
                 [
                     max(0.0, end - begin) * seconds / self.gain(real_batch, epoch)
                     for epoch, (begin, end) in enumerate(pairwise([0.0, *ends]))
-                ]
+                ],
+                batch=batch,
+                iteration_seconds=seconds * batch / real_batch,
+                noise_scales=[
+                    self.runs[0].batch * v / max(s, v / 1e9, 1e-30) for s, v in gradients
+                ],
             )
         return self._paces[batch, shape]

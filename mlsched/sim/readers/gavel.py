@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from mlsched.errors import BadInput
 from mlsched.model import wording
-from mlsched.model.spec import MAX_TASKS
+from mlsched.model.graph import MAX_TASKS
+from mlsched.model.spec import Shape
 from mlsched.sim.readers import cells
+from mlsched.sim.readers.interpolation import between
 from mlsched.sim.readers.table import Table, fold, head, read_text
 from mlsched.sim.trace import Pace, Trace, TraceJob, Work, gang
 
@@ -58,9 +61,22 @@ def _read_speeds(path: Path) -> tuple[_Speeds, _Speeds]:
     return tables
 
 
-def _pace(steps: int, together: float, apart: float) -> Callable[[Sequence[str]], Pace]:
-    paces = [Pace((steps / speed / REPORTS,) * REPORTS) for speed in (together, apart)]
-    return lambda nodes: paces[len(set(nodes)) > 1]
+def _speed(measured: dict[int, float], gpus: int) -> float:
+    """Between the measured counts, and in proportion beyond them."""
+    counts = sorted(measured)
+    (speed,) = between(counts, gpus, lambda index: [measured[counts[index]]])
+    return speed * gpus / min(max(gpus, counts[0]), counts[-1])
+
+
+def _pace(
+    steps: int,
+    together: dict[int, float],
+    apart: dict[int, float],
+    shape: Shape,
+    nodes: Sequence[str],
+) -> Pace:
+    speed = _speed(apart if len(set(nodes)) > 1 else together, shape.workers)
+    return Pace((steps / speed / REPORTS,) * REPORTS)
 
 
 def read(table: Table, profiles: Path | None) -> Trace:
@@ -74,15 +90,12 @@ def read(table: Table, profiles: Path | None) -> Trace:
         steps, gpus = row.whole("total_steps", 1), row.whole("gpus", 1, MAX_TASKS)
         if (kind := fold(row.text("job_type"))) not in together:
             raise row.fail(f"{path.name} has no job type {wording.excerpt(row.text('job_type'))}")
-        nearest = min(together[kind], key=lambda count: abs(count - gpus))
-        scaled += nearest != gpus
-        speeds = (
-            together[kind][nearest],
-            apart.get(kind, {}).get(nearest, together[kind][nearest]),
-        )
-        pace = _pace(steps, *(speed * gpus / nearest for speed in speeds))
-        name = str(len(trace.jobs))
-        spec, work = gang(name, kind, gpus, steps=steps), Work(pace, steps / REPORTS)
+        most = max(together[kind])
+        scaled += gpus > most
+        pace = partial(_pace, steps, together[kind], together[kind] | apart.get(kind, {}))
+        name, span = str(len(trace.jobs)), (1, most) if gpus <= most > 1 else None
+        spec = gang(name, kind, gpus, steps=steps, worker_range=span)
+        work = Work(pace, steps / REPORTS)
         trace.jobs.append(TraceJob(name, "trace", row.moment("arrival_time"), spec, work))
     if scaled:
         trace.notes.append(

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from mlsched.errors import BadInput
 from mlsched.model import ids, values
+from mlsched.model.graph import MAX_TASKS
 from mlsched.model.settings import parse_settings
-from mlsched.model.spec import MAX_TASKS, validate
+from mlsched.model.spec import validate
 from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS, MAX_NODES
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import Machine, Trace, TraceJob, Work, gang, lasting

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from mlsched.model import ids
-from mlsched.model.spec import MAX_TASKS, JobSpec
+from mlsched.model.graph import MAX_TASKS
+from mlsched.model.spec import JobSpec
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
 

@@ -3,9 +3,11 @@
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
-from mlsched.model.spec import MAX_TASKS
+from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.application import Application, application_folders
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang
@@ -30,11 +32,18 @@ def read(table: Table, profiles: Path | None) -> Trace:
         application = applications[kind]
         gpus, batch = row.whole("num_replicas", 1, MAX_TASKS), row.whole("batch_size", 1)
         run, name = application.nearest_run(batch), row.text("name") or str(len(jobs))
-        spec = gang(
-            name, kind, gpus, steps=application.epochs, metric="score", mode=application.mode
+        span = (1, max(gpus, application.most_workers(batch)))
+        spec = gang(name, kind, gpus, steps=application.epochs, batch=batch, worker_range=span)
+        spec = replace(spec, metric="score", mode=application.mode)
+        smallest, largest = application.runs[0].batch, application.runs[-1].batch
+        adaptive = replace(
+            spec,
+            worker_range=(1, max(gpus, application.most_workers(largest))),
+            batch_range=(min(batch, smallest), max(batch, largest)),
         )
         work = Work(
             partial(application.pace, batch),
+            adaptive=adaptive,
             steps_per_epoch=1,
             validation=run.metric,
             accuracy=application.accuracy(run),

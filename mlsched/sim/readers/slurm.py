@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from mlsched.model import ids, values, wording
-from mlsched.model.spec import MAX_TASKS
+from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlsched.model.spec import MAX_TASKS
+from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
 

@@ -26,6 +26,8 @@ LENGTHS = ("fixed", "weibull")
 WEIBULL_SCALE, WEIBULL_SHAPE, WEIBULL_CAP = 10_000, 2, 30_000  # [code] in epochs
 #: [ours] An owner asks for this many workers, and as many servers. Most types peak below 5.
 PAIRS = (1, 4)
+#: [code] What a policy that sizes jobs may give one, of each role.
+TASKS = (1, 16)
 #: [ours] How often a job reports its epoch.
 REPORTS = 50
 
@@ -48,8 +50,17 @@ def generate(
         declared = drawn if lengths == "weibull" else kind.epochs
         epochs, speed = (x * (1 + estimate_error * draws.uniform(-1, 1)) for x in (declared, 1))
         name = f"{kind.name}-{len(made)}"
-        spec = gang(name, kind.name, pairs, gpus=kind.gpus, servers=pairs, steps=declared)
-        running = partial(pace, kind, measured, pairs, epochs / REPORTS, speed, REPORTS)
+        spec = gang(
+            name,
+            kind.name,
+            pairs,
+            gpus=kind.gpus,
+            servers=pairs,
+            steps=declared,
+            worker_range=TASKS,
+            server_range=TASKS,
+        )
+        running = partial(pace, kind, measured, epochs / REPORTS, speed, REPORTS)
         made.append(TraceJob(name, "lab", at, spec, Work(running, epochs / REPORTS)))
     return Trace("dl2", made, alike(Machine("", GPUS_PER_NODE, CORES_PER_NODE, 64 * 1024), NODES))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlsched.errors import BadInput
+from mlsched.model.spec import Shape
 from mlsched.sim.readers.table import read_text
 from mlsched.sim.trace import Pace
 
@@ -87,12 +88,13 @@ def _step_seconds(kind: JobType, workers: Counter[str], servers: Counter[str]) -
 def pace(
     kind: JobType,
     measured: Measurements | None,
-    worker_count: int,
     epochs_per_report: float,
     speed_factor: float,
     reports: int,
+    shape: Shape,
     nodes: Sequence[str],
 ) -> Pace:
+    worker_count = shape.workers
     workers, servers = Counter(nodes[:worker_count]), Counter(nodes[worker_count:])
     step_seconds = _step_seconds(kind, workers, servers)
     if measured:

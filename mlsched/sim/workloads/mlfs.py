@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mlsched.model.spec import JobSpec, TaskSpec
+from mlsched.model.spec import JobSpec, Shape, TaskSpec
 from mlsched.sim.network import LINK_MB_PER_SECOND
 from mlsched.sim.readers.clusters import alike
 from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, gang, packed
@@ -88,7 +88,12 @@ def _graph(partitions: int, shards: int, servers: int, mb: float) -> tuple[TaskS
 
 
 def _pace(
-    spec: JobSpec, epochs: int, steps: float, step_seconds: float, nodes: Sequence[str]
+    spec: JobSpec,
+    epochs: int,
+    steps: float,
+    step_seconds: float,
+    shape: Shape,
+    nodes: Sequence[str],
 ) -> Pace:
     """A step computes, and then waits for the node that has the most to exchange."""
     remote = [
@@ -133,7 +138,7 @@ def _job(
     compute_seconds = min(max(draws.lognormvariate(*LOG_SECONDS), 60), DAYS * 86400)
     step_seconds = draws.uniform(*STEP_SECONDS)
     pace = partial(_pace, spec, epochs, compute_seconds / step_seconds / epochs, step_seconds)
-    run_seconds = sum(pace(packed(spec, GPUS_PER_NODE)).epoch_seconds)
+    run_seconds = sum(pace(spec.shape, packed(spec, GPUS_PER_NODE)).epoch_seconds)
     allowed = max(DEADLINE_FACTOR * run_seconds, 3600 * draws.uniform(*DEADLINE_HOURS))
     work = Work(pace, 1, validation=run.metric, accuracy=run.accuracy, required_accuracy=required)
     return TraceJob(name, "lab", at, replace(spec, deadline_at=at + allowed), work)

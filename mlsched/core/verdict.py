@@ -1,0 +1,51 @@
+"""Why an attempt ended: squaring what its nodes saw with what the scheduler had asked for."""
+
+from typing import NamedTuple
+
+from mlsched.model.job import Attempt, Job, Outcome, Reason
+
+_INTERRUPTIONS = (Reason.PREEMPTED, Reason.RESIZED)
+
+
+class Verdict(NamedTuple):
+    reason: Reason | None
+    message: str | None
+    exit_code: int | None
+
+
+def nothing_ran(attempt: Attempt) -> bool:
+    outcomes = (task.outcome for task in attempt.tasks)
+    return attempt.held or all(each and each.reason is Reason.DECLINED for each in outcomes)
+
+
+def judge(job: Job, attempt: Attempt) -> Verdict:
+    culprit = attempt.culprit or attempt.tasks[0]
+    cause = culprit.outcome or Outcome()
+    reason = _reason(attempt, cause.reason)
+    if reason is Reason.LAUNCH_FAILED and cause.reason is not reason:
+        culprit = next((task for task in attempt.tasks if task.site is None), culprit)
+        cause = Outcome(
+            None, reason, (culprit.outcome and culprit.outcome.message) or "did not start"
+        )
+    message = cause.message if reason is cause.reason else None
+    if message and len(attempt.tasks) > 1 and not attempt.held:
+        index = attempt.tasks.index(culprit)
+        name = f" ({job.spec.graph[index].name})" if job.spec.graph else ""
+        message = f"rank {index}{name} on {culprit.allocation.node}: {message}"
+    return Verdict(reason, message, cause.exit_code)
+
+
+def _reason(attempt: Attempt, seen: Reason | None) -> Reason | None:
+    stop = attempt.stop
+    if stop is Reason.DIVERGED:
+        return stop
+    if seen is not None and stop is Reason.CANCELLED:
+        return stop
+    if nothing_ran(attempt) and seen in (Reason.DECLINED, Reason.NODE_LOST):
+        return Reason.DECLINED if stop in (None, Reason.PEER_FAILED) else stop
+    if seen is Reason.DECLINED or (stop is Reason.PEER_FAILED and seen in (None, stop)):
+        # Some of its tasks have run, so it cannot go back to the queue as if none had.
+        return stop if stop in _INTERRUPTIONS else Reason.LAUNCH_FAILED
+    if seen in _INTERRUPTIONS:
+        return stop or Reason.NODE_LOST  # the node's word alone never reruns a job
+    return None if seen is Reason.WORKERS_DONE else seen

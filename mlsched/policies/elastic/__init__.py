@@ -1,0 +1,1 @@
+"""Sizing the jobs that allow a range of workers, servers or batch sizes."""

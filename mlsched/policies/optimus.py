@@ -1,0 +1,35 @@
+"""Optimus (Peng et al., EuroSys 2018).
+
+Each job gets its smallest size, in order of arrival. More then goes to whichever job's remaining
+time it shortens the most, per GPU. Speeds come from the fitted model, never from the truth.
+"""
+
+from functools import partial
+
+from mlsched.core.view import View
+from mlsched.model.job import Job, Priority
+from mlsched.model.plan import Plan
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.elastic.greedy import share_by_merit
+from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.round import Round
+
+
+def _time_saved(sizes: Sizes, size: Size, larger: Size) -> float:
+    return (sizes.seconds_left(size) - sizes.seconds_left(larger)) / max(
+        1, larger.units - size.units
+    )
+
+
+class Optimus(BasePolicy):
+    summary = "elastic jobs grow where that saves the most remaining time"
+    reads_reports = sizes = True
+
+    def priority(self, job: Job, view: View) -> Priority:
+        return Priority()
+
+    def plan(self, view: View) -> Plan:
+        placement = self.placement(view)
+        sized = resize(view, placement, partial(share_by_merit, merit=_time_saved))
+        return Round(view, placement, sized=sized).run()

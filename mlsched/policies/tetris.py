@@ -1,0 +1,48 @@
+"""Tetris (Grandl et al., SIGCOMM 2014): pack well, and favour the least remaining work.
+
+    score = alignment + k / remaining work
+
+Alignment is the product of a worker's demand and the cluster's resources, both as shares of the
+whole. k makes the two parts equal on average. A job grows only while workers are well used.
+"""
+
+from statistics import fmean
+
+from mlsched.core.view import View
+from mlsched.model.job import Job, Priority
+from mlsched.model.plan import Plan
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.elastic.greedy import share_by_merit
+from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Size, Sizes
+from mlsched.policies.round import Round
+
+
+class Tetris(BasePolicy):
+    summary = "elastic jobs grow by how well they fit, and by how little work they have left"
+    reads_reports = sizes = True
+
+    def priority(self, job: Job, view: View) -> Priority:
+        remaining = view.remaining_seconds(job)
+        seconds = UNKNOWN_SECONDS if remaining is None else remaining
+        value = UNKNOWN_SECONDS / (UNKNOWN_SECONDS + seconds * (job.spec.total_gpus or 1))
+        return Priority(value, {"shortness": value})
+
+    def plan(self, view: View) -> Plan:
+        def share(jobs: list[Sizes], capacity: int) -> list[Size]:
+            nodes = [ledger.node.spec for ledger in view.room()]
+            gpus, cores = sum(len(n.gpus) for n in nodes) or 1, sum(len(n.cpus) for n in nodes)
+            alignment = {
+                s.job.id: s.job.spec.gpus / gpus + (s.job.spec.cpus or 1) / cores for s in jobs
+            }
+            k = fmean(alignment.values()) / fmean(1 / sizes.work for sizes in jobs)
+
+            def merit(sizes: Sizes, size: Size, larger: Size) -> float:
+                gained = (larger.rate - size.rate) / sizes.smallest.rate * sizes.smallest.units
+                used = gained / max(1, larger.units - size.units)
+                return used * (alignment[sizes.job.id] + k / sizes.work)
+
+            return share_by_merit(jobs, capacity, merit)
+
+        placement = self.placement(view)
+        return Round(view, placement, sized=resize(view, placement, share)).run()
