@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ SETTINGS = (
     "--set=requeue_after=5s",
     "--set=min_run=0.3s",
     "--set=grace=1s",
+    "--set=gang_timeout=4s",
 )
 UP = ("--nodes=3", f"--cpus={NODE_CORES}", "--gpus=1", *SETTINGS)
 ROLES = ("redis", "scheduler", "standby", "node", "forker", "supervisor", "keeper")
@@ -122,7 +123,8 @@ def make_options(rng: random.Random) -> dict[str, Any]:
     permissions: list[dict[str, Any]] = [{}, {}, {"retries": 2}, {"preemptible": True}]
     permission = rng.choice(permissions)
     size = {"cpus": rng.choice([1, 1, 1, 2]), "gpus": rng.choice([0, 0, 1])}
-    return {**permission, **size, "urgency": rng.choice([3, 5, 9])}
+    shapes: list[dict[str, Any]] = [{}, {}, {}, {}, {"workers": 2}, {"workers": "1:3"}]
+    return {**permission, **size, **rng.choice(shapes), "urgency": rng.choice([3, 5, 9])}
 
 
 def submit(folder: Path, name: str, options: dict[str, Any], seconds: float) -> str:
@@ -157,6 +159,10 @@ def judge(
     lines = [line.split() for line in (folder / "evidence").read_text().splitlines()]
     seen = Counter((name, what) for name, what, _ in lines)
     last_end = {name: float(at) for name, what, at in lines if what == "end"}
+    sizes = defaultdict(set)
+    for name, what, _ in lines:
+        if what.startswith("size="):
+            sizes[name].add(what)
     records = {job.id: job for job in jobs}
 
     def accounted_for(name: str) -> bool:
@@ -166,21 +172,29 @@ def judge(
             return False
         if job.state == "succeeded":
             return name in last_end
+        if "workers" in plans[name] and job.reason == "launch_failed":
+            return True  # a node froze between saying that it was ready and starting its rank
         return job.reason == "supervisor_lost" or (job.reason == "node_lost" and job.attempts > 2)
 
     def allowed_starts(name: str) -> float:
-        return float("inf") if plans[name].get("preemptible") else 1 + plans[name].get("retries", 0)
+        restartable = plans[name].get("preemptible") or plans[name].get("workers") == "1:3"
+        return float("inf") if restartable else 1 + plans[name].get("retries", 0)
 
     once = [
         job
         for job in jobs
-        if job.state == "succeeded" and job.attempts == 1 and job.name in last_end
+        if job.state == "succeeded"
+        and job.attempts == 1
+        and job.name in last_end
+        and "workers" not in plans[job.name]
     ]
     errors = sorted(abs((job.finished_at or 0) - last_end[job.name]) for job in once)
     return {
         "acknowledged": len(ids),
         "outcomes": dict(Counter(job.reason or job.state for job in jobs)),
         "started_again_with_permission": sum(seen[name, "start"] > 1 for name in ids),
+        "gangs": sum("workers" in plan for plan in plans.values()),
+        "resized": sum(len(counts) > 1 for counts in sizes.values()),
         "end_time_error_seconds": {
             "p50": round(errors[len(errors) // 2], 3),
             "p99": round(errors[len(errors) * 99 // 100], 3),
@@ -192,7 +206,7 @@ def judge(
             ),
             "queued_twice": max(0, len(jobs) - len(ids)),
             "started_twice_without_permission": sum(
-                seen[n, "start"] > allowed_starts(n) for n in ids
+                seen[n, f"start{rank}"] > allowed_starts(n) for n in ids for rank in ("", 1, 2)
             ),
             "overbooked": sum(what == "overbooked" for _, what, _ in lines),
             "processes_left": sum(
@@ -218,7 +232,9 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
                     time.sleep(0.05)
                     continue
                 plans[name := f"job{len(plans)}"] = make_options(workload)
-                ids[name] = submit(folder, name, plans[name], round(workload.uniform(0.05, 1.2), 2))
+                longest = 12 if plans[name].get("workers") == "1:3" else 1.2
+                seconds = round(workload.uniform(0.05, longest), 2)
+                ids[name] = submit(folder, name, plans[name], seconds)
 
         feeder = threading.Thread(target=feed, daemon=True)
         feeder.start()

@@ -29,7 +29,9 @@ def take(device: str) -> bool:
     return True
 
 
-record("start")
+rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+record(f"start{rank or ''}")
+record(f"size={workers}")
 held = 0
 for core in range(int(node_cores)):
     held += held < int(cores) and take(f"{node}-core-{core}")
@@ -38,6 +40,18 @@ if held < int(cores) or (gpu and not take(f"{node}-gpu-{gpu}")):
 if os.fork() == 0:
     os.setsid()
     time.sleep(3600)
-time.sleep(float(seconds))
-record("end")
+if float(seconds) < 1.5:
+    time.sleep(float(seconds))
+else:
+    # Work that is shared out, reported and resumed, so that the scheduler will resize the job.
+    saved = f"{folder}/{name}.step"
+    with (
+        open(saved, "a") as steps,
+        open(f"{os.environ['MLSCHED_CONTROL_DIR']}/reports", "w") as pipe,
+    ):
+        for step in range(os.path.getsize(saved), round(float(seconds) * 10)):
+            time.sleep(0.1 / workers)
+            print("." * (rank == 0), end="", file=steps, flush=True)
+            print(f'{{"step": {step + 1}}}', file=pipe, flush=True)
+record(f"end{rank or ''}")
 os._exit(0)

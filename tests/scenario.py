@@ -50,6 +50,8 @@ class Scenario:
         self.jobs = {}
         #: Nodes that fail every launch.
         self.broken = set()
+        #: Nodes that answer nothing.
+        self.silent = set()
         self.expects_policy_error = policy is not None
         for node in nodes or [node_spec()]:
             self.join(node)
@@ -68,11 +70,22 @@ class Scenario:
         while True:
             self.cluster.schedule(self.now)
             tasks = [
-                t for job in self.state.active.values() for t in job.attempt.tasks if not t.site
+                task
+                for job in self.state.active.values()
+                for task in job.attempt.tasks
+                if not (task.site or task.outcome or task.allocation.node in self.silent)
+                and not (job.attempt.held and task.ready and not job.attempt.stop)
             ]
             for task in tasks:
                 node, refusal = task.allocation.node, Outcome(None, Reason.DECLINED, "no space")
                 broken = node in self.broken
+                attempt = self.state.jobs[task.key.rsplit(".", 2)[0]].attempt
+                if attempt.held and attempt.stop and not broken:
+                    broken, refusal = True, Outcome(None, Reason.DECLINED)
+                if attempt.held and not broken:
+                    ready = events.Envelope(events.TaskReady(task.key), node, self.now)
+                    self.cluster.handle(ready)
+                    continue
                 news = (
                     events.TaskEnded(task.key, 0, refusal)
                     if broken
@@ -98,11 +111,13 @@ class Scenario:
         self.cluster.check_nodes(self.now)
         self._settle()
 
-    def _from_node(self, job, make_event):
-        task = job.attempt.tasks[0]
+    def _from_node(self, job, make_event, rank=0):
+        task = job.attempt.tasks[rank]
         self.send(make_event(task), task.allocation.node)
 
-    def report(self, job, losses=(), *, first_step=1, validation=(), counted=False, seconds=0.01):
+    def report(
+        self, job, losses=(), *, first_step=1, validation=(), counted=False, seconds=0.01, rank=0
+    ):
         def value(series, index):
             return (
                 None if not series else series[index] if series[index] == series[index] else "nan"
@@ -120,12 +135,15 @@ class Scenario:
             for i in range(len(losses or validation))
         ]
         self._from_node(
-            job, lambda task: events.Reported(task.key, task.metrics_offset + 1, samples)
+            job, lambda task: events.Reported(task.key, task.metrics_offset + 1, samples), rank
         )
 
-    def end(self, job, reason=None, exit_code=0, **fields):
+    def end(self, job, reason=None, exit_code=0, rank=None, **fields):
+        """One of its tasks, or all that still run."""
         outcome = Outcome(exit_code, reason, **fields)
-        self._from_node(job, lambda task: events.TaskEnded(task.key, 0, outcome))
+        running = [index for index, task in enumerate(job.attempt.tasks) if not task.outcome]
+        for index in running if rank is None else [rank]:
+            self._from_node(job, lambda task: events.TaskEnded(task.key, 0, outcome), index)
 
     def obey(self, job, **fields):
         """The job stops as it was asked to."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.model import events
-from mlsched.model.job import Assignment, Reason
+from mlsched.model.job import Assignment, Outcome, Reason
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.store import output
 from mlsched.store.node import NodeStore
@@ -56,6 +56,8 @@ class Agent:
         #: The tasks that were assigned before this process began.
         self._inherited: set[str] | None = None
         self._unwanted: set[str] = set()
+        #: The held tasks for which it has said whether it is ready.
+        self._answered: set[str] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -77,13 +79,16 @@ class Agent:
         if self._inherited is None:
             self._inherited = set(wanted)
         for key, assignment in wanted.items():
-            if key not in self._relays:
+            if key not in self._relays and assignment.held:
+                self._get_ready(assignment, up_to_date)
+            elif key not in self._relays:
                 self._take_on(assignment)
             if relay := self._relays.get(key):
                 relay.assignment = assignment
-                relay.forward_stop()
+                relay.forward_orders()
                 if up_to_date:
                     relay.repeat_what_was_lost()
+        self._answered &= wanted.keys()
         for key in self._relays.keys() - wanted.keys():
             if self._relays.pop(key).end_published:
                 self._disk.confirm(key)
@@ -132,6 +137,20 @@ class Agent:
                             self._advance_alone(self._relays[key])
             except Unreachable:
                 time.sleep(0.5)
+
+    def _get_ready(self, assignment: Assignment, up_to_date: bool) -> None:
+        """Answer once, and again if the scheduler has read all and still lacks the answer."""
+        key = assignment.key
+        on_its_way = not self._caught_up or (key in self._answered and not up_to_date)
+        if not assignment.stop and (assignment.ready or on_its_way):
+            return
+        answer: events.NodeEvent = events.TaskReady(key)
+        try:
+            self._launcher.get_ready(assignment)
+        except NotLaunched as refusal:
+            answer = events.TaskEnded(key, 0, Outcome(None, Reason.DECLINED, refusal.message))
+        self._store.publish([answer])
+        self._answered.add(key)
 
     def _take_on(self, assignment: Assignment) -> None:
         key, folder = assignment.key, self._disk.task_folder(assignment.key)
@@ -190,7 +209,7 @@ class Agent:
         relay.look()
         if not supervised and relay.result is None and end_orphans(relay.folder):
             relay.result = _lost(relay)
-        relay.forward_stop()
+        relay.forward_orders()
         ended, also = relay.result is not None, list[events.NodeEvent]()
         if relay.result and relay.assignment.gpu_uuids:
             ended = self._has_left_gpus(relay.assignment.key, relay.result["at"])

@@ -10,6 +10,8 @@ from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
+from .rendezvous import gang_variables
+
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -29,6 +31,7 @@ def task_environment(
     checkpoint_dir: str,
     control_dir: str,
     standin: Path,
+    redis_host: str | None,
 ) -> dict[str, str]:
     """What was inherited, then our defaults, then `--env`, then what only the scheduler decides."""
     variables = (
@@ -36,7 +39,9 @@ def task_environment(
     )
     variables.update(dict.fromkeys(THREAD_VARIABLES, str(len(assignment.cpus))))
     variables["PYTHONUNBUFFERED"] = "1"
-    variables.update(submitted.explicit)
+    defaults, gang = gang_variables(assignment, redis_host)
+    # An interface that the submitter's shell names is a choice, where a port in it is stale.
+    variables = defaults | variables | submitted.explicit | gang
     if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
         entries = variables["PYTHONPATH"].split(os.pathsep)
         variables["PYTHONPATH"] = os.pathsep.join(os.path.join(workdir, entry) for entry in entries)

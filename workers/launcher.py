@@ -9,16 +9,20 @@ import time
 from pathlib import Path
 
 from mlsched.model.environment import Environment
+from mlsched.model.ids import split_task_key
 from mlsched.model.job import Assignment, Reason
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
+from mlsched.store import urls
 from mlsched.store.node import LaunchFiles, NodeStore
 
 from . import accounts
 from .disk import NodeDisk
 from .environment import task_environment
+from .rendezvous import port_is_free
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
+from .supervisor.workspace import set_aside
 
 # The last argument only names the process in `ps`.
 _FORKER = "import sys; sys.path.append(sys.argv[1]); from supervisor.forker import serve; serve()"
@@ -26,6 +30,7 @@ _FORKER = "import sys; sys.path.append(sys.argv[1]); from supervisor.forker impo
 
 class NotLaunched(Exception):
     def __init__(self, reason: Reason, message: str | None = None) -> None:
+        self.message = message
         self.result = {"at": time.time(), "reason": reason, "message": message}
 
 
@@ -66,10 +71,32 @@ class Launcher:
                 start_new_session=True,
             )
 
-    def launch(self, assignment: Assignment, lock: int) -> None:
-        """The task's lock goes along, so it is held without a gap until the supervisor ends."""
+    def get_ready(self, assignment: Assignment) -> None:
+        """For a held task of a gang: whatever can go wrong before any command has run."""
+        self._check(assignment)
+        try:
+            if assignment.attempt == 1:
+                set_aside(
+                    str(self._disk.places(assignment.key, bool(assignment.account)).job_folder)
+                )
+        except OSError as error:
+            raise NotLaunched(Reason.DECLINED, str(error)) from None
+
+    def _check(self, assignment: Assignment) -> None:
         if assignment.stop or not self._is_as_placed(assignment):
             raise NotLaunched(Reason.DECLINED)
+        # A gang's port was tried while it was held. The next placement brings another.
+        tries_port = assignment.held or assignment.spec.task_count == 1
+        if (
+            tries_port
+            and not split_task_key(assignment.key)[2]
+            and not port_is_free(assignment.port)
+        ):
+            raise NotLaunched(Reason.DECLINED)
+
+    def launch(self, assignment: Assignment, lock: int) -> None:
+        """The task's lock goes along, so it is held without a gap until the supervisor ends."""
+        self._check(assignment)
         files = self._store.launch_files(assignment)
         if files.cancelled:
             raise NotLaunched(Reason.CANCELLED)
@@ -117,8 +144,10 @@ class Launcher:
             self._cgroup_parent
             and self._cgroup_parent / f"mlsched-{self._disk.cluster}-{assignment.key}"
         )
+        own = spec.graph and spec.graph[split_task_key(assignment.key)[2]].command
         return Launch(
-            command=list(spec.command),
+            has_peers=spec.task_count > 1,
+            command=list(own or spec.command),
             env=task_environment(
                 assignment,
                 submitted,
@@ -129,6 +158,7 @@ class Launcher:
                 checkpoint_dir=checkpoint_dir,
                 control_dir=control_dir,
                 standin=standin,
+                redis_host=urls.host(self._store.connection.url),
             ),
             umask=submitted.umask,
             attempt=assignment.attempt,

@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
@@ -30,6 +31,7 @@ from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
 from .janitor import Janitor
 from .launcher import Launcher
+from .rendezvous import own_address
 from .replicas import Seat
 from .tasks import NodeTasks
 
@@ -50,6 +52,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     store = NodeStore(connection, name)
     disk = NodeDisk(home, name, _register(store, home_identity), settings)
     node = _describe(name, capacity, options, disk, settings)
+    node = replace(node, address=settings.address or own_address(urls.host(url)))
     launcher = Launcher(
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )

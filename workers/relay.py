@@ -33,6 +33,7 @@ class Relay:
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._stop_sent: Reason | None = None
+        self._batch_sent: int | None = None
         self._shipped: dict[events.OutputKind, int] | None = (
             {"log": 0, "metrics": 0} if is_new else None
         )
@@ -57,7 +58,12 @@ class Relay:
             order.key, order.gpu_uuids, supervisor, former, order.cpus, order.spec.gpu_mem_mib
         )
 
-    def forward_stop(self) -> None:
+    def forward_orders(self) -> None:
+        """A stop, or a new batch size."""
+        batch = self.assignment.spec.batch
+        is_new = batch != self._batch_sent and self.started and not self.result
+        if is_new and send_line(self.folder.commands, json.dumps(["batch", batch])):
+            self._batch_sent = batch
         stop = self.assignment.stop
         if (
             stop
@@ -157,6 +163,9 @@ def _samples(lines: bytes, metric: str, began: float) -> list[events.Sample]:
                 validation=value(report, validation),
                 epoch=report.get("epoch"),
                 counted=metrics.COUNTED in report,
+                batch=report.get("batch_size") if "iteration_seconds" in report else None,
+                iteration_seconds=report.get("iteration_seconds"),
+                noise_scale=report.get("noise_scale"),
             )
         )
     return samples

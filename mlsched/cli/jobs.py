@@ -104,9 +104,13 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
             job.spec.metric,
             f"{view['value']:.4g} at step {view['step']:.15g}, best {view['best']:.4g}{kind}",
         )
-    for task in view["tasks"]:
+    yield "batch size", job.spec.batch
+    for rank, task in enumerate(view["tasks"]):
         gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
-        yield "node", f"{task['node']}, cores {task['cpus']}{gpus}"
+        label = f"rank {rank}" if job.spec.worker_range else "node"
+        yield label, f"{task['node']}, cores {task['cpus']}{gpus}"
+        if rank:
+            continue
         yield "workdir", task["workdir"]
         yield (
             "checkpoints",

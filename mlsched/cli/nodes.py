@@ -47,7 +47,7 @@ def drain(parser: Parser) -> None:
         session,
         arguments,
         events.NodeDrained(arguments.node, arguments.reason),
-        f"takes no new jobs, and has {running}",
+        f"takes no new jobs, and has {running}; those that allow it will move",
     )
 
 

@@ -19,7 +19,7 @@ from mlsched.model.job import Job, State
 from mlsched.model.node import NodeState
 from mlsched.model.options import OPTIONS, flag
 
-_REPEATED = ("env", "require")
+_REPEATED = ("env", "require", "after")
 
 
 def submit(parser: Parser) -> None:
@@ -82,7 +82,7 @@ def _read_request(parser: Parser) -> tuple[argparse.Namespace, Request]:
     if arguments.words:
         from_file, file_options = _read_file(parser, arguments.words)
         command, options = command or from_file, _merge(file_options, options)
-        if not command:
+        if not command and "tasks" not in options:
             raise BadInput(f"{arguments.words[0]}: no `command` to run")
     return arguments, prepare(command, options)
 
@@ -101,7 +101,7 @@ def _read_file(parser: Parser, words: list[str]) -> tuple[object, dict[str, Any]
 def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
     """Flags win. Variables and labels from both sources are kept."""
     merged = from_file | from_flags
-    for name in _REPEATED:
+    for name in ("env", "require"):
         if name in from_file and name in from_flags:
             earlier = [f"{key}={value}" for key, value in values.pairs(from_file[name]).items()]
             merged[name] = earlier + from_flags[name]
@@ -123,6 +123,8 @@ def _submit(session: Session, request: Request) -> Job:
         spec.time_seconds and f"at most {wording.duration(spec.time_seconds)}",
         spec.deadline_at and f"due {clock(spec.deadline_at)}",
         spec.urgency != 5 and f"urgency {spec.urgency}",
+        spec.batch_range and "batches of {} to {}".format(*spec.batch_range),
+        spec.after and f"after {', '.join(spec.after[:10])}",
         spec.preemptible and "preemptible",
         spec.retries and f"up to {spec.retries + 1} attempts",
         rules.get(spec.stop),

@@ -9,7 +9,7 @@ from mlsched.client.patience import Patience
 from mlsched.errors import BadInput
 from mlsched.model import metrics, wording
 from mlsched.model.events import OutputKind, OutputRequested
-from mlsched.model.job import Job, Task
+from mlsched.model.job import Job, State, Task
 from mlsched.store import output
 from mlsched.store.connection import Connection
 
@@ -73,7 +73,10 @@ def stream_log(
 ) -> Iterator[bytes | Note]:
     """One task's output over all attempts. With `follow`, until the job has finished."""
     job = load()
-    tasks = len(job.attempts[-1].tasks) if job.attempts else 1
+    spec = job.spec
+    tasks = (spec.worker_range or (0, spec.workers))[1] + (spec.server_range or (0, spec.servers))[
+        1
+    ]
     if not 0 <= index < tasks:
         raise BadInput(
             f"--task {index}: {job.id} has {wording.count(tasks, 'task')}, counted from 0"
@@ -81,7 +84,10 @@ def stream_log(
     attempt, cursor, patience = 0, _Cursor(connection, "log"), Patience()
     while attempt < len(job.attempts) or (follow and not job.state.finished):
         with patience:
-            if attempt < len(job.attempts):
+            if attempt < len(job.attempts) and index >= len(job.attempts[attempt].tasks):
+                attempt += 1  # it ran with fewer tasks
+                continue
+            if attempt < len(job.attempts) and not (follow and job.attempts[attempt].held):
                 task = _task(job, attempt, index)
                 waits = follow and task.outcome is None
                 yield from cursor.advance(task, _FOLLOW_MS if waits else 0)
@@ -101,7 +107,8 @@ def last_lines(connection: Connection, job: Job, nodes_up: Container[str] = ()) 
     """The end of the latest attempt's log: from Redis, or else from its node if that is up."""
     if not job.attempts:
         return []
-    task = _task(job, -1, 0)
+    last = job.attempts[-1]
+    task = (last.culprit if job.state is State.FAILED else None) or last.tasks[last.reporter or 0]
     node = task.allocation.node
     since = max(0, output.tail_end(connection, node, task.key, "log") - _LAST_BYTES)
     data = b"".join(
@@ -122,7 +129,7 @@ def read_metrics(
     points = []
     for attempt in job.attempts:
         chunks = []
-        for item in _Cursor(connection, "metrics").advance(attempt.tasks[0]):
+        for item in _Cursor(connection, "metrics").advance(attempt.tasks[attempt.reporter or 0]):
             if isinstance(item, Note):
                 tell(f"metrics of {job.id}: {item.text}")
             chunks.append(b"\n" if isinstance(item, Note) else item)

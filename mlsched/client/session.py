@@ -76,10 +76,22 @@ class Session:
         if key and (number := requests.number_for_key(self.connection, self.user, key)):
             return self.load(number), False
         cluster = self._check_feasible(request.spec)
+        if request.spec.after:
+            request = request._replace(
+                spec=replace(request.spec, after=self._resolve(request.spec.after))
+            )
         spec, blobs = _with_blobs(request, cluster, self.connection.url)
         number = requests.submit(self.connection, self.user, spec, blobs, cluster.settings)
         job_id = ids.job_id(self.user, number)
         return Job(job_id, self.user, number, spec, time.time(), State.QUEUED), True
+
+    def _resolve(self, given_ids: Sequence[str]) -> tuple[str, ...]:
+        """Full ids, of the jobs that have not succeeded yet."""
+        jobs = [self.load(given) for given in given_ids]
+        for job in jobs:
+            if job.state in (State.FAILED, State.CANCELLED):
+                raise BadInput(f"--after {job.id}: it did not succeed, so this job would never run")
+        return tuple(dict.fromkeys(job.id for job in jobs if job.state is not State.SUCCEEDED))
 
     def _check_feasible(self, spec: JobSpec) -> records.Overview:
         """A recent picture will do to accept a job, and only a fresh one to refuse it."""

@@ -24,6 +24,8 @@ def _waiting(job: Job, cluster: Overview) -> str | None:
         return None
     if not cluster.scheduler_running:
         return "the scheduler is not running"
+    if job.awaits:
+        return f"after {', '.join(job.awaits[:10])}"
     if job.not_before:
         soon = wording.duration(job.not_before - cluster.now)
         return f"retry {job.retries_used} of {job.spec.retries} in {soon}, after: {job.message}"
@@ -73,6 +75,9 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
         "command": list(spec.command),
         "cwd": spec.cwd,
+        "workers": spec.workers,
+        "servers": spec.servers,
+        "batch": spec.batch,
         "metric": spec.metric,
         "step": job.progress.step,
         "value": curve.last,
@@ -85,6 +90,7 @@ def history_view(job: Job) -> list[dict[str, Any]]:
     return [
         {
             "nodes": [task.allocation.node for task in attempt.tasks],
+            "workers": attempt.workers,
             "started_at": attempt.started_at,
             "finished_at": attempt.finished_at,
             "reason": attempt.cause and attempt.cause.reason,

@@ -1,5 +1,6 @@
 """Why a job waits or cannot run, in words."""
 
+import math
 from collections.abc import Sequence
 
 from mlsched.core.access import accepts
@@ -64,7 +65,7 @@ def impossible(
 def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     obstacles = [mismatch(spec, node) for node in nodes]
     if not all(obstacles):
-        return None
+        return _too_many(spec, [n for n in nodes if mismatch(spec, n) is not Obstacle.LABEL])
     fitting = [
         node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
     ]
@@ -74,7 +75,17 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
         return f"job requires {wanted}; the nodes have {', '.join(sorted(present)[:20])}"
     largest = "the largest node" + (" with that label" if spec.require else "")
     if spec.gpus > (most := max(len(node.gpus) for node in fitting)):
-        return f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
+        problem = (
+            f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
+        )
+        if (
+            most
+            and spec.workers == 1
+            and not spec.gpus % most
+            and spec.gpus <= sum(len(n.gpus) for n in fitting)
+        ):
+            problem += f". Use --workers {spec.gpus // most} --gpus {most}"
+        return problem
     if (spec.cpus or 1) > (most := max(len(node.cpus) for node in fitting)):
         return f"job asks for {spec.cpus} cores on one node; {largest} has {most}"
     if spec.mem_mib and spec.mem_mib > (most := max(node.mem_mib for node in fitting)):
@@ -86,6 +97,27 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
         return f"job asks for {asked} on one GPU; the largest GPU has {have}"
     shapes = sorted({describe_node(node) for node in fitting})[:10]
     return f"no single node has {describe_request(spec)}; the nodes have {' or '.join(shapes)}"
+
+
+def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+    """Whether its tasks, at their fewest, are more than the nodes hold together."""
+    least, workers, tasks = spec.least, 0, 0
+    for node in nodes:
+        holds = min(len(node.cpus) // (spec.cpus or 1), node.mem_mib // (spec.mem_mib or 1))
+        shares = sum(gpu.mem_mib // (spec.gpu_mem_mib or math.inf) or 1 for gpu in node.gpus)
+        tasks += holds
+        if not mismatch(spec, node):
+            workers += min(holds, int(shares) // spec.gpus) if spec.gpus else holds
+    if least.workers + least.servers == 1 or (
+        least.workers <= workers and least.workers + least.servers <= tasks
+    ):
+        return None
+    held = (
+        wording.count(workers, "worker")
+        if least.workers > workers
+        else wording.count(tasks, "task")
+    )
+    return f"job asks for {describe_request(spec)}; all the nodes together hold {held} of that size"
 
 
 def describe_node(node: NodeSpec) -> str:
@@ -102,4 +134,13 @@ def describe_request(spec: JobSpec) -> str:
         parts.append(wording.count(spec.cpus or 1, "core"))
     if spec.mem_mib:
         parts.append(f"{wording.size(spec.mem_mib)} of memory")
-    return ", ".join(parts)
+    each = ", ".join(parts)
+    if not spec.worker_range:
+        return each
+    counts = (("worker", spec.worker_range), ("server", spec.server_range or (spec.servers,) * 2))
+    roles = [
+        wording.count(low, role) if low == high else f"{low} to {high} {role}s"
+        for role, (low, high) in counts
+        if high
+    ]
+    return f"{' and '.join(roles)}, each with {each}"

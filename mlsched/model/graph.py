@@ -49,10 +49,10 @@ def _task(table: object, index: int) -> dict[str, Any]:
         for key in given.keys() - set(_KEYS):
             raise ValueError(f"unknown key; {values.suggest(key, _KEYS)}")
         name = values.text(64)(given.get(key := "name", str(index)))
-        size = values.size_mib(given.get(key := "size", 1))
+        size = values.exact_size_mib(given.get(key := "size", 1))
         server = values.boolean(given.get(key := "server", False))
         peers = values.pairs(given.get(key := "sends", {}))
-        sends = {peer: values.size_mib(mb) for peer, mb in peers.items()}
+        sends = {peer: values.exact_size_mib(mb) for peer, mb in peers.items()}
     except ValueError as error:
         raise ValueError(f"task {index}, {key}: {error}") from None
     return {

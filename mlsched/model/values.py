@@ -102,13 +102,17 @@ def pairs(value: object) -> dict[str, str]:
     return parsed
 
 
-def size_mib(value: object) -> int:
+def exact_size_mib(value: object) -> float:
     """Read `512M`, `8G` or `8GiB`, all binary. A bare number is MiB."""
     match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])(?:i?b?))?", str(value).strip().lower())
     mib = float(match[1]) * _MIB_PER_UNIT[match[2] or "m"] if match else 0
     if not 0 < mib <= MAX_MIB:
         raise ValueError("expected a size such as 512M or 8G")
-    return math.ceil(mib)
+    return mib
+
+
+def size_mib(value: object) -> int:
+    return math.ceil(exact_size_mib(value))
 
 
 def seconds(value: object) -> float:

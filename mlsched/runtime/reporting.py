@@ -90,6 +90,14 @@ def should_stop() -> bool:
     return asked
 
 
+def read_control(name: str) -> str:
+    """What the supervisor has written under that name, if anything."""
+    folder = os.environ.get(CONTROL_VARIABLE)
+    with contextlib.suppress(OSError, TypeError), open(os.path.join(folder, name)) as file:  # type: ignore[arg-type]
+        return file.read()
+    return ""
+
+
 def _mark(folder: str, name: str) -> None:
     if name not in _marks:
         with contextlib.suppress(OSError):

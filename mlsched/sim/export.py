@@ -87,7 +87,11 @@ def _job(job: Job) -> dict[str, object]:
         "submitted_at": job.submitted_at,
         "started_at": job.started_at,
         "finished_at": job.finished_at,
-        "run_seconds": sum(max(0.0, seconds - startup) for seconds in held),
+        # A job that was resized is replayed at its last size, for the same time of all workers.
+        "run_seconds": sum(
+            max(0.0, seconds - startup) * attempt.workers / spec.workers
+            for seconds, attempt in zip(held, job.attempts, strict=True)
+        ),
         "startup_seconds": startup,
         "last_step": None if progress.step is None else max(0.0, progress.step),
         "labels": json.dumps(spec.require) if spec.require else None,

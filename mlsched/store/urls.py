@@ -59,3 +59,10 @@ def parse_sentinel(url: str) -> SentinelUrl | None:
         {"username": user, "password": password, "db": int(*database or "0"), **tls},
         login | tls,
     )
+
+
+def host(url: str) -> str | None:
+    """Of Redis, or of its first Sentinel. None for a socket."""
+    scheme, _, place, _ = _split(url)
+    first = place.replace(";", ",").partition(",")[0]
+    return None if scheme == "unix" else urlsplit(f"//{first}").hostname

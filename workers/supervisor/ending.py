@@ -4,16 +4,16 @@ import math
 import os
 import signal
 import time
-from contextlib import suppress
 
 from . import family
+from .folder import write_control
 
 #: Between SIGTERM and SIGKILL for a job that has already had its grace.
 KILL_AFTER_SECONDS = 5.0
 #: For processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
 #: Causes for which the job's work is worth saving first.
-_POLITE = ("preempted", "converged", "target", "target_unreachable", "time_limit")
+_POLITE = ("preempted", "resized", "converged", "target", "target_unreachable", "time_limit")
 
 
 class Ending:
@@ -37,10 +37,9 @@ class Ending:
 
     def request(self, cause: str, grace_seconds: float) -> None:
         now = time.monotonic()
-        if self._leader is not None and self.cause in (None, "preempted"):
+        if self._leader is not None and self.cause in (None, "preempted", "resized"):
             self.cause = cause
-        with suppress(OSError):
-            os.close(os.open(f"{self._control}/stop", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))
+        write_control(self._control, "stop", cause)
         # Waiting for a job that never calls `should_stop` would only waste its grace.
         if cause in _POLITE and os.path.lexists(f"{self._control}/listening"):
             self._no_later_than(now + grace_seconds, now + grace_seconds + KILL_AFTER_SECONDS)

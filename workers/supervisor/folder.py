@@ -62,7 +62,7 @@ def read_json(path: str) -> dict[str, Any] | None:
 
 def remove_control(path: str) -> None:
     """Only what is ours. The job may have put anything there, however deep."""
-    for name in ("reports", "stop", "listening", "heard"):
+    for name in ("reports", "stop", "batch", "listening", "heard"):
         with suppress(OSError):
             os.unlink(f"{path}/{name}")
     with suppress(OSError):
@@ -86,3 +86,17 @@ def open_pipe(path: str) -> int:
     with suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+def write_control(control_dir: str, name: str, text: str) -> None:
+    """Tell the job something. The folder is the job's, so nothing in it is followed or reused."""
+    draft = f"{control_dir}/.{os.urandom(8).hex()}"
+    with suppress(OSError):
+        descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+        try:
+            os.fchmod(descriptor, 0o644)
+            with suppress(OSError):  # on a full disk the name alone must do
+                os.write(descriptor, text.encode())
+        finally:
+            os.close(descriptor)
+        os.rename(draft, f"{control_dir}/{name}")

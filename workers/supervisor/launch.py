@@ -29,6 +29,8 @@ class Launch:
     log_limit_bytes: int
     #: The node's pipe, for saying that there is news.
     wake_pipe: str
+    #: Whether other tasks may be using the job's folder at the same time.
+    has_peers: bool = False
 
 
 class LaunchFailed(Exception):

@@ -43,9 +43,10 @@ class Snapshot:
             raise ValueError(f"the snapshot's file {member.filename!r} lies outside it")
         os.makedirs(folder, exist_ok=True)
         if _is_link(member):
-            os.symlink(self._bundle.read(member), path)
+            with suppress(FileExistsError):  # a peer may be unpacking too
+                os.symlink(self._bundle.read(member), path)
         else:
-            draft = os.path.join(folder, ".mlsched-unpacking")
+            draft = os.path.join(folder, f".mlsched-unpacking-{os.urandom(4).hex()}")
             with self._bundle.open(member) as source, open(draft, "wb") as file:
                 shutil.copyfileobj(source, file)
             os.chmod(draft, member.external_attr >> 16 & 0o777)

@@ -13,7 +13,16 @@ from typing import Any
 from . import family
 from .detect import Detector
 from .ending import Ending
-from .folder import TaskFolder, claim, open_pipe, read_json, remove_control, send_line, write_json
+from .folder import (
+    TaskFolder,
+    claim,
+    open_pipe,
+    read_json,
+    remove_control,
+    send_line,
+    write_control,
+    write_json,
+)
 from .launch import Launch, LaunchFailed, NodeFault
 from .memory import MemoryGuard
 from .recorder import Recorder
@@ -180,7 +189,11 @@ class _Supervisor:
 
     def _take_commands(self, data: bytes) -> None:
         for line in data.splitlines():
-            self._ending.request(*json.loads(line))
+            what, amount = json.loads(line)
+            if what == "batch":
+                write_control(self._launch.control_dir, what, str(amount))
+            else:
+                self._ending.request(what, amount)
 
     def _take_signals(self, numbers: bytes) -> None:
         if signal.SIGTERM in numbers:

@@ -1,5 +1,6 @@
 """A job's own folders: its checkpoints, and its snapshot if it has one."""
 
+import fcntl
 import os
 import time
 from collections.abc import Callable
@@ -9,12 +10,19 @@ from .account import Account, acting_as
 from .launch import Launch, LaunchFailed, NodeFault
 
 
+def set_aside(folder: str) -> None:
+    """Before a first attempt, a folder can only be that of a job with this id before a restore."""
+    with suppress(FileNotFoundError):
+        os.rename(folder, f"{folder}.before-{time.time_ns()}")
+
+
 class Workspace:
     def __init__(self, launch: Launch, archive: str) -> None:
         self._launch, self._archive = launch, archive
         self._account = Account(*launch.account) if launch.account else None
         self._folder = os.path.dirname(launch.checkpoint_dir)
         self._clear_snapshot: Callable[[], None] = lambda: None
+        self._lock: int | None = None
 
     def prepare(self) -> None:
         launch = self._launch
@@ -41,17 +49,44 @@ class Workspace:
 
     def _make_folder(self) -> None:
         try:
-            if self._launch.attempt == 1 and os.path.lexists(self._folder):
-                # It is another job's, which had this id before a restore.
-                os.rename(self._folder, f"{self._folder}.before-{int(time.time())}")
-            os.makedirs(self._folder, 0o700 if os.geteuid() == 0 else 0o777, exist_ok=True)
+            if self._launch.attempt == 1 and not self._launch.has_peers:
+                set_aside(self._folder)
+            while not self._enter_folder():
+                pass
             if self._account:
                 os.chown(self._folder, self._account.uid, self._account.gid, follow_symlinks=False)
         except OSError as error:
             raise NodeFault(f"cannot make a job's folder: {error}") from None
 
+    def _enter_folder(self) -> bool:
+        """Peers each hold a shared lock on it. False if the last of them has just removed it."""
+        os.makedirs(self._folder, 0o700 if os.geteuid() == 0 else 0o777, exist_ok=True)
+        if not self._launch.has_peers:
+            return True
+        try:
+            self._lock = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            return False
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        return os.fstat(self._lock).st_nlink > 0
+
+    def _is_last(self) -> bool:
+        if self._lock is None:
+            return not self._launch.has_peers
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
+
     def tidy(self) -> bool:
         """Remove what the job left empty or untouched. Say whether anything of its own stays."""
+        if not self._is_last():
+            with suppress(OSError), acting_as(self._account):
+                return bool(os.listdir(self._launch.checkpoint_dir))
+            return False
         with acting_as(self._account):
             self._clear_snapshot()
             with suppress(OSError):

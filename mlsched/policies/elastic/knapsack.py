@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from mlsched.policies.elastic.sizes import Size, Sizes
 
 #: At 0 the sum of speed-ups is the aim, and at 1 short jobs take all.
-PREFERENCE = 0.4
+PREFERENCE = 0.3
 #: A new size must meet a deadline with this much to spare.
 _DEADLINE_MARGIN = 1.15
 #: Of partial solutions, about so many are kept, evenly spread over the capacity.
@@ -25,11 +25,22 @@ def share_by_value(jobs: list[Sizes], capacity: int, now: float) -> list[Size]:
     bonus = sum(map(max, values))
     for sizes, each, worth in zip(jobs, choices, values, strict=True):
         if (deadline := sizes.job.spec.deadline_at) is not None:
-            for index, size in enumerate(each):
-                needs = sizes.seconds_left(size) * (_DEADLINE_MARGIN if size.restarts else 1)
-                worth[index] += bonus * (now + needs <= deadline)
+            for index, helps in enumerate(_on_time(sizes, each, deadline - now)):
+                worth[index] += bonus * helps
     picked = _solve([[size.units for size in each] for each in choices], values, capacity)
     return [each[index] for each, index in zip(choices, picked, strict=True)]
+
+
+def _on_time(sizes: Sizes, choices: list[Size], seconds: float) -> list[bool]:
+    """Which sizes meet the deadline. If only untried ones could, the largest is the way there."""
+    meets = [
+        sizes.seconds_left(s) * (_DEADLINE_MARGIN if s.restarts else 1) <= seconds for s in choices
+    ]
+    largest, most = choices[-1], (sizes.job.spec.worker_range or (0, 0))[1]
+    untried = largest.shape.workers == sizes.reach < most
+    if not any(meets) and untried and sizes.seconds_left(largest) * sizes.reach / most <= seconds:
+        return [size.units >= largest.units for size in choices]
+    return meets
 
 
 def _values(sizes: Sizes, choices: list[Size]) -> list[float]:

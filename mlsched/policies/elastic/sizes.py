@@ -12,6 +12,8 @@ from mlsched.predict import speed
 
 #: What a restart is taken to cost until one has been measured.
 RESTART_SECONDS = 10.0
+#: What is added for saving and stopping, which no report shows.
+_STOP_SECONDS = 1.0
 #: A job of unknown length is taken to need as long again as it has run, and at least this.
 UNKNOWN_SECONDS = 600.0
 #: A size is expected to last about this long, so a restart must pay for itself within it.
@@ -48,7 +50,7 @@ class Sizes:
         family = view.family(job)
         self._model = _model(family.speeds)
         self._per_node = max(1, units_per_node // (job.spec.gpus or job.spec.cpus or 1))
-        self.restart_seconds = family.restart_seconds or RESTART_SECONDS
+        self.restart_seconds = _STOP_SECONDS + (family.restart_seconds or RESTART_SECONDS)
 
     def rate(self, shape: Shape, nodes: int) -> float:
         return speed.gain(self.job, shape.batch) / self._model.iteration_seconds(shape, nodes)
@@ -85,13 +87,17 @@ class Sizes:
         least = self.job.spec.least
         return self.best(least.workers, least.servers, math.ceil(least.workers / self._per_node))
 
+    @property
+    def reach(self) -> int:
+        """The most workers that it may have next."""
+        low, high = self.job.spec.worker_range or (self.job.spec.workers,) * 2
+        return min(high, max(self._per_node, _REACH * max(low, self._model.most_workers)))
+
     @cached_property
     def options(self) -> list[Size]:
         """From the smallest up, each faster than the one before."""
-        spec, per_node = self.job.spec, self._per_node
-        low, high = spec.worker_range or (spec.workers, spec.workers)
-        high = min(high, max(low, per_node, _REACH * max(low, self._model.most_workers)))
-        found, workers = [self.smallest], low
+        per_node, high = self._per_node, self.reach
+        found, workers = [self.smallest], self.smallest.shape.workers
         while workers <= high:
             nodes = math.ceil(workers / per_node)
             sizes = [self.best(workers, servers, nodes) for servers in self._servers(workers)]

@@ -1,0 +1,54 @@
+"""Checkpoints that are whole or absent. The one before the latest is kept too."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+KEPT = 2
+_NAME = re.compile(r"checkpoint-(\d+)\.pt")
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    found = {int(m[1]): path for path in folder.glob("*.pt") if (m := _NAME.fullmatch(path.name))}
+    return [found[number] for number in sorted(found, reverse=True)]
+
+
+def save(folder: Path, number: int, state: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for abandoned in folder.glob(".checkpoint-*.draft"):
+        abandoned.unlink(missing_ok=True)
+    draft = folder / f".checkpoint-{number}.{os.getpid()}.draft"
+    with draft.open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(folder / f"checkpoint-{number}.pt")
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    for old in _newest_first(folder)[KEPT:]:
+        old.unlink(missing_ok=True)
+
+
+def load(folder: Path) -> dict[str, Any] | None:
+    """The latest that can be read. If all are damaged, a fresh start would hide that."""
+    damaged = []
+    for path in _newest_first(folder):
+        try:
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            print(f"mlsched: cannot read {path}: {error}", file=sys.stderr)
+            damaged.append(path)
+            continue
+        for each in damaged:
+            each.replace(each.with_suffix(".damaged"))
+        return state
+    if damaged:
+        raise RuntimeError(f"no checkpoint in {folder} can be read; remove them to start afresh")
+    return None

@@ -1,0 +1,108 @@
+import os
+import signal
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from mlsched.runtime import checkpoints  # noqa: E402
+from mlsched.torch import Loop  # noqa: E402
+
+DATA = torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
+
+
+def train(folder=None, during=lambda loop: None, **options):
+    """The samples in the order in which they were seen, and the weights."""
+    torch.manual_seed(0)
+    model, seen = torch.nn.Linear(3, 1), []
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    options = {"batch_size": 8, "epochs": 3, "scheduler": scheduler, **options}
+    loop = Loop(model, optimizer, samples=len(DATA), folder=folder, **options)
+    try:
+        for indices in loop:
+            seen += indices.tolist()
+            loop.backward((loop.model(DATA[indices]) - 1).pow(2).mean())
+            during(loop)
+    except SystemExit:
+        return seen, None
+    return seen, model.state_dict()
+
+
+@pytest.fixture
+def control(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLSCHED_CONTROL_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_a_stop_skips_and_repeats_no_sample(control):
+    order, weights = train()
+    assert all(sorted(order[n : n + 50]) == list(range(50)) for n in (0, 50, 100))
+    stop = control / "stop"
+    first, ended = train(control, lambda loop: loop.step == 9 and stop.write_text("preempted"))
+    stop.unlink()
+    rest, resumed = train(control)
+    assert (ended, first + rest) == (None, order)
+    torch.testing.assert_close(resumed, weights)
+
+
+def test_after_an_early_stop_the_code_after_the_loop_runs(control):
+    seen, weights = train(control, lambda loop: (control / "stop").write_text("converged"))
+    assert (len(seen), weights is None) == (8, False)
+
+
+def test_passes_that_are_split_to_fit_memory_give_the_same_weights():
+    torch.testing.assert_close(train(max_local_batch=3)[1], train()[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_kill_during_a_save_resumes_from_the_checkpoint_before(tmp_path):
+    if (child := os.fork()) == 0:
+        try:
+            checkpoints.save(tmp_path, 1, {"weights": torch.ones(2)})
+
+            def die_halfway(state, file):
+                file.write(b"PK half")
+                file.flush()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            torch.save = die_halfway
+            checkpoints.save(tmp_path, 2, {})
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    assert checkpoints.load(tmp_path)["weights"].tolist() == [1, 1]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
+    order, weights = train(tmp_path, save_every=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "checkpoint-20.pt",
+        "checkpoint-21.pt",
+    ]
+    (tmp_path / "checkpoint-21.pt").write_bytes(b"PK")
+    rest, resumed = train(tmp_path)
+    assert rest == order[-2:]
+    torch.testing.assert_close(resumed, weights)
+    for path in tmp_path.glob("*.pt"):
+        path.write_bytes(b"")
+    with pytest.raises(RuntimeError, match="no checkpoint"):
+        train(tmp_path)
+
+
+def test_the_noise_scale_is_measured_and_a_larger_batch_counts_for_more(control, monkeypatch):
+    monkeypatch.setenv("MLSCHED_MIN_BATCH", "16")
+    monkeypatch.setenv("MLSCHED_BATCH", "16")
+    # Each sample's gradient is the sample: a mean of norm 1, and a variance of 50 in all.
+    data = 1 / 200**0.5 + 0.5 * torch.randn(8000, 200, generator=torch.Generator().manual_seed(0))
+    model, sizes = torch.nn.Linear(200, 1, bias=False), []
+    loop = Loop(
+        model, torch.optim.SGD(model.parameters(), lr=0), samples=8000, batch_size=1, epochs=1
+    )
+    for indices in loop:
+        loop.backward(loop.model(data[indices]).mean())
+        sizes.append(len(indices))
+        if loop.step == 300:
+            assert loop._noise.samples == pytest.approx(50, rel=0.3)
+            (control / "batch").write_text("64")
+    # At 64 a step is worth about 2.3 at 16, so the last 200 take about 86.
+    assert 64 * 70 < sum(sizes) - 16 * 301 < 64 * 105

@@ -1,0 +1,81 @@
+"""How the tasks of a gang find each other."""
+
+import socket
+from contextlib import suppress
+
+import psutil
+
+from mlsched.model import ids
+from mlsched.model.job import Assignment
+
+LOOPBACK = "127.0.0.1"
+
+
+def _route_to(host: str) -> str:
+    """This machine's address on the way to `host`. Nothing is sent."""
+    with suppress(OSError, UnicodeError):
+        family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    return LOOPBACK
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def own_address(redis_host: str | None) -> str:
+    """Empty where Redis is reached without a network, as others know the way to that machine."""
+    address = _route_to(redis_host) if redis_host else LOOPBACK
+    return "" if _is_loopback(address) else address
+
+
+def port_is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
+
+
+def _interface(address: str) -> str | None:
+    links = psutil.net_if_addrs().items()
+    return next((name for name, own in links if any(a.address == address for a in own)), None)
+
+
+def gang_variables(
+    assignment: Assignment, redis_host: str | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Defaults that the job may override, and what only the scheduler decides."""
+    spec, port = assignment.spec, str(assignment.port)
+    if spec.worker_range is None:
+        return ({"PET_MASTER_PORT": port} if assignment.port else {}), {}
+    rank = ids.split_task_key(assignment.key)[2]
+    hosts = [address or redis_host or LOOPBACK for address in assignment.addresses]
+    if len(hosts) < 2:
+        hosts = [LOOPBACK]
+    # Gloo would go by the host's name, which often stands for loopback.
+    routes = (route for route in map(_route_to, hosts) if not _is_loopback(route))
+    interface = _interface(next(routes, LOOPBACK))
+    defaults = {"PET_NPROC_PER_NODE": str(spec.gpus_of(rank) or 1)}
+    role = "worker" if rank < spec.workers else "server"
+    return defaults | ({"GLOO_SOCKET_IFNAME": interface} if interface else {}), {
+        "RANK": str(rank),
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(spec.task_count),
+        "MASTER_ADDR": hosts[0],
+        "MASTER_PORT": port,
+        "PET_NNODES": str(spec.workers),
+        "PET_NODE_RANK": str(rank),
+        "PET_MASTER_ADDR": hosts[0],
+        "PET_MASTER_PORT": port,
+        "MLSCHED_ROLE": role,
+        "MLSCHED_TASK": spec.graph[rank].name if spec.graph else role,
+        "MLSCHED_WORKERS": str(spec.workers),
+        "MLSCHED_SERVERS": str(spec.servers),
+        **({"MLSCHED_BATCH": str(spec.batch)} if spec.batch else {}),
+        **({"MLSCHED_MIN_BATCH": str(spec.batch_range[0])} if spec.batch_range else {}),
+    }
