@@ -26,7 +26,9 @@ bench: $(VENV)/installed
 results: $(VENV)/installed
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/stop_rules.py
+	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/simulator.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -19,6 +19,8 @@ SEEDS = range(5)
 #: The paper decides once a minute. The cost of a start is Pollux's.
 ROUND_SECONDS, RESTART_SECONDS = 60, 30
 URGENT = 8
+#: The others differ only in how they size elastic jobs, of which this workload has none.
+COMPARED = [name for name, policy in POLICIES.items() if name == "auto" or not policy.sizes]
 
 
 class Variant(NamedTuple):
@@ -99,7 +101,7 @@ def ablate(mean: Callable[[Variant, int], Summary], load: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profiles", type=Path, help="Pollux's curves in place of the examples'")
-    parser.add_argument("--policies", nargs="+", default=list(POLICIES))
+    parser.add_argument("--policies", nargs="+", default=COMPARED)
     parser.add_argument("--loads", nargs="+", type=int, default=list(LOADS))
     parser.add_argument("--no-ablations", action="store_true")
     options = parser.parse_args()

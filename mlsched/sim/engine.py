@@ -190,7 +190,7 @@ class _Simulation:
                 self._want_round(soon)
         if state.elastic:
             # Ever less often while nothing changes.
-            self._want_round(self._now + max(_ELASTIC_SECONDS, (self._now - self._changed_at) / 4))
+            self._want_round(self._now + max(_ELASTIC_SECONDS, self._now - self._changed_at))
         if state.contended:
             self._want_round(max(soon, self._now + state.settings.overload_after_seconds))
 

@@ -36,8 +36,9 @@ OPTIONS = st.fixed_dictionaries(
         "retries": st.integers(1, 2),
         "time": st.just("1m"),
         "stop": st.just("converged"),
+        "workers": st.sampled_from([2, "1:3"]),
     },
-)
+).filter(lambda options: options.get("workers") != "1:3" or "gpu_mem" not in options)
 ANY, NODE = st.integers(0, 1000), st.sampled_from(sorted(NODES))
 
 
@@ -154,8 +155,10 @@ class FaultyCluster(RuleBasedStateMachine):
                 self.end(name, key, Outcome(None, Reason.DECLINED, "full" if broken else None))
             elif order.stop and obeys:
                 self.end(name, key, Outcome(143, order.stop, saved_state=True))
+            elif order.held:
+                self.send(events.TaskReady(key), name)
             elif not order.started:
-                self.starts[ids.split_task_key(key)[0]] += key not in self.running[name]
+                self.starts[ids.split_task_key(key)[::2]] += key not in self.running[name]
                 self.running[name][key] = order
                 self.send(events.TaskStarted(key, 0, SITE), name)
 
@@ -196,8 +199,8 @@ class FaultyCluster(RuleBasedStateMachine):
 
     @invariant()
     def no_job_starts_more_often_than_it_allows(self):
-        for job, count in self.starts.items():
-            assert self.specs[job].preemptible or count <= 1 + self.specs[job].retries
+        for (job, _), count in self.starts.items():
+            assert self.specs[job].is_restartable or count <= 1 + self.specs[job].retries
 
     def teardown(self):
         """Once the faults end, every job that was acknowledged finishes."""
@@ -206,6 +209,8 @@ class FaultyCluster(RuleBasedStateMachine):
             self.drain_or_resume(name, drained=False)
         for _ in range(3 * len(self.specs) + 3):
             self.time_passes(10, heard=NODES)
+            self.all_nodes_act()
+            self.deliver_all()
             self.all_nodes_act()
             while any(self.running.values()):
                 self.task_ends(0, None)

@@ -36,9 +36,9 @@ def _on_time(sizes: Sizes, choices: list[Size], seconds: float) -> list[bool]:
     meets = [
         sizes.seconds_left(s) * (_DEADLINE_MARGIN if s.restarts else 1) <= seconds for s in choices
     ]
-    largest, most = choices[-1], (sizes.job.spec.worker_range or (0, 0))[1]
-    untried = largest.shape.workers == sizes.reach < most
-    if not any(meets) and untried and sizes.seconds_left(largest) * sizes.reach / most <= seconds:
+    largest, most = choices[-1], (sizes.job.spec.worker_range or (1, 1))[1]
+    at_best = sizes.seconds_left(choices[0]) * choices[0].shape.workers / most
+    if not any(meets) and largest.shape.workers > sizes.most_tried and at_best <= seconds:
         return [size.units >= largest.units for size in choices]
     return meets
 

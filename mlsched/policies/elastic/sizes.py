@@ -22,6 +22,7 @@ HORIZON_SECONDS = 600.0
 _REACH = 2
 #: Batch sizes go up by this ratio, and change only for this much more speed.
 _BATCH_STEP, _BATCH_GAIN = 2**0.5, 1.03
+_KNOWN = 100
 
 
 class Size(NamedTuple):
@@ -39,6 +40,12 @@ def _model(speeds: tuple[Speed, ...]) -> speed.SpeedModel:
     return speed.SpeedModel(speeds)
 
 
+@lru_cache(maxsize=256)
+def _known_options(model: speed.SpeedModel) -> dict[object, list[Size]]:
+    """Jobs of a family that allow the same have the same options, until its speeds change."""
+    return {}
+
+
 def units_of(job: Job, shape: Shape) -> int:
     spec = job.spec
     return shape.workers * spec.gpus or (shape.workers + shape.servers) * (spec.cpus or 1)
@@ -49,6 +56,7 @@ class Sizes:
         self.job, self._view = job, view
         family = view.family(job)
         self._model = _model(family.speeds)
+        self.most_tried = self._model.most_workers
         self._per_node = max(1, units_per_node // (job.spec.gpus or job.spec.cpus or 1))
         self.restart_seconds = _STOP_SECONDS + (family.restart_seconds or RESTART_SECONDS)
 
@@ -87,17 +95,23 @@ class Sizes:
         least = self.job.spec.least
         return self.best(least.workers, least.servers, math.ceil(least.workers / self._per_node))
 
-    @property
-    def reach(self) -> int:
-        """The most workers that it may have next."""
-        low, high = self.job.spec.worker_range or (self.job.spec.workers,) * 2
-        return min(high, max(self._per_node, _REACH * max(low, self._model.most_workers)))
-
     @cached_property
     def options(self) -> list[Size]:
         """From the smallest up, each faster than the one before."""
-        per_node, high = self._per_node, self.reach
-        found, workers = [self.smallest], self.smallest.shape.workers
+        spec, per_node = self.job.spec, self._per_node
+        noise_scale = self.job.progress.noise_scale if spec.batch_range else None
+        key = (spec.ranges, spec.least, spec.gpus, spec.cpus, per_node, noise_scale)
+        if (known := _known_options(self._model)).get(key) is None:
+            if len(known) > _KNOWN:
+                known.clear()
+            known[key] = self._find_options()
+        return known[key]
+
+    def _find_options(self) -> list[Size]:
+        spec, per_node = self.job.spec, self._per_node
+        workers, high = spec.worker_range or (spec.workers, spec.workers)
+        high = min(high, max(per_node, _REACH * max(workers, self.most_tried)))
+        found = [self.smallest]
         while workers <= high:
             nodes = math.ceil(workers / per_node)
             sizes = [self.best(workers, servers, nodes) for servers in self._servers(workers)]

@@ -100,6 +100,6 @@ def read(table: Table, profiles: Path | None) -> Trace:
     if scaled:
         trace.notes.append(
             f"{wording.count(scaled, 'job')} had no speed for their GPU count, "
-            "and got the nearest count's, scaled linearly"
+            "and got the nearest count's in proportion"
         )
     return trace
