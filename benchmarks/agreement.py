@@ -24,7 +24,7 @@ def run(policy: str, count: int, seed: int) -> None:
         for _ in range(count):
             name = draws.choice(sorted(EPOCHS))
             epochs = round(EPOCHS[name] * draws.choice((0.2, 0.5, 1, 3)))
-            command = [sys.executable, EXAMPLES / f"{name}.py", f"--epochs={epochs}"]
+            command = [sys.executable, f"{EXAMPLES}/{name}.py", f"--epochs={epochs}"]
             urgency, preemptible = draws.randint(1, 10), draws.random() < 0.5
             jobs.append(
                 client.submit(command, steps=epochs, urgency=urgency, preemptible=preemptible)

@@ -10,7 +10,16 @@ from pathlib import Path
 
 
 def measure(trace: Path, cluster: str) -> float:
-    command = [sys.executable, "-m", "mlsched", "simulate", trace, "--cluster", cluster, "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "mlsched",
+        "simulate",
+        str(trace),
+        "--cluster",
+        cluster,
+        "--json",
+    ]
     began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         _, status, usage = os.wait4(child.pid, 0)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from mlsched.runtime import checkpoints
@@ -66,6 +67,9 @@ class Loop:
     ) -> None:
         if min(samples, batch_size, epochs, 1 if max_local_batch is None else max_local_batch) < 1:
             raise ValueError("samples, batch_size, epochs and max_local_batch must be at least 1")
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise TypeError("step a ReduceLROnPlateau yourself, and pass it in `state` to be saved")
+        self._normalises = any(isinstance(each, _BatchNorm) for each in model.modules())
         self._device = next(model.parameters()).device
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             dist.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
@@ -161,7 +165,8 @@ class Loop:
         self._losses.clear()
         share = math.ceil(len(batch) / self.workers)
         measures = self._adapts and self._at.iteration % _MEASURE_EVERY == 0
-        measures = measures and len(batch) >= 2 * self.workers
+        # Batch normalisation needs two samples in each pass.
+        measures = measures and len(batch) == self.batch_size >= 4 * self.workers
         count = max(math.ceil(share / (self._max_local or share)), 2 if measures else 1)
         small = (0.0, 0)
         for index, part in enumerate(batch[self.rank :: self.workers].tensor_split(count)):
@@ -170,7 +175,8 @@ class Loop:
             local = isinstance(model, DistributedDataParallel) and not is_last
             with model.no_sync() if local else nullcontext():  # type: ignore[operator]
                 # A worker with no share still takes part in the exchange, with no weight.
-                yield part if len(part) else batch[:1]
+                given = part if len(part) else batch[:1]
+                yield given.repeat(2) if len(given) == 1 and self._normalises else given
             if len(self._losses) != index + 1:
                 raise RuntimeError("call loop.backward(loss) once for each batch of the loop")
             if measures and index == 0:

@@ -21,6 +21,10 @@ Row = tuple[str, object]
 def _note(view: dict[str, Any]) -> str:
     if view["unreachable"]:
         return "its node is unreachable"
+    if view["state"] == "failed" and view["message"] and view["reason"] == "dependency_failed":
+        return str(view["message"])
+    if view["state"] == "failed" and view["message"] and len(view["tasks"]) > 1:
+        return shorten(view["message"], 60)
     if view["reason"] == "exit_code":
         return f"exit code {view['exit_code']}"
     return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
@@ -108,9 +112,9 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     for rank, task in enumerate(view["tasks"]):
         gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
         label = f"rank {rank}" if job.spec.worker_range else "node"
-        yield label, f"{task['node']}, cores {task['cpus']}{gpus}"
-        if rank:
-            continue
+        name = f" ({job.spec.graph[rank].name})" if job.spec.graph else ""
+        yield label + name, f"{task['node']}, cores {task['cpus']}{gpus}"
+    for task in view["tasks"][:1]:
         yield "workdir", task["workdir"]
         yield (
             "checkpoints",
@@ -131,7 +135,7 @@ def why(parser: Parser) -> None:
     arguments = parser.read()
     session = Session(arguments.url)
     job, cluster = session.load(arguments.id), session.overview()
-    view = why_view(job, cluster)
+    view = why_view(job, cluster, session.family(job))
     if arguments.json:
         print_json(view)
         return
@@ -150,6 +154,8 @@ def why(parser: Parser) -> None:
     if ahead := view["forecast"]:
         value = f"{ahead['value']:.4g} +/- {ahead['deviation']:.2g} at step {ahead['step']}"
         print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))
+    if size := view["size"]:
+        print(_size(size))
     if view["terms"]:
         print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
         sources = _sources(view["factors"])
@@ -160,6 +166,14 @@ def why(parser: Parser) -> None:
                 for name, term in view["terms"].items()
             ),
         )
+
+
+def _size(size: dict[str, Any]) -> str:
+    has = f"it has {wording.count(size['workers'], 'worker')}, of {size['least']} to {size['most']}"
+    if not size["speedups"]:
+        return f"{has}; its reports have not shown its speed yet"
+    seen = ", ".join(f"{speedup:.1f}x with {n}" for n, speedup in size["speedups"].items())
+    return f"{has}; its family's measured speed is {seen}"
 
 
 def _sources(factors: dict[str, Any]) -> dict[str, str]:

@@ -3,13 +3,15 @@
 import sys
 from typing import TextIO
 
-from mlsched.cli.parser import Parser, checked
+from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, print_table, say
 from mlsched.client import output
 from mlsched.client.display import Display
 from mlsched.client.job import Job
 from mlsched.client.session import Session
-from mlsched.model import values
+from mlsched.errors import BadInput
+from mlsched.model import job as model
+from mlsched.model import values, wording
 
 
 def print_log(
@@ -28,22 +30,27 @@ def print_log(
     stream.write(display.finish())
 
 
+def _rank(job: model.Job, given: str) -> int:
+    names = [task.name for task in job.spec.graph]
+    if given.isdecimal() and len(given) < 10:
+        return int(given)
+    if given in names:
+        return names.index(given)
+    hint = values.suggest(given, names) if names else "expected a rank, counted from 0"
+    raise BadInput(f"--task {wording.excerpt(given)}: {hint}")
+
+
 def logs(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID")
     parser.add_argument("-f", "--follow", action="store_true", help="keep on until the job ends")
-    parser.add_argument(
-        "--task",
-        type=checked(values.whole(0, 10**6)),
-        default=0,
-        metavar="N",
-        help="which task (default 0)",
-    )
+    parser.add_argument("--task", default="0", metavar="N", help="its rank or name (default 0)")
     parser.add_argument("--raw", action="store_true", help="the exact bytes, redraws and all")
     arguments = parser.read()
     session = Session(arguments.url)
     record = session.load_for_output(arguments.id)
+    task = _rank(record, arguments.task)
     if arguments.json:
-        job, task = Job(session, record), arguments.task
+        job = Job(session, record)
         text = "".join(job.follow(task=task)) if arguments.follow else job.logs(task=task)
         print_json({"id": record.id, "task": task, "text": text})
         return
@@ -55,12 +62,15 @@ def logs(parser: Parser) -> None:
         sys.stdout,
         follow=arguments.follow,
         raw=arguments.raw,
-        task=arguments.task,
+        task=task,
     )
     if arguments.follow:
         record = session.load(record.id)
     if record.state == "failed":
         say(f"{record.id} failed: {record.message or record.reason}")
+        last = record.attempts[-1] if record.attempts else None
+        if last and last.culprit and (rank := last.tasks.index(last.culprit)) != task:
+            say(f"for that rank's output: mlsched logs {record.id} --task {rank}")
 
 
 def metrics(parser: Parser) -> None:

@@ -104,4 +104,6 @@ class Job:
 
     def why(self) -> dict[str, Any]:
         """What `mlsched why --json` gives: why it waits, and each term of its priority."""
-        return views.why_view(self._session.load(self.id), self._session.overview())
+        session = self._session
+        record = session.load(self.id)
+        return views.why_view(record, session.overview(), session.family(record))

@@ -17,6 +17,7 @@ from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.home import find_url
 from mlsched.model import ids, values
 from mlsched.model.environment import Environment, inheritable
+from mlsched.model.family import Family
 from mlsched.model.job import Job, State
 from mlsched.model.members import Role
 from mlsched.model.node import NodeState
@@ -112,6 +113,9 @@ class Session:
 
     def jobs(self, everything: bool) -> list[Job]:
         return records.read_jobs(self.connection, self.user, everything)
+
+    def family(self, job: Job) -> Family:
+        return records.family(self.connection, job.family)
 
     def may_act_for(self, user: str) -> bool:
         """Redis has the last word. This is for giving a clearer one first."""

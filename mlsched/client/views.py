@@ -7,11 +7,13 @@ from msgspec.structs import asdict
 from mlsched.core import eviction
 from mlsched.core.reasons import describe_wait, impossible
 from mlsched.model import wording
+from mlsched.model.family import Family
 from mlsched.model.job import Job, State, Task, Usage
 from mlsched.model.node import GpuReading, Node, NodeState
 from mlsched.model.plan import Wait
 from mlsched.predict import curves, phases
 from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
+from mlsched.predict.speed import gain
 from mlsched.store.records import Overview
 
 
@@ -115,7 +117,23 @@ def _forecast(job: Job) -> dict[str, Any] | None:
     }
 
 
-def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
+def _size(job: Job, family: Family) -> dict[str, Any] | None:
+    """For each number of workers, the best speed seen, over that with the fewest."""
+    if not (job.attempt and job.spec.worker_range and job.spec.is_resizable):
+        return None
+    rates: dict[int, float] = {}
+    for speed in sorted(family.speeds, key=lambda speed: speed.workers):
+        rate = gain(job, speed.batch) / speed.seconds
+        rates[speed.workers] = max(rate, rates.get(speed.workers, 0.0))
+    return {
+        "workers": job.spec.workers,
+        "least": job.spec.worker_range[0],
+        "most": job.spec.worker_range[1],
+        "speedups": {str(n): round(rate / rates[min(rates)], 2) for n, rate in rates.items()},
+    }
+
+
+def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
     wait, waiting = _wait(job, cluster), _waiting(job, cluster)
     nodes = [node.spec for node in cluster.nodes.values()]
     if waiting and nodes and (never := impossible(job.spec, job.user, nodes, cluster.roster)):
@@ -131,6 +149,7 @@ def why_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "terms": job.priority.terms,
         "factors": job.priority.factors,
         "forecast": _forecast(job),
+        "size": _size(job, family),
         "preemptible": job.spec.preemptible and not eviction.loses_work(job),
         "restarts_from_zero": eviction.loses_work(job),
         "protected_until": eviction.protected_until(job, cluster.settings),

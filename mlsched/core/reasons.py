@@ -41,7 +41,9 @@ def describe_wait(job_id: str, wait: Wait) -> str:
         )
     if wait.job != job_id:
         return f"behind {wait.job}: {cause}"
-    return f"{cause}; {wait.node} is reserved for it" if wait.node and not wait.replaces else cause
+    if wait.replaces or not wait.node:
+        return cause
+    return f"{cause}; {wait.node} {'are' if ', ' in wait.node else 'is'} reserved for it"
 
 
 def impossible(
@@ -143,4 +145,4 @@ def describe_request(spec: JobSpec) -> str:
         for role, (low, high) in counts
         if high
     ]
-    return f"{' and '.join(roles)}, each with {each}"
+    return f"{' and '.join(roles)}{' ' if roles == ['1 worker'] else ', each '}with {each}"

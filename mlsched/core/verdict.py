@@ -47,5 +47,6 @@ def _reason(attempt: Attempt, seen: Reason | None) -> Reason | None:
         # Some of its tasks have run, so it cannot go back to the queue as if none had.
         return stop if stop in _INTERRUPTIONS else Reason.LAUNCH_FAILED
     if seen in _INTERRUPTIONS:
-        return stop or Reason.NODE_LOST  # the node's word alone never reruns a job
+        # The node's word alone never reruns a job.
+        return stop if stop and stop is not Reason.PEER_FAILED else Reason.NODE_LOST
     return None if seen is Reason.WORKERS_DONE else seen

@@ -11,6 +11,7 @@ from mlsched.model import ids
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
+from mlsched.model.spec import Shape
 from mlsched.predict.remaining import remaining_seconds
 
 _NO_HISTORY = Family()
@@ -42,8 +43,14 @@ class View:
         state = self._state
         return [state.ledgers[name] for name in sorted(state.contended | state.draining)]
 
-    def storage_of(self, node: str) -> str:
-        return self._state.ledgers[node].node.spec.storage
+    def after_saving(self, job: Job, shape: Shape) -> Job:
+        """A stand-in for its next attempt, whose ranks must reach what they save as they stop."""
+        later = job.shaped(shape)
+        if job.attempt:
+            ledgers = (self._state.ledgers.get(t.allocation.node) for t in job.attempt.tasks)
+            storages = {rank: one.node.spec.storage for rank, one in enumerate(ledgers) if one}
+            later.storage, later.task_storage = storages.pop(0, None), job.task_storage | storages
+        return later
 
     def elastic(self) -> Collection[Job]:
         return self._state.elastic.values()

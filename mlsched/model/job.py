@@ -151,9 +151,13 @@ class Attempt(Struct, omit_defaults=True):
             for t in ended
             if reasons[t.key] not in (None, Reason.PEER_FAILED, Reason.WORKERS_DONE)
         ]
+        obeyed = [task for task in own if reasons[task.key] is self.stop]
         if self.stop in (Reason.PREEMPTED, Reason.RESIZED):
-            # A task may crash because the others have obeyed and gone.
-            own = [task for task in own if reasons[task.key] is self.stop] or own
+            own = obeyed or own  # a task may crash because the others have obeyed and gone
+        elif self.stop in (Reason.CONVERGED, Reason.TARGET):
+            # A crash in the last save is a failure, unless the stop itself killed a peer.
+            killed = any(task.outcome and task.outcome.exit_code for task in obeyed)
+            own = obeyed if killed else [task for task in own if task not in obeyed] or own
         return min(own, key=lambda task: task.ended_at or 0, default=ended[0] if ended else None)
 
     @property

@@ -177,8 +177,10 @@ def span(low: int, high: int) -> Callable[[object], tuple[int, int]]:
             ends = [whole(low, high)(part) for part in parts]
         except ValueError:
             ends = []
-        if not 1 <= len(ends) <= 2 or ends[0] > ends[-1]:
+        if not 1 <= len(ends) <= 2:
             raise ValueError(f"expected N or MIN:MAX, from {low} to {high}")
+        if ends[0] > ends[-1]:
+            raise ValueError("expected N or MIN:MAX, with the smaller number first")
         return ends[0], ends[-1]
 
     return parse

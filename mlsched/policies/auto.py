@@ -89,6 +89,6 @@ class Auto(BasePolicy):
             )
 
         placement = self.placement(view)
-        sized = resize(view, placement, partial(share_by_value, now=view.now))
+        sized = resize(view, placement, partial(share_by_value, now=view.now), reserves=True)
         plan = Round(view, placement, gives_way=gives_way, reserves=True, sized=sized).run()
         return relieve(view, plan, placement, to_queue=False)

@@ -13,7 +13,7 @@ from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
-from mlsched.model.job import Allocation, Job, State
+from mlsched.model.job import Job, State
 from mlsched.model.plan import Plan
 from mlsched.policies.placement.use import RESOURCES, task_use
 from mlsched.policies.turns import turn_end
@@ -27,7 +27,7 @@ def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> 
     if not (view.settings.migration and (troubled := view.troubled())):
         return plan
     room, jobs = view.room(), view.unfinished()
-    for start in plan.starts:
+    for start in (*plan.starts, *plan.claims):
         placing.book(jobs[start.job], start.allocations, room)
     for ledger in troubled:
         holders = {key: job for key, job in view.holders(ledger).items() if job}
@@ -70,16 +70,12 @@ def _nearest_first(ledger: Ledger, holders: dict[str, Job], view: View) -> list[
 def _moves(job: Job, view: View, room: Room, placement: Placement) -> bool:
     """Book it on nodes that are not overloaded: on no more than it has, unless it must leave."""
     now_on = {task.allocation.node for task in job.attempts[-1].tasks}
-    storages = set(map(view.storage_of, now_on))
-
-    def admits(allocation: Allocation) -> bool:
-        """What it saves as it stops must be within reach."""
-        node = room[allocation.node].node
-        return not node.reading.contended and node.spec.storage in storages
-
     placing.vacate(job, trial := room.copy())
     drained = any(name not in room for name in now_on)
-    found = placing.place(job.shaped(job.spec.least) if drained else job, trial, placement, admits)
+    later = view.after_saving(job, job.spec.least if drained else job.spec.shape)
+    found = placing.place(
+        later, trial, placement, lambda a: not room[a.node].node.reading.contended
+    )
     if not found or (not drained and len({each.node for each in found}) > len(now_on)):
         return False
     placing.book(job, found, room)

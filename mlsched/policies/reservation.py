@@ -15,6 +15,10 @@ def is_overdue(job: Job, view: View) -> bool:
     return job.waited_seconds(view.now) >= view.settings.reserve_after_seconds
 
 
+def could_run(job: Job, room: Room) -> bool:
+    return not all(barrier(job, node) for node in room)
+
+
 class Reservation:
     """Its nodes are worked out only when something depends on them."""
 

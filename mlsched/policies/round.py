@@ -4,14 +4,13 @@ import math
 from collections import Counter
 
 from mlsched.core import placing
-from mlsched.core.fit import barrier
 from mlsched.core.placing import Placement
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Obstacle, Plan, Start, Wait
 from mlsched.policies.order import Order, by_priority
 from mlsched.policies.preemption import Clearance, GivesWay
-from mlsched.policies.reservation import Reservation, gives_back, is_overdue
+from mlsched.policies.reservation import Reservation, could_run, gives_back, is_overdue
 
 #: How far down a lane to look for a job that is short enough to backfill.
 BACKFILL_DEPTH = 100
@@ -101,7 +100,7 @@ class Round:
             and other.spec.urgency >= job.spec.urgency
             and other.id not in self._served
             and is_overdue(other, self._view)
-            and not all(barrier(other, node) for node in self._room)
+            and could_run(other, self._room)
         )
         return min(elders, key=lambda other: other.submitted_at, default=None)
 
@@ -157,7 +156,7 @@ class Round:
             holder = earlier.job.id if Obstacle.RESERVED in obstacles else None
             return Wait(job.id, obstacles, reserved_for=holder)
         wait = Wait(job.id, obstacles)
-        if not (self._reserves or self._strict) or all(barrier(job, node) for node in room):
+        if not (self._reserves or self._strict) or not could_run(job, room):
             return wait
         if self._strict:
             self._blocker = wait

@@ -1,5 +1,6 @@
 """Checkpoints that are whole or absent. The one before the latest is kept too."""
 
+import copy
 import os
 import re
 import sys
@@ -17,15 +18,43 @@ def _newest_first(folder: Path) -> list[Path]:
     return [found[number] for number in sorted(found, reverse=True)]
 
 
+def _read(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers, which schedules and metrics often are, as Python's."""
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return value.item()
+    if isinstance(value, dict):
+        result = copy.copy(value)  # a module's state has its version as an attribute
+        for key, each in value.items():
+            result[key] = _plain(each)
+        return result
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _check(draft: Path) -> None:
+    """Better to learn at the first save than at the first resume."""
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
+        draft.unlink()
+        raise TypeError(
+            f"a checkpoint with {', '.join(unsafe)} could not be read back; keep tensors and plain "
+            "values in each state_dict, or call torch.serialization.add_safe_globals first"
+        )
+
+
 def save(folder: Path, number: int, state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for abandoned in folder.glob(".checkpoint-*.draft"):
         abandoned.unlink(missing_ok=True)
     draft = folder / f".checkpoint-{number}.{os.getpid()}.draft"
     with draft.open("wb") as file:
-        torch.save(state, file)
+        torch.save(_plain(state), file)
         file.flush()
         os.fsync(file.fileno())
+    if not _newest_first(folder):
+        _check(draft)
     draft.replace(folder / f"checkpoint-{number}.pt")
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -41,7 +70,7 @@ def load(folder: Path) -> dict[str, Any] | None:
     damaged = []
     for path in _newest_first(folder):
         try:
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+            state: dict[str, Any] = _read(path)
         except Exception as error:
             print(f"mlsched: cannot read {path}: {error}", file=sys.stderr)
             damaged.append(path)

@@ -24,11 +24,11 @@ WAITS = "mlsched:public:waits"
 STREAMS = "mlsched:public:streams"
 MEMBERS = "mlsched:public:members"
 TALLIES = "mlsched:public:tallies"
+FAMILIES = "mlsched:public:families"
 SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"
 ADMIN_EVENTS = "mlsched:core:events"
-FAMILIES = "mlsched:core:families"
 CREDENTIALS = "mlsched:core:credentials"
 #: The names of each unfinished job's blobs. Whoever knows one and has a node can read the blob.
 BLOB_NAMES = "mlsched:core:blob-names"

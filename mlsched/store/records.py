@@ -9,6 +9,7 @@ import msgspec
 from mlsched.core.intake import as_job
 from mlsched.errors import NotAllowed
 from mlsched.model import events, ids
+from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.members import Member, Roster
 from mlsched.model.node import Node
@@ -70,6 +71,10 @@ def stored_settings(connection: Connection) -> Settings:
     return msgspec.json.decode(
         connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings
     )
+
+
+def family(connection: Connection, name: str) -> Family:
+    return msgspec.json.decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
 
 
 def has_submitted(connection: Connection, user: str) -> bool:

@@ -65,7 +65,7 @@ def test_a_bad_job_file_gets_one_line_naming_the_cause(tmp_path, name, content, 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_settings_come_from_the_file_and_then_from_set(tmp_path, save):
     (tmp_path / "config.toml").write_bytes(
-        save('Reserve-After = "2h"\ngrace = 5\n[auto]\nalpha = 0.5\n')
+        save('Reserve-After = "2h"\ngrace = 5\n[mlf]\nalpha = 0.5\n')
     )
     settings = load_settings(Home(tmp_path), ["grace=1m"])
     assert (settings.reserve_after_seconds, settings.alpha, settings.grace_seconds) == (
@@ -80,7 +80,7 @@ def test_settings_come_from_the_file_and_then_from_set(tmp_path, save):
     [
         ("grace", "KEY=VALUE"),
         ("grase=1s", "did you mean grace"),
-        ("auto.alpha=2", "from 0 to 1"),
+        ("mlf.alpha=2", "from 0 to 1"),
         ("policy=x", "auto"),
     ],
 )

@@ -69,6 +69,27 @@ def test_a_preempted_gang_is_no_failure_although_a_rank_crashes_and_it_resumes_b
     assert job.attempt.tasks[0].allocation.node == "a"
 
 
+@pytest.mark.parametrize(("peer_status", "state"), [(0, State.FAILED), (143, State.SUCCEEDED)])
+def test_a_crash_after_an_early_stop_fails_the_job_unless_the_stop_killed_a_peer(
+    peer_status, state
+):
+    story = two_nodes()
+    job = story.submit(workers=2, stop="target", target=1)
+    story.report(job, [2, 0.5, 0.4, 0.3])
+    story.end(job, Reason.TARGET, peer_status, rank=1)
+    story.after(1)
+    story.end(job, Reason.EXIT_CODE, 1, rank=0)
+    assert job.state is state
+
+
+def test_a_rank_that_says_it_was_preempted_unasked_has_lost_its_node():
+    story = two_nodes()
+    job = story.submit(workers=2)
+    story.end(job, Reason.PREEMPTED, rank=1)
+    story.obey(job)
+    assert job.reason is Reason.NODE_LOST
+
+
 def test_servers_are_ended_after_the_workers_and_the_job_succeeds():
     story = two_nodes()
     job = story.submit(workers=1, servers=1)

@@ -39,7 +39,7 @@ def test_of_two_equal_jobs_the_one_that_has_stopped_learning_gives_way(
         shape: cluster.submit(trainer(shape, tmp_path / "go"), preemptible=True) for shape in shapes
     }
     flat, falling = jobs["flat"], jobs["falling"]
-    until(lambda: falling.refresh().priority > 2 * flat.refresh().priority > 0)
+    until(lambda: falling.refresh().priority > flat.refresh().priority + 1)
     newcomer = reaches(cluster.submit(gate(tmp_path / "go")), "running")
     assert (flat.refresh().state, falling.refresh().state) == ("queued", "running")
 

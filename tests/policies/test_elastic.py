@@ -138,3 +138,46 @@ def test_the_core_refuses_to_resize_a_job_that_did_not_allow_it(plan):
     story.after(60)
     assert job.state is State.RUNNING
     assert "not allow" in story.cluster.policy_error[1]
+
+
+def test_the_ranks_of_a_job_that_is_stopping_to_shrink_are_kept_for_it():
+    story = Scenario(node_spec(cpus=4))
+    job = story.submit(workers="2:4", steps=10**6, urgency=1)
+    assert settle(story, job) == [4]
+    others = [story.submit(urgency=10) for _ in range(4)]
+    story.obey(job)
+    assert (job.state, job.spec.workers) == (State.RUNNING, 2)
+    assert [each.state for each in others].count(State.RUNNING) == 2
+
+
+def test_a_stream_of_elastic_jobs_does_not_keep_a_large_one_out():
+    story = Scenario(node_spec(cpus=2))
+    first, second = story.submit(), story.submit()
+    large = story.submit(cpus=2)
+    story.after(3600)
+    later = story.submit(workers="1:2")
+    story.end(first)
+    assert later.state is State.QUEUED
+    story.end(second)
+    assert large.state is State.RUNNING
+
+
+@pytest.mark.parametrize("policy", ["auto", "drf", "tetris", "optimus"])
+def test_the_job_that_shrinks_is_the_one_on_the_node_that_is_needed(policy):
+    story = under(policy, node_spec("a", cpus=3), node_spec("b", cpus=3))
+    jobs = [story.submit(workers="1:3", steps=10**6, require={"node": name}) for name in "ab"]
+    assert settle(story, *jobs) == [3, 3]
+    jobs.append(story.submit(workers="1:2", cpus=2, steps=10**6, require={"node": "b"}))
+    assert settle(story, *jobs)[1:] == [1, 1]
+    attempts = [len(job.attempts) for job in jobs]
+    settle(story, *jobs)
+    assert [len(job.attempts) for job in jobs] == attempts
+
+
+def test_a_gang_stays_on_a_drained_node_that_alone_has_a_ranks_storage():
+    story = Scenario(node_spec("a", storage="a"), node_spec("b", storage="b"))
+    job = story.submit(workers=2, preemptible=True)
+    story.join(node_spec("c", storage="b"))
+    story.after(10)
+    story.send(events.NodeDrained("a", "repair"), "admin")
+    assert job.state is State.RUNNING

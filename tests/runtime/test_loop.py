@@ -106,3 +106,23 @@ def test_the_noise_scale_is_measured_and_a_larger_batch_counts_for_more(control,
             (control / "batch").write_text("64")
     # At 64 a step is worth about 2.3 at 16, so the last 200 take about 86.
     assert 64 * 70 < sum(sizes) - 16 * 301 < 64 * 105
+
+
+def test_numpy_numbers_are_saved_and_what_could_not_be_read_back_is_refused(tmp_path):
+    numpy = pytest.importorskip("numpy")
+    with pytest.raises(TypeError, match="could not be read back"):
+        checkpoints.save(tmp_path, 1, {"place": tmp_path})
+    checkpoints.save(tmp_path, 1, {"groups": [{"lr": numpy.cos(0.0)}]})
+    assert checkpoints.load(tmp_path) == {"groups": [{"lr": 1.0}]}
+
+
+def test_batch_normalisation_never_gets_one_sample(monkeypatch):
+    monkeypatch.setenv("MLSCHED_MIN_BATCH", "7")
+    monkeypatch.setenv("MLSCHED_BATCH", "7")
+    model = torch.nn.BatchNorm1d(3)
+    loop = Loop(
+        model, torch.optim.SGD(model.parameters(), lr=0), samples=50, batch_size=7, epochs=2
+    )
+    for indices in loop:
+        loop.backward(loop.model(DATA[indices]).mean())
+    assert loop.step == loop.steps

@@ -11,26 +11,40 @@ from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job, Reason, State
 from mlsched.model.plan import Plan, Start, Wait
+from mlsched.model.spec import Shape
 from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.reservation import could_run, gives_back, is_overdue
 
 #: Given the jobs and the GPUs (or cores) that they may have in all: a size for each.
 Share = Callable[[list[Sizes], int], list[Size]]
 #: How long a job is left to show its speed, before it is resized without.
 _UNMEASURED_SECONDS = 20.0
+_TRIES = 6
 
 
 class _NoRoom(Exception):
-    """The counts fitted, and the nodes do not."""
+    """The counts fitted, and on the nodes there is no place, or no new place, for this job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
 
-def resize(view: View, placement: Placement, share: Share) -> Plan:
-    """Starts, resizes and batch sizes of elastic jobs. Other jobs are left to the round."""
+def resize(view: View, placement: Placement, share: Share, *, reserves: bool = False) -> Plan:
+    """Starts, resizes and batch sizes of elastic jobs. Other jobs are left to the round.
+
+    With `reserves`, so are elastic jobs that might stand in the way of a reservation.
+    """
     if not view.elastic():
         return Plan()
-    try:
-        return _Resizing(view, placement).plan(share)
-    except _NoRoom:
-        return Plan()
+    early, left_alone = set[str](), set[str]()
+    for _ in range(_TRIES):
+        try:
+            return _Resizing(view, placement, reserves, early, left_alone).plan(share)
+        except _NoRoom as failure:
+            job = failure.job
+            has_tried = job.state is State.RUNNING or job.id in early or not job.spec.is_elastic
+            (left_alone if has_tried else early).add(job.id)
+    return _Resizing(view, placement, reserves, early, left_alone).keep_promises()
 
 
 def _is_between_sizes(job: Job) -> bool:
@@ -38,8 +52,18 @@ def _is_between_sizes(job: Job) -> bool:
 
 
 class _Resizing:
-    def __init__(self, view: View, placement: Placement) -> None:
+    """Room is made for the `early` jobs before any other is placed."""
+
+    def __init__(
+        self,
+        view: View,
+        placement: Placement,
+        reserves: bool,
+        early: set[str],
+        left_alone: set[str],
+    ) -> None:
         self._view, self._placement = view, placement
+        self._reserves, self._early, self._left_alone = reserves, early, left_alone
         self._present = view.room()
         self._future = view.room()
         for job in view.stopping():
@@ -51,7 +75,17 @@ class _Resizing:
             True: max((len(ledger.node.spec.gpus) for ledger in self._present), default=1),
             False: max((len(ledger.node.spec.cpus) for ledger in self._present), default=1),
         }
+        self._owed = [j for j in view.elastic() if _is_between_sizes(j) and (j.attempt or j.lane)]
+        #: The jobs that start ahead of one that does not fit.
+        self._backfilled: set[str] = set()
         self._plan = Plan()
+
+    def keep_promises(self) -> Plan:
+        """Only the smallest size for each job that stopped to be resized."""
+        for job in self._owed:
+            if found := placing.place(self._shaped(job, None), self._future, self._placement):
+                self._give(job, job.spec.least, found)
+        return self._plan
 
     def _sizes(self, job: Job) -> Sizes:
         return Sizes(job, self._view, self._per_node[bool(job.spec.gpus)])
@@ -62,7 +96,7 @@ class _Resizing:
             view.family(job).restart_seconds or 0
         )
         all_in_use = all(task.allocation.node in self._present for task in attempt.tasks)
-        return seen and all_in_use and view.may_resize(job)
+        return seen and all_in_use and view.may_resize(job) and job.id not in self._left_alone
 
     def plan(self, share: Share) -> Plan:
         running = [self._sizes(job) for job in self._view.elastic() if job.state is State.RUNNING]
@@ -82,7 +116,8 @@ class _Resizing:
                 for sizes, size in zip(pool, chosen, strict=True):
                     extra = sum(size.shape[:2]) - sum(sizes.smallest.shape[:2])
                     cores -= extra * (sizes.job.spec.cpus or 1)
-        self._carry_out(targets, [each for each in admitted if not each[0].spec.is_elastic])
+        first = [e for e in admitted if not e[0].spec.is_elastic or e[0].id in self._early]
+        self._carry_out(targets, first)
         for sizes in running:
             job, current = sizes.job, sizes.current
             batch = current and current.shape.batch
@@ -100,96 +135,119 @@ class _Resizing:
 
     def _admit(self, floor: Room) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
         """Who fits if all are at their smallest. A job that stopped to be resized comes first."""
-        owed = [j for j in self._view.elastic() if _is_between_sizes(j) and (j.attempt or j.lane)]
-        for job in owed:
-            if found := placing.place(self._shaped(job, None), floor, self._placement):
+        view = self._view
+        for job in self._owed:
+            if found := self._fit(job, floor):
                 yield job, found
         closed: set[str] = set()
-        for lane, job in self._view.queued(closed):
-            if not floor.free_cores or self._view.is_full(floor):
+        # Whom a later job must not get in the way of: as their turn comes, and the overdue at once.
+        blocked = [
+            job
+            for job in (view.first_of_each_lane() if self._reserves else ())
+            if is_overdue(job, view) and self._is_blocked(job, floor)
+        ]
+        for lane, job in view.queued(closed):
+            if not floor.free_cores or view.is_full(floor):
                 return
             if job.spec.is_elastic and _is_between_sizes(job):
                 continue
-            if found := placing.place(self._shaped(job, None), floor, self._placement):
+            if job.spec.is_elastic and blocked and not gives_back(job):
+                closed.add(lane)
+            elif found := self._fit(job, floor):
+                self._backfilled.update([job.id] * bool(blocked))
                 yield job, found
             else:
                 closed.add(lane)
+                if self._reserves and not blocked and could_run(job, floor):
+                    blocked.append(job)
+
+    def _fit(self, job: Job, floor: Room) -> tuple[Allocation, ...] | None:
+        if job.id in self._left_alone:
+            return None
+        return placing.place(self._shaped(job, None), floor, self._placement)
+
+    def _is_blocked(self, job: Job, floor: Room) -> bool:
+        if found := self._fit(job, floor):
+            placing.unbook(job, found, floor)
+        return not found and could_run(job, floor)
 
     def _shaped(self, job: Job, size: Size | None) -> Job:
-        shaped = job.shaped(size.shape if size else job.spec.least)
-        if (
-            job.attempt
-            and not job.storage
-            and job.attempt.tasks[0].allocation.node in self._present
-        ):
-            # What it saves as it stops will be there.
-            shaped.storage = self._present[job.attempt.tasks[0].allocation.node].node.spec.storage
-        return shaped
+        return self._view.after_saving(job, size.shape if size else job.spec.least)
 
     def _carry_out(
-        self, targets: list[tuple[Sizes, Size]], rigid: list[tuple[Job, tuple[Allocation, ...]]]
+        self, targets: list[tuple[Sizes, Size]], first: list[tuple[Job, tuple[Allocation, ...]]]
     ) -> None:
         future = self._future
-        shrinking = {
-            s.job.id: (s, size) for s, size in targets if s.current and size.units < s.current.units
+        shrinking = {s.job.id for s, size in targets if s.current and size.units < s.current.units}
+        for sizes, _ in targets:
+            if sizes.job.id in shrinking:
+                placing.vacate(sizes.job, future)
+        kept = {
+            job.id: self._make_room(job, intended, targets, shrinking) for job, intended in first
         }
-        for sizes, _ in shrinking.values():
-            placing.vacate(sizes.job, future)
-        for job, intended in rigid:
-            if placing.place(job, future, self._placement):
-                continue
-            nodes = {allocation.node for allocation in intended}
-            for sizes, size in targets:
-                held = sizes.job.attempts[-1].tasks if sizes.current else []
-                grown = sizes.current and sizes.current.units > sizes.smallest.units
-                if (
-                    grown
-                    and sizes.job.id not in shrinking
-                    and any(t.allocation.node in nodes for t in held)
-                ):
-                    shrinking[sizes.job.id] = (sizes, size)
-                    placing.vacate(sizes.job, future)
-            if not placing.place(job, future, self._placement):
-                raise _NoRoom
         for sizes, size in sorted(targets, key=lambda target: -target[1].units):
             job = sizes.job
             if sizes.current is None or job.id in shrinking:
-                self._settle(sizes, size)
+                placing.unbook(job, kept.get(job.id, ()), future)
+                if not (found := self._place(sizes, size, 0.0)):
+                    raise _NoRoom(job)
+                self._give(job, found[0].shape, found[1])
             elif size.restarts:
                 placing.vacate(job, future)
-                if self._place(sizes, size, sizes.speedup(sizes.current)):
-                    self._plan.resizes.append(job.id)
+                if found := self._place(sizes, size, sizes.speedup(sizes.current)):
+                    self._give(job, found[0].shape, found[1])
                 else:
                     placing.reinstate(job, future)
 
-    def _settle(self, sizes: Sizes, target: Size) -> None:
-        """Place a job that holds nothing in the room to come."""
-        job = sizes.job
-        if not (found := self._place(sizes, target, 0.0)):
-            if job.state is State.RUNNING:
-                raise _NoRoom
-            return
-        size, allocations = found
-        if job.state is State.RUNNING:
-            self._plan.resizes.append(job.id)
-        elif job.lane and not any(self._present[a.node].conflict(a) for a in allocations):
+    def _make_room(
+        self,
+        job: Job,
+        intended: tuple[Allocation, ...],
+        targets: list[tuple[Sizes, Size]],
+        shrinking: set[str],
+    ) -> tuple[Allocation, ...]:
+        """Book its smallest size: where it is free now, or else by shrinking who is in the way."""
+        future, least = self._future, self._shaped(job, None)
+        if found := placing.place(least, self._present, self._placement):
+            if not any(future[each.node].conflict(each) for each in found):
+                placing.book(job, found, future)
+                placing.unbook(job, found if job.spec.is_elastic else (), self._present)
+                return found
+            placing.unbook(job, found, self._present)
+        if found := placing.place(least, future, self._placement):
+            return found
+        nodes = {allocation.node for allocation in intended}
+        for sizes, _ in targets:
+            grown = sizes.current and sizes.current.units > sizes.smallest.units
+            if grown and any(t.allocation.node in nodes for t in sizes.job.attempts[-1].tasks):
+                shrinking.add(sizes.job.id)
+                placing.vacate(sizes.job, future)
+        if found := placing.place(least, future, self._placement):
+            return found
+        raise _NoRoom(job)
+
+    def _give(self, job: Job, shape: Shape, allocations: tuple[Allocation, ...]) -> None:
+        """Start it there if that is free now. If not, keep the place for it."""
+        plan, start = self._plan, Start(job.id, allocations, job.id in self._backfilled, shape)
+        if job.lane and not any(self._present[a.node].conflict(a) for a in allocations):
             placing.book(job, allocations, self._present)
-            self._plan.starts.append(Start(job.id, allocations, shape=size.shape))
+            plan.starts.append(start)
+            return
+        plan.claims.append(start)
+        nodes = [allocation.node for allocation in allocations]
+        if job.state is State.RUNNING:
+            held = sorted(task.allocation.node for task in job.attempts[-1].tasks)
+            if shape[:2] == job.spec.shape[:2] and sorted(nodes) == held:
+                raise _NoRoom(job)
+            plan.resizes.append(job.id)
         elif job.lane:
-            nodes = dict.fromkeys(allocation.node for allocation in allocations)
-            holders = (self._view.holders(self._view.room()[node]).values() for node in nodes)
-            others = sorted(
-                {
-                    j.id
-                    for each in holders
-                    for j in each
-                    if j and (j.spec.is_elastic or j.state is State.STOPPING)
-                }
-            )
-            self._plan.waits.setdefault(
-                job.lane, Wait(job.id, node=", ".join(nodes), replaces=tuple(others))
-            )
-            self._plan.claims.append(Start(job.id, allocations, shape=size.shape))
+            room, nodes = self._view.room(), list(dict.fromkeys(nodes))
+            holders = (other for node in nodes for other in self._view.holders(room[node]).values())
+            others = {
+                j.id for j in holders if j and (j.spec.is_elastic or j.state is State.STOPPING)
+            }
+            wait = Wait(job.id, node=", ".join(nodes), replaces=tuple(sorted(others)))
+            plan.waits.setdefault(job.lane, wait)
 
     def _place(
         self, sizes: Sizes, target: Size, to_beat: float
