@@ -88,6 +88,12 @@ def reinstate(job: Job, room: Room) -> None:
             room.book(task.key, task.allocation)
 
 
+def can_stay(job: Job, room: Room) -> bool:
+    """Whether the place of a job that was taken out of the room is still free."""
+    held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
+    return not any(each.node in room and room[each.node].conflict(each) for each in held)
+
+
 def obstacles(
     job: Job, room: Room, refusal: Callable[[Allocation], Obstacle | None] = lambda _: None
 ) -> dict[Obstacle, int]:

@@ -46,7 +46,7 @@ class Auto(BasePolicy):
         remaining = limit if estimate is None else expected
         work = expected * (spec.total_gpus or spec.workers)
         if spec.is_resizable:
-            sizes = Sizes(job, view, spec.gpus or spec.cpus or 1)
+            sizes = Sizes(job, view)
             work = sizes.work * spec.least.workers * (spec.gpus or 1)
         slack = terms.slack_seconds(job, remaining, now)
         until = terms.next_step(job, view, waited, slack)
@@ -89,6 +89,7 @@ class Auto(BasePolicy):
             )
 
         placement = self.placement(view)
-        sized = resize(view, placement, partial(share_by_value, now=view.now), reserves=True)
+        share = partial(share_by_value, now=view.now)
+        sized = resize(view, placement, share, reserves=True)
         plan = Round(view, placement, gives_way=gives_way, reserves=True, sized=sized).run()
         return relieve(view, plan, placement, to_queue=False)

@@ -1,25 +1,25 @@
 """Optimus (Peng et al., EuroSys 2018).
 
 Each job gets its smallest size, in order of arrival. More then goes to whichever job's remaining
-time it shortens the most, per GPU. Speeds come from the fitted model, never from the truth.
+time it shortens the most, for its share of GPUs or cores. Speeds come from the fitted model.
 """
-
-from functools import partial
 
 from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.greedy import share_by_merit
 from mlsched.policies.elastic.resizing import resize
 from mlsched.policies.elastic.sizes import Size, Sizes
 from mlsched.policies.round import Round
 
 
-def _time_saved(sizes: Sizes, size: Size, larger: Size) -> float:
-    return (sizes.seconds_left(size) - sizes.seconds_left(larger)) / max(
-        1, larger.units - size.units
-    )
+def _share(jobs: list[Sizes], budget: Budget) -> list[Size]:
+    def time_saved(sizes: Sizes, size: Size, faster: Size) -> float:
+        return (sizes.seconds_left(size) - sizes.seconds_left(faster)) / budget.price(size, faster)
+
+    return share_by_merit(jobs, budget, time_saved)
 
 
 class Optimus(BasePolicy):
@@ -31,5 +31,5 @@ class Optimus(BasePolicy):
 
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        sized = resize(view, placement, partial(share_by_merit, merit=_time_saved))
+        sized = resize(view, placement, _share)
         return Round(view, placement, sized=sized).run()

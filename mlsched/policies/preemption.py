@@ -93,7 +93,7 @@ class Clearance:
             if self._order.rank(job) < rank:
                 return
             self._pending = [other for other in self._pending if other is not job]
-            if self._can_stay(job, self._future):
+            if placing.can_stay(job, self._future):
                 placing.reinstate(job, self._future)
             elif not self._rearrange_around(job, self._future):
                 self.claim(job)
@@ -107,7 +107,7 @@ class Clearance:
         trial, moved = future.copy(), []
         for other, allocations, _ in self._claims:
             placing.unbook(other, allocations, trial)
-        if not self._can_stay(job, trial):
+        if not placing.can_stay(job, trial):
             return False
         placing.reinstate(job, trial)
         for other, _, admits in self._claims:
@@ -156,7 +156,7 @@ class Clearance:
             placing.vacate(victim, room)
             victims.append(victim)
         for victim in reversed(victims):
-            if self._can_stay(victim, room):
+            if placing.can_stay(victim, room):
                 placing.reinstate(victim, room)
                 continue
             if (
@@ -173,8 +173,3 @@ class Clearance:
             self.evicted[victim.id] = victim
             self._pending.append(victim)
         return allocations
-
-    @staticmethod
-    def _can_stay(job: Job, room: Room) -> bool:
-        held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
-        return not any(each.node in room and room[each.node].conflict(each) for each in held)

@@ -12,6 +12,7 @@ from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.greedy import share_by_merit
 from mlsched.policies.elastic.resizing import resize
 from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Size, Sizes
@@ -29,7 +30,7 @@ class Tetris(BasePolicy):
         return Priority(value, {"shortness": value})
 
     def plan(self, view: View) -> Plan:
-        def share(jobs: list[Sizes], capacity: int) -> list[Size]:
+        def share(jobs: list[Sizes], budget: Budget) -> list[Size]:
             nodes = [ledger.node.spec for ledger in view.room()]
             gpus, cores = sum(len(n.gpus) for n in nodes) or 1, sum(len(n.cpus) for n in nodes)
             alignment = {
@@ -38,11 +39,11 @@ class Tetris(BasePolicy):
             k = fmean(alignment.values()) / fmean(1 / sizes.work for sizes in jobs)
 
             def merit(sizes: Sizes, size: Size, larger: Size) -> float:
-                gained = (larger.rate - size.rate) / sizes.smallest.rate * sizes.smallest.units
-                used = gained / max(1, larger.units - size.units)
+                gained = (larger.rate - size.rate) / sizes.smallest.rate
+                used = gained * budget.share(sizes.smallest) / budget.price(size, larger)
                 return used * (alignment[sizes.job.id] + k / sizes.work)
 
-            return share_by_merit(jobs, capacity, merit)
+            return share_by_merit(jobs, budget, merit)
 
         placement = self.placement(view)
         return Round(view, placement, sized=resize(view, placement, share)).run()

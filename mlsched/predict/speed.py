@@ -67,14 +67,23 @@ def _fit(speeds: tuple[Speed, ...]) -> tuple[float, ...]:
 
 class SpeedModel:
     def __init__(self, speeds: tuple[Speed, ...]) -> None:
-        self._seen = {speed[:4]: speed.seconds for speed in speeds}
+        self._seen: dict[Shape, dict[int, float]] = {}
+        for workers, servers, nodes, batch, seconds in speeds:
+            self._seen.setdefault(Shape(workers, servers, batch), {})[nodes] = seconds
         self._costs = _fit(speeds) if speeds else _PRIOR
+        self.tried = {speed[:2] for speed in speeds}
         self.most_workers = max((speed.workers for speed in speeds), default=0)
 
     def iteration_seconds(self, shape: Shape, nodes: int) -> float:
         """With no observation at all, only the ratios mean anything."""
-        if seen := self._seen.get((shape.workers, shape.servers, nodes, shape.batch)):
-            return seen
+        if not (seen := self._seen.get(shape)):
+            return self._fitted(shape, nodes)
+        if nodes in seen:
+            return seen[nodes]
+        nearest = min(seen, key=lambda count: abs(count - nodes))
+        return seen[nearest] * self._fitted(shape, nodes) / self._fitted(shape, nearest)
+
+    def _fitted(self, shape: Shape, nodes: int) -> float:
         batch = (shape.batch or 1) if self._seen else 1
         return max(
             1e-9, sum(map(mul, self._costs, _parts(shape.workers, shape.servers, nodes, batch)))

@@ -181,3 +181,14 @@ def test_a_gang_stays_on_a_drained_node_that_alone_has_a_ranks_storage():
     story.after(10)
     story.send(events.NodeDrained("a", "repair"), "admin")
     assert job.state is State.RUNNING
+
+
+@pytest.mark.parametrize("policy", ["auto", "optimus"])
+def test_a_long_job_finds_the_speed_beyond_a_dip_and_a_short_one_does_not_look(policy):
+    def speedup(workers):
+        return workers if workers <= 2 else workers / 5
+
+    for steps, expected in ((10**6, 16), (1500, 2)):
+        story = under(policy, *(node_spec(name, cpus=2) for name in "abcdefgh"))
+        job = story.submit(workers="1:16", steps=steps)
+        assert settle(story, job, rounds=20, speedup=speedup) == [expected]

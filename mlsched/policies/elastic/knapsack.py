@@ -8,7 +8,10 @@ deadline first gets a size that meets it, if there is one.
 
 import math
 from collections.abc import Sequence
+from copy import copy
 
+from mlsched.policies.elastic.budget import Budget
+from mlsched.policies.elastic.greedy import share_by_merit
 from mlsched.policies.elastic.sizes import Size, Sizes
 
 #: At 0 the sum of speed-ups is the aim, and at 1 short jobs take all.
@@ -19,7 +22,7 @@ _DEADLINE_MARGIN = 1.15
 _STATES = 128
 
 
-def share_by_value(jobs: list[Sizes], capacity: int, now: float) -> list[Size]:
+def share_by_value(jobs: list[Sizes], budget: Budget, now: float) -> list[Size]:
     choices = [[*([s.current] if s.current else []), *s.options] for s in jobs]
     values = [_values(sizes, each) for sizes, each in zip(jobs, choices, strict=True)]
     bonus = sum(map(max, values))
@@ -27,8 +30,26 @@ def share_by_value(jobs: list[Sizes], capacity: int, now: float) -> list[Size]:
         if (deadline := sizes.job.spec.deadline_at) is not None:
             for index, helps in enumerate(_on_time(sizes, each, deadline - now)):
                 worth[index] += bonus * helps
-    picked = _solve([[size.units for size in each] for each in choices], values, capacity)
-    return [each[index] for each, index in zip(choices, picked, strict=True)]
+    # Exactly, if only one resource is short.
+    for resource, spare in (("gpus", budget.gpus), ("cores", budget.cores)):
+        costs = [[getattr(size, resource) for size in each] for each in choices]
+        picked = _solve(costs, values, spare + sum(map(min, costs)))
+        chosen = [each[index] for each, index in zip(choices, picked, strict=True)]
+        trial = copy(budget)
+        for sizes, size in zip(jobs, chosen, strict=True):
+            trial.move(sizes.smallest, size)
+        if min(trial.gpus, trial.cores) >= 0:
+            budget.gpus, budget.cores = trial.gpus, trial.cores
+            return chosen
+    worths = {
+        sizes: dict(zip(each, worth, strict=True))
+        for sizes, each, worth in zip(jobs, choices, values, strict=True)
+    }
+
+    def merit(sizes: Sizes, size: Size, faster: Size) -> float:
+        return (worths[sizes][faster] - worths[sizes][size]) / budget.price(size, faster)
+
+    return share_by_merit(jobs, budget, merit)
 
 
 def _on_time(sizes: Sizes, choices: list[Size], seconds: float) -> list[bool]:

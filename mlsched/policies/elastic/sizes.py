@@ -1,6 +1,7 @@
 """The sizes that one elastic job could have, and how fast each is expected to be."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -28,11 +29,20 @@ _KNOWN = 100
 class Size(NamedTuple):
     shape: Shape
     nodes: int
-    #: The GPUs that it takes; for a job without any, the cores.
-    units: int
+    gpus: int
+    cores: int
     #: Work per second.
     rate: float
     restarts: bool = True
+    #: Whether it is to be taken even if the speed model expects no gain.
+    firm: bool = False
+
+    @property
+    def units(self) -> int:
+        return self.gpus or self.cores
+
+    def within(self, other: "Size") -> bool:
+        return self.gpus <= other.gpus and self.cores <= other.cores
 
 
 @lru_cache(maxsize=256)
@@ -46,28 +56,51 @@ def _known_options(model: speed.SpeedModel) -> dict[object, list[Size]]:
     return {}
 
 
-def units_of(job: Job, shape: Shape) -> int:
+def needs(job: Job, shape: Shape) -> tuple[int, int]:
+    """Its GPUs and its cores."""
     spec = job.spec
-    return shape.workers * spec.gpus or (shape.workers + shape.servers) * (spec.cpus or 1)
+    return shape.workers * spec.gpus, (shape.workers + shape.servers) * (spec.cpus or 1)
 
 
 class Sizes:
-    def __init__(self, job: Job, view: View, units_per_node: int = 1) -> None:
+    def __init__(self, job: Job, view: View, node: tuple[int, int] | None = None) -> None:
+        """`node` has the GPUs and the cores of the largest nodes."""
         self.job, self._view = job, view
+        gpus, cores = node or (0, 0)
+        self._tasks_per_node = max(1, cores // (job.spec.cpus or 1))
         family = view.family(job)
         self._model = _model(family.speeds)
         self.most_tried = self._model.most_workers
-        self._per_node = max(1, units_per_node // (job.spec.gpus or job.spec.cpus or 1))
+        self._per_node = max(1, gpus // job.spec.gpus) if job.spec.gpus else self._tasks_per_node
+        #: What to settle for, from the last down, if a firm size does not fit.
+        self.fallbacks: list[Size] = []
         self.restart_seconds = _STOP_SECONDS + (family.restart_seconds or RESTART_SECONDS)
 
     def rate(self, shape: Shape, nodes: int) -> float:
         return speed.gain(self.job, shape.batch) / self._model.iteration_seconds(shape, nodes)
 
-    def best(self, workers: int, servers: int, nodes: int) -> Size:
+    def has_tried(self, shape: Shape) -> bool:
+        return shape[:2] in self._model.tried
+
+    def landmarks(self) -> Iterator[Size]:
+        """Workers by doubling: with as many servers, then with the most, then with the fewest."""
+        spec = self.job.spec
+        low, high = spec.worker_range or (spec.workers, spec.workers)
+        fewest, most = spec.server_range or (spec.servers, spec.servers)
+        counts = [min(high, low << n) for n in range(math.ceil(math.log2(high / low)) + 1)]
+        yield from (self.best(workers, min(most, max(fewest, workers))) for workers in counts)
+        yield from (self.best(w, servers) for servers in (most, fewest) for w in counts[::2])
+
+    def fewest_nodes(self, workers: int, servers: int) -> int:
+        by_cores = math.ceil((workers + servers) / self._tasks_per_node) if servers else 1
+        return max(by_cores, math.ceil(workers / self._per_node))
+
+    def best(self, workers: int, servers: int, nodes: int = 0) -> Size:
         """With the batch size at which it makes the most progress."""
+        nodes = nodes or self.fewest_nodes(workers, servers)
         shapes = (Shape(workers, servers, batch) for batch in self._batches)
         rate, shape = max((self.rate(shape, nodes), shape) for shape in shapes)
-        return Size(shape, nodes, units_of(self.job, shape), rate)
+        return Size(shape, nodes, *needs(self.job, shape), rate)
 
     @cached_property
     def _batches(self) -> list[int | None]:
@@ -86,21 +119,29 @@ class Sizes:
         if (attempt := self.job.attempt) is None or attempt.stop:
             return None
         shape, nodes = self.job.spec.shape, len({task.allocation.node for task in attempt.tasks})
-        as_it_is = Size(shape, nodes, units_of(self.job, shape), self.rate(shape, nodes), False)
+        as_it_is = Size(shape, nodes, *needs(self.job, shape), self.rate(shape, nodes), False)
         best = self.best(shape.workers, shape.servers, nodes)._replace(restarts=False)
         return best if best.rate > _BATCH_GAIN * as_it_is.rate else as_it_is
 
     @cached_property
     def smallest(self) -> Size:
         least = self.job.spec.least
-        return self.best(least.workers, least.servers, math.ceil(least.workers / self._per_node))
+        return self.best(least.workers, least.servers)
 
     @cached_property
     def options(self) -> list[Size]:
-        """From the smallest up, each faster than the one before."""
+        """From the slowest up. Each is faster than all that take no more."""
         spec, per_node = self.job.spec, self._per_node
         noise_scale = self.job.progress.noise_scale if spec.batch_range else None
-        key = (spec.ranges, spec.least, spec.gpus, spec.cpus, per_node, noise_scale)
+        key = (
+            spec.ranges,
+            spec.least,
+            spec.gpus,
+            spec.cpus,
+            per_node,
+            self._tasks_per_node,
+            noise_scale,
+        )
         if (known := _known_options(self._model)).get(key) is None:
             if len(known) > _KNOWN:
                 known.clear()
@@ -114,25 +155,22 @@ class Sizes:
         found = [self.smallest]
         while workers <= high:
             nodes = math.ceil(workers / per_node)
-            sizes = [self.best(workers, servers, nodes) for servers in self._servers(workers)]
-            fastest = max(size.rate for size in sizes)
-            size = next(size for size in sizes if size.rate > 0.98 * fastest)
-            if size.rate > 1.01 * found[-1].rate:
-                found.append(size)
+            for size in (self.best(workers, servers) for servers in self._servers(workers)):
+                if all(size.rate > 1.01 * other.rate for other in found if other.within(size)):
+                    found.append(size)
             if workers == high:
                 break
             # One by one, then by halves of a node, and then by ever more whole nodes.
             stride = 1 if nodes == 1 and workers < per_node else max(1, per_node // 2)
             stride = stride if workers < 2 * per_node else per_node * max(1, nodes // 4)
             workers = min(high, (workers // stride + 1) * stride)
-        return found
+        return sorted(found, key=lambda size: size.rate)
 
     def _servers(self, workers: int) -> list[int]:
         spec = self.job.spec
         low, high = spec.server_range or (spec.servers, spec.servers)
-        return sorted(
-            {min(high, max(low, count)) for count in (0, workers // 2, workers, 2 * workers)}
-        )
+        counts = (0, workers, *(1 << n for n in range(high.bit_length() + 1)))
+        return sorted({min(high, max(low, count)) for count in counts})
 
     @cached_property
     def work(self) -> float:

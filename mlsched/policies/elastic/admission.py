@@ -1,0 +1,67 @@
+"""Who fits if every elastic job is at its smallest size."""
+
+from collections.abc import Iterator
+
+from mlsched.core import placing
+from mlsched.core.placing import Placement
+from mlsched.core.room import Room
+from mlsched.core.view import View
+from mlsched.model.job import Allocation, Job, Reason
+from mlsched.policies.reservation import could_run, gives_back, is_overdue
+
+
+def trim(job: Job, room: Room) -> None:
+    """Take all but a running job's smallest size out of the room."""
+    spec, least = job.spec, job.spec.least
+    for index, task in enumerate(job.attempts[-1].tasks):
+        kept = index < least.workers or 0 <= index - spec.workers < least.servers
+        if not kept and task.outcome is None:
+            room.release(task.key, task.allocation.node)
+
+
+def is_between_sizes(job: Job) -> bool:
+    return bool(job.attempts) and job.attempts[-1].stop is Reason.RESIZED
+
+
+class Admission:
+    def __init__(
+        self, view: View, placement: Placement, reserves: bool, passed_over: set[str]
+    ) -> None:
+        self._view, self._placement = view, placement
+        self._reserves, self._passed_over = reserves, passed_over
+        #: The jobs that stopped to be resized. They come first.
+        self.owed = [j for j in view.elastic() if is_between_sizes(j) and (j.attempt or j.lane)]
+        #: The jobs that were let in while one that might reserve did not fit.
+        self.backfilled: set[str] = set()
+
+    def admit(self, floor: Room) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
+        view, closed = self._view, set[str]()
+        for job in self.owed:
+            if found := self._fit(job, floor):
+                yield job, found
+        heads = view.first_of_each_lane() if self._reserves else []
+        blocked = any(is_overdue(job, view) and self._is_blocked(job, floor) for job in heads)
+        for lane, job in view.queued(closed):
+            if not floor.free_cores or view.is_full(floor):
+                return
+            if job.spec.is_elastic and is_between_sizes(job):
+                continue
+            if job.spec.is_elastic and blocked and not gives_back(job):
+                closed.add(lane)  # the round knows what a reservation lets through
+            elif found := self._fit(job, floor):
+                if blocked:
+                    self.backfilled.add(job.id)
+                yield job, found
+            else:
+                closed.add(lane)
+                blocked = blocked or (self._reserves and could_run(job, floor))
+
+    def _fit(self, job: Job, floor: Room) -> tuple[Allocation, ...] | None:
+        if job.id in self._passed_over:
+            return None
+        return placing.place(self._view.after_saving(job, job.spec.least), floor, self._placement)
+
+    def _is_blocked(self, job: Job, floor: Room) -> bool:
+        if found := self._fit(job, floor):
+            placing.unbook(job, found, floor)
+        return not found and could_run(job, floor)
