@@ -17,7 +17,7 @@ from mlsched.store.leader import LeaderStore
 from mlsched.store.records import stored_settings
 
 from .nudges import Nudges
-from .periodic import add_periodic_tasks, run_beat
+from .periodic import add_periodic_task, add_periodic_tasks, run_beat
 from .scheduler import Scheduler
 
 log = structlog.get_logger()
@@ -31,6 +31,11 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     app = make_app(url)
     scheduler = Scheduler(store, settings, Nudges(app))
     add_periodic_tasks(app, scheduler, daemon.show_health)
+    if every := settings.learn_every_seconds:
+        from .retraining import PERIOD_SECONDS, Retraining
+
+        period = min(PERIOD_SECONDS, max(1.0, every))
+        add_periodic_task(app, "retrain", period, Retraining(url, settings).tick)
 
     def lead() -> None:
         scheduler.run_events()

@@ -16,12 +16,14 @@ def add_periodic_tasks(app: Celery, scheduler: Scheduler, show_health: Callable[
         scheduler.tick(name)
         show_health()
 
-    schedule = {}
     for name, seconds in PERIODS.items():
-        task = f"mlsched.beat.{name}"
-        add_task(app, task, partial(tick, name))
-        schedule[name] = {"task": task, "schedule": seconds, "options": {"queue": SCHEDULER_QUEUE}}
-    app.conf.beat_schedule = schedule
+        add_periodic_task(app, name, seconds, partial(tick, name))
+
+
+def add_periodic_task(app: Celery, name: str, seconds: float, run: Callable[[], None]) -> None:
+    add_task(app, task := f"mlsched.beat.{name}", run)
+    entry = {"task": task, "schedule": seconds, "options": {"queue": SCHEDULER_QUEUE}}
+    app.conf.beat_schedule = {**app.conf.beat_schedule, name: entry}
 
 
 def run_beat(app: Celery) -> None:

@@ -1,24 +1,27 @@
 """The live driver of the core: read events, decide, commit, nudge the nodes."""
 
+import math
 import threading
 import time
 from contextlib import suppress
 
 import structlog
+from msgspec.structs import replace
 
 from mlsched.core.cluster import Cluster
 from mlsched.core.state import Changes
 from mlsched.daemon.process import machine_id
-from mlsched.errors import NotAllowed, Unreachable
+from mlsched.errors import BadInput, NotAllowed, Unreachable
 from mlsched.model import events, ids
 from mlsched.model.job import State
 from mlsched.model.settings import Settings
-from mlsched.policies import POLICIES, make_policy
-from mlsched.store import members
+from mlsched.policies import POLICIES
+from mlsched.store import learning, members
 from mlsched.store.connection import Refused
 from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
 from mlsched.store.records import read_job
+from mlsched.weights import choose, kind_of, make_policy
 
 from .nudges import Nudges
 
@@ -83,7 +86,14 @@ class Scheduler:
     def _load(self) -> Cluster:
         self._cluster = self._shown_error = None
         settings = self._store.settings_in_force(self._settings, POLICIES)
-        records = self._store.load(settings, machine_id())
+        try:
+            weights = learning.chosen_weights(self._store.connection)
+            policy, problem = choose(settings.policy, weights, "the stored model"), None
+        except BadInput as error:
+            name = "auto" if kind_of(self._settings.policy) else self._settings.policy
+            settings, policy = replace(settings, policy=name), make_policy(name)
+            problem = f"{name} is running, because {error}"
+        records = self._store.load(settings, machine_id(), policy.model)
         try:
             members.reapply(self._store.connection)
         except (NotAllowed, Refused) as error:
@@ -92,7 +102,8 @@ class Scheduler:
         self._logged_states = {job.id: job.state for job in records.jobs}
         self._ticked_at = dict.fromkeys(PERIODS, self._now())
         log.info("scheduling", policy=settings.policy, unfinished_jobs=len(records.jobs))
-        self._cluster = Cluster(settings, make_policy(settings.policy), records, self._now())
+        self._cluster = Cluster(settings, policy, records, self._now())
+        self._cluster.policy_error = (math.inf, problem) if problem else None
         self._cluster.state.look_up = self._state_of
         return self._cluster
 
@@ -155,7 +166,8 @@ class Scheduler:
                 if isinstance(envelope.event, events.EnrolRequested):
                     members.enrol(self._store.connection, envelope.event)
                 elif isinstance(envelope.event, events.PolicyChosen):
-                    cluster.use(envelope.event.name, make_policy(envelope.event.name), self._now())
+                    name, weights = envelope.event.name, envelope.event.weights
+                    cluster.use(name, choose(name, weights, "the model"), self._now(), weights)
                 else:
                     # A sender may choose its entry's id, and with it a time that has not come.
                     cluster.handle(envelope._replace(at=min(envelope.at, self._now() + 1)))
@@ -193,6 +205,6 @@ class Scheduler:
         error = error if self._now() - at < _POLICY_ERROR_SHOWN_SECONDS else None
         if error != self._shown_error:
             if error:
-                log.error("the policy failed; using a plain order", error=error)
+                log.error("the policy failed", error=error)
             self._store.show_policy_error(error)
             self._shown_error = error

@@ -13,14 +13,19 @@ from mlsched.policies import POLICIES
 from mlsched.sim.engine import simulate
 from mlsched.sim.setup import prepare
 from mlsched.sim.workloads import mlfs
+from mlsched.weights import kind_of
 
 LOADS = (155, 310, 620, 1240, 1860)
 SEEDS = range(5)
 #: The paper decides once a minute. The cost of a start is Pollux's.
 ROUND_SECONDS, RESTART_SECONDS = 60, 30
 URGENT = 8
-#: The others differ only in how they size elastic jobs, of which this workload has none.
-COMPARED = [name for name, policy in POLICIES.items() if name == "auto" or not policy.sizes]
+#: The others differ only in how they size elastic jobs, or have a benchmark of their own.
+COMPARED = [
+    name
+    for name, policy in POLICIES.items()
+    if name == "auto" or not (policy.sizes or kind_of(name))
+]
 
 
 class Variant(NamedTuple):

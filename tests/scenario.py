@@ -12,7 +12,7 @@ from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
 from mlsched.model.options import parse_options
 from mlsched.model.settings import Settings
 from mlsched.model.spec import build_spec
-from mlsched.policies import make_policy
+from mlsched.weights import make_policy
 
 SITE = Site(1, "/work", "/checkpoints")
 

@@ -43,7 +43,7 @@ def _print_jobs(session: Session, jobs: list[Job], as_json: bool) -> None:
     if not cluster.scheduler_running:
         say("the scheduler is not running, so these states may be out of date")
     if cluster.policy_error:
-        say(f"the policy failed, and a plain order was used: {cluster.policy_error}")
+        say(f"the policy failed: {cluster.policy_error}")
 
 
 def _row(view: dict[str, Any]) -> list[object]:
@@ -156,6 +156,10 @@ def why(parser: Parser) -> None:
         print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))
     if size := view["size"]:
         print(_size(size))
+    if view["model"]:
+        print(
+            f"{'decided by' if job.state is State.QUEUED else 'started by'} model {view['model']}"
+        )
     if view["terms"]:
         print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
         sources = _sources(view["factors"])

@@ -32,7 +32,7 @@ COMMANDS = {
     "user": ("users", "add, remove or list credentials"),
     "backup": ("backup", "write the queue, history and users to a file"),
     "restore": ("backup", "read a backup into a new cluster"),
-    "policy": ("policy", "list the policies, or switch the cluster to another"),
+    "policy": ("policy", "list the policies, switch to another, or train a learned one"),
     "history": ("history", "export the cluster's past as a trace"),
     "simulate": ("simulate", "replay a trace or a workload under other policies or hardware"),
     "info": ("cluster", "show the cluster's version, policy and processes"),

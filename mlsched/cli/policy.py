@@ -1,38 +1,57 @@
-"""`policy list` and `policy use`."""
+"""`policy list` and `policy use`, and the way to `policy train`."""
 
 from contextlib import suppress
+from pathlib import Path
 
+from mlsched import weights
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table, say
+from mlsched.client.display import printable
 from mlsched.client.session import Session
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.local.control import wait_until
 from mlsched.local.home import given_url
 from mlsched.model import events
 from mlsched.policies import POLICIES, known_name
-from mlsched.store import requests
+from mlsched.store import learning, requests
 
 
 def policy(parser: Parser) -> None:
-    parser.add_argument("action", choices=("list", "use"))
+    words = parser.arguments
+    if "train" in words and not {"list", "use"} & set(words[: (at := words.index("train"))]):
+        from mlsched.cli.train import train
+
+        summary = "train a learned policy in the simulator"
+        return train(Parser("policy train", summary, words[:at] + words[at + 1 :]))
+    parser.add_argument("action", choices=("list", "use", "train"), help="see also `train --help`")
     parser.add_argument("name", nargs="?", metavar="NAME")
+    parser.add_argument("--model", type=Path, metavar="FILE", help="for `use`: trained weights")
     arguments = parser.read()
-    if (arguments.name is None) != (arguments.action == "list"):
-        parser.error("`use` takes a NAME, and `list` takes none")
-    if arguments.name is None:
-        _list(arguments.url, arguments.json)
-    else:
-        _use(known_name(arguments.name, POLICIES, "policy"), arguments.url, arguments.json)
+    if arguments.action == "list" and not (arguments.name or arguments.model):
+        return _list(arguments.url, arguments.json)
+    if arguments.action == "list" or arguments.name is None:
+        parser.error("`use` takes a NAME, and `list` takes nothing")
+    name = known_name(arguments.name, POLICIES, "policy")
+    data = weights.read(arguments.model) if arguments.model else b""
+    model = weights.choose(name, data, str(arguments.model)).model
+    return _use(events.PolicyChosen(name, data), model, arguments.url, arguments.json)
 
 
 def _list(url: str | None, as_json: bool) -> None:
-    current = None
+    current = model = None
     with suppress(*(() if given_url(url) else (Unreachable,))):  # the list needs no cluster
-        current = Session(url).overview().settings.policy
+        cluster = (session := Session(url)).overview()
+        current, model = cluster.settings.policy, cluster.model
+        state = learning.read(session.connection)
+        if state.outcome:
+            say(printable(f"the last retraining: {state.outcome}"))
+        if state.job:
+            say(f"retraining is under way as job {state.job}")
     views = [
         {
             "name": name,
             "active": name == current,
+            "model": model if name == current else None,
             "placement": kind.default_placement,
             "summary": kind.summary,
         }
@@ -45,19 +64,22 @@ def _list(url: str | None, as_json: bool) -> None:
             ("*" if v["active"] else "", v["name"], v["placement"], v["summary"]) for v in views
         ]
         print_table(("", "POLICY", "PLACEMENT", "ORDER"), rows)
+        if model:
+            say(f"the model in use is {model}")
 
 
-def _use(name: str, url: str | None, as_json: bool) -> None:
+def _use(chosen: events.PolicyChosen, model: str | None, url: str | None, as_json: bool) -> None:
     session = Session(url)
     session.require_admin("mlsched policy use")
-    requests.administer(session.connection, events.PolicyChosen(name))
+    requests.administer(session.connection, chosen)
     answered = wait_until(lambda: not requests.admin_events_pending(session.connection), 2)
-    current = session.overview().settings.policy
-    if answered and current != name:
+    cluster = session.overview()
+    current = cluster.settings.policy
+    if answered and (current != chosen.name or (chosen.weights and cluster.model != model)):
         raise MlschedError(f"the scheduler keeps {current}; `mlsched info` may say why")
     if answered:
-        say(f"the policy is now {name}")
+        say(f"the policy is now {current}" + (f", with model {cluster.model}" if model else ""))
     else:
         say("the scheduler has not answered; the order is stored, and it will be carried out")
     if as_json:
-        print_json({"policy": current})
+        print_json({"policy": current, "model": cluster.model})

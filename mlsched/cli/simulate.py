@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
+from mlsched import weights
 from mlsched.cli.files import replacing
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.progress import progress_bar
@@ -58,6 +59,7 @@ def _read(parser: Parser) -> Namespace:
         help=f"default: each policy's own; of {', '.join([*PLACEMENTS, POOL])}",
     )
     add("--profiles", type=Path, metavar="DIR", help="measured speeds and curves")
+    add("--model", type=Path, metavar="FILE", help="trained weights, for the learned policies")
     add("--round", type=duration, default=0.0, metavar="SECONDS", help="decide only that often")
     add(
         "--restart-cost",
@@ -129,6 +131,13 @@ def simulate(parser: Parser) -> None:
     placements: list[str | None] = [None]
     if given := arguments.placement or settings.get("placement"):
         placements = [*_names(given, [*PLACEMENTS, POOL], "placement")]
+    learned = {policy: kind for policy in policies if (kind := weights.kind_of(policy))}
+    if arguments.model and not learned:
+        raise BadInput("--model goes with a learned policy: mlf-rl, mlfs or dl2")
+    arguments.models = {
+        policy: weights.load(arguments.model, kind) if arguments.model else weights.shipped(kind)
+        for policy, kind in learned.items()
+    }
     trace = _load(arguments)
     machines = choose_machines(trace, arguments.cluster)
     if arguments.load_control and not any(
@@ -193,6 +202,7 @@ def _run(
         restart_seconds=arguments.restart_cost,
         load_control=arguments.load_control,
         adapt_batch=arguments.adapt_batch,
+        agent=arguments.models.get(policy),
     )
     if setup.left_out:
         note = (

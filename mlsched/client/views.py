@@ -145,6 +145,9 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "obstacles": {kind.value: count for kind, count in wait.obstacles.items()} if wait else {},
         "expected_start": wait.expected_start if wait and wait.job == job.id else job.not_before,
         "policy": cluster.settings.policy,
+        "model": cluster.model
+        if job.state is State.QUEUED or not job.attempts
+        else job.attempts[-1].model,
         "priority": job.priority.value,
         "terms": job.priority.terms,
         "factors": job.priority.factors,

@@ -41,10 +41,11 @@ class Cluster:
         if queued := intake.apply(self.state, envelope):
             self._rank([queued], envelope.at)
 
-    def use(self, name: str, policy: Policy, now: float) -> None:
+    def use(self, name: str, policy: Policy, now: float, weights: bytes = b"") -> None:
         """Change the policy. All jobs are ranked at once, as two policies' figures do not mix."""
         state = self.state
         state.settings = state.changes.settings = replace(state.settings, policy=name)
+        state.changes.model, state.changes.weights = policy.model, weights
         self.policy, self.policy_error = policy, None
         self._rank(state.jobs.values(), now)
 
@@ -65,7 +66,7 @@ class Cluster:
         for job_id, batch in plan.batches.items():
             lifecycle.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
-            lifecycle.start(state, start, now)
+            lifecycle.start(state, start, now, plan.model)
         self._record_waits(plan.waits)
 
     def update_priorities(self, now: float) -> None:
@@ -86,7 +87,10 @@ class Cluster:
             plan = self.policy.plan(View(self.state, now, self._explains))
             check_plan(self.state, plan, now)
         except Exception as error:
-            self.policy_error = (now, f"{type(error).__name__}: {error}")
+            self.policy_error = (
+                now,
+                f"a plain order was used after {type(error).__name__}: {error}",
+            )
             plan = plain_plan(View(self.state, now))
         return plan
 

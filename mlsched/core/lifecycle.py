@@ -114,11 +114,11 @@ def release_delayed(state: ClusterState, now: float) -> list[Job]:
     return due
 
 
-def start(state: ClusterState, decision: Start, now: float) -> None:
+def start(state: ClusterState, decision: Start, now: float, model: str | None) -> None:
     job = state.jobs[decision.job]
     job.placements += 1
     job.message = None
-    attempt = Attempt(now, [], backfilled=decision.backfilled)
+    attempt = Attempt(now, [], backfilled=decision.backfilled, model=model)
     attempt.worker_seconds_before = job.worker_seconds(now)
     if decision.shape:
         job.asked, job.spec = job.spec.shape, job.spec.shaped(decision.shape)

@@ -14,7 +14,16 @@ Group = tuple[bool, int, int]
 
 
 class Room:
-    __slots__ = ("_group_of", "_index", "_ledgers", "_members", "_own", "free_cores", "idle_gpus")
+    __slots__ = (
+        "_group_of",
+        "_index",
+        "_ledgers",
+        "_members",
+        "_own",
+        "capacity",
+        "free_cores",
+        "idle_gpus",
+    )
 
     def __init__(self, ledgers: Iterable[Ledger]) -> None:
         self._ledgers = sorted(ledgers, key=lambda ledger: ledger.name)
@@ -25,6 +34,9 @@ class Room:
         #: The ledgers that no other room refers to.
         self._own: set[int] = set()
         self.idle_gpus = self.free_cores = 0
+        specs = [ledger.node.spec for ledger in self._ledgers]
+        #: All its GPUs, and all its cores.
+        self.capacity = (sum(len(s.gpus) for s in specs), sum(len(s.cpus) for s in specs))
         for index in range(len(self._ledgers)):
             self._regroup(index)
 
@@ -45,6 +57,7 @@ class Room:
         other._ledgers, other._index = self._ledgers.copy(), self._index
         other._group_of, other._members = self._group_of.copy(), self._members.copy()
         other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
+        other.capacity = self.capacity
         other._own, self._own = set(), set()
         return other
 

@@ -32,6 +32,9 @@ class Changes:
     tallies: dict[str, Tally] = field(default_factory=dict)
     #: The new settings, if an admin has chosen another policy.
     settings: Settings | None = None
+    #: With them, the name of the policy's model, and its file unless it is the one that ships.
+    model: str | None = None
+    weights: bytes = b""
 
 
 @dataclass

@@ -103,6 +103,10 @@ class View:
 
 
 class Policy(Protocol):
+    @property
+    def model(self) -> str | None:
+        """The name of the trained model that it runs, if any."""
+
     def priority(self, job: Job, view: View) -> Priority:
         """The job's rank; higher goes first.
 

@@ -112,6 +112,8 @@ class NodeForgotten(_Event, frozen=True):
 
 class PolicyChosen(_Event, frozen=True):
     name: str
+    #: A model file, in place of the one that ships.
+    weights: bytes = b""
 
 
 class MemberChanged(_Event, frozen=True):

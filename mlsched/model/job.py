@@ -140,6 +140,8 @@ class Attempt(Struct, omit_defaults=True):
     stopped_for_load: bool = False
     #: Whether it kept the work of the attempt before; None while nothing shows either way.
     resumed: bool | None = None
+    #: The trained model that started it, if one did.
+    model: str | None = None
 
     @property
     def culprit(self) -> Task | None:

@@ -67,3 +67,5 @@ class Plan(Struct):
     claims: list[Start] = []
     #: By lane.
     waits: dict[str, Wait] = {}
+    #: The trained model that decided it, if one did.
+    model: str | None = None

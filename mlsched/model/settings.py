@@ -65,6 +65,13 @@ class Settings(Struct, frozen=True):
     )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
 
+    learn_every_seconds: Annotated[float, Setting("learn.every", values.seconds)] = 0.0
+    learn_policy: Annotated[
+        str, Setting("learn.policy", values.choice("mlf-rl", "mlfs", "dl2"))
+    ] = "mlf-rl"
+    learn_iterations: Annotated[int, Setting("learn.iterations", values.whole(1, 10**5))] = 30
+    learn_python: Annotated[str | None, Setting("learn.python", values.text(4096))] = None
+
     storage: Annotated[str | None, Setting("storage", values.text(4096))] = None
     address: Annotated[str | None, Setting("address", values.text(255))] = None
     log_limit_mib: Annotated[int, Setting("log_limit", values.size_mib)] = 64

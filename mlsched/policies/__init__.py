@@ -6,6 +6,7 @@ from mlsched.errors import BadInput
 from mlsched.model import values, wording
 from mlsched.policies.auto import Auto
 from mlsched.policies.base import BasePolicy
+from mlsched.policies.dl2 import Dl2
 from mlsched.policies.drf import Drf
 from mlsched.policies.fair import Fair
 from mlsched.policies.fifo import Fifo
@@ -13,6 +14,7 @@ from mlsched.policies.gandiva import Gandiva
 from mlsched.policies.graphene import Graphene
 from mlsched.policies.hypersched import HyperSched
 from mlsched.policies.mlf_h import MlfH
+from mlsched.policies.mlf_rl import MlfRl, Mlfs
 from mlsched.policies.optimus import Optimus
 from mlsched.policies.slaq import Slaq
 from mlsched.policies.srtf import Srtf
@@ -22,6 +24,9 @@ from mlsched.policies.tiresias import Tiresias
 POLICIES: dict[str, type[BasePolicy]] = {
     "auto": Auto,
     "mlf-h": MlfH,
+    "mlf-rl": MlfRl,
+    "mlfs": Mlfs,
+    "dl2": Dl2,
     "fifo": Fifo,
     "fair": Fair,
     "srtf": Srtf,
@@ -40,7 +45,3 @@ def known_name(given: str, names: Collection[str], kind: str) -> str:
     if (name := given.strip().lower().replace("_", "-")) not in names:
         raise BadInput(f"unknown {kind} {wording.excerpt(given)}; {values.suggest(name, names)}")
     return name
-
-
-def make_policy(name: str) -> BasePolicy:
-    return POLICIES[known_name(name, POLICIES, "policy")]()

@@ -16,7 +16,7 @@ from mlsched.model.plan import Plan
 from mlsched.policies import terms
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.elastic.knapsack import share_by_value
-from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Sizes
 from mlsched.policies.relief import relieve
 from mlsched.policies.round import Round
@@ -77,6 +77,9 @@ class Auto(BasePolicy):
         }
         return Priority(round(sum(parts.values()), 5), parts, factors, until)
 
+    def share(self, view: View) -> Share:
+        return partial(share_by_value, now=view.now)
+
     def plan(self, view: View) -> Plan:
         margin = math.log(view.settings.preempt_margin)
 
@@ -89,7 +92,6 @@ class Auto(BasePolicy):
             )
 
         placement = self.placement(view)
-        share = partial(share_by_value, now=view.now)
-        sized = resize(view, placement, share, reserves=True)
+        sized = resize(view, placement, self.share(view), reserves=True)
         plan = Round(view, placement, gives_way=gives_way, reserves=True, sized=sized).run()
         return relieve(view, plan, placement, to_queue=False)

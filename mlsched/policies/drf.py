@@ -10,7 +10,7 @@ from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.greedy import share_by_merit
-from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import Size, Sizes, needs
 from mlsched.policies.round import Round
 
@@ -31,7 +31,10 @@ class Drf(BasePolicy):
         value = 1 / (gpus or cores)
         return Priority(value, {"smallness": value})
 
+    def share(self, view: View) -> Share:
+        return _share
+
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        sized = resize(view, placement, _share)
+        sized = resize(view, placement, self.share(view))
         return Round(view, placement, sized=sized).run()

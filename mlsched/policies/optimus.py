@@ -10,7 +10,7 @@ from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.greedy import share_by_merit
-from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import Size, Sizes
 from mlsched.policies.round import Round
 
@@ -29,7 +29,10 @@ class Optimus(BasePolicy):
     def priority(self, job: Job, view: View) -> Priority:
         return Priority()
 
+    def share(self, view: View) -> Share:
+        return _share
+
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        sized = resize(view, placement, _share)
+        sized = resize(view, placement, self.share(view))
         return Round(view, placement, sized=sized).run()

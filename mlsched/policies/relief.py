@@ -7,6 +7,7 @@ time, and the node's next reading says whether another must follow.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 from mlsched.core import placing
 from mlsched.core.ledger import Ledger
@@ -22,7 +23,14 @@ from mlsched.policies.turns import turn_end
 _LOWEST_SHARE = 0.1
 
 
-def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> Plan:
+def relieve(
+    view: View,
+    plan: Plan,
+    placement: Placement,
+    *,
+    to_queue: bool,
+    reorder: Callable[[Ledger, list[Job]], list[Job]] = lambda ledger, jobs: jobs,
+) -> Plan:
     """Add migrations to the plan. With `to_queue`, a job leaves overload even for the queue."""
     if not (view.settings.migration and (troubled := view.troubled())):
         return plan
@@ -39,7 +47,7 @@ def relieve(view: View, plan: Plan, placement: Placement, *, to_queue: bool) -> 
                 if allowed and job.id not in going and _moves(job, view, room, placement):
                     (plan.preemptions if job.spec.preemptible else plan.resizes).append(job.id)
         elif not any(job.state is State.STOPPING or job.id in going for job in on_it.values()):
-            for job in _nearest_first(ledger, holders, view):
+            for job in reorder(ledger, _nearest_first(ledger, holders, view)):
                 if _moves(job, view, room, placement) or (to_queue and len(on_it) > 1):
                     plan.preemptions.append(job.id)
                     break

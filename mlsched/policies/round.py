@@ -5,6 +5,7 @@ from collections import Counter
 
 from mlsched.core import placing
 from mlsched.core.placing import Placement
+from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Obstacle, Plan, Start, Wait
@@ -28,6 +29,7 @@ class Round:
     reserves: the first job that cannot start keeps nodes against those behind it.
     strict: that job holds up all behind it.
     sized: what has been decided for elastic jobs. Those that it leaves out try their smallest size.
+    room: what it books in, for an order that watches it fill.
     """
 
     def __init__(
@@ -40,11 +42,12 @@ class Round:
         reserves: bool = False,
         strict: bool = False,
         sized: Plan | None = None,
+        room: Room | None = None,
     ) -> None:
         self._view, self._placement = view, placement
         self._order = order or by_priority(view)
         self._reserves, self._strict = reserves, strict
-        self._room = view.room()
+        self._room = view.room() if room is None else room
         self._plan, self._sizes = sized or Plan(), sized is not None
         self._served = {start.job for start in (*self._plan.starts, *self._plan.claims)}
         jobs = view.unfinished()

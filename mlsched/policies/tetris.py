@@ -14,7 +14,7 @@ from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.greedy import share_by_merit
-from mlsched.policies.elastic.resizing import resize
+from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Size, Sizes
 from mlsched.policies.round import Round
 
@@ -29,10 +29,9 @@ class Tetris(BasePolicy):
         value = UNKNOWN_SECONDS / (UNKNOWN_SECONDS + seconds * (job.spec.total_gpus or 1))
         return Priority(value, {"shortness": value})
 
-    def plan(self, view: View) -> Plan:
+    def share(self, view: View) -> Share:
         def share(jobs: list[Sizes], budget: Budget) -> list[Size]:
-            nodes = [ledger.node.spec for ledger in view.room()]
-            gpus, cores = sum(len(n.gpus) for n in nodes) or 1, sum(len(n.cpus) for n in nodes)
+            gpus, cores = (count or 1 for count in view.room().capacity)
             alignment = {
                 s.job.id: s.job.spec.gpus / gpus + (s.job.spec.cpus or 1) / cores for s in jobs
             }
@@ -45,5 +44,8 @@ class Tetris(BasePolicy):
 
             return share_by_merit(jobs, budget, merit)
 
+        return share
+
+    def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        return Round(view, placement, sized=resize(view, placement, share)).run()
+        return Round(view, placement, sized=resize(view, placement, self.share(view))).run()

@@ -77,13 +77,13 @@ class SpeedModel:
     def iteration_seconds(self, shape: Shape, nodes: int) -> float:
         """With no observation at all, only the ratios mean anything."""
         if not (seen := self._seen.get(shape)):
-            return self._fitted(shape, nodes)
+            return self.fitted(shape, nodes)
         if nodes in seen:
             return seen[nodes]
         nearest = min(seen, key=lambda count: abs(count - nodes))
-        return seen[nearest] * self._fitted(shape, nodes) / self._fitted(shape, nearest)
+        return seen[nearest] * self.fitted(shape, nodes) / self.fitted(shape, nearest)
 
-    def _fitted(self, shape: Shape, nodes: int) -> float:
+    def fitted(self, shape: Shape, nodes: int) -> float:
         batch = (shape.batch or 1) if self._seen else 1
         return max(
             1e-9, sum(map(mul, self._costs, _parts(shape.workers, shape.servers, nodes, batch)))

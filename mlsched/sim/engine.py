@@ -6,7 +6,7 @@ At one instant jobs end, then arrivals join in the trace's order, and then the p
 import heapq
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import median
 
 from mlsched.core.cluster import Cluster
@@ -16,13 +16,13 @@ from mlsched.model import events, ids
 from mlsched.model.job import Job, Outcome, Reason, Site, State
 from mlsched.model.node import Reading
 from mlsched.model.spec import JobSpec
-from mlsched.policies import make_policy
 from mlsched.policies.srtf import Srtf
 from mlsched.sim.execution import DIGITS, Execution
 from mlsched.sim.network import Network
 from mlsched.sim.results import Recorder, Result
 from mlsched.sim.setup import Setup
 from mlsched.sim.trace import Pace, TraceJob, packed
+from mlsched.weights import make_policy
 
 _SITE = Site(0, "", "")
 #: Bounds on how often time and reports alone lead to a round. Live, that is every second.
@@ -33,22 +33,22 @@ _FOLLOW_UPS = 50
 
 
 def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: None) -> Result:
-    return _Simulation(setup, progress).run()
+    return Simulation(setup, progress).run()
 
 
-class _Simulation:
-    def __init__(self, setup: Setup, progress: Callable[[int], None]) -> None:
+class Simulation:
+    def __init__(self, setup: Setup, progress: Callable[[int], None] = lambda n: None) -> None:
         self._setup, self._progress = setup, progress
         self._now = setup.jobs[0].submitted_at
         self._executions: dict[str, Execution] = {}
-        self._policy = make_policy(setup.settings.policy)
+        self._policy = make_policy(setup.settings.policy, setup.agent)
         if isinstance(self._policy, Srtf):
             self._policy = Srtf(lambda job: self._executions[job.id].remaining_seconds(self._now))
         self._cluster = Cluster(setup.settings, self._policy, Records(), self._now, explains=False)
         self._state = self._cluster.state
         self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
-        self._ideal = [self._ideal_pace(job, job.spec) for job in setup.jobs]
-        usual = median(sum(pace.epoch_seconds) for pace in self._ideal)
+        self.ideal_paces = [self._ideal_pace(job, job.spec) for job in setup.jobs]
+        usual = median(sum(pace.epoch_seconds) for pace in self.ideal_paces)
         self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
         self._network = Network()
         self._recorder = Recorder(setup)
@@ -61,6 +61,18 @@ class _Simulation:
         #: The batch size that each running job has been told, and when a job last started.
         self._batches: dict[str, int | None] = {}
         self._changed_at = self._now
+
+    @property
+    def result(self) -> Result:
+        """So far."""
+        return self._recorder.result()
+
+    def underway(self) -> Iterable[Execution]:
+        return self._executions.values()
+
+    @property
+    def now(self) -> float:
+        return self._now
 
     def _ideal_pace(self, traced: TraceJob, spec: JobSpec) -> Pace:
         return traced.work.pace(spec.shape, packed(spec, self._gpus_per_node))
@@ -102,7 +114,7 @@ class _Simulation:
         traced = self._setup.jobs[index]
         # Numbered across all users, since among equals the lower number goes first.
         job_id = ids.job_id(traced.user, number := index + 1)
-        self._executions[job_id] = Execution(traced, self._ideal[index])
+        self._executions[job_id] = Execution(traced, self.ideal_paces[index])
         self._send(events.Submitted(number, traced.spec), traced.user)
         if job_id not in self._state.jobs:
             raise MlschedError(f"job {traced.name}: {self._state.changes.jobs[job_id].message}")

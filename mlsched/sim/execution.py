@@ -100,6 +100,9 @@ class Execution:
             series = (each[epoch] if each else None for each in (work.training, work.validation))
             self.unsent.append(self._sample(now, *series))
 
+    def share_done(self, now: float) -> float:
+        return 1 - self.remaining_seconds(now) / (sum(self.pace.epoch_seconds) or 1.0)
+
     def remaining_seconds(self, now: float) -> float:
         """For oracles only."""
         seconds = self.pace.epoch_seconds

@@ -2,12 +2,15 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
+from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import KEYS, Settings
+from mlsched.model.spec import Shape
+from mlsched.predict.speed import SpeedModel
 from mlsched.sim.readers.history import FORMAT, GUARD
 from mlsched.sim.results import Finished, Result
 
@@ -15,7 +18,7 @@ _COLUMNS = (
     *("record", "id", "user", "name", "family", "state", "submitted_at", "started_at"),
     *("finished_at", "run_seconds", "startup_seconds", "workers", "servers", "cpus", "gpus"),
     *("gpu_mem_mib", "mem_mib", "time_seconds", "preemptible", "urgency", "deadline_at", "steps"),
-    *("last_step", "mode", "labels", "value", "curve"),
+    *("last_step", "mode", "labels", "value", "curve", "worker_range", "server_range", "speeds"),
 )
 #: The settings that bear on scheduling, by the start of their keys.
 _SCHEDULING = (
@@ -41,11 +44,19 @@ def _cell(value: object) -> object:
 
 
 def write_history(
-    file: TextIO, jobs: Iterable[Job], nodes: Iterable[NodeSpec], settings: Settings
+    file: TextIO,
+    jobs: Iterable[Job],
+    nodes: Iterable[NodeSpec],
+    settings: Settings,
+    family: Callable[[Job], Family],
 ) -> None:
     writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
     writer.writeheader()
-    for row in (*_settings(settings), *map(_node, nodes), *map(_job, jobs)):
+    for row in (
+        *_settings(settings),
+        *map(_node, nodes),
+        *(_job(job) | _sizes(job, family) for job in jobs),
+    ):
         writer.writerow({column: _cell(value) for column, value in row.items()})
 
 
@@ -95,8 +106,30 @@ def _job(job: Job) -> dict[str, object]:
         "startup_seconds": startup,
         "last_step": None if progress.step is None else max(0.0, progress.step),
         "labels": json.dumps(spec.require) if spec.require else None,
-        "curve": f"[{' '.join(f'{point:.5g}' for point in curve)}]" if curve else None,
+        "curve": _series(curve),
     }
+
+
+def _sizes(job: Job, family: Callable[[Job], Family]) -> dict[str, object]:
+    """What a job that could be resized allowed, and how fast its family was at each size."""
+    spec = job.spec
+    if not (spec.is_resizable and (speeds := family(job).speeds)):
+        return {}
+    # At the batch size that it ended with, as a replay does not change that.
+    model = SpeedModel(speeds)
+    seconds = {
+        s[:3]: model.iteration_seconds(Shape(*s[:2], spec.batch or speeds[-1].batch), s.nodes)
+        for s in speeds
+    }
+    return {
+        "worker_range": _series(spec.worker_range),
+        "server_range": _series(spec.server_range),
+        "speeds": _series([n for size, each in seconds.items() for n in (*size, each)]),
+    }
+
+
+def _series(numbers: Sequence[float] | None) -> str | None:
+    return f"[{' '.join(f'{number:.5g}' for number in numbers)}]" if numbers else None
 
 
 def write_jobs(file: TextIO, results: Sequence[Result]) -> None:

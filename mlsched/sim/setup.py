@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -22,6 +22,9 @@ from mlsched.model.spec import JobSpec
 from mlsched.policies import POLICIES
 from mlsched.policies.placement import PLACEMENTS
 from mlsched.sim.trace import Machine, Trace, TraceJob
+
+if TYPE_CHECKING:
+    from mlsched.policies.learned.agent import Agent
 
 #: The placement that ignores nodes. It exists only here.
 POOL = "pool"
@@ -42,6 +45,8 @@ class Setup:
     has_rules: bool
     #: Jobs that the cluster could never hold.
     left_out: list[TraceJob]
+    #: Who chooses for a learned policy, in place of the model that ships.
+    agent: "Agent | None" = None
 
     @property
     def pooled(self) -> bool:
@@ -59,10 +64,12 @@ def prepare(
     restart_seconds: float = 0.0,
     load_control: bool = False,
     adapt_batch: bool = False,
+    agent: "Agent | None" = None,
 ) -> Setup:
     fields = {**_DEFAULTS, **trace.settings, **(settings or {}), **_FIXED, "policy": policy}
     placement = placement or fields.get("placement") or POLICIES[policy].default_placement
     fields["placement"] = "pack" if placement == POOL else placement
+    load_control = load_control or POLICIES[policy].controls_load
     chosen = Settings(**fields)
     nodes = [_node(machine, placement == POOL) for machine in machines]
     empty = Room(Ledger(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
@@ -81,14 +88,14 @@ def prepare(
         shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)
         if (request := (shape, *spec.require.items())) not in fits:
             trial = Job("trial-1", "trial", 1, spec, 0.0, State.QUEUED)
-            way = PLACEMENTS[fields["placement"]](chosen)
+            way = PLACEMENTS.get(fields["placement"], PLACEMENTS["pack"])(chosen)
             fits[request] = bool(placing.place(trial, empty.copy(), way))
         (jobs if fits[request] else left_out).append(job._replace(spec=spec))
     if not jobs:
         raise BadInput(f"no job fits the cluster: {describe_job(left_out[0])}")
     has_rules = any(job.spec.stop != "never" or job.spec.under_load for job in jobs)
     return Setup(
-        jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out
+        jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out, agent
     )
 
 

@@ -29,6 +29,7 @@ SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"
 ADMIN_EVENTS = "mlsched:core:events"
+WEIGHTS = "mlsched:core:weights"
 CREDENTIALS = "mlsched:core:credentials"
 #: The names of each unfinished job's blobs. Whoever knows one and has a node can read the blob.
 BLOB_NAMES = "mlsched:core:blob-names"

@@ -87,15 +87,15 @@ class LeaderStore:
             chosen, instead_of = msgspec.json.decode(stored)
             if instead_of == configured.policy and chosen in policies:
                 return replace(configured, policy=chosen)
-            self._write([("HDEL", keys.CLUSTER, "chosen_policy")], in_step=False)
+            forget = [("HDEL", keys.CLUSTER, "chosen_policy"), ("DEL", keys.WEIGHTS)]
+            self._write(forget, in_step=False)
         return configured
 
-    def load(self, settings: Settings, machine: str) -> Records:
+    def load(self, settings: Settings, machine: str, model: str | None) -> Records:
         """Read everything that the core needs, and publish the settings in force."""
         about = ("settings", msgspec.json.encode(settings), "version", mlsched.__version__)
-        self._write(
-            [("HSET", keys.CLUSTER, *about, "machine", machine, "policy_error", "")], in_step=False
-        )
+        more = ("machine", machine, "model", model or "", "policy_error", "")
+        self._write([("HSET", keys.CLUSTER, *about, *more)], in_step=False)
         self.renew()
         migrations.upgrade(self.connection)
         if self.connection.call("HEXISTS", keys.CLUSTER, "restored"):
@@ -178,6 +178,8 @@ class LeaderStore:
         if settings := changes.settings:
             yield _put(keys.CLUSTER, "settings", settings)
             yield _put(keys.CLUSTER, "chosen_policy", [settings.policy, self._configured_policy])
+            yield ("HSET", keys.CLUSTER, "model", changes.model or "")
+            yield ("SET", keys.WEIGHTS, changes.weights)
         for user, tally in changes.tallies.items():
             yield _put(keys.TALLIES, user, tally)
 

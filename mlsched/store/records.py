@@ -37,6 +37,8 @@ class Overview(NamedTuple):
     nodes: dict[str, Node]
     waits: dict[str, Wait]
     roster: Roster
+    #: The name of the trained model that the policy runs.
+    model: str | None = None
 
 
 def overview(connection: Connection) -> Overview:
@@ -57,6 +59,7 @@ def overview(connection: Connection) -> Overview:
         settings=msgspec.json.decode(about.get("settings", b"{}"), type=Settings),
         version=about.get("version", b"").decode() or None,
         policy_error=about.get("policy_error", b"").decode() or None,
+        model=about.get("model", b"").decode() or None,
         nodes={name: NODE.decode(raw) for name, raw in sorted(as_dict(nodes).items())},
         waits={lane: WAIT.decode(raw) for lane, raw in as_dict(waits).items()},
         roster=Roster(

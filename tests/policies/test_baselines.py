@@ -1,7 +1,8 @@
 import pytest
 
 from mlsched.model.job import State
-from mlsched.policies import POLICIES, make_policy
+from mlsched.policies import POLICIES
+from mlsched.weights import make_policy
 from tests.scenario import Scenario, falling, flattened, is_preempted, node_spec
 
 

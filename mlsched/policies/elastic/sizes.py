@@ -1,9 +1,9 @@
 """The sizes that one elastic job could have, and how fast each is expected to be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from mlsched.core.view import View
 from mlsched.model.family import Speed
@@ -24,6 +24,7 @@ _REACH = 2
 #: Batch sizes go up by this ratio, and change only for this much more speed.
 _BATCH_STEP, _BATCH_GAIN = 2**0.5, 1.03
 _KNOWN = 100
+T = TypeVar("T")
 
 
 class Size(NamedTuple):
@@ -51,8 +52,8 @@ def _model(speeds: tuple[Speed, ...]) -> speed.SpeedModel:
 
 
 @lru_cache(maxsize=256)
-def _known_options(model: speed.SpeedModel) -> dict[object, list[Size]]:
-    """Jobs of a family that allow the same have the same options, until its speeds change."""
+def _known(model: speed.SpeedModel) -> dict[object, object]:
+    """What has been worked out for a family. It holds until its speeds change."""
     return {}
 
 
@@ -70,7 +71,7 @@ class Sizes:
         self._tasks_per_node = max(1, cores // (job.spec.cpus or 1))
         family = view.family(job)
         self._model = _model(family.speeds)
-        self.most_tried = self._model.most_workers
+        self.tried, self.most_tried = self._model.tried, self._model.most_workers
         self._per_node = max(1, gpus // job.spec.gpus) if job.spec.gpus else self._tasks_per_node
         #: What to settle for, from the last down, if a firm size does not fit.
         self.fallbacks: list[Size] = []
@@ -79,8 +80,12 @@ class Sizes:
     def rate(self, shape: Shape, nodes: int) -> float:
         return speed.gain(self.job, shape.batch) / self._model.iteration_seconds(shape, nodes)
 
+    def fitted_rate(self, size: Size) -> float:
+        """By the trend alone, even where it has been measured."""
+        return speed.gain(self.job, size.shape.batch) / self._model.fitted(size.shape, size.nodes)
+
     def has_tried(self, shape: Shape) -> bool:
-        return shape[:2] in self._model.tried
+        return shape[:2] in self.tried
 
     def landmarks(self) -> Iterator[Size]:
         """Workers by doubling: with as many servers, then with the most, then with the fewest."""
@@ -131,22 +136,19 @@ class Sizes:
     @cached_property
     def options(self) -> list[Size]:
         """From the slowest up. Each is faster than all that take no more."""
-        spec, per_node = self.job.spec, self._per_node
+        return self.shared("options", Sizes._find_options)
+
+    def shared(self, name: Hashable, make: Callable[["Sizes"], T]) -> T:
+        """What is the same for all jobs of its family that allow the same sizes."""
+        spec = self.job.spec
         noise_scale = self.job.progress.noise_scale if spec.batch_range else None
-        key = (
-            spec.ranges,
-            spec.least,
-            spec.gpus,
-            spec.cpus,
-            per_node,
-            self._tasks_per_node,
-            noise_scale,
-        )
-        if (known := _known_options(self._model)).get(key) is None:
+        per_node = (self._per_node, self._tasks_per_node)
+        key = (name, spec.ranges, spec.least, spec.gpus, spec.cpus, per_node, noise_scale)
+        if (known := _known(self._model)).get(key) is None:
             if len(known) > _KNOWN:
                 known.clear()
-            known[key] = self._find_options()
-        return known[key]
+            known[key] = make(self)
+        return cast(T, known[key])
 
     def _find_options(self) -> list[Size]:
         spec, per_node = self.job.spec, self._per_node

@@ -21,7 +21,7 @@ from mlsched.policies.placement.use import node_use
 _MOVE = 0.25
 
 
-def _traffic(spec: JobSpec, task: int, placed: Mapping[int, str]) -> dict[str, float]:
+def peer_traffic(spec: JobSpec, task: int, placed: Mapping[int, str]) -> dict[str, float]:
     """With the peers on each node. Without a graph, all peers count the same."""
     peers = spec.graph[task].traffic_mb if spec.graph else dict.fromkeys(placed, 1.0)
     traffic: defaultdict[str, float] = defaultdict(float)
@@ -40,7 +40,7 @@ def ideal_point(settings: Settings) -> Placement:
         ]
         if len(candidates) < 2:
             return candidates
-        traffic = _traffic(job.spec, task, placed)
+        traffic = peer_traffic(job.spec, task, placed)
         most = max(traffic.get(ledger.name, 0.0) for ledger in candidates) or math.inf
         earlier = job.attempts[-1].tasks if job.attempts else []
         home = earlier[task].allocation.node if task < len(earlier) else None

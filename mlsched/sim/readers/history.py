@@ -1,24 +1,29 @@
 """A cluster's own past, as `history export` writes it: its settings, nodes and finished jobs."""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mlsched.errors import BadInput
 from mlsched.model import ids, values
+from mlsched.model.family import Speed
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.settings import parse_settings
-from mlsched.model.spec import validate
+from mlsched.model.spec import Shape, validate
+from mlsched.predict.speed import SPEEDS_KEPT, SpeedModel
 from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS, MAX_NODES
 from mlsched.sim.readers.table import Row, Table
-from mlsched.sim.trace import Machine, Trace, TraceJob, Work, gang, lasting
+from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, gang, lasting
 
 FORMAT = 1
 COLUMNS = ("record", "id", "submitted_at", "run_seconds", "cpus", "gpus")
 #: Written before a text that a spreadsheet would take for a formula.
 GUARD = "'"
+_SPEED_LIMITS = ((1, 0, 1, 1e-9), (MAX_TASKS, MAX_TASKS, MAX_TASKS, 1e12))
 T = TypeVar("T")
 
 
@@ -60,6 +65,39 @@ def _series(text: str) -> list[float]:
     return [values.number(word.replace(",", ".")) for word in text.strip("[]").split()]
 
 
+def _range(text: str) -> tuple[int, int]:
+    return values.span(0, MAX_TASKS)(text.strip("[]").split())
+
+
+def _speeds(text: str) -> tuple[Speed, ...]:
+    numbers = _series(text)
+    fours = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
+    sound = (
+        len(each) == 4
+        and all(low <= n <= high for n, low, high in zip(each, *_SPEED_LIMITS, strict=True))
+        for each in fours
+    )
+    if not (0 < len(fours) <= SPEEDS_KEPT and all(sound)):
+        raise ValueError(f"expected workers, servers, nodes and seconds, up to {SPEEDS_KEPT} times")
+    return tuple(Speed(int(w), int(s), int(n), None, seconds) for w, s, n, seconds in fours)
+
+
+def _at_size(
+    model: SpeedModel,
+    speeds: tuple[Speed, ...],
+    recorded: Shape,
+    seconds: float,
+    epochs: int,
+    shape: Shape,
+    nodes: Sequence[str],
+) -> Pace:
+    """From the time that it took at its recorded size, by its family's speeds."""
+    nearest = min(speeds, key=lambda speed: math.dist(speed[:2], recorded[:2]))
+    ratio = model.iteration_seconds(shape, len(set(nodes)))
+    ratio /= model.iteration_seconds(recorded, nearest.nodes)
+    return Pace((seconds * ratio / epochs,) * epochs)
+
+
 def _machine(row: Row) -> Machine:
     return Machine(
         row.parse("id", str).removeprefix(GUARD),
@@ -89,6 +127,8 @@ def _job(row: Row) -> TraceJob:
         deadline_at=_optional(row, "deadline_at", row.moment),
         steps=_optional(row, "steps", row.whole, 1, 10**15),
         mode=_optional(row, "mode", row.parse, values.choice("min", "max")) or "min",
+        worker_range=_optional(row, "worker_range", row.parse, _range),
+        server_range=_optional(row, "server_range", row.parse, _range),
     )
     try:
         validate(spec)
@@ -97,8 +137,12 @@ def _job(row: Row) -> TraceJob:
     curve = _optional(row, "curve", row.parse, _series) or []
     last_step = _optional(row, "last_step", row.number, 0, 1e18) or len(curve)
     epochs = len(curve) or 1
+    pace = lasting(seconds := row.seconds("run_seconds"), epochs)
+    if spec.is_resizable:
+        speeds = row.parse("speeds", _speeds)
+        pace = partial(_at_size, SpeedModel(speeds), speeds, spec.shape, seconds, epochs)
     work = Work(
-        lasting(row.seconds("run_seconds"), epochs),
+        pace,
         steps_per_epoch=last_step / epochs,
         training=curve,
         startup_seconds=_optional(row, "startup_seconds", row.seconds) or 0.0,

@@ -1,0 +1,1 @@
+"""Training the learned policies in the simulator."""

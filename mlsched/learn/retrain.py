@@ -1,0 +1,40 @@
+"""The job with which a cluster retrains. Its folder has the history, and perhaps a model.
+
+python -m mlsched.learn.retrain POLICY INCUMBENT ITERATIONS
+"""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+import mlsched
+from mlsched import weights
+from mlsched.errors import MlschedError
+from mlsched.learn.candidate import HISTORY, MARK, MODEL, Candidate
+from mlsched.learn.episodes import Source
+from mlsched.learn.training import Training, usual_teacher
+
+
+def retrain(policy: str, incumbent: str, iterations: int) -> Candidate:
+    kind, current = weights.kind_of(policy) or "", weights.kind_of(incumbent)
+    model = None
+    if current:
+        own = Path(MODEL)
+        model = weights.load(own, current) if own.exists() else weights.shipped(current)
+    teacher = usual_teacher(kind, incumbent)
+    start = model if current == kind else None
+    with closing(Training(kind, Source(trace=Path(HISTORY)), teacher, iterations, start)) as run:
+        run.run(lambda done: mlsched.report(step=done, jct=run.curve[-1].avg_jct))
+        new, old = run.score("held-out", policy, run.best), run.score("held-out", incumbent, model)
+    command = f"retrained on the cluster's history, from {incumbent}"
+    return Candidate(policy, weights.dump(run.best, command), *new, *old)
+
+
+if __name__ == "__main__":
+    try:
+        found = retrain(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    except MlschedError as error:
+        sys.exit(f"mlsched: {error}")
+    print(found.verdict, MARK + msgspec.json.encode(found).decode(), sep="\n")

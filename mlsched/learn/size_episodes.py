@@ -1,0 +1,130 @@
+"""Playing episodes of `dl2`, and keeping what is to be learned from. It needs no torch."""
+
+import math
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlsched.learn.episodes import Source
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.learned.agent import Agent, Choice, Floats
+from mlsched.policies.learned.board import STEPS, Board
+from mlsched.policies.learned.model import Model
+from mlsched.sim.engine import simulate
+from mlsched.weights import make_policy
+
+#: [DL2] The chance of overriding the policy for a job in a poor state, and the ratio that is poor.
+EXPLORATION, POOR_RATIO = 0.4, 10
+#: Kept from an episode.
+_LESSONS, _GRIDS = 24, 48
+
+
+class Lesson(NamedTuple):
+    """One round of a teacher. Each step that it granted is an example, and so is its stopping."""
+
+    rows: Floats
+    #: By step and job: the job's row, and which steps were legal.
+    at: NDArray[np.int64]
+    legal: NDArray[np.bool_]
+    #: 0 to stop, or else 1 + 3 x job + step.
+    taken: NDArray[np.int64]
+
+
+class Experience(NamedTuple):
+    #: Of jobs in a round, by workers and servers: the features, and then the GPUs and the cores.
+    grids: list[Floats]
+    #: Of sizes that were run: the features, and then the logarithm of real over expected speed.
+    outcomes: Floats
+
+
+class _Sizer(Agent):
+    def choose(self, choice: Choice) -> int:
+        raise NotImplementedError("it allocates a whole round at a time")
+
+
+class _Pupil(_Sizer):
+    def __init__(self, teacher: BasePolicy) -> None:
+        self._teacher = teacher
+        self.lessons: list[Lesson] = []
+
+    def allocate(self, board: Board) -> None:
+        share = self._teacher.share(board.view)
+        assert share
+        goals = [size.shape[:2] for size in share(board.jobs, copy(board.budget))]
+        at, legal, taken = [], [], []
+        while steps := board.legal_steps():
+            at.append(
+                [start + path[-1] for start, path in zip(board.starts, board.paths, strict=False)]
+            )
+            legal.append(mask := np.zeros((len(goals), len(STEPS)), bool))
+            mask[tuple(zip(*steps, strict=True))] = True
+            # The smallest job first, and a pair where both are wanted.
+            towards = [
+                (board.budget.share(board.size(job)), -step, job)
+                for job, step in steps
+                if all(
+                    a <= b
+                    for a, b in zip(board.size(job, step).shape[:2], goals[job], strict=False)
+                )
+            ]
+            _, step, job = min(towards, default=(0, 0, None))
+            taken.append(0 if job is None else 1 + len(STEPS) * job - step)
+            if job is None:
+                break
+            board.take(job, -step)
+        if taken:
+            self.lessons.append(Lesson(board.rows, np.array(at), np.array(legal), np.array(taken)))
+
+
+class _Explorer(_Sizer):
+    def __init__(self, model: Model, draws: np.random.Generator) -> None:
+        self._model, self._draws = model, draws
+        #: By job and shape that it was given: the features, and the speed that was expected.
+        self._pending: dict[str, dict[tuple[int, int], tuple[Floats, float]]] = {}
+        self._explores: dict[tuple[str, int], bool] = {}
+        self.grids: list[Floats] = []
+        self.outcomes: list[Floats] = []
+
+    def allocate(self, board: Board) -> None:
+        for sizes in board.jobs:
+            current, job = sizes.current, sizes.job
+            pending = self._pending.pop(job.id, {}) if job.attempt and job.attempt.measured else {}
+            if current and (given := pending.get(current.shape[:2])):
+                self.outcomes.append(np.append(given[0], math.log(current.rate / given[1])))
+        self._model.allocate(board)
+        for index, (sizes, grid) in enumerate(zip(board.jobs, board.surfaces, strict=True)):
+            self._explore(board, index)
+            if sizes.tried and not sizes.current:
+                start = board.starts[index]
+                self._pending[sizes.job.id] = {
+                    grid.sizes[cell].shape[:2]: (board.rows[start + cell], grid.sizes[cell].rate)
+                    for cell in board.paths[index]
+                }
+        index = int(self._draws.integers(len(board.jobs)))
+        grid, rows = board.surfaces[index], board.rows[slice(*board.starts[index : index + 2])]
+        if len(rows) > 1:
+            columns = np.column_stack([rows, grid.gpus, grid.cores])
+            self.grids.append(columns.reshape(grid.height, grid.width, -1))
+
+    def _explore(self, board: Board, index: int) -> None:
+        """Give a lopsided job some of the role that it is short of. It is drawn once an attempt."""
+        job = board.jobs[index].job
+        workers, servers, _ = board.size(index).shape
+        if job.spec.server_range and max(workers, servers) > POOR_RATIO * min(workers, servers):
+            attempt = (job.id, len(job.attempts) + (board.jobs[index].current is None))
+            if self._explores.setdefault(attempt, self._draws.random() < EXPLORATION):
+                board.take(index, STEPS.index((1, 0) if workers < servers else (0, 1)))
+
+
+def demonstrate(source: Source, number: int, teacher: str) -> list[Lesson]:
+    simulate(source.setup("training", number, "dl2", pupil := _Pupil(make_policy(teacher))))
+    return pupil.lessons[:: len(pupil.lessons) // _LESSONS + 1]
+
+
+def play(source: Source, number: int, model: Model) -> Experience:
+    explorer = _Explorer(model, np.random.default_rng((source.seed, number)))
+    simulate(source.setup("training", number, "dl2", explorer))
+    grids = explorer.grids[:: len(explorer.grids) // _GRIDS + 1]
+    return Experience(grids, np.array(explorer.outcomes, dtype=np.float32))

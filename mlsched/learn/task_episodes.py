@@ -1,0 +1,109 @@
+"""Playing episodes of `mlf-rl`, and working out how good each choice was. It needs no torch."""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlsched.learn.episodes import Source
+from mlsched.learn.rewards import Reward
+from mlsched.policies.base import BasePolicy
+from mlsched.policies.learned.agent import Agent, Choice, Floats
+from mlsched.policies.learned.model import Model
+from mlsched.policies.learned.tasks import FEATURES
+from mlsched.sim.engine import Simulation, simulate
+from mlsched.weights import make_policy
+
+#: The same jobs are played so many times, and the plays are each other's baseline.
+PLAYS = 4
+#: A choice is judged by its direct effects, and with this weight by all the reward that follows.
+_CLUSTER_WEIGHT = 0.3
+
+
+class Examples(NamedTuple):
+    """Choices of one kind."""
+
+    #: The candidates of all, one choice after the other; how many each has; and which was taken.
+    rows: Floats
+    counts: NDArray[np.int64]
+    taken: NDArray[np.int64]
+    advantages: Floats
+
+
+class _Made(NamedTuple):
+    rows: Floats
+    taken: int
+    at: float
+    jobs: list[str]
+
+
+class _Recorder(Agent):
+    def __init__(self, chooser: BasePolicy | Model, seed: tuple[int, ...] = (0,)) -> None:
+        self._chooser, self._draws = chooser, np.random.default_rng(seed)
+        self.made: dict[str, list[_Made]] = {kind: [] for kind in FEATURES}
+
+    def choose(self, choice: Choice) -> int:
+        if isinstance(self._chooser, Model):
+            scores = self._chooser.scores(choice.kind, choice.rows)[:, 0]
+            taken = int((scores + self._draws.gumbel(size=len(scores))).argmax())
+        else:
+            taken = choice.advice(self._chooser)
+        self.made[choice.kind].append(
+            _Made(choice.rows, taken, choice.view.now, [job.spec.name for job in choice.jobs])
+        )
+        return taken
+
+
+def _examples(made: list[_Made], advantages: Floats) -> Examples:
+    counts, taken = np.array([(len(each.rows), each.taken) for each in made]).T
+    rows = np.concatenate([each.rows for each in made])
+    return Examples(rows, counts, taken, advantages.astype(np.float32))
+
+
+def demonstrate(source: Source, number: int, teacher: str) -> dict[str, Examples]:
+    recorder = _Recorder(make_policy(teacher))
+    simulate(source.setup("training", number, "mlf-rl", recorder))
+    return {kind: _examples(m, np.ones(len(m))) for kind, m in recorder.made.items() if m}
+
+
+def play(source: Source, number: int, model: Model) -> dict[str, Examples]:
+    recorders = [_Recorder(model, (source.seed, number, each)) for each in range(PLAYS)]
+    runs = [Simulation(source.setup("training", number, "mlf-rl", each)) for each in recorders]
+    reward, results = Reward(runs[0]), [run.run().jobs for run in runs]
+    own = [{job.name: reward.once_placed(job) for job in jobs} for jobs in results]
+    held = {j.name: math.log1p((j.jct - j.wait) * max(1, j.gpus)) for j in results[0]}
+    found = {}
+    for kind in FEATURES:
+        plays = np.array([n for n, each in enumerate(recorders) for _ in each.made[kind]])
+        if not (made := [choice for each in recorders for choice in each.made[kind]]):
+            continue
+        times = np.array([choice.at for choice in made])
+        returns, unfinished = np.array([reward.returns(jobs, times) for jobs in results]).swapaxes(
+            0, 1
+        )
+        lead, backlog = _lead(returns, plays), _lead(unfinished, plays)
+        # A longer queue is the doing of earlier choices, not of this one.
+        advantages = _scaled(lead - backlog * (lead @ backlog) / (backlog @ backlog + 1e-9))
+        if kind == "node":
+            outcomes = np.array([[each[choice.jobs[0]] for choice in made] for each in own])
+            direct = _lead(outcomes, plays) / (outcomes.std(axis=0) + 1e-4)
+        else:
+            # What a job holds, all who wait must wait for. The baseline is the other candidates.
+            costs = ([held[name] for name in choice.jobs] for choice in made)
+            excess = [each[c.taken] - fmean(each) for each, c in zip(costs, made, strict=True)]
+            direct = _scaled(np.array(excess) * (-1 if kind == "order" else 1))
+        found[kind] = _examples(made, direct + _CLUSTER_WEIGHT * advantages)
+    return found
+
+
+def _lead(values: Floats, plays: NDArray[np.int64]) -> Floats:
+    """For each choice, its own play's value less the mean of all plays."""
+    lead: Floats = values[plays, np.arange(len(plays))] - values.mean(axis=0)
+    return lead
+
+
+def _scaled(values: Floats) -> Floats:
+    scaled: Floats = ((values - values.mean()) / (values.std() + 1e-9)).clip(-3, 3)
+    return scaled

@@ -1,0 +1,152 @@
+"""One run of training: imitation, iterations of reinforcement, and a verdict on held-out jobs."""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+
+from mlsched import weights
+from mlsched.errors import BadInput
+from mlsched.learn.dl2 import Dl2Learner
+from mlsched.learn.episodes import Part, Score, Source, mean_score
+from mlsched.learn.helpers import follow_parent
+from mlsched.learn.mlf_rl import MlfRlLearner
+from mlsched.learn.networks import Learner, under
+from mlsched.policies import POLICIES
+from mlsched.policies.learned import FEATURE_VERSION
+from mlsched.policies.learned.model import Model
+
+LEARNERS: dict[str, Callable[[], Learner]] = {"mlf-rl": MlfRlLearner, "dl2": Dl2Learner}
+_EPISODES = {"validation": 8, "held-out": 8}
+#: How often, in a run, the weights are tried on the validation episodes.
+_VALIDATIONS = 8
+_MOST_PROCESSES = 8
+
+
+def usual_teacher(kind: str, wished: str = "") -> str:
+    """The one that is wished for, if it can teach this kind of model."""
+    is_heuristic = wished in POLICIES and not weights.kind_of(wished)
+    if is_heuristic and (kind != "dl2" or POLICIES[wished].sizes):
+        return wished
+    return "drf" if kind == "dl2" else "mlf-h"
+
+
+class Point(NamedTuple):
+    """On the learning curve. Iteration 0 is the start."""
+
+    iteration: int
+    avg_jct: float
+    deadline_ratio: float | None
+
+
+@dataclass
+class Training:
+    kind: str
+    source: Source
+    teacher: str
+    iterations: int
+    #: To go on from, in place of imitating the teacher.
+    start: Model | None = None
+    #: Where the run is kept after each iteration.
+    checkpoint: Path | None = None
+
+    def __post_init__(self) -> None:
+        jobs = self.source.setup("validation", 0, "auto").jobs
+        if self.kind == "dl2" and not any(job.spec.is_resizable for job in jobs):
+            raise BadInput("dl2 has nothing to learn from these jobs: none allows a range of sizes")
+        torch.set_num_threads(1)
+        torch.manual_seed(self.source.seed)
+        self._learner = LEARNERS[self.kind]()
+        self.curve: list[Point] = []
+        self.done = -1
+        #: The weights at the start, and those that did best on the validation episodes.
+        self.first = self.best = self._learner.model()
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._pool = ProcessPoolExecutor(
+            min(_MOST_PROCESSES, cores),
+            multiprocessing.get_context("spawn"),
+            follow_parent,
+        )
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def score(self, part: Part, policy: str, model: Model | None = None) -> Score:
+        numbers = range(self.source.count(part, _EPISODES[part]))
+        each = partial(self.source.score, part, policy=policy, agent=model)
+        return mean_score(list(self._pool.map(each, numbers)))
+
+    def run(self, progress: Callable[[int], None] = lambda done: None) -> None:
+        learner, every = self._learner, max(1, self.iterations // _VALIDATIONS)
+        for iteration in range(self.done + 1, self.iterations + 1):
+            torch.manual_seed(hash((self.source.seed, iteration)))
+            if iteration:
+                numbers = range(iteration * 100, iteration * 100 + learner.episodes)
+                learner.slow_down(iteration / self.iterations)
+                learner.improve(self._gather(learner.play, numbers, learner.model()))
+            elif self.start:
+                learner.start_from(self.start)
+            else:
+                numbers = range(learner.demonstrations)
+                learner.imitate(self._gather(learner.demonstrate, numbers, self.teacher))
+            if iteration % every == 0 or iteration == self.iterations:
+                self._validate(iteration)
+            self.done = iteration
+            self._save()
+            progress(iteration)
+
+    def _gather(
+        self, run: Callable[..., object], numbers: Iterable[int], who: object
+    ) -> list[object]:
+        pending = [self._pool.submit(run, self.source, number, who) for number in numbers]
+        return [each.result() for each in pending]
+
+    def _validate(self, iteration: int) -> None:
+        model = self._learner.model()
+        point = Point(iteration, *self.score("validation", self.kind, model))
+        if all(point.avg_jct < earlier.avg_jct for earlier in self.curve):
+            self.best = model
+        if not self.curve:
+            self.first = model
+        self.curve.append(point)
+
+    def _identity(self) -> str:
+        return repr((FEATURE_VERSION, self.kind, self.teacher, self.source))
+
+    def _save(self) -> None:
+        if self.checkpoint is None:
+            return
+        state = self._learner.state()
+        for name, model in (("first", self.first), ("best", self.best)):
+            state |= {f"{name}/{key}": torch.tensor(each) for key, each in model.tensors.items()}
+        about = {"run": self._identity(), "progress": json.dumps([self.done, self.curve])}
+        draft = self.checkpoint.with_name(f".{self.checkpoint.name}")
+        draft.write_bytes(safetensors.torch.save({n: t.clone() for n, t in state.items()}, about))
+        draft.replace(self.checkpoint)
+
+    def resume(self) -> None:
+        assert self.checkpoint
+        try:
+            data = self.checkpoint.read_bytes()
+            state, about = safetensors.torch.load(data), weights.describe(data)
+            if about["run"] != self._identity():
+                raise ValueError("it is of a run with other options")
+            self._learner.restore(state)
+            self.done, points = json.loads(about["progress"])
+            self.first, self.best = (
+                Model(self.kind, {key: each.numpy() for key, each in under(name, state).items()})
+                for name in ("first", "best")
+            )
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise BadInput(f"cannot resume from {self.checkpoint}: {cause}") from None
+        self.curve = [Point(*point) for point in points]

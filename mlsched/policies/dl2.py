@@ -1,0 +1,34 @@
+"""DL2 (Peng et al., TPDS 2021): a network hands out workers and servers, one step at a time.
+
+Jobs get their smallest size in the order of `auto`. Nothing is preempted.
+"""
+
+from mlsched.core.view import View
+from mlsched.model.plan import Plan
+from mlsched.policies.auto import Auto
+from mlsched.policies.base import LearnedPolicy
+from mlsched.policies.elastic.budget import Budget
+from mlsched.policies.elastic.resizing import Share, resize
+from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.round import Round
+
+
+class Dl2(LearnedPolicy, Auto):
+    summary = "a network gives elastic jobs their workers and servers, step by step"
+    model_kind = "dl2"
+
+    def share(self, view: View) -> Share:
+        from mlsched.policies.learned.board import Board
+
+        def share(jobs: list[Sizes], budget: Budget) -> list[Size]:
+            self.agent.allocate(board := Board(jobs, budget, view))
+            return board.chosen()
+
+        return share
+
+    def plan(self, view: View) -> Plan:
+        placement = self.placement(view)
+        sized = resize(view, placement, self.share(view), reserves=True)
+        plan = Round(view, placement, reserves=True, sized=sized).run()
+        plan.model = self.model
+        return plan

@@ -1,0 +1,46 @@
+"""MLF-RL (Wang, Liu and Shen, CoNEXT 2020): networks make the three choices of MLF-H.
+
+A job's priority is still MLF-H's. It is one of the network's inputs, and picks the jobs that the
+network gets to see if very many fit.
+"""
+
+from functools import partial
+
+from mlsched.core.placing import Placement
+from mlsched.core.view import View
+from mlsched.model.plan import Plan
+from mlsched.policies.base import LearnedPolicy
+from mlsched.policies.mlf_h import MlfH
+from mlsched.policies.order import by_priority
+from mlsched.policies.placement.pack import pack
+from mlsched.policies.relief import relieve
+from mlsched.policies.round import Round
+
+
+class MlfRl(LearnedPolicy, MlfH):
+    summary = "a network chooses the next job, its nodes, and what leaves an overloaded node"
+    default_placement = "learned"
+    model_kind = "mlf-rl"
+
+    def placement(self, view: View) -> Placement:
+        from mlsched.policies.learned import tasks
+
+        if view.settings.placement in (None, self.default_placement):
+            return tasks.placement(self.agent, view)
+        return super().placement(view)
+
+    def plan(self, view: View) -> Plan:
+        from mlsched.policies.learned import tasks
+
+        placement, room = self.placement(view), view.room()
+        order = by_priority(view)._replace(waiting=partial(tasks.waiting, self.agent, view, room))
+        plan = Round(view, placement, order=order, room=room).run()
+        plan.model = self.model
+        reorder = partial(tasks.leaving_first, self.agent, view)
+        # Relief only asks whether there is another place. The network picks one at the next start.
+        return relieve(view, plan, pack(view.settings), to_queue=True, reorder=reorder)
+
+
+class Mlfs(MlfRl):
+    summary = "mlf-rl with load control, which in the simulator stops the jobs that allow it"
+    controls_load = True
