@@ -28,6 +28,7 @@ results: $(VENV)/installed
 	$(BIN)/python benchmarks/stop_rules.py
 	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/learned.py
 	$(BIN)/python benchmarks/simulator.py
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -1,14 +1,13 @@
 """Playing episodes of `mlf-rl`, and working out how good each choice was. It needs no torch."""
 
 import math
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlsched.learn.episodes import Source
-from mlsched.learn.rewards import Reward
+from mlsched.learn.rewards import DEADLINE, JCT, Reward
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.learned.agent import Agent, Choice, Floats
 from mlsched.policies.learned.model import Model
@@ -20,6 +19,10 @@ from mlsched.weights import make_policy
 PLAYS = 4
 #: A choice is judged by its direct effects, and with this weight by all the reward that follows.
 _CLUSTER_WEIGHT = 0.3
+_LEFT_OVER = [FEATURES["node"].index(name) for name in ("gpu use", "holds all", "holds exactly")]
+_LEFT_OVER_WEIGHT = 2.0
+#: A job that is passed over is taken to wait for this many lengths of an average job.
+_PATIENCE = 4
 
 
 class Examples(NamedTuple):
@@ -30,6 +33,8 @@ class Examples(NamedTuple):
     counts: NDArray[np.int64]
     taken: NDArray[np.int64]
     advantages: Floats
+    #: For each candidate, taken or not: the part of its effect that hindsight shows.
+    effects: Floats
 
 
 class _Made(NamedTuple):
@@ -56,16 +61,43 @@ class _Recorder(Agent):
         return taken
 
 
-def _examples(made: list[_Made], advantages: Floats) -> Examples:
+def _examples(made: list[_Made], advantages: Floats, effects: Floats) -> Examples:
     counts, taken = np.array([(len(each.rows), each.taken) for each in made]).T
     rows = np.concatenate([each.rows for each in made])
-    return Examples(rows, counts, taken, advantages.astype(np.float32))
+    return Examples(rows, counts, taken, advantages.astype(np.float32), effects.astype(np.float32))
 
 
 def demonstrate(source: Source, number: int, teacher: str) -> dict[str, Examples]:
     recorder = _Recorder(make_policy(teacher))
     simulate(source.setup("training", number, "mlf-rl", recorder))
-    return {kind: _examples(m, np.ones(len(m))) for kind, m in recorder.made.items() if m}
+    return {kind: _examples(m, np.zeros(0), np.zeros(0)) for kind, m in recorder.made.items() if m}
+
+
+class _Hindsight:
+    """The effects of candidates that need no second play to be known."""
+
+    def __init__(self, run: Simulation, reward: Reward) -> None:
+        self._seconds = reward.seconds
+        self._jobs = {
+            job.name: (sum(pace.epoch_seconds), job.spec.total_gpus or 1, job.spec.deadline_at)
+            for job, pace in zip(run.setup.jobs, run.ideal_paces, strict=True)
+        }
+
+    def effects(self, kind: str, choice: _Made) -> Floats:
+        if kind == "node":
+            # A node that is left partly free holds less of the next job, and adds to its traffic.
+            use, fits, fills = choice.rows[:, _LEFT_OVER].T
+            left_over: Floats = (1 - use) * (fits - fills)
+            return -_LEFT_OVER_WEIGHT * left_over
+        worths = np.array([self._worth(name, choice.at) for name in choice.jobs])
+        return worths / 2 if kind == "order" else -worths / 2
+
+    def _worth(self, name: str, now: float) -> float:
+        """Of running it now: the reward that waiting would cost it, for the GPU time it takes."""
+        seconds, gpus, deadline = self._jobs[name]
+        slack = -1 if deadline is None else deadline - now - seconds
+        at_stake = DEADLINE * math.exp(-slack / (_PATIENCE * self._seconds)) if slack >= 0 else 0
+        return math.log((JCT + _PATIENCE * at_stake) / (1 + seconds * gpus))
 
 
 def play(source: Source, number: int, model: Model) -> dict[str, Examples]:
@@ -73,7 +105,7 @@ def play(source: Source, number: int, model: Model) -> dict[str, Examples]:
     runs = [Simulation(source.setup("training", number, "mlf-rl", each)) for each in recorders]
     reward, results = Reward(runs[0]), [run.run().jobs for run in runs]
     own = [{job.name: reward.once_placed(job) for job in jobs} for jobs in results]
-    held = {j.name: math.log1p((j.jct - j.wait) * max(1, j.gpus)) for j in results[0]}
+    hindsight = _Hindsight(runs[0], reward)
     found = {}
     for kind in FEATURES:
         plays = np.array([n for n, each in enumerate(recorders) for _ in each.made[kind]])
@@ -86,15 +118,12 @@ def play(source: Source, number: int, model: Model) -> dict[str, Examples]:
         lead, backlog = _lead(returns, plays), _lead(unfinished, plays)
         # A longer queue is the doing of earlier choices, not of this one.
         advantages = _scaled(lead - backlog * (lead @ backlog) / (backlog @ backlog + 1e-9))
+        advantages *= _CLUSTER_WEIGHT
         if kind == "node":
             outcomes = np.array([[each[choice.jobs[0]] for choice in made] for each in own])
-            direct = _lead(outcomes, plays) / (outcomes.std(axis=0) + 1e-4)
-        else:
-            # What a job holds, all who wait must wait for. The baseline is the other candidates.
-            costs = ([held[name] for name in choice.jobs] for choice in made)
-            excess = [each[c.taken] - fmean(each) for each, c in zip(costs, made, strict=True)]
-            direct = _scaled(np.array(excess) * (-1 if kind == "order" else 1))
-        found[kind] = _examples(made, direct + _CLUSTER_WEIGHT * advantages)
+            advantages += _lead(outcomes, plays) / (outcomes.std(axis=0) + 1e-4)
+        effects = np.concatenate([hindsight.effects(kind, choice) for choice in made])
+        found[kind] = _examples(made, advantages, effects)
     return found
 
 

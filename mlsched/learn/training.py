@@ -113,11 +113,14 @@ class Training:
     def _validate(self, iteration: int) -> None:
         model = self._learner.model()
         point = Point(iteration, *self.score("validation", self.kind, model))
-        if all(point.avg_jct < earlier.avg_jct for earlier in self.curve):
-            self.best = model
         if not self.curve:
             self.first = model
         self.curve.append(point)
+        punctual = (
+            p for p in self.curve if (p.deadline_ratio or 0) >= (self.curve[0].deadline_ratio or 0)
+        )
+        if point is min(punctual, key=lambda each: each.avg_jct):
+            self.best = model
 
     def _identity(self) -> str:
         return repr((FEATURE_VERSION, self.kind, self.teacher, self.source))

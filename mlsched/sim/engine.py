@@ -38,7 +38,7 @@ def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: No
 
 class Simulation:
     def __init__(self, setup: Setup, progress: Callable[[int], None] = lambda n: None) -> None:
-        self._setup, self._progress = setup, progress
+        self.setup, self._progress = setup, progress
         self._now = setup.jobs[0].submitted_at
         self._executions: dict[str, Execution] = {}
         self._policy = make_policy(setup.settings.policy, setup.agent)
@@ -79,13 +79,13 @@ class Simulation:
 
     def _pace(self, job: Job) -> Pace:
         traced = self._executions[job.id].traced
-        if self._setup.pooled:
+        if self.setup.pooled:
             return self._ideal_pace(traced, job.spec)._replace(remote_mb=())
         return traced.work.pace(job.spec.shape, [t.allocation.node for t in job.attempts[-1].tasks])
 
     def run(self) -> Result:
-        jobs, arrived = self._setup.jobs, 0
-        for node in self._setup.nodes:
+        jobs, arrived = self.setup.jobs, 0
+        for node in self.setup.nodes:
             self._send(events.NodeJoined(node, Reading()), node.name)
         while arrived < len(jobs) or self._state.jobs:
             arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
@@ -106,12 +106,12 @@ class Simulation:
         self._cluster.handle(events.Envelope(event, sender, self._now))
 
     def _want_round(self, at: float) -> None:
-        if (period := self._setup.round_seconds) and at < math.inf:
+        if (period := self.setup.round_seconds) and at < math.inf:
             at = period * math.ceil(round(at / period, 9))
         self._round_at = min(self._round_at, max(self._now, round(at, DIGITS)))
 
     def _arrive(self, index: int) -> None:
-        traced = self._setup.jobs[index]
+        traced = self.setup.jobs[index]
         # Numbered across all users, since among equals the lower number goes first.
         job_id = ids.job_id(traced.user, number := index + 1)
         self._executions[job_id] = Execution(traced, self.ideal_paces[index])
@@ -133,7 +133,7 @@ class Simulation:
                 continue
             job = self._state.jobs[job_id]
             has_rule = job.spec.stop != "never" or job.spec.under_load is not None
-            execution.end_epoch(self._now, self._setup.has_rules or self._policy.reads_reports)
+            execution.end_epoch(self._now, self.setup.has_rules or self._policy.reads_reports)
             if execution.done:
                 self._end(job, None)
                 continue
@@ -213,7 +213,7 @@ class Simulation:
             self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
         pace, self._batches[job.id] = self._pace(job), job.spec.batch
         self._changed_at = self._now
-        execution.start(pace, self._now, self._setup.restart_seconds + work.startup_seconds)
+        execution.start(pace, self._now, self.setup.restart_seconds + work.startup_seconds)
         if pace.remote_mb:
             self._network.join(job.id, tasks, [mb / pace.epoch_seconds[0] for mb in pace.remote_mb])
         self._await_epoch(job.id, execution)

@@ -24,7 +24,7 @@ def test_a_policy_is_switched_in_place_kept_and_replayed(make_cluster, tmp_path)
     urgent = cluster.submit(["sleep", "0.2"], urgency=10)
     pids = cluster.pids("scheduler")
     assert "did you mean fifo?" in cluster.run("policy", "use", "fiffo", status=2).stderr
-    assert cluster.json("policy", "use", "fifo") == {"policy": "fifo"}
+    assert cluster.json("policy", "use", "fifo") == {"policy": "fifo", "model": None}
     assert cluster.pids("scheduler") == pids
     assert f"behind {older.id}" in cluster.run("why", urgent.id).stdout
     (tmp_path / "open").touch()
