@@ -87,8 +87,7 @@ class _Hindsight:
         if kind == "node":
             # A node that is left partly free holds less of the next job, and adds to its traffic.
             use, fits, fills = choice.rows[:, _LEFT_OVER].T
-            left_over: Floats = (1 - use) * (fits - fills)
-            return -_LEFT_OVER_WEIGHT * left_over
+            return np.asarray(-_LEFT_OVER_WEIGHT * ((1 - use) * (fits - fills)))
         worths = np.array([self._worth(name, choice.at) for name in choice.jobs])
         return worths / 2 if kind == "order" else -worths / 2
 
