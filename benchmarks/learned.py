@@ -64,8 +64,9 @@ class Counted(Agent):
         return self._model.choose(choice)
 
     def allocate(self, board: Board) -> None:
+        before = sum(map(len, board.paths))
         self._model.allocate(board)
-        self.actions += 1 + sum(len(path) - 1 for path in board.paths)
+        self.actions += 1 + sum(map(len, board.paths)) - before
 
 
 def bound(trace: Trace) -> float:

@@ -19,7 +19,7 @@ from mlsched.local.config import parse_overrides
 from mlsched.model import values, wording
 from mlsched.policies import POLICIES, known_name
 
-ITERATIONS = {"mlf-rl": 24, "dl2": 24}
+ITERATIONS = 24
 _MOST_JOBS = 100_000
 
 
@@ -78,7 +78,7 @@ def train(parser: Parser) -> None:
         able = ", ".join(name for name in POLICIES if usual_teacher(kind, name) == name)
         raise BadInput(f"{teacher} cannot teach {kind}; choose from {able}")
     start = arguments.model and weights.load(arguments.model, kind)
-    iterations = ITERATIONS[kind] if arguments.iterations is None else arguments.iterations
+    iterations = ITERATIONS if arguments.iterations is None else arguments.iterations
     checkpoint = arguments.out.with_name(f"{arguments.out.name}.run")
     with ExitStack() as stack:
         out, picture = (stack.enter_context(replacing(p)) for p in (arguments.out, arguments.plot))

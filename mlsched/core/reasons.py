@@ -31,6 +31,8 @@ _OBSTACLES = {
 def describe_wait(job_id: str, wait: Wait) -> str:
     if wait.replaces:
         cause = f"waiting for {', '.join(wait.replaces)} to stop on {wait.node}"
+    elif wait.paused:
+        cause = "paused, so that jobs with less work left can grow"
     elif not wait.obstacles:
         cause = "no node is up"
     else:

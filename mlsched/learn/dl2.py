@@ -7,7 +7,6 @@ actor learns to score each step by its advantage, against stopping.
 """
 
 import math
-import os
 from collections import deque
 from collections.abc import Mapping
 
@@ -19,13 +18,13 @@ from torch.nn import functional
 from mlsched.learn import size_episodes
 from mlsched.learn.networks import Learner, Scorer, under
 from mlsched.learn.size_episodes import Experience, Lesson
-from mlsched.policies.learned.board import FEATURES
-from mlsched.policies.learned.surface import LEAST_GAIN, best_gains, reachable
+from mlsched.policies.learned.board import FEATURES, START
+from mlsched.policies.learned.surface import LEAST_GAIN, best_gains, best_thrift, reachable
 
-#: The power of weight over work in a job's reward. DL2's is 1, which starves long jobs.
-PREFERENCE = float(os.environ.get("K", 0.5))
+#: The power of weight over work in a job's reward. DL2's is 1.
+PREFERENCE = 0.35
 #: An untried size counts as this many deviations faster, for a job that can afford to try it.
-OPTIMISM = float(os.environ.get("B", 1.0))
+OPTIMISM = 1.0
 #: [DL2] How many outcomes are kept, and used in a step.
 _REPLAY, _BATCH = 8192, 256
 _GRIDS_KEPT, _GRIDS_USED, _GRIDS_IN_A_STEP = 1024, 384, 16
@@ -77,7 +76,8 @@ class Dl2Learner(Learner):
             scores = self.networks["actor"](rows)
             # Of a useless step it matters only that stopping beats it.
             scores = torch.where(wanted > _USELESS, scores, scores.clamp(min=_USELESS))
-            self.descend(functional.smooth_l1_loss(scores[legal], wanted[legal], beta=0.2))
+            errors = functional.smooth_l1_loss(scores, wanted, reduction="none", beta=0.2) * legal
+            self.descend((errors.sum(dim=0) / legal.sum(dim=0).clamp(min=1)).mean())
 
     def _criticise(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The logarithm of the real speed over the expected: its mean, and its deviation."""
@@ -92,10 +92,14 @@ class Dl2Learner(Learner):
         mean, deviation = self._criticise(rows)
         hope = OPTIMISM * deviation * (1 - rows[:, _TRIED]) * (1 - rows[:, _RESTART])
         worth = (rows[:, _SPEEDUP] + mean + hope).exp().numpy()
-        gains = torch.from_numpy(best_gains(worth, gpus, cores, ways))
+        start = best_thrift(worth / worth[0], gpus, cores)
+        gains = functional.pad(
+            torch.from_numpy(best_gains(worth, gpus, cores, ways)), (0, 1), value=start
+        )
         weight = PREFERENCE * (rows[:, _WEIGHT] - rows[:, _WORK])
         scores = (gains - LEAST_GAIN + 2 + weight[:, None]).clamp(min=0.5)
-        legal = torch.from_numpy(np.asarray(ways.any(axis=2).T))
+        legal = functional.pad(torch.from_numpy(np.asarray(ways.any(axis=2).T)), (0, 1))
+        legal[0, START] = True
         return rows, scores.masked_fill(gains <= LEAST_GAIN + 1e-3, _USELESS), legal
 
     def state(self) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ __all__ = ["SchedulingEnv"]
 Observation = dict[str, Any]
 _FEATURES = {
     "mlf-rl": tasks.FEATURES,
-    "dl2": {"size": (*board.FEATURES, "adds a worker", "adds a server", "adds a pair")},
+    "dl2": {"size": (*board.FEATURES, *board.STEPS)},
 }
 
 

@@ -30,7 +30,7 @@ FIRST_SEED = 10**6
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, profiles: Path | None) -> Trace:
+def read_once(path: Path, profiles: Path | None) -> Trace:
     trace = read_trace(path, profiles)
     if len(trace.jobs) < FEWEST_JOBS:
         raise BadInput(f"{path} has {len(trace.jobs)} jobs, and training needs {FEWEST_JOBS}")
@@ -64,14 +64,14 @@ class Source:
         if self.trace is None:
             return wanted
         first, last = _SHARES[part]
-        total = len(_read(self.trace, self.profiles).jobs)
+        total = len(read_once(self.trace, self.profiles).jobs)
         return min(wanted, max(1, int(total * (last - first)) // (self.jobs or _TRACE_JOBS)))
 
     def setup(self, part: Part, number: int, policy: str, agent: Agent | None = None) -> Setup:
         draws = random.Random(f"{self.seed} {part} {number}")
         cluster = self.cluster
         if self.trace:
-            trace = self._stretch(_read(self.trace, self.profiles), part, number, draws)
+            trace = self._stretch(read_once(self.trace, self.profiles), part, number, draws)
         else:
             usual_cluster, usual_jobs = SCALES[self.workload or "mlfs"]
             cluster, generate = (

@@ -28,7 +28,7 @@ class Lesson(NamedTuple):
     #: By step and job: the job's row, and which steps were legal.
     at: NDArray[np.int64]
     legal: NDArray[np.bool_]
-    #: 0 to stop, or else 1 + 3 x job + step.
+    #: 0 to stop, or else 1 + 4 x job + step.
     taken: NDArray[np.int64]
 
 
@@ -55,9 +55,7 @@ class _Pupil(_Sizer):
         goals = [size.shape[:2] for size in share(board.jobs, copy(board.budget))]
         at, legal, taken = [], [], []
         while steps := board.legal_steps():
-            at.append(
-                [start + path[-1] for start, path in zip(board.starts, board.paths, strict=False)]
-            )
+            at.append([board.row(job) for job in range(len(goals))])
             legal.append(mask := np.zeros((len(goals), len(STEPS)), bool))
             mask[tuple(zip(*steps, strict=True))] = True
             # The smallest job first, and a pair where both are wanted.
@@ -115,7 +113,9 @@ class _Explorer(_Sizer):
         if job.spec.server_range and max(workers, servers) > POOR_RATIO * min(workers, servers):
             attempt = (job.id, len(job.attempts) + (board.jobs[index].current is None))
             if self._explores.setdefault(attempt, self._draws.random() < EXPLORATION):
-                board.take(index, STEPS.index((1, 0) if workers < servers else (0, 1)))
+                board.take(
+                    index, STEPS.index(f"adds a {'worker' if workers < servers else 'server'}")
+                )
 
 
 def demonstrate(source: Source, number: int, teacher: str) -> list[Lesson]:

@@ -89,7 +89,7 @@ class _Hindsight:
             use, fits, fills = choice.rows[:, _LEFT_OVER].T
             return np.asarray(-_LEFT_OVER_WEIGHT * ((1 - use) * (fits - fills)))
         worths = np.array([self._worth(name, choice.at) for name in choice.jobs])
-        return worths / 2 if kind == "order" else -worths / 2
+        return np.asarray(worths / (2 if kind == "order" else -2))
 
     def _worth(self, name: str, now: float) -> float:
         """Of running it now: the reward that waiting would cost it, for the GPU time it takes."""

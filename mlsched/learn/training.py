@@ -1,23 +1,26 @@
 """One run of training: imitation, iterations of reinforcement, and a verdict on held-out jobs."""
 
+import hashlib
 import json
 import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
 
 from mlsched import weights
-from mlsched.errors import BadInput
+from mlsched.errors import BadInput, MlschedError
 from mlsched.learn.dl2 import Dl2Learner
-from mlsched.learn.episodes import Part, Score, Source, mean_score
+from mlsched.learn.episodes import Part, Score, Source, mean_score, read_once
 from mlsched.learn.helpers import follow_parent
 from mlsched.learn.mlf_rl import MlfRlLearner
 from mlsched.learn.networks import Learner, under
@@ -30,6 +33,7 @@ _EPISODES = {"validation": 8, "held-out": 8}
 #: How often, in a run, the weights are tried on the validation episodes.
 _VALIDATIONS = 8
 _MOST_PROCESSES = 8
+T = TypeVar("T")
 
 
 def usual_teacher(kind: str, wished: str = "") -> str:
@@ -61,6 +65,8 @@ class Training:
 
     def __post_init__(self) -> None:
         jobs = self.source.setup("validation", 0, "auto").jobs
+        if self.source.trace:
+            jobs = read_once(self.source.trace, self.source.profiles).jobs
         if self.kind == "dl2" and not any(job.spec.is_resizable for job in jobs):
             raise BadInput("dl2 has nothing to learn from these jobs: none allows a range of sizes")
         torch.set_num_threads(1)
@@ -82,8 +88,9 @@ class Training:
 
     def score(self, part: Part, policy: str, model: Model | None = None) -> Score:
         numbers = range(self.source.count(part, _EPISODES[part]))
-        each = partial(self.source.score, part, policy=policy, agent=model)
-        return mean_score(list(self._pool.map(each, numbers)))
+        return mean_score(
+            self._map(partial(self.source.score, part, policy=policy, agent=model), numbers)
+        )
 
     def run(self, progress: Callable[[int], None] = lambda done: None) -> None:
         learner, every = self._learner, max(1, self.iterations // _VALIDATIONS)
@@ -107,8 +114,15 @@ class Training:
     def _gather(
         self, run: Callable[..., object], numbers: Iterable[int], who: object
     ) -> list[object]:
-        pending = [self._pool.submit(run, self.source, number, who) for number in numbers]
-        return [each.result() for each in pending]
+        return self._map(partial(run, self.source), numbers, repeat(who))
+
+    def _map(self, run: Callable[..., T], *arguments: Iterable[object]) -> list[T]:
+        try:
+            return list(self._pool.map(run, *arguments))
+        except BrokenProcessPool:
+            raise MlschedError(
+                "a process that plays episodes was killed, perhaps for memory; --resume goes on"
+            ) from None
 
     def _validate(self, iteration: int) -> None:
         model = self._learner.model()
@@ -122,8 +136,11 @@ class Training:
         if point is min(punctual, key=lambda each: each.avg_jct):
             self.best = model
 
+    @cached_property
     def _identity(self) -> str:
-        return repr((FEATURE_VERSION, self.kind, self.teacher, self.source))
+        trace = self.source.trace and hashlib.sha256(self.source.trace.read_bytes()).hexdigest()
+        start = self.start and self.start.label
+        return repr((FEATURE_VERSION, self.kind, self.teacher, self.source, trace, start))
 
     def _save(self) -> None:
         if self.checkpoint is None:
@@ -131,7 +148,7 @@ class Training:
         state = self._learner.state()
         for name, model in (("first", self.first), ("best", self.best)):
             state |= {f"{name}/{key}": torch.tensor(each) for key, each in model.tensors.items()}
-        about = {"run": self._identity(), "progress": json.dumps([self.done, self.curve])}
+        about = {"run": self._identity, "progress": json.dumps([self.done, self.curve])}
         draft = self.checkpoint.with_name(f".{self.checkpoint.name}")
         draft.write_bytes(safetensors.torch.save({n: t.clone() for n, t in state.items()}, about))
         draft.replace(self.checkpoint)
@@ -141,8 +158,8 @@ class Training:
         try:
             data = self.checkpoint.read_bytes()
             state, about = safetensors.torch.load(data), weights.describe(data)
-            if about["run"] != self._identity():
-                raise ValueError("it is of a run with other options")
+            if about["run"] != self._identity:
+                raise ValueError("it is of a run with other options or jobs")
             self._learner.restore(state)
             self.done, points = json.loads(about["progress"])
             self.first, self.best = (

@@ -40,6 +40,8 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     replaces: tuple[str, ...] = ()
     #: The job whose reservation is in the way.
     reserved_for: str | None = None
+    #: Whether it would fit, and the policy has given the hardware to larger sizes of others.
+    paused: bool = False
 
     @property
     def lacks_only_gpus(self) -> bool:

@@ -1,6 +1,6 @@
 """DL2 (Peng et al., TPDS 2021): a network hands out workers and servers, one step at a time.
 
-Jobs get their smallest size in the order of `auto`. Nothing is preempted.
+Jobs are let in in the order of `auto`. Only elastic ones are preempted, by being given nothing.
 """
 
 from mlsched.core.view import View

@@ -53,7 +53,10 @@ class Round:
         jobs = view.unfinished()
         for start in (*self._plan.starts, *self._plan.claims):
             placing.book(jobs[start.job], start.allocations, self._room)
-        leaving = [*view.stopping(), *map(jobs.__getitem__, self._plan.resizes)]
+        leaving = [
+            *view.stopping(),
+            *map(jobs.__getitem__, (*self._plan.resizes, *self._plan.preemptions)),
+        ]
         self._clearance = Clearance(view, self._room, placement, self._order, gives_way, leaving)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None

@@ -81,6 +81,8 @@ def prepare(
         if spec.is_elastic and POLICIES[policy].sizes:
             spec = spec.shaped(spec.least)
         elif spec.is_elastic:
+            # Other traces have what a job asked for. A history has what it had grown to.
+            spec = spec.shaped(spec.least) if trace.kind == "history" else spec
             spec = replace(spec, worker_range=None, server_range=None, batch_range=None)
         spec = _pooled(spec) if placement == POOL else spec
         if not load_control and (spec.stop != "never" or spec.under_load):

@@ -67,7 +67,7 @@ def test_one_pass_of_the_network_gives_what_asking_at_each_step_would():
 
     class StepByStep(Agent):
         def choose(self, choice):
-            features, steps = choice.rows[1:, :-3], choice.rows[1:, -3:]
+            features, steps = choice.rows[1:, :-4], choice.rows[1:, -4:]
             return int(np.append(0, (model.scores("actor", features) * steps).sum(axis=1)).argmax())
 
     trace = dl2.generate(5, 2, None)
@@ -102,3 +102,14 @@ def test_mlfs_is_mlf_rl_with_load_control():
     trace = mlfs.generate(12, 3, None)
     assert jcts(trace, "8x4", "mlfs") == jcts(trace, "8x4", "mlf-rl", load_control=True)
     assert jcts(trace, "8x4", "mlfs") != jcts(trace, "8x4", "mlf-rl")
+
+
+@pytest.mark.parametrize(("preemptible", "expected"), [(True, [4, 0]), (False, [3, 1])])
+def test_dl2_pauses_a_long_job_for_a_short_one_only_if_it_may(preemptible, expected):
+    story = under("dl2", node_spec(cpus=4))
+    long = story.submit(workers="1:4", steps=10**7, preemptible=preemptible)
+    settle(story, long)
+    short = story.submit(workers="1:4", steps=10**4)
+    assert settle(story, short, long) == expected
+    story.end(short)
+    assert long.attempt

@@ -13,7 +13,7 @@ from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.spec import Shape
 from mlsched.policies.elastic.admission import Admission, is_between_sizes, trim
 from mlsched.policies.elastic.budget import Budget
-from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.elastic.sizes import PAUSED, Size, Sizes
 from mlsched.policies.elastic.trials import with_trials
 
 #: A size for each job. What it gives beyond their smallest, it takes from the budget.
@@ -114,14 +114,37 @@ class _Resizing:
         budget = Budget(floor, (sizes.smallest for sizes in sized))
         chosen = with_trials(sized, share(sized, budget), budget, self._view.now) if sized else []
         targets = list(zip(sized, chosen, strict=True))
-        first = [e for e in admitted if not e[0].spec.is_elastic or e[0].id in self._early]
-        self._carry_out(targets, first)
+        paused = {sizes.job.id: sizes.job for sizes, size in targets if size is PAUSED}
+        first = [
+            e
+            for e in admitted
+            if not e[0].spec.is_elastic or e[0].id in self._early - paused.keys()
+        ]
+        for job in paused.values():
+            if job.attempt:
+                placing.vacate(job, self._future)
+        self._carry_out([each for each in targets if each[1] is not PAUSED], first)
+        for job in paused.values():
+            self._pause(job)
         for sizes in running:
             job, current = sizes.job, sizes.current
             batch = current and current.shape.batch
-            if batch and batch != job.spec.batch and job.id not in self._plan.resizes:
+            if (
+                batch
+                and batch != job.spec.batch
+                and job.id not in (*self._plan.resizes, *self._plan.preemptions)
+            ):
                 self._plan.batches[job.id] = batch
         return self._plan
+
+    def _pause(self, job: Job) -> None:
+        if job.lane:
+            self._plan.claims.append(Start(job.id, ()))
+            self._plan.waits.setdefault(job.lane, Wait(job.id, paused=True))
+        elif placing.can_stay(job, self._future):
+            placing.reinstate(job, self._future)
+        else:
+            self._plan.preemptions.append(job.id)
 
     def _shaped(self, job: Job, size: Size | None) -> Job:
         return self._view.after_saving(job, size.shape if size else job.spec.least)
@@ -137,6 +160,10 @@ class _Resizing:
         kept = {
             job.id: self._make_room(job, intended, targets, shrinking) for job, intended in first
         }
+        for sizes, _ in targets:
+            if (job := sizes.job).id in shrinking and not job.spec.gpus:
+                # A GPU job without --cpus would take all the cores that it finds.
+                kept[job.id] = placing.place(self._shaped(job, None), future, self._placement) or ()
         giving_up = []
         for sizes, size in sorted(targets, key=lambda target: (-target[1].gpus, -target[1].cores)):
             job = sizes.job
@@ -220,10 +247,14 @@ class _Resizing:
         self, sizes: Sizes, target: Size, to_beat: float
     ) -> tuple[Size, tuple[Allocation, ...]] | None:
         """Book the best size up to the target, judged by the nodes that it would really get."""
+        best = None
         for size in (target, *reversed(sizes.fallbacks)) if target.firm else ():
             if found := placing.place(self._shaped(sizes.job, size), self._future, self._placement):
-                return size, found
-        best = None
+                if size is target:
+                    return size, found
+                placing.unbook(sizes.job, found, self._future)
+                best, to_beat = (size, found), sizes.speedup(size)
+                break
         for size in reversed([each for each in sizes.options if each.within(target)]):
             if sizes.speedup(size) <= to_beat:
                 break

@@ -46,6 +46,10 @@ class Size(NamedTuple):
         return self.gpus <= other.gpus and self.cores <= other.cores
 
 
+#: For a preemptible job that is to have nothing for now.
+PAUSED = Size(Shape(0), 0, 0, 0, 0.0)
+
+
 @lru_cache(maxsize=256)
 def _model(speeds: tuple[Speed, ...]) -> speed.SpeedModel:
     return speed.SpeedModel(speeds)

@@ -7,7 +7,7 @@ below the dip can show. Optimus samples a few sizes before each job for the same
 from collections import defaultdict
 
 from mlsched.policies.elastic.budget import Budget
-from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.elastic.sizes import PAUSED, Size, Sizes
 
 #: A trial is taken to cost a restart and this long, and a job must have so many times that left.
 _MEASURING_SECONDS, _PAYBACK = 20.0, 50
@@ -19,7 +19,8 @@ def with_trials(jobs: list[Sizes], chosen: list[Size], budget: Budget, now: floa
     """Give one job of each family an untried size in place of its chosen one."""
     families = defaultdict(list)
     for index, sizes in enumerate(jobs):
-        if sizes.job.spec.is_resizable and any(a.measured for a in sizes.job.attempts):
+        measured = any(attempt.measured for attempt in sizes.job.attempts)
+        if measured and sizes.job.spec.is_resizable and chosen[index] is not PAUSED:
             families[sizes.job.family].append(index)
     for members in families.values():
         # One that is on its way to a size goes on, or else the longest.

@@ -1,4 +1,7 @@
-"""DL2's round: every job starts at its smallest, and gets workers and servers step by step."""
+"""DL2's round: jobs get workers and servers step by step.
+
+Each begins at its smallest size, or with nothing if it may be preempted.
+"""
 
 import heapq
 import math
@@ -7,18 +10,28 @@ from functools import cached_property
 import numpy as np
 
 from mlsched.core.view import View
+from mlsched.model.job import Job
+from mlsched.policies.elastic.admission import is_between_sizes
 from mlsched.policies.elastic.budget import Budget
-from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.elastic.sizes import PAUSED, Size, Sizes
 from mlsched.policies.learned import surface
 from mlsched.policies.learned.agent import Floats, as_rows
-from mlsched.policies.learned.surface import STEPS, Surface
+from mlsched.policies.learned.surface import Surface
+from mlsched.policies.reservation import gives_back
 
-__all__ = ["FEATURES", "STEPS", "Board"]
-
+STEPS = ("adds a worker", "adds a server", "adds a pair", "starts the job")
+START = 3
 JOB_FEATURES = ("work", "weight", "restart's share", "load")
 FEATURES = (*surface.FEATURES, *JOB_FEATURES)
 #: A job's index, and the index of one of `STEPS`.
 Step = tuple[int, int]
+
+
+def _may_pause(job: Job, view: View) -> bool:
+    """Not before it has shown its speed, since its work is a mere guess until then."""
+    if not (gives_back(job) and any(attempt.measured for attempt in job.attempts)):
+        return False
+    return view.may_preempt(job) if job.attempt else not is_between_sizes(job)
 
 
 class Board:
@@ -29,9 +42,13 @@ class Board:
         self.surfaces = [s.shared(limits, lambda sizes: Surface(sizes, *limits)) for s in jobs]
         self._load = math.log(len(view.elastic()) * 10 / limits[1])
         #: The cells that each job has been through; the last is where it stands.
-        self.paths = [[0] for _ in jobs]
+        self.paths = [[] if _may_pause(sizes.job, view) else [0] for sizes in jobs]
+        for sizes, path in zip(jobs, self.paths, strict=True):
+            budget.move(sizes.smallest, sizes.smallest if path else PAUSED)
         #: Where each job's cells begin in `rows`.
-        self.starts = np.cumsum([0, *(len(each.sizes) for each in self.surfaces)]).tolist()
+        self.starts: list[int] = np.cumsum(
+            [0, *(len(each.sizes) for each in self.surfaces)]
+        ).tolist()
 
     @cached_property
     def rows(self) -> Floats:
@@ -51,17 +68,26 @@ class Board:
 
     def _after(self, job: int, step: int) -> int | None:
         """The cell to which a step leads, if it is legal."""
-        grid, cell = self.surfaces[job], self.paths[job][-1]
-        row, column = cell // grid.width + STEPS[step][0], cell % grid.width + STEPS[step][1]
-        if row == grid.height or column == grid.width:
+        grid, path, after = self.surfaces[job], self.paths[job], 0
+        if (step == START) == bool(path):
             return None
-        after = row * grid.width + column
-        return after if self.budget.allows(grid.sizes[cell], grid.sizes[after]) else None
+        if path:
+            down, right = surface.STEPS[step]
+            row, column = path[-1] // grid.width + down, path[-1] % grid.width + right
+            if row == grid.height or column == grid.width:
+                return None
+            after = row * grid.width + column
+        return after if self.budget.allows(self.size(job), grid.sizes[after]) else None
 
     def size(self, job: int, step: int | None = None) -> Size:
         """What it has now, or would have after a legal step."""
-        cell = None if step is None else self._after(job, step)
-        return self.surfaces[job].sizes[self.paths[job][-1] if cell is None else cell]
+        if step is not None:
+            return self.surfaces[job].sizes[self._after(job, step) or 0]
+        return self.surfaces[job].sizes[self.paths[job][-1]] if self.paths[job] else PAUSED
+
+    def row(self, job: int) -> int:
+        """Which of `rows` describes it now."""
+        return self.starts[job] + (self.paths[job] or [0])[-1]
 
     def legal_steps(self) -> list[Step]:
         every = ((job, step) for job in range(len(self.jobs)) for step in range(len(STEPS)))
@@ -69,16 +95,15 @@ class Board:
 
     def describe(self, steps: list[Step]) -> Floats:
         """A row of zeros for stopping; then for each step its job's features, and which step."""
-        cells = self.rows[[self.starts[job] + self.paths[job][-1] for job, _ in steps]]
+        cells = self.rows[[self.row(job) for job, _ in steps]]
         kinds = np.eye(len(STEPS), dtype=np.float32)[[step for _, step in steps]]
         return np.pad(np.hstack([cells, kinds]), ((1, 0), (0, 0)))
 
     def take(self, job: int, step: int) -> bool:
         if (after := self._after(job, step)) is None:
             return False
-        sizes, path = self.surfaces[job].sizes, self.paths[job]
-        self.budget.move(sizes[path[-1]], sizes[after])
-        path.append(after)
+        self.budget.move(self.size(job), self.surfaces[job].sizes[after])
+        self.paths[job].append(after)
         return True
 
     def auction(self, scores: Floats) -> None:
@@ -89,7 +114,7 @@ class Board:
         bids: list[tuple[float, int, int]] = []
 
         def offer(job: int) -> None:
-            each = scores[self.starts[job] + self.paths[job][-1]].tolist()
+            each = scores[self.row(job)].tolist()
             legal = [
                 (-score, job, step)
                 for step, score in enumerate(each)
@@ -106,17 +131,19 @@ class Board:
             offer(job)
 
     def chosen(self) -> list[Size]:
-        """No job stops in a dip of its speed, or restarts for too little."""
-        found = []
+        """No job stops in a dip of its speed, restarts for too little, or waits beside room."""
+        found: list[Size] = []
         for sizes, grid, path in zip(self.jobs, self.surfaces, self.paths, strict=True):
-            rising = [grid.hoped(0)]
+            rising = [grid.hoped(0) if path else PAUSED]
             for size in map(grid.hoped, path[1:]):
                 if size.rate > rising[-1].rate:
                     rising.append(size)
-            found.append(self.budget.move(grid.sizes[path[-1]], rising[-1]))
+            found.append(self.budget.move(self.size(len(found)), rising[-1]))
             sizes.fallbacks = rising[:-1]
         for index, (sizes, size) in enumerate(zip(self.jobs, found, strict=True)):
-            if (current := sizes.current) is None:
+            if size is PAUSED and self.budget.allows(size, sizes.smallest):
+                found[index] = size = self.budget.move(size, sizes.smallest)
+            if (current := sizes.current) is None or size is PAUSED:
                 continue
             stays = size.shape[:2] == current.shape[:2] or sizes.speedup(current) >= sizes.speedup(
                 size

@@ -21,6 +21,7 @@ SIZE_FEATURES = (
 FEATURES = (
     *SIZE_FEATURES,
     *(f"{hope} gain past a {step}" for hope in ("likely", "hoped") for step in ("w", "s", "pair")),
+    "best speed for its cost",
 )
 #: In doublings of a count, and in the logarithm of the speed.
 _REACH, _SPREAD, _NOISE = 1.2, 0.5, 0.03
@@ -47,6 +48,11 @@ def best_gains(worth: Floats, gpus: Floats, cores: Floats, reachable: Floats) ->
     best = (rates[None] * reachable).max(axis=2).T
     gains: Floats = np.log(np.maximum(best, math.exp(LEAST_GAIN)))
     return gains
+
+
+def best_thrift(worth: Floats, gpus: Floats, cores: Floats) -> float:
+    """The same for a job that has nothing."""
+    return math.log((worth / np.maximum(gpus, cores)).max())
 
 
 def reachable(height: int, width: int) -> Floats:
@@ -108,7 +114,8 @@ class Surface:
             best_gains(np.exp(level).astype(np.float32), self.gpus, self.cores, ways)
             for level in (speedup, speedup + self._doubt)
         )
-        return np.column_stack([*np.broadcast_arrays(*columns), *gains]).astype(np.float32)
+        thrift = np.full(len(speedup), best_thrift(np.exp(speedup), self.gpus, self.cores))
+        return np.column_stack([*np.broadcast_arrays(*columns), *gains, thrift]).astype(np.float32)
 
 
 def _correction(sizes: Sizes, wanted: list[Size], tried: list[Size]) -> tuple[Floats, Floats]:
