@@ -12,6 +12,7 @@ from mlsched.daemon.celery_app import make_app, run_worker
 from mlsched.daemon.process import Daemon, await_store
 from mlsched.errors import Unreachable
 from mlsched.model.settings import KEYS, Settings
+from mlsched.store import learning
 from mlsched.store.broker import SCHEDULER_QUEUE
 from mlsched.store.leader import LeaderStore
 from mlsched.store.records import stored_settings
@@ -36,6 +37,9 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
 
         period = min(PERIOD_SECONDS, max(1.0, every))
         add_periodic_task(app, "retrain", period, Retraining(url, settings).tick)
+    elif (state := learning.read(store.connection)).job:
+        outcome = f"{state.job} is not awaited, as learn.every is 0"
+        learning.write(store.connection, learning.Learning(state.at, outcome=outcome))
 
     def lead() -> None:
         scheduler.run_events()

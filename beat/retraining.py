@@ -57,14 +57,15 @@ class Retraining:
             job = Job(session, session.load(state.job))
             if not State(job.state).finished:
                 return state
-            outcome = _conclude(session, job, state.incumbent == _incumbent(cluster))
+            outcome = _conclude(session, job, state, cluster.settings.policy)
             return Learning(cluster.now, outcome=f"{job.id}: {outcome}")
-        if cluster.now < state.at + (self._settings.learn_every_seconds or 0):
+        if cluster.now < state.at + self._settings.learn_every_seconds:
             return state
-        return self._submit(session, cluster, state)
+        return self._submit(session, state)
 
-    def _submit(self, session: Session, cluster: Overview, state: Learning) -> Learning:
-        settings = self._settings
+    def _submit(self, session: Session, state: Learning) -> Learning:
+        settings, choices = self._settings, learning.policy_choices(session.connection)
+        cluster = session.overview()  # not from before that count
         jobs = [
             job
             for job in session.jobs(everything=True)
@@ -85,24 +86,20 @@ class Retraining:
                 "name": "retrain",
                 "family": learning.FAMILY,
                 "urgency": 1,
+                "preemptible": True,
                 "cwd": folder,
                 "snapshot": True,
                 "node_env": True,
-                "preemptible": True,
                 "metric": "jct",
-                # A scheduler that takes over at this moment submits no second one.
                 "steps": settings.learn_iterations,
+                # So a scheduler that takes over at this moment submits no second one.
                 "key": f"{learning.FAMILY} {state.at}",
             }
             job, _ = session.submit(prepare(command, options))
-        return Learning(cluster.now, job.id, _incumbent(cluster), state.outcome)
+        return Learning(cluster.now, job.id, cluster.settings.policy, choices, state.outcome)
 
 
-def _incumbent(cluster: Overview) -> str:
-    return f"{cluster.settings.policy} {cluster.model}"
-
-
-def _conclude(session: Session, job: Job, same_incumbent: bool) -> str:
+def _conclude(session: Session, job: Job, state: Learning, policy: str) -> str:
     if job.state != State.SUCCEEDED:
         return f"{job.state}; `mlsched logs {job.id}` has its output"
     pieces = output.stream_log(session.connection, lambda: session.load(job.id), 0, False)
@@ -111,9 +108,9 @@ def _conclude(session: Session, job: Job, same_incumbent: bool) -> str:
     candidate = msgspec.json.decode(line, type=Candidate)
     if not candidate.wins:
         return candidate.verdict
-    if not same_incumbent:
+    if (state.incumbent, state.choices) != (policy, learning.policy_choices(session.connection)):
         return f"{candidate.verdict}; not adopted, as the policy has been changed since"
     weights.choose(candidate.policy, candidate.weights, "the candidate")
-    chosen = events.PolicyChosen(candidate.policy, candidate.weights)
+    chosen = events.PolicyChosen(candidate.policy, candidate.weights, state.choices)
     requests.administer(session.connection, chosen)
     return candidate.verdict

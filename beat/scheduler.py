@@ -166,8 +166,7 @@ class Scheduler:
                 if isinstance(envelope.event, events.EnrolRequested):
                     members.enrol(self._store.connection, envelope.event)
                 elif isinstance(envelope.event, events.PolicyChosen):
-                    name, weights = envelope.event.name, envelope.event.weights
-                    cluster.use(name, choose(name, weights, "the model"), self._now(), weights)
+                    self._choose_policy(cluster, envelope.event)
                 else:
                     # A sender may choose its entry's id, and with it a time that has not come.
                     cluster.handle(envelope._replace(at=min(envelope.at, self._now() + 1)))
@@ -179,6 +178,12 @@ class Scheduler:
                 )
                 return envelope
         return None
+
+    def _choose_policy(self, cluster: Cluster, chosen: events.PolicyChosen) -> None:
+        choices = learning.policy_choices(self._store.connection)
+        if chosen.after_choices in (None, choices + bool(cluster.state.changes.settings)):
+            policy = choose(chosen.name, chosen.weights, "the model")
+            cluster.use(chosen.name, policy, self._now(), chosen.weights)
 
     def _commit(self, cluster: Cluster, batch: Batch) -> None:
         changes = cluster.state.take_changes()

@@ -114,6 +114,8 @@ class PolicyChosen(_Event, frozen=True):
     name: str
     #: A model file, in place of the one that ships.
     weights: bytes = b""
+    #: From retraining: it counts only if no other choice has followed so many.
+    after_choices: int | None = None
 
 
 class MemberChanged(_Event, frozen=True):

@@ -179,6 +179,7 @@ class LeaderStore:
             yield _put(keys.CLUSTER, "settings", settings)
             yield _put(keys.CLUSTER, "chosen_policy", [settings.policy, self._configured_policy])
             yield ("HSET", keys.CLUSTER, "model", changes.model or "")
+            yield ("HINCRBY", keys.CLUSTER, "policy_choices", 1)
             yield ("SET", keys.WEIGHTS, changes.weights)
         for user, tally in changes.tallies.items():
             yield _put(keys.TALLIES, user, tally)

@@ -12,9 +12,10 @@ FAMILY = "mlsched-retraining"
 class Learning(msgspec.Struct, frozen=True, omit_defaults=True):
     #: When it last started or ended.
     at: float = 0.0
-    #: The job that is under way, and the policy and model that it competes with.
+    #: The job that is under way, the policy that it competes with, and the count of choices then.
     job: str | None = None
     incumbent: str | None = None
+    choices: int = 0
     outcome: str | None = None
 
 
@@ -25,6 +26,11 @@ def read(connection: Connection) -> Learning:
 
 def write(connection: Connection, state: Learning) -> None:
     connection.call("HSET", keys.CLUSTER, "learning", msgspec.json.encode(state))
+
+
+def policy_choices(connection: Connection) -> int:
+    """It grows whenever a policy is chosen, even the same one."""
+    return int(connection.call("HGET", keys.CLUSTER, "policy_choices") or 0)
 
 
 def chosen_weights(connection: Connection) -> bytes:

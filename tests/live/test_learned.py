@@ -77,13 +77,19 @@ def test_only_a_candidate_that_wins_is_adopted_and_policy_use_goes_back(make_clu
         (tmp_path / "draft").write_bytes(MARK.encode() + msgspec.json.encode(found))
         (tmp_path / "draft").replace(tmp_path / "result")
 
-    (program := tmp_path / "python").write_text(f"#!/bin/sh\nexec cat {tmp_path}/result\n")
+    script = "[ -e hold ] && touch held; while [ -e hold ]; do sleep 0.05; done; cat result"
+    (program := tmp_path / "python").write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
     program.chmod(0o755)
     hand_back(50, 0.8)
     cluster = retraining_cluster(make_cluster, f"--set=learn.python={program}")
     until(lambda: "did not win" in cluster.run("policy", "list").stderr)
     assert cluster.json("info")["policy"] == "fifo"
+    (tmp_path / "hold").touch()
+    until((tmp_path / "held").exists)
     hand_back(50, 0.9)
+    cluster.run("policy", "use", "fifo")
+    (tmp_path / "hold").unlink()
+    until(lambda: "not adopted" in (cluster.home / "logs/scheduler.log").read_text())
     until(lambda: cluster.json("info")["policy"] == "mlf-rl")
     hand_back(99, 0.9)
     until(lambda: "did not win" in cluster.run("policy", "list").stderr)

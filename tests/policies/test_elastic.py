@@ -192,3 +192,17 @@ def test_a_long_job_finds_the_speed_beyond_a_dip_and_a_short_one_does_not_look(p
         story = under(policy, *(node_spec(name, cpus=2) for name in "abcdefgh"))
         job = story.submit(workers="1:16", steps=steps)
         assert settle(story, job, rounds=20, speedup=speedup) == [expected]
+
+
+@pytest.mark.parametrize("policy", ["auto", "dl2", "drf"])
+def test_a_gpu_jobs_share_of_the_cores_neither_keeps_it_out_nor_keeps_it_restarting(policy):
+    story = under(policy, node_spec(cpus=8, gpus=2))
+    grown = story.submit(workers="2:8", steps=10**6)
+    assert settle(story, grown) == [8]
+    job = story.submit(workers="1:4", servers="0:4", gpus=1, steps=10**6)
+    assert all(settle(story, grown, job))
+    story.end(grown)
+    settle(story, job, rounds=20)
+    attempts = len(job.attempts)
+    settle(story, job, rounds=40)
+    assert len(job.attempts) == attempts
