@@ -98,7 +98,12 @@ def imitate(kind: str) -> Agent:
     from mlsched.learn.episodes import Source
     from mlsched.learn.training import Training, usual_teacher
 
-    source = Source("dl2" if kind == "dl2" else "mlfs")
+    data = os.environ.get("MLSCHED_REFERENCE_DATA")
+    source = (
+        Source("dl2", profiles=Path(data, "dl2") if data else None)
+        if kind == "dl2"
+        else Source("mlfs")
+    )
     with closing(Training(kind, source, usual_teacher(kind), 0)) as training:
         training.run()
     return training.first

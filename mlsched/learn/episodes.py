@@ -80,7 +80,9 @@ class Source:
             )
             load = draws.uniform(0.6, 1.4) if part == "training" else 1
             jobs = max(1, round((self.jobs or usual_jobs) * load))
-            trace = generate(jobs, draws.randrange(FIRST_SEED, 2**53), self.profiles)
+            # Half and half, so that a model learns to find speeds out, and not one table of them.
+            profiles = self.profiles if number % 2 else None
+            trace = generate(jobs, draws.randrange(FIRST_SEED, 2**53), profiles)
         return prepare(
             trace,
             choose_machines(trace, cluster),
