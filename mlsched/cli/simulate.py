@@ -23,7 +23,7 @@ from mlsched.sim.readers import read_trace
 from mlsched.sim.results import Result
 from mlsched.sim.setup import POOL, describe_job, prepare
 from mlsched.sim.trace import Machine, Trace
-from mlsched.sim.workloads import dl2, mlfs
+from mlsched.sim.workloads import dl2, mlfs, uberun
 
 MAX_JOBS = 1_000_000
 _DL2_OPTIONS = ("arrivals", "lengths", "estimate_error")
@@ -34,8 +34,8 @@ def _read(parser: Parser) -> Namespace:
     add("trace", nargs="?", type=Path, metavar="TRACE", help="a file; its format is detected")
     add(
         "--workload",
-        type=checked(values.choice("mlfs", "dl2")),
-        metavar="mlfs|dl2",
+        type=checked(values.choice("mlfs", "dl2", "uberun")),
+        metavar="mlfs|dl2|uberun",
         help="generate the jobs",
     )
     add(
@@ -116,6 +116,8 @@ def _load(arguments: Namespace) -> Trace:
         raise BadInput(f"--profiles {arguments.profiles}: no such folder")
     if arguments.workload == "mlfs":
         return mlfs.generate(arguments.jobs, arguments.seed, arguments.profiles)
+    if arguments.workload == "uberun":
+        return uberun.generate(arguments.jobs, arguments.seed)
     if arguments.workload == "dl2":
         options = {name: value for name in _DL2_OPTIONS if (value := getattr(arguments, name))}
         return dl2.generate(arguments.jobs, arguments.seed, arguments.profiles, **options)

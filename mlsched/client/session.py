@@ -16,7 +16,7 @@ from mlsched.core.reasons import impossible
 from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.home import find_url
 from mlsched.model import ids, values
-from mlsched.model.environment import Environment, inheritable
+from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State
 from mlsched.model.members import Role
@@ -175,7 +175,9 @@ def _with_blobs(
         return digest
 
     node_env = options.get("node_env", cluster.settings.node_env)
-    environment = Environment({}, options.get("env", {}))
+    environment = Environment({}, dict(options.get("env", {})))
+    if spec.launcher:
+        environment.explicit[SECRET_VARIABLE] = os.urandom(32).hex()
     if not node_env:
         environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())
     if options.get("snapshot", cluster.settings.snapshot):

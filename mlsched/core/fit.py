@@ -40,14 +40,27 @@ def barrier(job: Job, ledger: Ledger, task: int = 0) -> Obstacle | None:
     return mismatch(job.spec, node, task)
 
 
-def fit(job: Job, ledger: Ledger, task: int = 0) -> Allocation | Obstacle:
+def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
+    """How many of its workers, or without GPUs of its tasks, the node holds when empty."""
+    holds = len(node.cpus) // (spec.cpus or 1)
+    holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
+    if not (with_gpus and spec.gpus):
+        return holds
+    shares = sum(gpu.mem_mib // (spec.gpu_mem_mib or math.inf) or 1 for gpu in node.gpus)
+    return min(holds, int(shares) // spec.gpus)
+
+
+def fit(
+    job: Job, ledger: Ledger, task: int = 0, among: list[int] | None = None
+) -> Allocation | Obstacle:
+    """`among` limits it to some of the free cores."""
     spec, node = job.spec, ledger.node.spec
     if obstacle := barrier(job, ledger, task):
         return obstacle
     gpu_slots = _choose_gpus(spec, ledger) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):
         return gpu_slots
-    free = ledger.free_cpu_slots()
+    free = ledger.free_cpu_slots() if among is None else among
     wanted = spec.cpus or _share_of_cores(spec, node, gpu_slots)
     # A GPU should not stand idle for want of cores that nobody asked for, so half will do.
     if len(free) < (spec.cpus or math.ceil(wanted / 2)):
@@ -101,23 +114,25 @@ def _share_of_cores(spec: JobSpec, node: NodeSpec, gpu_slots: tuple[int, ...]) -
 def _choose_cpus(
     slots: tuple[CpuSlot, ...], free: list[int], wanted: int, near: int | None
 ) -> tuple[int, ...]:
-    """Keep to one NUMA node, the GPU's if it has room, and take siblings together."""
+    """Keep to one NUMA node, the GPU's if it has room, and to one cache, with siblings together."""
     # On an oversubscribed node several slots are one CPU. Use each CPU once before any twice.
     depth = Counter(slot.cpu for slot in slots)
     depth.subtract(slots[index].cpu for index in free)
-    cores: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+    cores: defaultdict[tuple[int, int, int, int], list[int]] = defaultdict(list)
     for index in free:
         slot = slots[index]
-        cores[depth[slot.cpu], slot.numa, slot.core].append(index)
+        cores[depth[slot.cpu], slot.numa, slot.cache, slot.core].append(index)
         depth[slot.cpu] += 1
     room = Counter(slots[index].numa for index in free)
+    cached = Counter(slots[index].cache for index in free)
     chosen: list[int] = []
 
-    def rank(core: tuple[int, int, int]) -> tuple[object, ...]:
-        layer, numa, _ = core
+    def rank(core: tuple[int, int, int, int]) -> tuple[object, ...]:
+        layer, numa, cache, _ = core
         far = numa != near or room[numa] < wanted
         siblings = _group_rank(len(cores[core]), wanted - len(chosen))
-        return (layer, far, _group_rank(room[numa], wanted), numa, siblings)
+        together = _group_rank(room[numa], wanted), numa, _group_rank(cached[cache], wanted), cache
+        return (layer, far, together, siblings)
 
     while len(chosen) < wanted:
         chosen += cores.pop(min(cores, key=rank))[: wanted - len(chosen)]

@@ -1,9 +1,10 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import gangs, history, lifecycle, load, nodes
+from mlsched.core import caches, gangs, history, lifecycle, load, nodes
 from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
+from mlsched.model.cache import Sweep
 from mlsched.model.family import Family
 from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.members import Member
@@ -22,7 +23,13 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
             return _submit(state, event, sender, at)
         case events.CancelRequested():
             _cancel(state, event.job, sender, at)
-        case events.TaskReady() | events.TaskStarted() | events.TaskEnded() | events.Reported():
+        case (
+            events.TaskReady()
+            | events.TaskStarted()
+            | events.TaskEnded()
+            | events.Reported()
+            | events.Profiled()
+        ):
             return _task_event(state, event, sender, at)
         case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
             nodes.hear(state, event, sender, at)
@@ -90,12 +97,7 @@ def _cancel(state: ClusterState, job_id: str, user: str, at: float) -> None:
         lifecycle.request_stop(state, job, Reason.CANCELLED)
 
 
-def _task_event(
-    state: ClusterState,
-    event: events.TaskReady | events.TaskStarted | events.TaskEnded | events.Reported,
-    node: str,
-    at: float,
-) -> Job | None:
+def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: float) -> Job | None:
     ledger = state.ledgers.get(node)
     if ledger and isinstance(event, events.TaskEnded) and event.task in ledger.node.stale:
         nodes.stale_task_ended(state, ledger, event, at - max(0, event.seconds_ago))
@@ -105,10 +107,15 @@ def _task_event(
     if isinstance(event, events.TaskEnded):
         if event.outcome.reason is Reason.DECLINED and event.outcome.message:
             nodes.note_launch(state, ledger, event.outcome.message, at)
+        if task.allocation.trial and event.outcome.reason is None:
+            lifecycle.assign(state, job, caches.profiled(state, job, Sweep(), at))
         lifecycle.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
         return job if job.state is State.QUEUED else None
     if isinstance(event, events.TaskReady):
         gangs.task_ready(state, job, task)
+    elif isinstance(event, events.Profiled):
+        if task.allocation.trial:
+            lifecycle.assign(state, job, caches.profiled(state, job, event.sweep, at))
     elif isinstance(event, events.TaskStarted):
         if task.site is None:
             nodes.note_launch(state, ledger, None, at)

@@ -42,7 +42,11 @@ def violations(state: ClusterState) -> Iterator[str]:
             yield f"a core of {name} is booked twice"
         if ledger.free_mem_mib() < 0:
             yield f"the memory of {name} is overbooked"
+        shares = [share for held in ledger.holdings.values() for share in held.caches]
+        for domain in ledger.node.spec.caches:
+            if sum(share.ways for share in shares if share.domain == domain.id) > domain.bookable:
+                yield f"cache {domain.id} of {name} is overbooked"
         for slot, gpu in enumerate(ledger.node.spec.gpus):
-            shares = [held.gpu_mem_mib for held in ledger.gpu_holders(slot).values()]
-            if len(shares) > 1 and (None in shares or sum(s or 0 for s in shares) > gpu.mem_mib):
+            parts = [held.gpu_mem_mib for held in ledger.gpu_holders(slot).values()]
+            if len(parts) > 1 and (None in parts or sum(p or 0 for p in parts) > gpu.mem_mib):
                 yield f"GPU {gpu.index} of {name} is overbooked"

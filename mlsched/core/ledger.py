@@ -1,5 +1,6 @@
 """What is booked on one node, device by device."""
 
+from mlsched.model.cache import CacheDomain, CacheShare
 from mlsched.model.job import Allocation
 from mlsched.model.members import Roster
 from mlsched.model.node import Booked, GpuReading, Node, NodeSpec
@@ -89,6 +90,23 @@ class Ledger:
             return slot not in self._gpus
         return self.free_gpu_mem_mib(slot) >= gpu_mem_mib
 
+    def _shares(self) -> list[CacheShare]:
+        return [share for held in self.holdings.values() for share in held.caches]
+
+    def spare_cache(self, domain: CacheDomain) -> CacheShare:
+        """What nobody has booked there, and whether someone has it alone."""
+        shares = [share for share in self._shares() if share.domain == domain.id]
+        return CacheShare(
+            domain.id,
+            max(0, domain.bookable - sum(share.ways for share in shares)),
+            max(0, domain.bandwidth - sum(share.bandwidth for share in shares)),
+            any(share.alone for share in shares),
+        )
+
+    def partitions(self) -> int:
+        """How many jobs have booked ways."""
+        return sum(any(share.ways for share in held.caches) for held in self.holdings.values())
+
     def conflict(self, wanted: Allocation) -> str | None:
         """Why booking `wanted` would overbook this node, if it would."""
         spec, cpus, gpus = self.node.spec, set(wanted.cpu_slots), set(wanted.gpu_slots)
@@ -105,13 +123,23 @@ class Ledger:
                 exists and self.gpu_usable(slot) and self.gpu_has_room(slot, wanted.gpu_mem_mib)
             ):
                 return "takes a GPU that is not free"
+        for share in wanted.caches:
+            spare = next((self.spare_cache(d) for d in spec.caches if d.id == share.domain), None)
+            if not spare or share.ways > spare.ways or share.bandwidth > spare.bandwidth:
+                return "takes cache or bandwidth that is not free"
         return None
 
     def totals(self) -> Booked:
-        return Booked(len(self._cpus), len(self._gpus), self._mem_mib, len(self.holdings))
+        shares = self._shares() if self.node.spec.caches else ()
+        ways, bandwidth = 0, 0
+        for share in shares:
+            ways, bandwidth = ways + share.ways, bandwidth + share.bandwidth
+        devices = len(self._cpus), len(self._gpus)
+        return Booked(*devices, self._mem_mib, len(self.holdings), ways, bandwidth)
 
 
 def is_uniform(spec: NodeSpec) -> bool:
     one_thread_each = len({slot.core for slot in spec.cpus}) == len(spec.cpus)
-    cpu_domains, gpu_domains = {c.numa for c in spec.cpus}, {g.numa for g in spec.gpus}
+    cpu_domains = {(slot.numa, slot.cache) for slot in spec.cpus}
+    gpu_domains = {gpu.numa for gpu in spec.gpus}
     return one_thread_each and len(cpu_domains) <= 1 and len(gpu_domains) <= 1

@@ -3,10 +3,10 @@
 import heapq
 from collections.abc import Iterable
 
-from mlsched.core import history, ports, retries
+from mlsched.core import caches, history, retries
 from mlsched.core.state import ClusterState
 from mlsched.core.verdict import judge, nothing_ran
-from mlsched.model import ids
+from mlsched.model import ids, ports
 from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
 from mlsched.model.plan import Start
 
@@ -52,6 +52,8 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         grace = state.settings.grace_seconds
         if attempt.stop in (Reason.CANCELLED, Reason.PEER_FAILED):
             grace = min(grace, CANCEL_GRACE_SECONDS)
+    peers = _addresses(state, attempt) if job.spec.worker_range else []
+    addresses = tuple(dict.fromkeys(peers))[:2]
     return Assignment(
         key=task.key,
         spec=job.spec,
@@ -68,19 +70,16 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         held=attempt.held,
         ready=task.ready,
         port=attempt.port,
-        addresses=_addresses(state, attempt) if job.spec.worker_range else (),
+        addresses=addresses,
+        peers=tuple(peers) if len(addresses) > 1 and len(peers) <= ports.MOST else (),
+        caches=task.allocation.caches,
+        profile=bool(task.allocation.trial),
     )
 
 
-def _addresses(state: ClusterState, attempt: Attempt) -> tuple[str, ...]:
+def _addresses(state: ClusterState, attempt: Attempt) -> list[str]:
     ledgers = (state.ledgers.get(task.allocation.node) for task in attempt.tasks)
-    found: list[str] = []
-    for ledger in filter(None, ledgers):
-        if ledger.node.spec.address not in found:
-            found.append(ledger.node.spec.address)
-            if len(found) == 2:
-                break
-    return tuple(found)
+    return [ledger.node.spec.address for ledger in ledgers if ledger]
 
 
 def assign(state: ClusterState, job: Job, tasks: Iterable[Task]) -> None:
@@ -122,9 +121,9 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
     attempt.worker_seconds_before = job.worker_seconds(now)
     if decision.shape:
         job.asked, job.spec = job.spec.shape, job.spec.shaped(decision.shape)
-    attempt.workers, attempt.port = job.spec.workers, ports.choose(state.ports, now)
+    attempt.workers, attempt.port = job.spec.workers, ports.choose(state.ports, job.spec, now)
     attempt.held = len(decision.allocations) > 1
-    state.ports.add(attempt.port)
+    state.ports.update(ports.of(attempt.port, job.spec))
     attempt.ran_before, attempt.waited_before = job.run_seconds(now), job.waited_seconds(now)
     for index, allocation in enumerate(decision.allocations):
         ledger = state.ledgers[allocation.node]
@@ -186,6 +185,7 @@ def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: 
     ledger = state.ledgers[task.allocation.node]
     task.outcome, task.ended_at = outcome, at
     ledger.release(task.key)
+    assign(state, job, caches.hand_over(state, job, task))
     state.touch_node(ledger)
     state.touch_job(job)
     state.changes.assignments[ledger.name, task.key] = None
@@ -215,7 +215,7 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
     attempt.finished_at = at
     del state.active[job.id]
     state.preemptible.discard(job)
-    state.ports.discard(attempt.port)
+    state.ports.difference_update(ports.of(attempt.port, job.spec))
     reason, message, exit_code = judge(job, attempt)
     if nothing_ran(attempt):
         job.attempts.pop()

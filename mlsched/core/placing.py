@@ -12,6 +12,8 @@ from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 
+Admits = Callable[[Allocation], bool]
+
 
 class Placement(NamedTuple):
     """A way to choose among the nodes on which a task fits."""
@@ -20,6 +22,8 @@ class Placement(NamedTuple):
     nodes: Callable[[Job, int, Mapping[int, str], Room], Iterable[Ledger]]
     #: The order in which a job's tasks choose.
     order: Callable[[JobSpec], Sequence[int]] = lambda spec: range(spec.task_count)
+    #: In place of both, for one that lays out all the tasks at once. It does as `place` does.
+    whole: Callable[[Job, Room, Admits | None], tuple[Allocation, ...] | None] | None = None
 
 
 def draft_key(job: Job, task: int) -> str:
@@ -44,11 +48,13 @@ def might_fit(spec: JobSpec, room: Room) -> bool:
 
 
 def place(
-    job: Job, room: Room, placement: Placement, admits: Callable[[Allocation], bool] | None = None
+    job: Job, room: Room, placement: Placement, admits: Admits | None = None
 ) -> tuple[Allocation, ...] | None:
     """Book every task in the room. If one does not fit, the room stays as it was."""
     if not might_fit(job.spec, room):
         return None
+    if placement.whole:
+        return placement.whole(job, room, admits)
     nodes: dict[int, str] = {}
     booked: dict[int, Allocation] = {}
     for task in placement.order(job.spec):
@@ -101,7 +107,9 @@ def obstacles(
     counts: Counter[Obstacle] = Counter()
     for ledger in room:
         if isinstance(found := fit(job, ledger), Allocation):
-            plain = Obstacle.OVERLOADED if ledger.node.reading.contended else Obstacle.PARTIAL
+            is_shared = any(held.caches for held in ledger.holdings.values())
+            plain = Obstacle.CACHE if is_shared else Obstacle.PARTIAL
+            plain = Obstacle.OVERLOADED if ledger.node.reading.contended else plain
             found = refusal(found) or plain
         counts[found] += 1
     return dict(counts)

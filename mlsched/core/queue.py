@@ -44,7 +44,9 @@ def lane_of(job: Job) -> str:
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, by_program: bool) -> None:
+        #: Whether programs differ in what they need, as they do in cache.
+        self._by_program = by_program
         self._lanes: dict[str, list[_Entry]] = {}
         self._entries: dict[str, tuple[str, _Entry, Job]] = {}
         self._families: dict[str, dict[str, None]] = {}
@@ -59,6 +61,8 @@ class Queue:
 
     def add(self, job: Job) -> None:
         job.lane = lane_of(job)
+        if self._by_program:
+            job.lane += f" {job.spec.tolerance} {job.spec.family}"
         insort(self._lanes.setdefault(job.lane, []), entry := _entry(job))
         self._entries[job.id] = (job.lane, entry, job)
         self._families.setdefault(job.family, {})[job.id] = None

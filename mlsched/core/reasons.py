@@ -1,10 +1,9 @@
 """Why a job waits or cannot run, in words."""
 
-import math
 from collections.abc import Sequence
 
 from mlsched.core.access import accepts
-from mlsched.core.fit import mismatch
+from mlsched.core.fit import mismatch, tasks_held
 from mlsched.model import wording
 from mlsched.model.members import Roster
 from mlsched.model.node import NodeSpec
@@ -22,6 +21,7 @@ _OBSTACLES = {
     Obstacle.FOREIGN_GPU: "with GPUs that are faulty or in use outside the queue",
     Obstacle.CPUS: "with too few free cores",
     Obstacle.MEMORY: "with too little free memory",
+    Obstacle.CACHE: "whose cache or memory bandwidth is booked",
     Obstacle.RESERVED: "reserved",
     Obstacle.OVERLOADED: "overloaded",
     Obstacle.PARTIAL: "with room for only some of its tasks",
@@ -105,13 +105,9 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
 
 def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     """Whether its tasks, at their fewest, are more than the nodes hold together."""
-    least, workers, tasks = spec.least, 0, 0
-    for node in nodes:
-        holds = min(len(node.cpus) // (spec.cpus or 1), node.mem_mib // (spec.mem_mib or 1))
-        shares = sum(gpu.mem_mib // (spec.gpu_mem_mib or math.inf) or 1 for gpu in node.gpus)
-        tasks += holds
-        if not mismatch(spec, node):
-            workers += min(holds, int(shares) // spec.gpus) if spec.gpus else holds
+    least = spec.least
+    tasks = sum(tasks_held(spec, node, with_gpus=False) for node in nodes)
+    workers = sum(tasks_held(spec, node) for node in nodes if not mismatch(spec, node))
     if least.workers + least.servers == 1 or (
         least.workers <= workers and least.workers + least.servers <= tasks
     ):

@@ -10,7 +10,7 @@ from mlsched.core.queue import Queue, Running
 from mlsched.core.reviews import Reviews
 from mlsched.core.room import Room
 from mlsched.core.tally import Tally
-from mlsched.model import ids
+from mlsched.model import ids, ports
 from mlsched.model.family import Family
 from mlsched.model.job import Assignment, Job, State, Task
 from mlsched.model.members import Roster
@@ -60,7 +60,7 @@ class ClusterState:
         self.waits = records.waits
         self.families = records.families
         self.tallies = records.tallies
-        self.queue = Queue()
+        self.queue = Queue(by_program=settings.placement == "sns")
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
         self.preemptible = Running()
@@ -96,7 +96,7 @@ class ClusterState:
             elif job.attempt:
                 self.active[job.id] = job
                 self.preemptible.file(job)
-                self.ports.add(job.attempt.port)
+                self.ports.update(ports.of(job.attempt.port, job.spec))
                 for task in job.attempt.tasks:
                     if task.outcome is None:
                         self.ledgers[task.allocation.node].book(task.key, task.allocation)

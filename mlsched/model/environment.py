@@ -12,6 +12,9 @@ _NOT_INHERITED = re.compile(
     r"|(PET|TORCHELASTIC|SLURM|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
 )
 
+#: What the tasks of a job with a launcher know each other by. The client makes one up.
+SECRET_VARIABLE = "MLSCHED_LAUNCHER_SECRET"
+
 
 def inheritable(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: v for name, v in variables.items() if not _NOT_INHERITED.fullmatch(name)}

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from mlsched.model.cache import Sweep
 from mlsched.model.job import Outcome, Site
 from mlsched.model.members import Member
 from mlsched.model.node import NodeSpec, Reading
@@ -94,6 +95,11 @@ class Reported(_Event, frozen=True):
     samples: list[Sample]
 
 
+class Profiled(_Event, frozen=True):
+    task: str
+    sweep: Sweep
+
+
 class Paused(_Event, frozen=True):
     """Start nothing for a while; 0 seconds ends a pause."""
 
@@ -131,7 +137,8 @@ class EnrolRequested(_Event, frozen=True):
 
 
 UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
-NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskReady | TaskStarted | TaskEnded | Reported
+TaskEvent = TaskReady | TaskStarted | TaskEnded | Reported | Profiled
+NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 

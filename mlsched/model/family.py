@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from mlsched.model.cache import Sweep
+
 
 class Run(Struct, frozen=True, array_like=True):
     seconds: float
@@ -38,3 +40,4 @@ class Family(Struct, frozen=True, omit_defaults=True):
     speeds: tuple[Speed, ...] = ()
     #: From a start to the first report.
     restart_seconds: float | None = None
+    sweeps: tuple[Sweep, ...] = ()

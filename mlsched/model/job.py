@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from mlsched.model.cache import CacheShare
 from mlsched.model.spec import JobSpec, Shape
 
 
@@ -56,6 +57,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     #: Booked on each GPU; None takes them whole.
     gpu_mem_mib: int | None = None
     mem_mib: int = 0
+    caches: tuple[CacheShare, ...] = ()
+    #: On a job's first task, until it has been profiled: the spread at which it runs.
+    trial: int = 0
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -120,7 +124,7 @@ class Attempt(Struct, omit_defaults=True):
     ran_before: float = 0.0
     waited_before: float = 0.0
     worker_seconds_before: float = 0.0
-    #: How many of its tasks are workers, and the port on which they meet.
+    #: How many of its tasks are workers, and the first of their ports.
     workers: int = 1
     port: int = 0
     #: Whether its tasks must not start yet, as not all their nodes are ready.
@@ -309,3 +313,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     #: Where the first task's node is reached, and another of the gang's nodes. An empty address
     #: is that of Redis's machine.
     addresses: tuple[str, ...] = ()
+    #: The address of every task, if they differ and each task has a port.
+    peers: tuple[str, ...] = ()
+    caches: tuple[CacheShare, ...] = ()
+    profile: bool = False

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
+from mlsched.model.cache import CacheDomain
 from mlsched.model.job import Allocation, Usage
 
 
@@ -12,6 +13,8 @@ class CpuSlot(Struct, frozen=True, array_like=True):
     #: Equal for hardware threads of one physical core.
     core: int
     numa: int = 0
+    #: The id of its last-level cache.
+    cache: int = 0
 
 
 class GpuSlot(Struct, frozen=True, omit_defaults=True):
@@ -50,6 +53,12 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     #: Whether it takes everyone's jobs although it is not root, or only one user's.
     trust_all: bool = False
     owner: str | None = None
+    caches: tuple[CacheDomain, ...] = ()
+    #: For how many jobs at once it can partition them. With 0, ways are booked and not enforced.
+    partitions: int = 0
+
+    def cores_of(self, domain: int) -> int:
+        return sum(slot.cache == domain for slot in self.cpus)
 
 
 class ForeignProcess(Struct, frozen=True):
@@ -84,6 +93,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     task_net_percent: dict[str, float] = {}
     #: What its tasks have been short of for a while: `cpu`, `memory`, `gpu` or `network`.
     contended: tuple[str, ...] = ()
+    #: Why some ways that are booked are not enforced just now.
+    partition_problem: str | None = None
 
 
 class NodeState(StrEnum):
@@ -99,6 +110,8 @@ class Booked(Struct, frozen=True):
     gpus: int = 0
     mem_mib: int = 0
     tasks: int = 0
+    ways: int = 0
+    bandwidth: int = 0
 
 
 class Node(Struct):

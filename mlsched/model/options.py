@@ -119,6 +119,22 @@ class JobOptions(TypedDict, total=False):
         str | Sequence[Mapping[str, object]],
         Option(parse_tasks, "JSON", "a graph of tasks, usually given in a job file"),
     ]
+    launcher: Annotated[
+        Literal["mpi", "spark"],
+        Option(
+            values.choice("mpi", "spark"),
+            "mpi|spark",
+            "make the workers MPI ranks, or a Spark cluster for the command",
+        ),
+    ]
+    tolerance: Annotated[
+        float,
+        Option(
+            values.between(0.1, 1),
+            "SHARE",
+            "under placement sns, the share of its speed alone that it must keep (default 0.9)",
+        ),
+    ]
     after: Annotated[
         str | int | Sequence[str | int],
         Option(_job_ids, "ID", "start only once that job has succeeded; may be repeated"),

@@ -21,6 +21,8 @@ class Obstacle(StrEnum):
     FOREIGN_GPU = "foreign_gpu"
     CPUS = "cpus"
     MEMORY = "memory"
+    #: It has the devices, and not the cache, bandwidth or solitude that the placement wants.
+    CACHE = "cache"
     RESERVED = "reserved"
     OVERLOADED = "overloaded"
     #: It has room for some of the job's tasks, and the cluster not for all.

@@ -65,6 +65,15 @@ class Settings(Struct, frozen=True):
     )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
 
+    profile_age_seconds: Annotated[float, Setting("profile.max_age", values.positive_seconds)] = (
+        30 * 86400.0
+    )
+    profile_window_seconds: Annotated[float, Setting("profile.window", values.positive_seconds)] = (
+        5.0
+    )
+    bandwidth_mib: Annotated[int | None, Setting("memory_bandwidth", values.size_mib)] = None
+    resctrl: Annotated[bool, Setting("resctrl", values.boolean)] = True
+
     learn_every_seconds: Annotated[float, Setting("learn.every", values.seconds)] = 0.0
     learn_policy: Annotated[
         str, Setting("learn.policy", values.choice("mlf-rl", "mlfs", "dl2"))

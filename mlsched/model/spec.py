@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mlsched.errors import BadInput
-from mlsched.model import metrics, values
+from mlsched.model import metrics, mpirun, values
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.options import OPTIONS, parse_options
 
@@ -86,6 +86,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     server_range: tuple[int, int] | None = None
     batch_range: tuple[int, int] | None = None
     graph: tuple[TaskSpec, ...] = ()
+    launcher: Literal["mpi", "spark"] | None = None
+    tolerance: float | None = None
     #: The jobs that must succeed first.
     after: tuple[str, ...] = ()
     #: Whether it is known beforehand to keep its work when it is preempted.
@@ -190,7 +192,8 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
     if tasks and not command and all(task["command"] for task in tasks):
         command = tasks[0]["command"]
     words = parse_command(command)
-    script = _script(words)
+    mpi = mpirun.parse(words) if options.get("launcher") == "mpi" else None
+    script = _script(mpi.program if mpi else words)
     fields = {field: options[name] for name, field in _FIELDS.items() if name in options}
     fields["cwd"] = cwd
     fields.setdefault("name", script.rpartition("/")[2] or script)
@@ -205,8 +208,8 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
         fields["deadline_at"] = at
     if tasks:
         fields |= _graph_fields(tasks, options)
-    elif "servers" in options or "batch" in options:
-        fields.setdefault("worker_range", (1, 1))
+    elif options.keys() & {"servers", "batch", "launcher"}:
+        fields.setdefault("worker_range", ((mpi and mpi.ranks) or 1,) * 2)
     spec = JobSpec(command=words, **fields)
     spec = spec.shaped(spec.least)
     validate(spec)
@@ -247,6 +250,8 @@ def validate(spec: JobSpec) -> None:
     if spec.under_load == "target" and spec.target is None:
         raise BadInput("--under-load target needs --target VALUE")
     _validate_tasks(spec)
+    if spec.launcher:
+        _validate_launcher(spec)
     if spec.gpu_mem_mib and not spec.gpus:
         raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
     if spec.steps and spec.min_steps > spec.steps:
@@ -255,6 +260,14 @@ def validate(spec: JobSpec) -> None:
         spec.tree.subfolder.startswith("/") or ".." in spec.tree.subfolder.split("/")
     ):
         raise BadInput("the snapshot's folder lies outside the snapshot")
+
+
+def _validate_launcher(spec: JobSpec) -> None:
+    if spec.graph or spec.servers or spec.server_range or not spec.worker_range:
+        raise BadInput("--launcher goes with --workers, and not with --servers or `tasks`")
+    ranks = mpirun.parse(spec.command).ranks if spec.launcher == "mpi" else None
+    if ranks and (ranks, ranks) != spec.worker_range:
+        raise BadInput(f"the command asks for {ranks} ranks, so give --workers {ranks} or neither")
 
 
 def _validate_tasks(spec: JobSpec) -> None:

@@ -43,7 +43,7 @@ class BasePolicy(ABC):
 
     def placement(self, view: View) -> Placement:
         chosen = PLACEMENTS.get(view.settings.placement or "") or PLACEMENTS[self.default_placement]
-        return chosen(view.settings)
+        return chosen(view)
 
 
 class LearnedPolicy(BasePolicy):

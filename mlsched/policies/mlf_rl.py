@@ -38,7 +38,7 @@ class MlfRl(LearnedPolicy, MlfH):
         plan.model = self.model
         reorder = partial(tasks.leaving_first, self.agent, view)
         # Relief only asks whether there is another place. The network picks one at the next start.
-        return relieve(view, plan, pack(view.settings), to_queue=True, reorder=reorder)
+        return relieve(view, plan, pack(view), to_queue=True, reorder=reorder)
 
 
 class Mlfs(MlfRl):

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from mlsched.core import placing
-from mlsched.core.placing import Placement
+from mlsched.core.placing import Admits, Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
@@ -13,7 +13,6 @@ from mlsched.policies.order import Order
 
 #: Given a running job, one that is ahead of it, and whether that one is owed its reserved place.
 GivesWay = Callable[[Job, Job, bool], bool]
-Admits = Callable[[Allocation], bool]
 
 
 def always(running: Job, waiting: Job, owed: bool) -> bool:

@@ -18,6 +18,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy_ratio": ("ACCURATE", "{:.1%}".format),
     "avg_accuracy": ("ACCURACY", "{:.4f}".format),
     "bandwidth_gb": ("TRAFFIC", lambda gb: f"{gb / 1000:,.0f} TB" if gb > 1e4 else f"{gb:,.0f} GB"),
+    "throughput": ("THROUGHPUT", "{:.2f}".format),
+    "below_tolerance": ("TOO SLOW", "{:.1%}".format),
     "preemptions": ("PREEMPTED", str),
     "stopped_early": ("STOPPED", str),
     "decision_ms": ("ROUND", "{:.2f} ms".format),

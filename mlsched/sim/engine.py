@@ -9,15 +9,20 @@ import time
 from collections.abc import Callable, Iterable
 from statistics import median
 
+from msgspec.structs import replace
+
 from mlsched.core.cluster import Cluster
 from mlsched.core.state import Records
 from mlsched.errors import MlschedError
 from mlsched.model import events, ids
+from mlsched.model.cache import SAMPLED_SHARES
+from mlsched.model.family import Family
 from mlsched.model.job import Job, Outcome, Reason, Site, State
 from mlsched.model.node import Reading
 from mlsched.model.spec import JobSpec
 from mlsched.policies.srtf import Srtf
 from mlsched.sim.execution import DIGITS, Execution
+from mlsched.sim.memory import Memory
 from mlsched.sim.network import Network
 from mlsched.sim.results import Recorder, Result
 from mlsched.sim.setup import Setup
@@ -36,6 +41,15 @@ def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: No
     return Simulation(setup, progress).run()
 
 
+def _profiles(earlier: Setup, now: float) -> dict[str, Family]:
+    """Only the profiles of those runs, so that no policy learns their lengths from them."""
+    (simulation := Simulation(earlier)).run()
+    return {
+        name: Family(sweeps=tuple(replace(sweep, at=now) for sweep in family.sweeps))
+        for name, family in simulation.families.items()
+    }
+
+
 class Simulation:
     def __init__(self, setup: Setup, progress: Callable[[int], None] = lambda n: None) -> None:
         self.setup, self._progress = setup, progress
@@ -44,13 +58,16 @@ class Simulation:
         self._policy = make_policy(setup.settings.policy, setup.agent)
         if isinstance(self._policy, Srtf):
             self._policy = Srtf(lambda job: self._executions[job.id].remaining_seconds(self._now))
-        self._cluster = Cluster(setup.settings, self._policy, Records(), self._now, explains=False)
+        records = Records(families=_profiles(setup.earlier, self._now) if setup.earlier else {})
+        self._cluster = Cluster(setup.settings, self._policy, records, self._now, explains=False)
         self._state = self._cluster.state
         self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
         self.ideal_paces = [self._ideal_pace(job, job.spec) for job in setup.jobs]
         usual = median(sum(pace.epoch_seconds) for pace in self.ideal_paces)
         self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
-        self._network = Network()
+        self._network, self._memory = Network(), Memory(setup.nodes)
+        #: When each job that is being profiled will have been.
+        self._trials: dict[str, float] = {}
         self._recorder = Recorder(setup)
         #: A heap of (time, order, job, version) for the ends of epochs.
         self._ends: list[tuple[float, int, str, int]] = []
@@ -71,6 +88,10 @@ class Simulation:
         return self._executions.values()
 
     @property
+    def families(self) -> dict[str, Family]:
+        return self._state.families
+
+    @property
     def now(self) -> float:
         return self._now
 
@@ -89,8 +110,10 @@ class Simulation:
             self._send(events.NodeJoined(node, Reading()), node.name)
         while arrived < len(jobs) or self._state.jobs:
             arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
-            self._now = min(arrival, self._ends[0][0] if self._ends else math.inf, self._round_at)
+            end = self._ends[0][0] if self._ends else math.inf
+            self._now = min(arrival, end, self._round_at, *self._trials.values())
             self._end_epochs()
+            self._end_trials()
             while arrived < len(jobs) and jobs[arrived].submitted_at <= self._now:
                 self._arrive(arrived)
                 arrived += 1
@@ -100,6 +123,8 @@ class Simulation:
                     stuck = next(iter(self._executions.values())).traced.name
                     raise MlschedError(f"job {stuck} does not start on an empty cluster")
             self._share_network()
+            for job_id, slowdown in self._memory.take_changes().items():
+                self._slow(job_id, slowdown)
         return self._recorder.result()
 
     def _send(self, event: events.Event, sender: str) -> None:
@@ -147,6 +172,14 @@ class Simulation:
             self._await_epoch(job_id, execution)
             if self._state.queue and self._policy.reads_reports:
                 self._want_round(self._now + self._tick)
+
+    def _end_trials(self) -> None:
+        for job_id in [job_id for job_id, at in self._trials.items() if at <= self._now]:
+            del self._trials[job_id]
+            task = self._state.jobs[job_id].attempts[-1].tasks[0]
+            self._send(events.Profiled(task.key, self._memory.sweep(job_id)), task.allocation.node)
+            self._memory.touch(job_id)
+            self._want_round(self._now)
 
     def _deliver(self, job: Job) -> None:
         execution, task = self._executions[job.id], job.attempts[-1].tasks[0]
@@ -216,6 +249,11 @@ class Simulation:
         execution.start(pace, self._now, self.setup.restart_seconds + work.startup_seconds)
         if pace.remote_mb:
             self._network.join(job.id, tasks, [mb / pace.epoch_seconds[0] for mb in pace.remote_mb])
+        if work.appetite:
+            self._memory.join(job, work.appetite)
+        if tasks[0].allocation.trial:
+            windows = len(SAMPLED_SHARES) * self.setup.settings.profile_window_seconds
+            self._trials[job.id] = self._now + self.setup.restart_seconds + windows
         self._await_epoch(job.id, execution)
         self._recorder.note_use(self._now, job, 1)
 
@@ -224,6 +262,8 @@ class Simulation:
         self._deliver(job)
         execution.stop(self._now)
         self._network.leave(tasks)
+        self._memory.leave(job.id)
+        self._trials.pop(job.id, None)
         self._recorder.note_use(self._now, job, -1)
         outcome = Outcome(0, reason)
         for task in tasks:
@@ -244,6 +284,9 @@ class Simulation:
             if reading.contended:
                 self._want_round(self._now + self._tick)
             for job_id in job_ids:
-                slowdown = self._network.slowdown(self._state.jobs[job_id].attempts[-1].tasks)
-                if (execution := self._executions[job_id]).slow_to(slowdown, self._now):
-                    self._await_epoch(job_id, execution)
+                tasks = self._state.jobs[job_id].attempts[-1].tasks
+                self._slow(job_id, self._network.slowdown(tasks))
+
+    def _slow(self, job_id: str, slowdown: float) -> None:
+        if (execution := self._executions[job_id]).slow_to(slowdown, self._now):
+            self._await_epoch(job_id, execution)

@@ -49,9 +49,8 @@ def _model(trace: Trace, gpus: int, cores: int | None) -> Machine:
         like = max(trace.machines, key=lambda machine: (machine.gpus, machine.cpus))
         scale = gpus / like.gpus if gpus and like.gpus else 1
         cores = cores or min(MAX_CORES, max(1, gpus, round(like.cpus * scale)))
-        return Machine(
-            "", gpus, cores, round(like.mem_mib * scale), like.gpu_mem_mib or GPU_MEM_MIB
-        )
+        mem_mib, gpu_mem_mib = round(like.mem_mib * scale), like.gpu_mem_mib or GPU_MEM_MIB
+        return Machine("", gpus, cores, mem_mib, gpu_mem_mib, cache=like.cache)
     specs = [job.spec for job in trace.jobs]
     mem_mib = max(max(1, gpus) * _MEM_MIB_PER_GPU, *(spec.mem_mib or 0 for spec in specs))
     if all(spec.gpus == 1 and (spec.cpus, spec.mem_mib) == (1, None) for spec in specs):

@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
+from mlsched.model.cache import DEFAULT_TOLERANCE
 from mlsched.model.job import Job
 from mlsched.sim.execution import DIGITS, Execution
 from mlsched.sim.setup import Setup
@@ -27,6 +28,8 @@ class Finished(NamedTuple):
     accuracy: float | None
     accuracy_met: bool | None
     traffic_gb: float
+    #: Whether it ran slower than its tolerance allows, where contention for cache is modelled.
+    too_slow: bool | None
 
 
 class Series(NamedTuple):
@@ -74,6 +77,7 @@ class Result:
     def summary(self) -> dict[str, Any]:
         jobs, jcts = self.jobs, [job.jct for job in self.jobs]
         makespan = max(j.finished_at for j in jobs) - min(j.submitted_at for j in jobs)
+        too_slow = _mean([job.too_slow for job in jobs])
         return {
             "policy": self.policy,
             "placement": self.placement,
@@ -87,6 +91,8 @@ class Result:
             "accuracy_ratio": _mean([job.accuracy_met for job in jobs]),
             "avg_accuracy": _mean([job.accuracy for job in jobs]),
             "bandwidth_gb": sum(job.traffic_gb for job in jobs),
+            "throughput": 3600 / geometric_mean(jcts) if too_slow is not None else None,
+            "below_tolerance": too_slow,
             "decision_ms": fmean(self.round_ms),
             "preemptions": sum(job.preemptions for job in jobs),
             "stopped_early": sum(job.reason is not None for job in jobs),
@@ -103,7 +109,7 @@ class Recorder:
         self._by_gpus = any(job.spec.gpus for job in setup.jobs)
         self._gpu_mem_mib = {n.name: n.gpus[0].mem_mib for n in setup.nodes if n.gpus}
         self._capacity = sum(len(n.gpus if self._by_gpus else n.cpus) for n in setup.nodes)
-        self._held = 0.0
+        self._held, self._restart_seconds = 0.0, setup.restart_seconds
 
     def note_round(self, seconds: float) -> None:
         self._result.round_ms.append(1000 * seconds)
@@ -123,6 +129,8 @@ class Recorder:
         """Returns how many have finished."""
         work, spec, end = execution.traced.work, job.spec, job.finished_at or 0.0
         required = work.required_accuracy
+        least = (spec.tolerance or DEFAULT_TOLERANCE) * (1 - 1e-6)
+        running = job.run_seconds(end) - len(job.attempts) * self._restart_seconds
         finished = Finished(
             name=execution.traced.name,
             gpus=spec.total_gpus,
@@ -138,6 +146,7 @@ class Recorder:
             accuracy=execution.accuracy if work.accuracy else None,
             accuracy_met=None if required is None else execution.accuracy_by_deadline >= required,
             traffic_gb=execution.traffic_mb / 1000,
+            too_slow=work.appetite and sum(execution.ideal.epoch_seconds) < least * running,
         )
         self._result.jobs.append(finished)
         return len(self._result.jobs)

@@ -11,6 +11,8 @@ from mlsched.core import placing
 from mlsched.core.ledger import Ledger
 from mlsched.core.reasons import describe_request
 from mlsched.core.room import Room
+from mlsched.core.state import ClusterState, Records
+from mlsched.core.view import View
 from mlsched.errors import BadInput
 from mlsched.model import wording
 from mlsched.model.graph import MAX_TASKS
@@ -47,6 +49,8 @@ class Setup:
     left_out: list[TraceJob]
     #: Who chooses for a learned policy, in place of the model that ships.
     agent: "Agent | None" = None
+    #: The runs from which programs have been profiled.
+    earlier: "Setup | None" = None
 
     @property
     def pooled(self) -> bool:
@@ -73,6 +77,7 @@ def prepare(
     chosen = Settings(**fields)
     nodes = [_node(machine, placement == POOL) for machine in machines]
     empty = Room(Ledger(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
+    view = View(ClusterState(chosen, Records()), 0.0)
     fits: dict[object, bool] = {}
     jobs: list[TraceJob] = []
     left_out: list[TraceJob] = []
@@ -90,15 +95,19 @@ def prepare(
         shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)
         if (request := (shape, *spec.require.items())) not in fits:
             trial = Job("trial-1", "trial", 1, spec, 0.0, State.QUEUED)
-            way = PLACEMENTS.get(fields["placement"], PLACEMENTS["pack"])(chosen)
+            way = PLACEMENTS.get(fields["placement"], PLACEMENTS["pack"])(view)
             fits[request] = bool(placing.place(trial, empty.copy(), way))
         (jobs if fits[request] else left_out).append(job._replace(spec=spec))
     if not jobs:
         raise BadInput(f"no job fits the cluster: {describe_job(left_out[0])}")
     has_rules = any(job.spec.stop != "never" or job.spec.under_load for job in jobs)
-    return Setup(
+    setup = Setup(
         jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out, agent
     )
+    if trace.earlier and placement == "sns":
+        before = Trace(trace.kind, trace.earlier)
+        setup.earlier = prepare(before, machines, "fifo", placement, settings=settings)
+    return setup
 
 
 def describe_job(job: TraceJob) -> str:
@@ -128,4 +137,5 @@ def _node(machine: Machine, pooled: bool) -> NodeSpec:
         tuple(GpuSlot(i, f"{name}/{i}", "", machine.gpu_mem_mib) for i in range(machine.gpus)),
         dict(machine.labels),
         trust_all=True,
+        caches=(machine.cache,) if machine.cache and not pooled else (),
     )

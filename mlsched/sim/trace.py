@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mlsched.model.cache import CacheDomain
 from mlsched.model.spec import JobSpec, Shape
 
 #: The memory of a GPU whose size nothing states.
@@ -17,6 +18,20 @@ class Machine(NamedTuple):
     mem_mib: int
     gpu_mem_mib: int = GPU_MEM_MIB
     labels: tuple[tuple[str, str], ...] = ()
+    cache: CacheDomain | None = None
+
+
+class Appetite(NamedTuple):
+    """What each core of a job wants of the cache and the memory bus."""
+
+    #: The share of its time that it waits if nothing is cached, and its MB/s then.
+    waiting: float
+    bandwidth: float
+    #: Each so much cache cuts its misses to 1/e, down to the share that no cache avoids.
+    hot_mib: float
+    floor: float
+    #: The time that each doubling of its nodes adds.
+    spread_cost: float
 
 
 class Pace(NamedTuple):
@@ -52,6 +67,7 @@ class Work:
     startup_seconds: float = 0.0
     #: What it would declare if it let the scheduler choose its batch size.
     adaptive: JobSpec | None = None
+    appetite: Appetite | None = None
 
 
 class TraceJob(NamedTuple):
@@ -69,6 +85,8 @@ class Trace:
     #: The cluster that it comes with, if any, and that cluster's settings.
     machines: list[Machine] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    #: Runs before it, from which `sns` has its profiles. They count in no result.
+    earlier: list[TraceJob] = field(default_factory=list)
     #: What was left out or assumed, for the user to read.
     notes: list[str] = field(default_factory=list)
 

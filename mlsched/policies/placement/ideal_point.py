@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement, roomy_groups
 from mlsched.core.room import Room
+from mlsched.core.view import View
 from mlsched.model.job import Job
-from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
 from mlsched.policies.graph import task_weights
 from mlsched.policies.placement.use import node_use
@@ -31,7 +31,9 @@ def peer_traffic(spec: JobSpec, task: int, placed: Mapping[int, str]) -> dict[st
     return traffic
 
 
-def ideal_point(settings: Settings) -> Placement:
+def ideal_point(view: View) -> Placement:
+    settings = view.settings
+
     def nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterable[Ledger]:
         candidates = [
             ledger

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement, roomy_groups
 from mlsched.core.room import Group, Room
+from mlsched.core.view import View
 from mlsched.model.job import Job
-from mlsched.model.settings import Settings
 
 
 def nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterator[Ledger]:
@@ -35,5 +35,5 @@ def nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterato
     yield from room.nodes(sorted(groups, key=tightness) if left > 1 else groups)
 
 
-def pack(settings: Settings) -> Placement:
+def pack(view: View) -> Placement:
     return Placement(nodes)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement
 from mlsched.core.room import Room
+from mlsched.core.view import View
 from mlsched.model import ids
 from mlsched.model.job import Job
-from mlsched.model.settings import Settings
 from mlsched.policies.placement import pack
 
 
@@ -36,5 +36,5 @@ def _nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterab
     return sorted(packed, key=affinity)
 
 
-def same_size(settings: Settings) -> Placement:
+def same_size(view: View) -> Placement:
     return Placement(_nodes)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement, roomy_groups
 from mlsched.core.room import Room
+from mlsched.core.view import View
 from mlsched.model.job import Job
-from mlsched.model.settings import Settings
 
 
 def _nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterator[Ledger]:
@@ -15,5 +15,5 @@ def _nodes(job: Job, task: int, placed: Mapping[int, str], room: Room) -> Iterat
     return room.nodes(sorted(groups, key=lambda g: (g[0], -g[1] if by_gpus else 0, -g[2])))
 
 
-def spread(settings: Settings) -> Placement:
+def spread(view: View) -> Placement:
     return Placement(_nodes)

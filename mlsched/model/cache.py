@@ -1,0 +1,75 @@
+"""The last-level cache and the memory behind it: what there is, is booked, and was measured."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+DEFAULT_TOLERANCE = 0.9
+#: The shares of a cache at which a job is sampled, in turn. The whole comes again and again, so
+#: that a drift in the job's own speed shows as noise.
+SAMPLED_SHARES = (1.0, 0.65, 0.4, 1.0, 0.2, 0.1, 1.0)
+
+
+class CacheDomain(Struct, frozen=True, omit_defaults=True):
+    """One last-level cache, as far as a node has it."""
+
+    id: int
+    ways: int
+    mib: float
+    #: In MB/s. 0 until it has been measured, and then nothing is booked.
+    bandwidth: int = 0
+    #: The fewest ways of a partition, and the ways that stay with all who have none.
+    min_ways: int = 1
+    kept: int = 0
+
+    @property
+    def bookable(self) -> int:
+        return self.ways - self.kept
+
+    def sampled_ways(self) -> list[int]:
+        some = (max(self.min_ways, round(share * self.ways)) for share in SAMPLED_SHARES)
+        return [ways if ways >= self.ways else min(ways, self.bookable) for ways in some]
+
+
+class CacheShare(Struct, frozen=True, omit_defaults=True):
+    """What a job books in one domain. One of its tasks there holds it for all."""
+
+    domain: int
+    ways: int = 0
+    bandwidth: int = 0
+    #: Whether no other job may have a core there.
+    alone: bool = False
+
+
+class Point(NamedTuple):
+    """Cache and bandwidth are for each of the job's cores."""
+
+    mib: float
+    speed: float
+    bandwidth: float
+
+
+class Sweep(Struct, frozen=True, omit_defaults=True):
+    """How a program ran with more and less cache, while it had its domain to itself."""
+
+    #: By rising cache. None at all if the program showed no speed.
+    points: tuple[Point, ...] = ()
+    #: Instructions a cycle, or steps a second.
+    measure: Literal["ipc", "steps"] = "steps"
+    #: Whether cache was withheld by a mask, or taken by a program on another core.
+    method: Literal["resctrl", "load"] = "resctrl"
+    #: The deviation between samples of the whole cache, as a share of their mean.
+    noise: float = 0.0
+    #: The cache that it takes from others if no mask holds it in, for each core.
+    takes_mib: float = 0.0
+    #: The scheduler fills in the rest. `size` is the job's tasks and their cores.
+    size: tuple[int, int] = (1, 1)
+    spread: int = 1
+    at: float = 0.0
+
+
+def share_out(ways: int, booked: Sequence[int]) -> list[int]:
+    """What each has booked, and an equal part of the ways that nobody has."""
+    each, rest = divmod(ways - sum(booked), len(booked) or 1)
+    return [own + each + (index < rest) for index, own in enumerate(booked)]

@@ -1,0 +1,22 @@
+"""A port for each task of an attempt, so that two jobs on one host never meet."""
+
+from collections.abc import Set
+
+from mlsched.model.spec import JobSpec
+
+#: Below the ports that Linux hands out to outgoing connections, and below torch's 29400 and 29500.
+FIRST, COUNT = 20_000, 9_000
+#: A job with more tasks has only the one on which they meet.
+MOST = 256
+_TRIES = 100
+
+
+def of(first: int, spec: JobSpec) -> range:
+    return range(first, first + (spec.task_count if spec.task_count <= MOST else 1))
+
+
+def choose(taken: Set[int], spec: JobSpec, now: float) -> int:
+    """The time scatters the choice, so a retry, or another cluster on the host, gets another."""
+    start, span = int(now * 1e6) * 7919, COUNT - len(of(0, spec)) + 1
+    ports = (FIRST + (start + tried * 97) % span for tried in range(_TRIES))
+    return next((p for p in ports if taken.isdisjoint(of(p, spec))), FIRST + start % span)
