@@ -47,9 +47,9 @@ def reaches(job, state):
     return job
 
 
-def printed(job, text):
+def printed(job, text, seconds=60):
     """Wait until the job's log has the text, and return the log."""
-    return until(lambda: (log := job.logs()) and text in log and log)
+    return until(lambda: (log := job.logs()) and text in log and log, seconds)
 
 
 @contextmanager

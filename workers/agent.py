@@ -16,6 +16,7 @@ from mlsched.model.node import NodeSpec, Reading
 from mlsched.store import output
 from mlsched.store.node import NodeStore
 
+from .cache.control import CacheControl
 from .disk import NodeDisk
 from .hardware.monitor import Monitor
 from .launcher import Launcher, NotLaunched
@@ -44,10 +45,11 @@ class Agent:
         store: NodeStore,
         launcher: Launcher,
         monitor: Monitor,
+        caches: CacheControl,
         identity: str,
     ) -> None:
         self._node, self._disk, self._store = node, disk, store
-        self._launcher, self._monitor = launcher, monitor
+        self._launcher, self._monitor, self._caches = launcher, monitor, caches
         self._lock = threading.Lock()
         self._relays: dict[str, Relay] = {}
         self._wake = open_pipe(disk.wake_pipe)
@@ -78,6 +80,14 @@ class Agent:
         self._caught_up = self._caught_up or up_to_date
         if self._inherited is None:
             self._inherited = set(wanted)
+        books = any(assignment.caches for assignment in wanted.values())
+        if (
+            books
+            and not (self._relays or self._inherited & wanted.keys())
+            and self._caches.calibrate()
+        ):
+            self._node, self._joined = self._caches.described(), False
+        self._caches.enforce(wanted)
         for key, assignment in wanted.items():
             if key not in self._relays and assignment.held:
                 self._get_ready(assignment, up_to_date)
@@ -105,7 +115,8 @@ class Agent:
                 self._store.publish([events.NodeJoined(self._node, self._measure())])
                 self._joined = True
             elif not backlog:
-                self._store.publish([events.NodeMeasured(self._measure())])
+                measured = events.NodeMeasured(self._measure())
+                self._store.publish([measured, *self._caches.profile(self._relays)])
 
     def fetch_output(self, task: str, kind: events.OutputKind, offset: int) -> None:
         piece = segments.read(self._disk.task_folder(task).path, kind, offset, output.CHUNK_BYTES)
@@ -113,9 +124,10 @@ class Agent:
         output.put_chunk(self._store.connection, request, piece)
 
     def leave(self) -> None:
-        with suppress(Displaced):
+        with suppress(Displaced, Unreachable):
             self.reconcile()
         self._lock.acquire()  # for good: nothing is launched after this
+        self._caches.enforce({})
         self._store.leave()
 
     def run_relays(self) -> None:
@@ -242,7 +254,8 @@ class Agent:
             for uuid, mib in reading.tasks[relay.assignment.key].gpu_mem_mib.items():
                 relay.peak_gpu_mem_mib[uuid] = max(mib, relay.peak_gpu_mem_mib.get(uuid, 0))
         ending = "it is ending tasks that were given up" if self._unwanted else None
-        return replace(reading, problem=self._disk.shortage() or ending)
+        problem = self._disk.shortage() or ending
+        return replace(reading, problem=problem, partition_problem=self._caches.problem)
 
 
 def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:

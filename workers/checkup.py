@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from mlsched.local.roles import Finding
 from mlsched.model import wording
+from mlsched.model.node import CpuSlot
 
+from .cache import counters
+from .cache.resctrl import Files, Resctrl
 from .hardware import cgroups
 from .hardware.attribution import sees_host_pids
-from .hardware.cpus import read_cpus
+from .hardware.cpus import read_caches, read_cpus
 from .hardware.nvml import Nvml, visible
 
 
@@ -26,7 +29,27 @@ def findings() -> Iterator[Finding]:
             "enforced by polling five times a second, so a short peak can pass",
             "for cgroups, run the node in a systemd unit with Delegate=yes",
         )
+    yield from _cache_findings(cpus)
     yield from _gpu_findings()
+
+
+def _cache_findings(cpus: list[CpuSlot]) -> Iterator[Finding]:
+    if not (caches := list(read_caches(cpus).values())):
+        yield Finding("cache", "note", "the kernel describes none, so none is booked")
+        return
+    first = caches[0]
+    layout = f"{len(caches)} of {wording.size(first.mib)} in {first.ways} ways"
+    try:
+        limit = Resctrl(Files()).limit
+    except OSError as error:
+        remedy = "where the processor allows, mount /sys/fs/resctrl and run the node as root"
+        yield Finding("cache", "note", f"{layout}: booked, not enforced ({error})", remedy)
+    else:
+        yield Finding("cache", "ok", f"{layout}, enforced by resctrl for up to {limit} jobs")
+    if counters.exist():
+        yield Finding("profiling", "ok", "by instructions a cycle")
+    else:
+        yield Finding("profiling", "note", "by reported steps, as there are no usable counters")
 
 
 def _gpu_findings() -> Iterator[Finding]:

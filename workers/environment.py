@@ -17,6 +17,7 @@ THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "NUMEXPR_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
 )
 
 
@@ -38,6 +39,7 @@ def task_environment(
         inheritable(node_variables) if assignment.spec.node_env else dict(submitted.inherited)
     )
     variables.update(dict.fromkeys(THREAD_VARIABLES, str(len(assignment.cpus))))
+    variables["TF_NUM_INTEROP_THREADS"] = str(min(2, len(assignment.cpus)))
     variables["PYTHONUNBUFFERED"] = "1"
     defaults, gang = gang_variables(assignment, redis_host)
     # An interface that the submitter's shell names is a choice, where a port in it is stale.

@@ -8,17 +8,20 @@ import sys
 import time
 from pathlib import Path
 
+from mlsched.model import mpirun, ports
 from mlsched.model.environment import Environment
 from mlsched.model.ids import split_task_key
 from mlsched.model.job import Assignment, Reason
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
+from mlsched.model.spec import JobSpec
 from mlsched.store import urls
 from mlsched.store.node import LaunchFiles, NodeStore
 
 from . import accounts
 from .disk import NodeDisk
 from .environment import task_environment
+from .launchers.local import PROGRAM
 from .rendezvous import port_is_free
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
@@ -32,6 +35,16 @@ class NotLaunched(Exception):
     def __init__(self, reason: Reason, message: str | None = None) -> None:
         self.message = message
         self.result = {"at": time.time(), "reason": reason, "message": message}
+
+
+def _command(spec: JobSpec, task: int) -> tuple[list[str], dict[str, str]]:
+    """What the supervisor runs, and the variables that the command asks for."""
+    if spec.launcher == "mpi":
+        launcher, program, _, variables = mpirun.parse(spec.command)
+        return [*PROGRAM, "mpi", str(len(launcher)), *launcher, *program], variables
+    if spec.launcher == "spark":
+        return [*PROGRAM, "spark", str(spec.mem_mib or 0), *spec.command], {}
+    return list((spec.graph and spec.graph[task].command) or spec.command), {}
 
 
 class Launcher:
@@ -85,13 +98,10 @@ class Launcher:
     def _check(self, assignment: Assignment) -> None:
         if assignment.stop or not self._is_as_placed(assignment):
             raise NotLaunched(Reason.DECLINED)
-        # A gang's port was tried while it was held. The next placement brings another.
+        # A gang's ports were tried while it was held. The next placement brings others.
         tries_port = assignment.held or assignment.spec.task_count == 1
-        if (
-            tries_port
-            and not split_task_key(assignment.key)[2]
-            and not port_is_free(assignment.port)
-        ):
+        own = ports.of(assignment.port, assignment.spec)[split_task_key(assignment.key)[2] :][:1]
+        if tries_port and not all(map(port_is_free, own)):
             raise NotLaunched(Reason.DECLINED)
 
     def launch(self, assignment: Assignment, lock: int) -> None:
@@ -144,10 +154,11 @@ class Launcher:
             self._cgroup_parent
             and self._cgroup_parent / f"mlsched-{self._disk.cluster}-{assignment.key}"
         )
-        own = spec.graph and spec.graph[split_task_key(assignment.key)[2]].command
+        command, variables = _command(spec, split_task_key(assignment.key)[2])
+        submitted = submitted._replace(explicit=submitted.explicit | variables)
         return Launch(
             has_peers=spec.task_count > 1,
-            command=list(own or spec.command),
+            command=command,
             env=task_environment(
                 assignment,
                 submitted,

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -22,11 +23,14 @@ from mlsched.store.node import CLAIM_SECONDS, NodeStore
 
 from . import accounts
 from .agent import Agent
+from .cache.control import CacheControl
+from .cache.partitions import Partitions
+from .cache.resctrl import Files, Resctrl
 from .disk import NodeDisk, identity
 from .enrolment import sign_in
 from .hardware import cgroups
 from .hardware.capacity import Capacity, Share, divide
-from .hardware.cpus import read_cpus
+from .hardware.cpus import read_caches, read_cpus
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
 from .janitor import Janitor
@@ -53,11 +57,13 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     disk = NodeDisk(home, name, _register(store, home_identity), settings)
     node = _describe(name, capacity, options, disk, settings)
     node = replace(node, address=settings.address or own_address(urls.host(url)))
+    caches = _cache_control(node, options, settings, home.node_folder(name), home_identity)
+    node = caches.described()
     launcher = Launcher(
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )
     monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib, settings.overload_after_seconds)
-    agent = Agent(node, disk, store, launcher, monitor, home_identity)
+    agent = Agent(node, disk, store, launcher, monitor, caches, home_identity)
 
     def after_monitor() -> None:
         daemon.show_health()
@@ -118,6 +124,20 @@ def _describe(
         owner=settings.owner,
         **capacity._asdict(),
     )
+
+
+def _cache_control(
+    node: NodeSpec, options: NodeOptions, settings: Settings, folder: Path, owner: str
+) -> CacheControl:
+    """Only a node that has the machine's cores to itself partitions their caches."""
+    partitions = None
+    with suppress(OSError):
+        partitions = Partitions(Resctrl(Files()), owner[:8], folder / "resctrl.json")
+    shares = options.replica or options.share[1] > 1 or node.oversubscribed
+    if partitions and (shares or not settings.resctrl):
+        partitions.apply({})
+        partitions = None
+    return CacheControl(node, read_caches(node.cpus), partitions, settings, folder / "memory.json")
 
 
 def _capacity(options: NodeOptions, nvml: Nvml, seat: Seat | None) -> Capacity:

@@ -1,11 +1,12 @@
 """How the tasks of a gang find each other."""
 
+import json
 import socket
 from contextlib import suppress
 
 import psutil
 
-from mlsched.model import ids
+from mlsched.model import ids, ports
 from mlsched.model.job import Assignment
 
 LOOPBACK = "127.0.0.1"
@@ -46,6 +47,19 @@ def _interface(address: str) -> str | None:
     return next((name for name, own in links if any(a.address == address for a in own)), None)
 
 
+def _tf_config(assignment: Assignment, rank: int, redis_host: str | None) -> str:
+    """With parameter servers, TensorFlow wants one task to coordinate: the first."""
+    spec = assignment.spec
+    hosts = [a or redis_host or LOOPBACK for a in assignment.peers] or [LOOPBACK] * spec.task_count
+    roles = ["worker"] * spec.workers + ["ps"] * spec.servers
+    roles[0] = "chief" if spec.servers and spec.workers > 1 else "worker"
+    cluster: dict[str, list[str]] = {}
+    for role, host, port in zip(roles, hosts, ports.of(assignment.port, spec), strict=False):
+        cluster.setdefault(role, []).append(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    task = {"type": roles[rank], "index": roles[:rank].count(roles[rank])}
+    return json.dumps({"cluster": cluster, "task": task})
+
+
 def gang_variables(
     assignment: Assignment, redis_host: str | None
 ) -> tuple[dict[str, str], dict[str, str]]:
@@ -61,6 +75,8 @@ def gang_variables(
     routes = (route for route in map(_route_to, hosts) if not _is_loopback(route))
     interface = _interface(next(routes, LOOPBACK))
     defaults = {"PET_NPROC_PER_NODE": str(spec.gpus_of(rank) or 1)}
+    if spec.task_count <= ports.MOST and not spec.launcher:
+        defaults["TF_CONFIG"] = _tf_config(assignment, rank, redis_host)
     role = "worker" if rank < spec.workers else "server"
     return defaults | ({"GLOO_SOCKET_IFNAME": interface} if interface else {}), {
         "RANK": str(rank),

@@ -114,6 +114,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
         label = f"rank {rank}" if job.spec.worker_range else "node"
         name = f" ({job.spec.graph[rank].name})" if job.spec.graph else ""
         yield label + name, f"{task['node']}, cores {task['cpus']}{gpus}"
+    yield "cache", view["cache"] and _cache(view["cache"])
     for task in view["tasks"][:1]:
         yield "workdir", task["workdir"]
         yield (
@@ -122,6 +123,13 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
         )
         yield "memory limit", task["mem_enforcement"] and f"enforced by {task['mem_enforcement']}"
         yield "usage", _usage(task["usage"]) if task["usage"] and task["pid"] else None
+
+
+def _cache(cache: dict[str, Any]) -> str:
+    ways = wording.count(cache["ways"], "way") if cache["ways"] else "the common ways"
+    bandwidth = f" and {cache['bandwidth_gb_s']:.1f} GB/s" if cache["bandwidth_gb_s"] else ""
+    note = ", alone while it is profiled" if cache["profiling"] else ", alone" * cache["alone"]
+    return f"{ways}{bandwidth}{note}; {cache['enforcement']}"
 
 
 def _usage(usage: dict[str, Any]) -> str:

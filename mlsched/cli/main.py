@@ -23,6 +23,7 @@ COMMANDS = {
     "why": ("jobs", "say why a job waits, and how its priority is made up"),
     "logs": ("logs", "print a job's output"),
     "metrics": ("logs", "print what a job has reported"),
+    "profile": ("profile", "show how programs depend on cache and memory bandwidth"),
     "wait": ("jobs", "wait for jobs to finish"),
     "cancel": ("jobs", "cancel jobs"),
     "nodes": ("nodes", "list nodes, their capacity and their use"),

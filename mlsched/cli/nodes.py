@@ -96,7 +96,7 @@ def _order(session: Session, arguments: Namespace, event: events.AdminEvent, eff
 
 
 def _node_row(view: dict[str, Any]) -> list[object]:
-    booked = view["booked"]
+    booked, ways = view["booked"], sum(cache["ways"] for cache in view["caches"])
     notes = ["oversubscribed"] * view["oversubscribed"] + [
         f"{k}={v}" for k, v in view["labels"].items()
     ]
@@ -114,6 +114,7 @@ def _node_row(view: dict[str, Any]) -> list[object]:
                 [
                     view["reason"],
                     view["overloaded"] and f"overloaded: {', '.join(view['overloaded'])}",
+                    booked["ways"] and f"{booked['ways']} of {ways} cache ways booked",
                     view["owner"] and f"only for {view['owner']}",
                     " ".join(notes),
                 ],

@@ -125,6 +125,7 @@ def _submit(session: Session, request: Request) -> Job:
         spec.urgency != 5 and f"urgency {spec.urgency}",
         spec.batch_range and "batches of {} to {}".format(*spec.batch_range),
         spec.after and f"after {', '.join(spec.after[:10])}",
+        spec.launcher and f"launched by {spec.launcher}",
         spec.preemptible and "preemptible",
         spec.retries and f"up to {spec.retries + 1} attempts",
         rules.get(spec.stop),
@@ -137,6 +138,8 @@ def _submit(session: Session, request: Request) -> Job:
         say(f"a lower {spec.metric} is taken to be better; if not, submit with --mode max")
     if spec.target is not None and "target" not in (spec.stop, spec.under_load):
         say("--target stops the job only together with --stop target or --under-load target")
+    if spec.tolerance and cluster.settings.placement != "sns":
+        say("--tolerance has no effect, as the cluster's placement is not sns")
     if not any(node.state is NodeState.UP for node in cluster.nodes.values()):
         say("no node is up yet; the job waits for one")
     if not cluster.scheduler_running:

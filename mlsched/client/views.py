@@ -55,6 +55,21 @@ def _task(task: Task, cluster: Overview) -> dict[str, Any]:
     }
 
 
+def _cache(tasks: list[Task], cluster: Overview) -> dict[str, Any] | None:
+    """What the job has booked, over all its nodes."""
+    if not (shares := [share for task in tasks for share in task.allocation.caches]):
+        return None
+    nodes = (cluster.nodes.get(task.allocation.node) for task in tasks)
+    enforced = all(n and n.spec.partitions and not n.reading.partition_problem for n in nodes)
+    return {
+        "ways": sum(share.ways for share in shares),
+        "bandwidth_gb_s": sum(share.bandwidth for share in shares) / 1000,
+        "alone": all(share.alone for share in shares),
+        "profiling": bool(tasks[0].allocation.trial) and tasks[0].outcome is None,
+        "enforcement": "enforced" if enforced else "booked, not enforced",
+    }
+
+
 def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
     spec, curve = job.spec, job.progress.decisive
     tasks = job.attempts[-1].tasks if job.attempts and job.state is not State.QUEUED else []
@@ -84,6 +99,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "step": job.progress.step,
         "value": curve.last,
         "best": curve.best,
+        "cache": _cache(tasks, cluster),
         "tasks": [_task(task, cluster) for task in tasks],
     }
 
@@ -170,7 +186,8 @@ def _condition(node: Node, now: float) -> tuple[str, str | None]:
 
 def node_view(node: Node, now: float) -> dict[str, Any]:
     spec, reading = node.spec, node.reading
-    (state, reason), devices = _condition(node, now), []
+    (state, reason), devices, booked = _condition(node, now), [], asdict(node.booked)
+    booked["bandwidth_gb_s"] = booked.pop("bandwidth") / 1000
     for gpu in {gpu.uuid: gpu for gpu in spec.gpus}.values():
         measured = reading.gpus.get(gpu.uuid, GpuReading())
         devices.append(
@@ -193,13 +210,17 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "cpus": len(spec.cpus),
         "gpus": len(spec.gpus),
         "mem_mib": spec.mem_mib,
-        "booked": asdict(node.booked),
+        "booked": booked,
         "cpu_percent": reading.cpu_percent,
         "mem_used_mib": reading.mem_used_mib,
         "net_percent": reading.net_percent,
         "overloaded": list(reading.contended),
         "cores": sorted({slot.cpu for slot in spec.cpus}),
         "devices": devices,
+        "caches": [
+            {"id": c.id, "mib": c.mib, "ways": c.bookable, "bandwidth_gb_s": c.bandwidth / 1000}
+            for c in spec.caches
+        ],
         "owner": spec.owner,
         "labels": spec.labels,
         "oversubscribed": spec.oversubscribed,

@@ -80,6 +80,11 @@ def family(connection: Connection, name: str) -> Family:
     return msgspec.json.decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
 
 
+def families(connection: Connection) -> dict[str, Family]:
+    stored = as_dict(connection.call("HGETALL", keys.FAMILIES))
+    return {name: msgspec.json.decode(raw, type=Family) for name, raw in stored.items()}
+
+
 def has_submitted(connection: Connection, user: str) -> bool:
     return bool(connection.call("EXISTS", keys.job_counter(user)))
 

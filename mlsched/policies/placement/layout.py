@@ -67,16 +67,20 @@ class Layout:
 
     def _add(self, node: str, count: int) -> bool:
         before = len(self._booked)
-        if self._room[node].spare()[1] < count * (self._job.spec.cpus or 1):
+        cores, ledger = count * (self._job.spec.cpus or 1), self._room[node]
+        if ledger.spare()[1] < cores:
+            return False
+        allowed = self._allowed(ledger)
+        if allowed is not None and len(allowed) < cores:
             return False
         for task in range(before, before + count):
-            ledger = self._room[node]
-            found = fit(self._job, ledger, task, self._allowed(ledger))
+            found = fit(self._job, self._room[node], task, allowed)
             if not isinstance(found, Allocation) or (self._admits and not self._admits(found)):
                 self._give_up(keep=before)
                 return False
             self._room.book(draft_key(self._job, task), found)
             self._booked.append(found)
+            allowed = allowed and [slot for slot in allowed if slot not in found.cpu_slots]
         return True
 
     def _own_cores(self, ledger: Ledger) -> Counter[int]:

@@ -1,0 +1,35 @@
+"""Line plots, in a file that the user names."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import BinaryIO
+
+from mlsched.errors import BadInput
+
+#: The labels of the two axes, and each line's points by its name.
+Panel = tuple[str, str, Mapping[str, Sequence[tuple[float, float]]]]
+
+
+def check_picture(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BadInput(f"--plot {path}: expected a .png, .svg or .pdf file")
+    if path and not find_spec("matplotlib"):
+        raise BadInput("--plot needs matplotlib, which comes with: pip install '.[all]'")
+
+
+def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel], log_x: bool = False) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5 * len(panels), 3.8), layout="constrained")
+    for axes, (x, y, lines) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
+        drawn = [axes.plot(*zip(*points, strict=True), "o-")[0] for points in lines.values()]
+        axes.set(xlabel=x, ylabel=y, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        if log_x:
+            axes.set_xscale("log", base=2)
+        axes.spines[["top", "right"]].set_visible(False)
+        for text in axes.legend(drawn, lines, frameon=False, fontsize="small").get_texts():
+            text.set_parse_math(False)
+    figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)

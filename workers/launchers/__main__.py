@@ -1,0 +1,15 @@
+"""The entry of every process that a launcher starts: `python launchers ROLE ARGUMENTS...`."""
+
+import importlib
+import os
+import sys
+
+if __name__ == "__main__":
+    sys.path[0] = os.path.dirname(sys.path[0])
+    module = importlib.import_module(f"launchers.{sys.argv[1]}")
+    try:
+        status = module.main(sys.argv[2:])
+    except (OSError, EOFError) as error:
+        print(f"mlsched: {str(error) or 'the first task has gone'}", file=sys.stderr, flush=True)
+        status = 127 if isinstance(error, FileNotFoundError) else 1
+    os._exit(status)

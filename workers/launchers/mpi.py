@@ -1,0 +1,177 @@
+"""One task of an MPI job, under Open MPI or MPICH.
+
+The first task runs mpirun. Where that would use ssh, the first task on the other node starts the
+daemon. The daemons start stand-ins, and each task starts its own rank. So every rank has its task's
+cores, GPUs, limits and supervisor.
+"""
+
+import hashlib
+import json
+import os
+import select
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+from . import hub, local
+from .mpi_rank import Rank
+from .mpi_standin import NAME_VARIABLE
+
+#: The first task to end is named as the cause. So after another's failure the first waits this
+#: long to be stopped, and the rest longer.
+_FIRST_WAITS, _OTHERS_WAIT = 3.0, 10.0
+
+
+def _label(index: int) -> str:
+    """Stands for a node. Nothing connects to it, and a number needs no lookup."""
+    return f"127.77.{index // 250}.{index % 250 + 1}" if index else "localhost"
+
+
+class Task:
+    def __init__(self, launcher: list[str], program: list[str]) -> None:
+        self._launcher, self._program = launcher, program
+        self._gang = gang = hub.Gang.take()
+        self._prefix = f"mlsched-{hashlib.sha256(gang.secret).hexdigest()[:24]}"
+        self._scratch = tempfile.mkdtemp(prefix="mlsched-mpi-", dir=_memory_folder())
+        #: mpirun, or the daemon of this node.
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self._rank: Rank | None = None
+        self._others: dict[int, tuple[hub.Link, str]] = {}
+
+    def run(self) -> int:
+        try:
+            local.raise_on_sigterm()
+            return self._run()
+        except local.Terminated:
+            if self._rank is None:
+                return 143
+            self._rank.process.terminate()
+            return self._rank.wait()
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _run(self) -> int:
+        is_first = self._gang.rank == 0
+        server = self._follow() if not is_first else self._lead()
+        while not select.select([server], [], [], 0.1)[0]:
+            if is_first and self._daemon and self._daemon.poll() is not None:
+                return local.status_of(self._daemon) or 1
+        self._rank = Rank(self._program, local.accept(server), own_log=not is_first)
+        status = self._rank.wait()
+        if status and not self._rank.aborted:
+            if is_first and self._daemon:  # its last words are on their way through mpirun
+                with suppress(subprocess.TimeoutExpired):
+                    self._daemon.wait(_FIRST_WAITS)
+            return status
+        if self._daemon and (ended := local.status_of(self._daemon)) and is_first:
+            status = ended
+        if status:
+            time.sleep(_FIRST_WAITS if is_first else _OTHERS_WAIT)
+        return status
+
+    def _variables(self, address: str) -> dict[str, str]:
+        """For mpirun and its daemons. Those that the job has set itself win."""
+        os.environ["MPIR_CVAR_CH3_INTERFACE_HOSTNAME"] = address
+        interface = os.environ.get("GLOO_SOCKET_IFNAME")
+        parameters = {
+            "hwloc_base_binding_policy": "none",
+            "if_base_do_not_resolve": "1",
+            "plm_rsh_no_tree_spawn": "1",
+            "routed": "direct",
+            "orte_tmpdir_base": self._scratch,
+            "btl_vader_backing_directory": self._scratch,
+            **(
+                {"oob_tcp_if_include": interface, "btl_tcp_if_include": interface}
+                if interface
+                else {}
+            ),
+        }
+        return {
+            **{f"OMPI_MCA_{name}": value for name, value in parameters.items()},
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            **os.environ,
+            NAME_VARIABLE: self._prefix,
+        }
+
+    def _listen(self, rank: int) -> socket.socket:
+        os.environ["RANK"] = str(rank)
+        return local.listen(f"{self._prefix}-{rank}")
+
+    def _lead(self) -> socket.socket:
+        others = self._others = hub.gather(self._gang)
+        own = os.environ["MLSCHED_NODE"]
+        counts = Counter([own, *(node for _, node in others.values())])
+        labels = {node: _label(index) for index, node in enumerate(counts)}
+        hosts: dict[str, hub.Link] = {}
+        # mpirun numbers the ranks node by node.
+        in_order = sorted(others.values(), key=lambda other: list(counts).index(other[1]))
+        for rank, (link, node) in enumerate(in_order, 1):
+            link.send(rank)
+            hosts.setdefault(labels[node], link)
+        for link, _ in in_order:
+            link.receive()
+        server, ssh = self._listen(0), local.listen(f"{self._prefix}-ssh")
+        threading.Thread(target=self._play_ssh, args=(ssh, hosts), daemon=True).start()
+        slots = ",".join(f"{labels[node]}:{count}" for node, count in counts.items())
+        variables = self._variables(self._gang.host)
+        self._daemon = local.spawn(self._mpirun(slots, variables), env=variables)
+        return server
+
+    def _mpirun(self, slots: str, variables: dict[str, str]) -> list[str]:
+        standin = [*local.PROGRAM, "mpi_standin"]
+        asked = local.spawn([self._launcher[0], "--version"], stdout=subprocess.PIPE, env=variables)
+        # A script on the PATH, since neither takes a command with spaces in it.
+        agent, folder = "mpi-agent", os.environ["MLSCHED_CONTROL_DIR"]
+        variables["PATH"] = f"{variables.get('PATH', os.defpath)}:{folder}"
+        with open(os.open(f"{folder}/{agent}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
+            script.write(f'#!/bin/sh\nexec {shlex.join(standin)} ssh "$@"\n')
+        if b"HYDRA" in asked.communicate()[0]:
+            options = ["-hosts", slots, "-launcher", "rsh", "-launcher-exec", agent, "-genvnone"]
+            options += ["-localhost", self._gang.host]
+        else:
+            options = ["--host", slots, "--bind-to", "none", "--map-by", "slot"]
+            variables["OMPI_MCA_plm_rsh_agent"] = variables["PRTE_MCA_plm_ssh_agent"] = agent
+        # Each node has its own Python, so the daemon's variable says where that is.
+        variables["MLSCHED_MPI_RANK"] = shlex.join([*standin, "rank"])
+        rank = ["/bin/sh", "-c", 'eval "exec $MLSCHED_MPI_RANK"']
+        return [*self._launcher, *options, "-np", str(self._gang.size), *rank]
+
+    def _play_ssh(self, server: socket.socket, hosts: dict[str, hub.Link]) -> None:
+        def relay(standin: socket.socket) -> None:
+            with standin, suppress(OSError, EOFError):
+                host, command = json.loads(standin.makefile("rb").readline())
+                hosts[host].send(command)
+                standin.sendall(str(hosts[host].receive()).encode())
+
+        while True:
+            threading.Thread(target=relay, args=(local.accept(server),), daemon=True).start()
+
+    def _follow(self) -> socket.socket:
+        link = hub.join(self._gang)
+        server, variables = self._listen(link.receive()), self._variables(link.address)
+        variables["MLSCHED_MPI_RANK"] = shlex.join([*local.PROGRAM, "mpi_standin", "rank"])
+        link.send("ready")
+
+        def serve_as_host() -> None:
+            with suppress(OSError, EOFError):
+                self._daemon = local.spawn(["/bin/sh", "-c", link.receive()], env=variables)
+                link.send(local.status_of(self._daemon))
+
+        threading.Thread(target=serve_as_host, daemon=True).start()
+        return server
+
+
+def _memory_folder() -> str | None:
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+
+def main(arguments: list[str]) -> int:
+    split = int(arguments[0]) + 1
+    return Task(arguments[1:split], arguments[split:]).run()

@@ -1,0 +1,64 @@
+"""Running one rank as this task's own child, with what mpirun gave to its stand-in."""
+
+import json
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from . import local
+from .mpi_standin import DESCRIPTOR_VARIABLE
+
+_FROM_MPI = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "MPI_", "HYDRA_")
+
+
+class Rank:
+    def __init__(self, program: Sequence[str], standin: socket.socket, own_log: bool) -> None:
+        """Its output goes to mpirun, and with `own_log` to this task's log too."""
+        self._standin = standin
+        mpirun_output, *passed = socket.recv_fds(standin, 1, 2)[1]
+        given = json.loads(standin.makefile("rb").readline())
+        variables = given | os.environ | {k: v for k, v in given.items() if k.startswith(_FROM_MPI)}
+        if passed:
+            variables[DESCRIPTOR_VARIABLE] = str(passed[0])
+        #: Whether mpirun has given up on it, as it does when another rank fails.
+        self.aborted = False
+        self.process = local.spawn(
+            program,
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=passed,
+        )
+        for descriptor in passed:
+            os.close(descriptor)
+        sinks = [mpirun_output, 1] if own_log else [mpirun_output]
+        self._copier = threading.Thread(target=self._copy, args=(sinks,), daemon=True)
+        self._copier.start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _copy(self, sinks: list[int]) -> None:
+        assert self.process.stdout
+        while data := os.read(self.process.stdout.fileno(), 65536):
+            for sink in reversed(sinks):
+                with suppress(OSError):
+                    rest = data
+                    while rest:
+                        rest = rest[os.write(sink, rest) :]
+        os.close(sinks[0])
+
+    def _watch(self) -> None:
+        with suppress(OSError):
+            self._standin.recv(1)
+        if self.process.poll() is None:
+            self.aborted = True
+            self.process.terminate()
+
+    def wait(self) -> int:
+        status = local.status_of(self.process)
+        self._copier.join(1)
+        with suppress(OSError):
+            self._standin.sendall(str(status).encode())
+        return status
