@@ -62,7 +62,8 @@ class Task:
         while not select.select([server], [], [], 0.1)[0]:
             if is_first and self._daemon and self._daemon.poll() is not None:
                 return local.status_of(self._daemon) or 1
-        self._rank = Rank(self._program, local.accept(server), own_log=not is_first)
+        standin = local.accept(server)
+        self._rank = Rank(self._program, standin, self._own_parameters(), own_log=not is_first)
         status = self._rank.wait()
         if status and not self._rank.aborted:
             if is_first and self._daemon:  # its last words are on their way through mpirun
@@ -75,25 +76,29 @@ class Task:
             time.sleep(_FIRST_WAITS if is_first else _OTHERS_WAIT)
         return status
 
+    def _own_parameters(self) -> dict[str, str]:
+        """Open MPI's parameters that differ by task. Those that the job has set itself win."""
+        parameters = {"btl_vader_backing_directory": self._scratch}
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            parameters |= {"oob_tcp_if_include": interface, "btl_tcp_if_include": interface}
+        names = {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
+        return {name: os.environ.get(name, value) for name, value in names.items()}
+
     def _variables(self, address: str) -> dict[str, str]:
-        """For mpirun and its daemons. Those that the job has set itself win."""
+        """For mpirun and its daemons."""
         os.environ["MPIR_CVAR_CH3_INTERFACE_HOSTNAME"] = address
-        interface = os.environ.get("GLOO_SOCKET_IFNAME")
         parameters = {
             "hwloc_base_binding_policy": "none",
             "if_base_do_not_resolve": "1",
             "plm_rsh_no_tree_spawn": "1",
+            "plm_rsh_pass_environ_mca_params": "0",
+            "orte_leave_session_attached": "1",
             "routed": "direct",
             "orte_tmpdir_base": self._scratch,
-            "btl_vader_backing_directory": self._scratch,
-            **(
-                {"oob_tcp_if_include": interface, "btl_tcp_if_include": interface}
-                if interface
-                else {}
-            ),
         }
         return {
             **{f"OMPI_MCA_{name}": value for name, value in parameters.items()},
+            **self._own_parameters(),
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             **os.environ,

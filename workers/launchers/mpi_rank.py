@@ -15,12 +15,18 @@ _FROM_MPI = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "MPI_", "HYDRA
 
 
 class Rank:
-    def __init__(self, program: Sequence[str], standin: socket.socket, own_log: bool) -> None:
-        """Its output goes to mpirun, and with `own_log` to this task's log too."""
+    def __init__(
+        self, program: Sequence[str], standin: socket.socket, own: dict[str, str], own_log: bool
+    ) -> None:
+        """Its output goes to mpirun, and with `own_log` to this task's log too.
+
+        `own` variables replace mpirun's, which are those of the first task's node.
+        """
         self._standin = standin
         mpirun_output, *passed = socket.recv_fds(standin, 1, 2)[1]
         given = json.loads(standin.makefile("rb").readline())
         variables = given | os.environ | {k: v for k, v in given.items() if k.startswith(_FROM_MPI)}
+        variables |= own
         if passed:
             variables[DESCRIPTOR_VARIABLE] = str(passed[0])
         #: Whether mpirun has given up on it, as it does when another rank fails.
