@@ -22,6 +22,7 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/pairs.py
 
 results: $(VENV)/installed
 	$(BIN)/python benchmarks/agreement.py
@@ -29,6 +30,7 @@ results: $(VENV)/installed
 	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/learned.py
+	$(BIN)/python benchmarks/placements.py
 	$(BIN)/python benchmarks/simulator.py
 
 $(VENV)/installed: pyproject.toml constraints.txt

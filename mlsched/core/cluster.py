@@ -54,7 +54,8 @@ class Cluster:
         state = self.state
         if now < state.paused_until:
             return
-        self._rank(lifecycle.release_delayed(state, now), now)
+        if state.delayed:
+            self._rank(lifecycle.release_delayed(state, now), now)
         plan = Plan()
         if state.queue or state.contended or state.draining or state.elastic:
             self.rank_due(now)
@@ -67,7 +68,7 @@ class Cluster:
             lifecycle.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
             lifecycle.start(state, start, now, plan.model)
-        self._record_waits(plan.waits)
+        self._record_waits(plan.waits if self._explains else {})
 
     def update_priorities(self, now: float) -> None:
         self._rank(self.state.active.values(), now)
@@ -75,7 +76,8 @@ class Cluster:
 
     def rank_due(self, now: float) -> None:
         state = self.state
-        self._rank([state.jobs[due] for due in state.reviews.take(now, RANKED_AT_ONCE)], now)
+        if due := state.reviews.take(now, RANKED_AT_ONCE):
+            self._rank(map(state.jobs.__getitem__, due), now)
 
     def check_nodes(self, now: float) -> None:
         """Mark silent nodes, and requeue those of their jobs that allow it."""

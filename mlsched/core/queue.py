@@ -117,18 +117,21 @@ class Running:
 
     def __init__(self) -> None:
         self._order: list[_Entry] = []
-        self._entries: dict[str, tuple[_Entry, Job]] = {}
+        #: In the same order.
+        self._jobs: list[Job] = []
+        self._entries: dict[str, _Entry] = {}
 
     def file(self, job: Job) -> None:
         self.discard(job)
         if job.spec.preemptible:
-            insort(self._order, entry := _entry(job))
-            self._entries[job.id] = (entry, job)
+            entry = self._entries[job.id] = _entry(job)
+            self._order.insert(position := bisect_left(self._order, entry), entry)
+            self._jobs.insert(position, job)
 
     def discard(self, job: Job) -> None:
-        if filed := self._entries.pop(job.id, None):
-            del self._order[bisect_left(self._order, filed[0])]
+        if entry := self._entries.pop(job.id, None):
+            position = bisect_left(self._order, entry)
+            del self._order[position], self._jobs[position]
 
     def weakest_first(self) -> Iterator[Job]:
-        for entry in reversed(self._order):
-            yield self._entries[entry[-1]][1]
+        return reversed(self._jobs)

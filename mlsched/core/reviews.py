@@ -32,7 +32,10 @@ class Reviews:
 
     def take(self, now: float, limit: float) -> list[str]:
         due: list[str] = []
-        while len(due) < limit and self.next_at() <= now:
-            due.append(heapq.heappop(self._heap)[2])
-            del self._due_at[due[-1]]
+        heap, due_at = self._heap, self._due_at
+        while heap and heap[0][0] <= now and len(due) < limit:
+            at, _, job_id = heapq.heappop(heap)
+            if due_at.get(job_id) == at:
+                due.append(job_id)
+                del due_at[job_id]
         return due

@@ -8,7 +8,7 @@ from mlsched.model.spec import JobSpec
 FIRST, COUNT = 20_000, 9_000
 #: A job with more tasks has only the one on which they meet.
 MOST = 256
-_TRIES = 100
+_TRIES, _STRIDE = 100, 5563
 
 
 def of(first: int, spec: JobSpec) -> range:
@@ -17,6 +17,7 @@ def of(first: int, spec: JobSpec) -> range:
 
 def choose(taken: Set[int], spec: JobSpec, now: float) -> int:
     """The time scatters the choice, so a retry, or another cluster on the host, gets another."""
-    start, span = int(now * 1e6) * 7919, COUNT - len(of(0, spec)) + 1
-    ports = (FIRST + (start + tried * 97) % span for tried in range(_TRIES))
-    return next((p for p in ports if taken.isdisjoint(of(p, spec))), FIRST + start % span)
+    count = len(of(0, spec))
+    start, span = int(now * 1e6) * 7919, COUNT - count + 1
+    ports = (FIRST + (start + tried * _STRIDE) % span for tried in range(_TRIES))
+    return next((p for p in ports if taken.isdisjoint(range(p, p + count))), FIRST + start % span)

@@ -1,6 +1,7 @@
 """The order in which a round takes jobs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from mlsched.core.view import View
@@ -18,7 +19,7 @@ class Order(NamedTuple):
 
 def by_priority(view: View) -> Order:
     """Costs nothing, as the core keeps jobs in this order."""
-    return Order(view.queued, view.weakest, lambda job: job.priority.value)
+    return Order(view.queued, view.weakest, attrgetter("priority.value"))
 
 
 def as_listed(jobs: Sequence[Job]) -> Order:

@@ -39,6 +39,8 @@ class Clearance:
         # The running jobs, weakest first, as far as they have been needed; their ranks; and the
         # GPUs of the first so many.
         self._unseen = order.weakest() if gives_way else iter(())
+        if gone := {job.id for job in leaving}:
+            self._unseen = (job for job in self._unseen if job.id not in gone)
         self._weakest: list[Job] = []
         self._ranks: list[float] = []
         self._gpus_of_weakest = [0]
@@ -121,16 +123,17 @@ class Clearance:
 
     def _count_behind(self, job: Job) -> int:
         """How many of the running jobs it is ahead of."""
-        rank_of, rank = self._order.rank, self._order.rank(job)
-        while not self._ranks or self._ranks[-1] < rank:
-            if (other := next(self._unseen, None)) is None:
-                break
-            if any(other is each for each in self._leaving):
-                continue
-            self._weakest.append(other)
-            self._ranks.append(rank_of(other))
-            self._gpus_of_weakest.append(self._gpus_of_weakest[-1] + other.spec.total_gpus)
-        return bisect_left(self._ranks, rank)
+        rank_of, ranks = self._order.rank, self._ranks
+        rank = rank_of(job)
+        if not ranks or ranks[-1] < rank:
+            weakest, totals = self._weakest, self._gpus_of_weakest
+            for other in self._unseen:
+                weakest.append(other)
+                totals.append(totals[-1] + other.spec.total_gpus)
+                ranks.append(last := rank_of(other))
+                if last >= rank:
+                    break
+        return bisect_left(ranks, rank)
 
     def _room(self) -> Room:
         if self._future is None:

@@ -5,6 +5,8 @@ gives the reasons.
 """
 
 import math
+from bisect import bisect_right
+from functools import cache
 
 from mlsched.core.view import View
 from mlsched.model.job import Job
@@ -20,6 +22,7 @@ FLAT_GAIN = 0.1
 DEADLINE_PEAK = 5.0
 #: Times count in steps of this ratio, so that a long queue is not ranked afresh every second.
 _STEP = 1.25
+_STEPS = [_STEP**power for power in range(200)]
 
 
 def gain(job: Job) -> float:
@@ -31,7 +34,12 @@ def gain(job: Job) -> float:
 
 
 def iteration(ran_seconds: float) -> float:
-    return round(1 + math.log1p(stepped(ran_seconds) / HORIZON_SECONDS), 3)
+    return _iteration(stepped(ran_seconds))
+
+
+@cache
+def _iteration(step: float) -> float:
+    return round(1 + math.log1p(step / HORIZON_SECONDS), 3)
 
 
 def slack_seconds(job: Job, remaining: float | None, now: float) -> float | None:
@@ -47,7 +55,7 @@ def nearness(seconds: float) -> float:
 
 
 def stepped(seconds: float) -> float:
-    return float(_STEP ** math.floor(math.log(seconds, _STEP) + 1e-9)) if seconds >= 1 else 0.0
+    return _STEPS[bisect_right(_STEPS, seconds * (1 + 2e-10)) - 1] if seconds >= 1 else 0.0
 
 
 def next_step(job: Job, view: View, waited: float, slack: float | None) -> float:

@@ -3,6 +3,7 @@
 At one instant jobs end, then arrivals join in the trace's order, and then the policy decides.
 """
 
+import gc
 import heapq
 import math
 import time
@@ -35,10 +36,17 @@ _TICK_SECONDS = (1.0, 300.0)
 _ELASTIC_SECONDS = 60.0
 #: Rounds at one instant, each of which follows up the preemptions of the one before.
 _FOLLOW_UPS = 50
+_COLLECT_EVERY = 50_000
 
 
 def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: None) -> Result:
-    return Simulation(setup, progress).run()
+    # Rounds make many short-lived objects and few cycles. By default, collecting takes a tenth.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_COLLECT_EVERY)
+    try:
+        return Simulation(setup, progress).run()
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _profiles(earlier: Setup, now: float) -> dict[str, Family]:
