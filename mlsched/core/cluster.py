@@ -68,7 +68,7 @@ class Cluster:
             lifecycle.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
             lifecycle.start(state, start, now, plan.model)
-        self._record_waits(plan.waits if self._explains else {})
+        self._record_waits(plan.waits)
 
     def update_priorities(self, now: float) -> None:
         self._rank(self.state.active.values(), now)
