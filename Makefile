@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
 
+# The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would make compile anew.
 test: lint
+	$(BIN)/python -m compileall -q mlsched workers beat
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(VENV)/installed

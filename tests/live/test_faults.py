@@ -111,7 +111,7 @@ def test_a_replaced_leader_and_a_late_commit_write_nothing(make_cluster):
         for store in (old, new):
             cluster.redis.delete(keys.LEASE)
             assert store.acquire()
-            store.load(Settings(), "")
+            store.load(Settings(), "", None)
         assert not old.acquire()
         with pytest.raises(NotLeader):
             old.commit(change, Batch())

@@ -80,28 +80,22 @@ def test_dl2_runs_at_measured_speeds():
     assert len(run(dl2.generate(10, 0, DATA / "dl2"), "8x2", "auto").jobs) == 10
 
 
-def pollux_results(policy, **options):
-    return [
-        run(
-            read_trace(DATA / f"pollux/workloads/workload-{n}.csv"),
-            "16x4",
-            policy,
-            round_seconds=60,
-            restart_seconds=30,
-            **options,
-        ).summary()
-        for n in "1234"
-    ]
+def against_published(policy, published, **options):
+    """Its mean JCT over the published one, and its p99. benchmarks/sizing.py has all workloads."""
+    trace = read_trace(DATA / "pollux/workloads/workload-3.csv")
+    result = run(trace, "16x4", policy, round_seconds=60, restart_seconds=30, **options).summary()
+    theirs = fmean(float(row[published]) for row in reference("pollux", workload="3"))
+    return result["avg_jct"] / theirs, result["p99_jct"]
 
 
-@pytest.mark.parametrize(("adapt_batch", "most"), [(False, 2950), (True, 2450)])
-def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, most):
-    results = pollux_results("auto", adapt_batch=adapt_batch)
-    assert fmean(result["avg_jct"] for result in results) <= most
-    tiresias = (47840.8, 58422.5, 22420.7, 65577.1)
-    assert all(r["p99_jct"] <= p99 for r, p99 in zip(results, tiresias, strict=True))
+@pytest.mark.parametrize(
+    ("adapt_batch", "rival", "most"), [(False, "tiresias", 0.8), (True, "pollux", 0.97)]
+)
+def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, rival, most):
+    ratio, p99 = against_published("auto", rival, adapt_batch=adapt_batch)
+    assert ratio <= most
+    assert p99 <= 22420.7  # Tiresias's
 
 
 def test_optimus_is_no_more_than_5_percent_behind_its_reference():
-    expected = fmean(float(row["optimus"]) for row in reference("pollux"))
-    assert fmean(result["avg_jct"] for result in pollux_results("optimus")) <= 1.05 * expected
+    assert against_published("optimus", "optimus")[0] <= 1.05
