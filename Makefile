@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench results constraints
+.PHONY: demo test pytest lint bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
 
+test: $(VENV)/installed
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
 # The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would make compile anew.
-test: lint
+pytest: $(VENV)/installed
 	$(BIN)/python -m compileall -q mlsched workers beat
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -14,6 +14,11 @@ from tests.learn.traces import write_history  # noqa: E402
 from tests.sim.runs import command  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _few_episodes_to_judge_by(monkeypatch):
+    monkeypatch.setattr("mlsched.learn.training._EPISODES", {"validation": 2, "held-out": 4})
+
+
 def train(capsys, *arguments, status=0):
     assert main(["policy", "train", "--json", *map(str, arguments)]) == status
     output, messages = capsys.readouterr()
