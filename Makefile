@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Modules are compiled as they are first used, and only once: the tests start thousands of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test pytest lint bench results constraints
 
 demo: $(VENV)/installed
@@ -10,10 +13,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
-# The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would make compile anew.
 pytest: $(VENV)/installed
-	$(BIN)/python -m compileall -q mlsched workers beat
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -40,7 +41,7 @@ results: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,dev]'
 	touch $@
 
 # Records what is installed now. To move a pin, upgrade the package in the environment first.

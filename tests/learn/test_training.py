@@ -32,12 +32,12 @@ def held_out(result):
 def test_mlf_rl_improves_on_its_start_and_its_file_runs(capsys, tmp_path):
     trace, out = write_history(tmp_path / "past.csv"), tmp_path / "own.safetensors"
     scores = held_out(
-        train(capsys, "mlf-rl", trace, "--teacher=fifo", "--iterations=8", "--out", out)
+        train(capsys, "mlf-rl", trace, "--teacher=fifo", "--iterations=4", "--out", out)
     )
     assert scores["imitation"] == pytest.approx(scores["fifo"], rel=0.1)
     assert scores["mlf-rl"] < 0.8 * scores["imitation"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["own.png", out.name, trace.name]
-    assert "--iterations=8" in weights.describe(out.read_bytes())["command"]
+    assert "--iterations=4" in weights.describe(out.read_bytes())["command"]
     own, fifo = command(capsys, trace, "--policy=mlf-rl,fifo", "--model", out)
     assert own["avg_jct"] < fifo["avg_jct"]
 

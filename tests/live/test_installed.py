@@ -21,7 +21,10 @@ SOURCES = ("mlsched", "beat", "workers", "examples", "pyproject.toml", "README.m
 def wheel(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
     for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, copy / name)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"],
         cwd=copy,
