@@ -101,7 +101,7 @@ def _print(view: dict[str, Any]) -> None:
     )
     top = max(1.0, view["points"][-1]["speed"])
     rows = (
-        (f"{mib:.1f}M", rate, f"{speed:.0%}", "#" * round(_BAR * speed / top))
+        (f"{mib:.1f}M", f"{rate:.1f}", f"{speed:.0%}", "#" * round(_BAR * speed / top))
         for mib, speed, rate in (point.values() for point in view["points"])
     )
     print_table(("CACHE A CORE", "GB/S A CORE", "SPEED", ""), rows)
