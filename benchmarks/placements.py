@@ -2,6 +2,7 @@
 
 import argparse
 from statistics import fmean, geometric_mean
+from typing import NamedTuple
 
 from comparison import print_table
 
@@ -10,13 +11,22 @@ from mlsched.sim.setup import prepare
 from mlsched.sim.trace import Trace
 from mlsched.sim.workloads import uberun
 
-#: The share of hungry jobs, their hunger, the policy, and whether programs have run before.
+
+class Case(NamedTuple):
+    hungry: float | None = None
+    hunger: float = 1.0
+    policy: str = "auto"
+    profiled: bool = True
+    jobs: int | None = None
+
+
 CASES = {
-    "The authors' mix": (None, 1.0, "auto", True),
-    "Under `fifo`": (None, 1.0, "fifo", True),
-    "No program profiled yet": (None, 1.0, "auto", False),
-    **{f"{share:.0%} hungry": (share, 1.0, "auto", True) for share in (0.0, 0.25, 0.75, 1.0)},
-    **{f"{hunger:g} times the hunger": (None, hunger, "auto", True) for hunger in (0.25, 0.5, 2.0)},
+    "The authors' mix": Case(),
+    "100 jobs": Case(jobs=100),
+    "Under `fifo`": Case(policy="fifo"),
+    "No program profiled yet": Case(profiled=False),
+    **{f"{share:.0%} hungry": Case(hungry=share) for share in (0.0, 0.25, 0.75, 1.0)},
+    **{f"{hunger:g} times the hunger": Case(hunger=hunger) for hunger in (0.25, 0.5, 2.0)},
 }
 
 
@@ -30,9 +40,9 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=len(CASES))
     options, rows = parser.parse_args(), []
-    for name, (share, hunger, policy, warm) in list(CASES.items())[: options.cases]:
+    for name, (share, hunger, policy, warm, jobs) in list(CASES.items())[: options.cases]:
         seeds = range(options.first_seed, options.first_seed + 20)
-        traces = [uberun.generate(None, seed, share, hunger) for seed in seeds]
+        traces = [uberun.generate(jobs, seed, share, hunger) for seed in seeds]
         for trace in traces:
             trace.earlier = trace.earlier if warm else []
         (ce, _), (cs, cs_slow), (sns, slow) = (

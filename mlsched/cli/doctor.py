@@ -71,7 +71,7 @@ def _machine(home: Home, needs_server: bool) -> Iterator[Finding]:
         yield Finding(
             "torch",
             "note",
-            "not installed; only the demo needs it",
+            "not installed; only the demo and `policy train` need it",
             "install mlsched with its [all] extra",
         )
 

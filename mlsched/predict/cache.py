@@ -13,7 +13,7 @@ from mlsched.model.spec import JobSpec
 
 #: Of the speed that a job may lose, this much is planned away. The rest is for the error of the
 #: profile, and for its neighbours' bandwidth, which no mask holds back.
-_PLANNED = 0.5
+_PLANNED = 1 / 3
 #: A run that showed no speed may have been a short test, so another is tried this soon.
 _RETRY_SECONDS = 3600.0
 

@@ -62,6 +62,8 @@ def test_what_a_launcher_cannot_do_is_said(two_nodes):
     assert "--workers 4 or neither" in refusal("--workers=2", "--", "mpirun", "-np", "4", "a.out")
     assert "'--wdir'" in refusal("--", "mpirun", "--wdir", "/", "a.out")
     assert "one program" in refusal("--", "mpirun", "-np", "2")
+    job = two_nodes.submit(["./missing"], launcher="mpi").wait(60)
+    assert (job.exit_code, job.logs()) == (127, "mlsched: command not found: ./missing\n")
     job = two_nodes.submit(["true"], launcher="spark", env={"SPARK_HOME": "/nowhere"}).wait(60)
     assert (job.exit_code, "install pyspark" in job.logs()) == (127, True)
 

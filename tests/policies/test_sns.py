@@ -56,19 +56,19 @@ def test_a_new_program_is_alone_only_until_it_has_been_profiled():
     story = cluster(nodes=1)
     first, second = story.submit("a.py", cpus=2), story.submit("b.py", cpus=4)
     assert story.wait_of(second).obstacles == {Obstacle.CACHE: 1}
-    profile(story, first, (1, 50, 200), (4, 95, 100), (10, 100, 50))
-    assert booked(first) == [(4, 200)]
+    profile(story, first, (1, 50, 200), (4, 97, 100), (10, 100, 50))
+    assert booked(first) == [(4, 201)]
     assert booked(second) == [(5, 500)]  # unknown, so its cores' part
     third = story.submit("a.py", cpus=2)
     assert third.state is State.QUEUED
     story.end(second)
-    assert booked(third) == [(4, 200)]
+    assert booked(third) == [(4, 201)]
 
 
 def test_a_lower_tolerance_books_less_and_a_tolerance_of_one_books_all():
     story = cluster(nodes=1)
-    profile(story, job := story.submit("a.py", cpus=2), (1, 50, 0), (4, 95, 0), (10, 100, 0))
-    for tolerance, ways in (0.6, 3), (0.9, 4), (1, 10):
+    profile(story, job := story.submit("a.py", cpus=2), (1, 50, 0), (4, 97, 0), (10, 100, 0))
+    for tolerance, ways in (0.3, 3), (0.9, 4), (1, 10):
         story.end(job)
         job = story.submit("a.py", cpus=2, tolerance=tolerance)
         assert booked(job)[0][0] == ways

@@ -179,4 +179,6 @@ def _memory_folder() -> str | None:
 
 def main(arguments: list[str]) -> int:
     split = int(arguments[0]) + 1
+    if not shutil.which(arguments[split]):
+        raise FileNotFoundError(f"command not found: {arguments[split]}")
     return Task(arguments[1:split], arguments[split:]).run()
