@@ -1,6 +1,10 @@
+import subprocess
+
 import pytest
 
-from tests.cluster import LiveCluster
+from tests.cluster import MLSCHED, LiveCluster
+
+ISOLATED = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 
 @pytest.fixture
@@ -31,3 +35,17 @@ def cluster(_shared_cluster):
     """An idle node with two cores and default settings."""
     yield _shared_cluster
     _shared_cluster.cancel_all()
+
+
+@pytest.fixture
+def isolated(make_cluster):
+    """Starts clusters in a network namespace of their own."""
+    if subprocess.run(["sh", "-c", '"$@"', "-", *ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace")
+
+    def up(*arguments):
+        cluster = make_cluster()
+        cluster.run("up", "--detach", "--gpus=0", *arguments, program=(*ISOLATED, *MLSCHED))
+        return cluster
+
+    return up

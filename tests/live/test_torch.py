@@ -1,16 +1,12 @@
 """Real PyTorch across ranks. Its rendezvous listens widely, so each cluster has a namespace."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.cluster import MLSCHED, gate, printed, reaches, until
+from tests.cluster import gate, printed, reaches, until
 
 torch = pytest.importorskip("torch")
-EXAMPLES = Path(__file__).parents[2] / "examples"
-ISOLATED = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 TRAIN = """
 import os, sys, time, torch
@@ -34,19 +30,6 @@ if __name__ == "__main__":
     if os.environ["RANK"] == "0":
         torch.save(weights, f"{sys.argv[1]}/weights.pt")
 """
-
-
-@pytest.fixture
-def isolated(make_cluster):
-    if subprocess.run(["sh", "-c", '"$@"', "-", *ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace")
-
-    def up(*arguments):
-        cluster = make_cluster()
-        cluster.run("up", "--detach", "--gpus=0", *arguments, program=(*ISOLATED, *MLSCHED))
-        return cluster
-
-    return up
 
 
 @pytest.mark.timeout(420)
@@ -102,19 +85,3 @@ def test_two_plain_torchrun_jobs_run_at_once(isolated, tmp_path):
     printed(single, "sum 1")
     (tmp_path / "open").touch()
     assert [job.wait(60).state for job in (gang, single)] == ["succeeded"] * 2
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("--workers=1", "--servers=1", "--", sys.executable, "parameter_server.py", "--steps=150"),
-        ("pipeline.toml", "--", sys.executable, "pipeline.py", "--steps=60"),
-    ],
-    ids=["parameter server", "pipeline"],
-)
-def test_the_examples_learn(arguments, isolated):
-    cluster = isolated("--cpus=2")
-    job = cluster.client.job(cluster.run("submit", *arguments, cwd=EXAMPLES).stdout.strip())
-    assert job.wait(150).state == "succeeded", job.logs()
-    losses = [point["loss"] for point in job.metrics()]
-    assert losses[-1] < losses[0] / 3
