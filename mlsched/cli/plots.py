@@ -11,14 +11,18 @@ from mlsched.errors import BadInput
 Panel = tuple[str, str, Mapping[str, Sequence[tuple[float, float]]]]
 
 
-def check_picture(path: Path | None) -> None:
-    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadInput(f"--plot {path}: expected a .png, .svg or .pdf file")
-    if path and not find_spec("matplotlib"):
+
+
+def check_picture(path: Path) -> None:
+    check_suffix(path)
+    if not find_spec("matplotlib"):
         raise BadInput("--plot needs matplotlib, which comes with: pip install '.[all]'")
 
 
-def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel], log_x: bool = False) -> None:
+def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5 * len(panels), 3.8), layout="constrained")
@@ -27,8 +31,6 @@ def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel], log_x: bool 
     ):
         drawn = [axes.plot(*zip(*points, strict=True), "o-")[0] for points in lines.values()]
         axes.set(xlabel=x, ylabel=y, ylim=(0, 1.05 * axes.get_ylim()[1]))
-        if log_x:
-            axes.set_xscale("log", base=2)
         axes.spines[["top", "right"]].set_visible(False)
         for text in axes.legend(drawn, lines, frameon=False, fontsize="small").get_texts():
             text.set_parse_math(False)

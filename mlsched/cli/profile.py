@@ -24,7 +24,8 @@ def profile(parser: Parser) -> None:
     parser.add_argument("name", nargs="?", metavar="ID|PROGRAM", help="default: all programs")
     parser.add_argument("--plot", type=Path, metavar="FILE.png|svg", help="draw the curves")
     arguments = parser.read()
-    check_picture(arguments.plot)
+    if arguments.plot:
+        check_picture(arguments.plot)
     session = Session(arguments.url)
     cluster = session.overview()
     views = [
@@ -37,10 +38,11 @@ def profile(parser: Parser) -> None:
             save_lines(file.buffer, arguments.plot, _panels(drawn))
     if arguments.json:
         print_json(views)
-    elif not views:
+        return
+    if not views:
         hint = "" if cluster.settings.placement == "sns" else ", which this cluster does not use"
         say(f"no profile yet; programs are profiled as they run under placement sns{hint}")
-    for view in views * (not arguments.json):
+    for view in views:
         _print(view)
 
 

@@ -12,6 +12,7 @@ from mlsched import weights
 from mlsched.cli.files import replacing
 from mlsched.cli.history import export
 from mlsched.cli.parser import Parser, checked
+from mlsched.cli.plots import check_suffix
 from mlsched.cli.progress import progress_bar
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.errors import BadInput
@@ -55,8 +56,7 @@ def _read(parser: Parser) -> Namespace:
     if not arguments.out.name:
         raise BadInput(f"--out {arguments.out}: expected a file")
     arguments.plot = arguments.plot or arguments.out.with_suffix(".png")
-    if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise BadInput(f"--plot {arguments.plot}: expected a .png, .svg or .pdf file")
+    check_suffix(arguments.plot)
     files = [each.resolve() for each in (arguments.out, arguments.plot, arguments.trace) if each]
     if len(set(files)) < len(files):
         raise BadInput("the trace, --out and --plot need a file each")

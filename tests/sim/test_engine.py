@@ -141,7 +141,9 @@ def test_only_the_oracle_can_tell_two_futures_apart(policy):
 
 def test_a_policy_that_fails_ends_the_simulation(monkeypatch):
     monkeypatch.setattr(Fifo, "plan", lambda policy, view: 1 / 0)
-    with pytest.raises(MlschedError, match=r"fifo failed: .* ZeroDivisionError"):
+    with pytest.raises(
+        MlschedError, match="fifo failed: a plain order was used after ZeroDivisionError"
+    ):
         run(trace_of((0, 1, 1)), "1x1", "fifo")
 
 

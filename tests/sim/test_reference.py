@@ -81,7 +81,7 @@ def test_dl2_runs_at_measured_speeds():
 
 
 def against_published(policy, published, **options):
-    """Its mean JCT over the published one, and its p99. benchmarks/sizing.py has all workloads."""
+    """Its mean JCT over the published one, and its p99. tests/slow has all workloads."""
     trace = read_trace(DATA / "pollux/workloads/workload-3.csv")
     result = run(trace, "16x4", policy, round_seconds=60, restart_seconds=30, **options).summary()
     theirs = fmean(float(row[published]) for row in reference("pollux", workload="3"))
