@@ -21,7 +21,7 @@ class Nudges:
     def send(self, changes: Changes, batch: Batch, nodes: Collection[str]) -> None:
         task_keys: dict[tuple[str, str], list[str]] = {}
         for (node, key), assignment in changes.assignments.items():
-            if assignment and (assignment.stop or not assignment.started):
+            if assignment and (assignment.stop or assignment.orders or not assignment.started):
                 name = celery_app.STOP if assignment.stop else celery_app.LAUNCH
                 task_keys.setdefault((node, name), []).append(key)
         for (node, name), keys in task_keys.items():

@@ -4,10 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
+
 from mlsched.model import ids
 from mlsched.model.environment import Environment, inheritable
 from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
+from mlsched.model.service import ORDERS_VARIABLE
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
 from .rendezvous import gang_variables
@@ -47,6 +50,8 @@ def task_environment(
     if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
         entries = variables["PYTHONPATH"].split(os.pathsep)
         variables["PYTHONPATH"] = os.pathsep.join(os.path.join(workdir, entry) for entry in entries)
+    if assignment.orders:
+        variables[ORDERS_VARIABLE] = msgspec.json.encode(assignment.orders).decode()
     paths = [variables.get("PYTHONPATH"), None if os.pathsep in str(standin) else str(standin)]
     return variables | {
         "PWD": workdir,

@@ -44,6 +44,8 @@ def _command(spec: JobSpec, task: int) -> tuple[list[str], dict[str, str]]:
         return [*PROGRAM, "mpi", str(len(launcher)), *launcher, *program], variables
     if spec.launcher == "spark":
         return [*PROGRAM, "spark", str(spec.mem_mib or 0), *spec.command], {}
+    if spec.service and spec.node_env:  # the submitter's interpreter may not exist here
+        return [sys.executable, *spec.command[1:]], {}
     return list((spec.graph and spec.graph[task].command) or spec.command), {}
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from mlsched.model import events, metrics
 from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
+from mlsched.model.service import ORDERS_FILE
 from mlsched.store.node import NodeStore
 from mlsched.store.output import TAIL_BYTES, Piece
 
@@ -33,7 +34,7 @@ class Relay:
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._stop_sent: Reason | None = None
-        self._batch_sent: int | None = None
+        self._controls_sent: dict[str, str] = {}
         self._shipped: dict[events.OutputKind, int] | None = (
             {"log": 0, "metrics": 0} if is_new else None
         )
@@ -59,11 +60,11 @@ class Relay:
         )
 
     def forward_orders(self) -> None:
-        """A stop, or a new batch size."""
-        batch = self.assignment.spec.batch
-        is_new = batch != self._batch_sent and self.started and not self.result
-        if is_new and send_line(self.folder.commands, json.dumps(["batch", batch])):
-            self._batch_sent = batch
+        """A stop, a new batch size, or a service's cores and tuning."""
+        for name, text in _controls(self.assignment).items():
+            is_new = text != self._controls_sent.get(name) and self.started and not self.result
+            if is_new and send_line(self.folder.commands, json.dumps([name, text])):
+                self._controls_sent[name] = text
         stop = self.assignment.stop
         if (
             stop
@@ -141,6 +142,13 @@ class Relay:
         return events.TaskEnded(self.assignment.key, time.time() - result["at"], outcome)
 
 
+def _controls(assignment: Assignment) -> dict[str, str]:
+    """The files through which a running task is told of changes, by name."""
+    if assignment.orders:
+        return {ORDERS_FILE: msgspec.json.encode(assignment.orders).decode()}
+    return {"batch": str(assignment.spec.batch)} if assignment.spec.batch else {}
+
+
 def request_stop(folder: TaskFolder, reason: Reason, grace_seconds: float) -> bool:
     return send_line(folder.commands, json.dumps([reason, grace_seconds]))
 
@@ -166,6 +174,8 @@ def _samples(lines: bytes, metric: str, began: float) -> list[events.Sample]:
                 batch=report.get("batch_size") if "iteration_seconds" in report else None,
                 iteration_seconds=report.get("iteration_seconds"),
                 noise_scale=report.get("noise_scale"),
+                port=report.get("port"),
+                cores=report.get("cores"),
             )
         )
     return samples

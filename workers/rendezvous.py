@@ -7,9 +7,8 @@ from contextlib import suppress
 import psutil
 
 from mlsched.model import ids, ports
+from mlsched.model.addresses import LOOPBACK, is_loopback, with_port
 from mlsched.model.job import Assignment
-
-LOOPBACK = "127.0.0.1"
 
 
 def _route_to(host: str) -> str:
@@ -22,14 +21,10 @@ def _route_to(host: str) -> str:
     return LOOPBACK
 
 
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
-
-
 def own_address(redis_host: str | None) -> str:
     """Empty where Redis is reached without a network, as others know the way to that machine."""
     address = _route_to(redis_host) if redis_host else LOOPBACK
-    return "" if _is_loopback(address) else address
+    return "" if is_loopback(address) else address
 
 
 def port_is_free(port: int) -> bool:
@@ -55,7 +50,7 @@ def _tf_config(assignment: Assignment, rank: int, redis_host: str | None) -> str
     roles[0] = "chief" if spec.servers and spec.workers > 1 else "worker"
     cluster: dict[str, list[str]] = {}
     for role, host, port in zip(roles, hosts, ports.of(assignment.port, spec), strict=False):
-        cluster.setdefault(role, []).append(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        cluster.setdefault(role, []).append(with_port(host, port))
     task = {"type": roles[rank], "index": roles[:rank].count(roles[rank])}
     return json.dumps({"cluster": cluster, "task": task})
 
@@ -72,7 +67,7 @@ def gang_variables(
     if len(hosts) < 2:
         hosts = [LOOPBACK]
     # Gloo would go by the host's name, which often stands for loopback.
-    routes = (route for route in map(_route_to, hosts) if not _is_loopback(route))
+    routes = (route for route in map(_route_to, hosts) if not is_loopback(route))
     interface = _interface(next(routes, LOOPBACK))
     defaults = {"PET_NPROC_PER_NODE": str(spec.gpus_of(rank) or 1)}
     if spec.task_count <= ports.MOST and not spec.launcher:

@@ -27,6 +27,8 @@ def _note(view: dict[str, Any]) -> str:
         return shorten(view["message"], 60)
     if view["reason"] == "exit_code":
         return f"exit code {view['exit_code']}"
+    if view["service"] and view["state"] == "running":
+        return str(view["service"]["url"] or "loading its model")
     return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
 
 
@@ -109,6 +111,11 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
             f"{view['value']:.4g} at step {view['step']:.15g}, best {view['best']:.4g}{kind}",
         )
     yield "batch size", job.spec.batch
+    if service := view["service"]:
+        yield "url", service["url"]
+        yield "target", f"p95 within {service['slo_seconds'] * 1000:g} ms"
+        yield "engines", "{engines} of {least} to {most}; it asks for {wanted}".format(**service)
+        yield from (("batch size", service["batch_size"]), ("threshold", service["threshold"]))
     for rank, task in enumerate(view["tasks"]):
         gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
         label = f"rank {rank}" if job.spec.worker_range else "node"

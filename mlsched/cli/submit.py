@@ -59,15 +59,20 @@ def run(parser: Parser) -> int:
     return 0 if job.state is State.SUCCEEDED else job.exit_code or 1
 
 
+def add_option(parser: Parser, name: str) -> None:
+    option = OPTIONS[name]
+    if option.metavar is None:
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=option.help)
+    else:
+        action = "append" if name in _REPEATED else "store"
+        parser.add_argument(flag(name), action=action, metavar=option.metavar, help=option.help)
+
+
 def _read_request(parser: Parser) -> tuple[argparse.Namespace, Request]:
     parser.usage = f"{parser.prog} [options] -- COMMAND...\n       {parser.prog} [options] FILE"
     parser.add_argument("words", nargs="*", metavar="FILE", help="a job file in TOML or YAML")
-    for name, option in OPTIONS.items():
-        if option.metavar is None:
-            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=option.help)
-        else:
-            action = "append" if name in _REPEATED else "store"
-            parser.add_argument(flag(name), action=action, metavar=option.metavar, help=option.help)
+    for name in OPTIONS:
+        add_option(parser, name)
     command: object = None
     if "--" in parser.arguments:
         split = parser.arguments.index("--")

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from mlsched.core import eviction
 from mlsched.core.reasons import describe_wait, impossible
-from mlsched.model import wording
+from mlsched.model import addresses, wording
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State, Task, Usage
 from mlsched.model.node import GpuReading, Node, NodeState
@@ -70,6 +70,31 @@ def _cache(tasks: list[Task], cluster: Overview) -> dict[str, Any] | None:
     }
 
 
+def service_url(job: Job, cluster: Overview) -> str | None:
+    """None while it does not answer."""
+    if not (job.spec.service and job.attempt and job.attempt.wants):
+        return None
+    host, node = job.spec.service.host, cluster.nodes.get(job.attempt.tasks[0].allocation.node)
+    if node and host in addresses.EVERYWHERE:
+        host = node.spec.address or node.spec.host
+    return f"http://{addresses.with_port(host, job.port)}"
+
+
+def _service(job: Job, cluster: Overview) -> dict[str, Any] | None:
+    if not (asked := job.spec.service):
+        return None
+    return {
+        "url": service_url(job, cluster),
+        "slo_seconds": asked.slo_seconds,
+        "engines": len(job.attempt.tasks[0].allocation.cpu_slots) if job.attempt else 0,
+        "wanted": job.attempt.wants if job.attempt else 0,
+        "least": job.spec.cpus,
+        "most": asked.max_cpus,
+        "batch_size": asked.tuning.batch,
+        "threshold": asked.tuning.threshold,
+    }
+
+
 def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
     spec, curve = job.spec, job.progress.decisive
     tasks = job.attempts[-1].tasks if job.attempts and job.state is not State.QUEUED else []
@@ -100,6 +125,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "value": curve.last,
         "best": curve.best,
         "cache": _cache(tasks, cluster),
+        "service": _service(job, cluster),
         "tasks": [_task(task, cluster) for task in tasks],
     }
 
@@ -121,7 +147,7 @@ def history_view(job: Job) -> list[dict[str, Any]]:
 def _forecast(job: Job) -> dict[str, Any] | None:
     """At its last step, or without `--steps` at twice its present one."""
     points = curves.as_loss(job.progress.decisive, job.spec.mode)
-    if len(points) < MIN_POINTS or job.state.finished:
+    if len(points) < MIN_POINTS or job.state.finished or job.spec.service:
         return None
     length = full_length(job, len(points)) or 2 * len(points)
     ahead = forecast(points, length)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from mlsched.core import gangs, intake, lifecycle, nodes
+from mlsched.core import gangs, intake, lifecycle, nodes, services
 from mlsched.core.checks import check_plan
 from mlsched.core.fallback import plain_plan
 from mlsched.core.state import ClusterState, Records
@@ -56,6 +56,8 @@ class Cluster:
             return
         if state.delayed:
             self._rank(lifecycle.release_delayed(state, now), now)
+        if state.services:
+            services.adjust(state, now)
         plan = Plan()
         if state.queue or state.contended or state.draining or state.elastic:
             self.rank_due(now)

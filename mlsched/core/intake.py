@@ -1,6 +1,6 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import caches, gangs, history, lifecycle, load, nodes
+from mlsched.core import caches, gangs, history, lifecycle, load, nodes, services
 from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
@@ -23,6 +23,9 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
             return _submit(state, event, sender, at)
         case events.CancelRequested():
             _cancel(state, event.job, sender, at)
+        case events.Tuned():
+            if (job := state.jobs.get(event.job)) and job.user == sender:
+                services.tune(state, job, event.tuning)
         case (
             events.TaskReady()
             | events.TaskStarted()
@@ -139,6 +142,9 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], a
     spec, attempt = job.spec, job.attempts[-1]
     absorb(job, attempt, samples)
     state.touch_job(job)
+    if spec.service:
+        services.hear(state, job, samples)
+        return
     state.reviews.ask(job.id)
     family = state.families.get(job.family, Family())
     if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:

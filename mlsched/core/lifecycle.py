@@ -9,6 +9,7 @@ from mlsched.core.verdict import judge, nothing_ran
 from mlsched.model import ids, ports
 from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
 from mlsched.model.plan import Start
+from mlsched.model.service import Orders, Service
 
 #: Whoever cancels has no use for a checkpoint, unless the job's own `--grace` says otherwise.
 CANCEL_GRACE_SECONDS = 5.0
@@ -74,7 +75,14 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         peers=tuple(peers) if len(addresses) > 1 and len(peers) <= ports.MOST else (),
         caches=task.allocation.caches,
         profile=bool(task.allocation.trial),
+        orders=_orders(state, job, task, job.spec.service) if job.spec.service else None,
     )
+
+
+def _orders(state: ClusterState, job: Job, task: Task, service: Service) -> Orders:
+    cpus = state.ledgers[task.allocation.node].node.spec.cpus
+    cores = tuple(cpus[slot].cpu for slot in task.allocation.cpu_slots)
+    return Orders(job.spec.name, service, service.port or job.port or job.attempts[-1].port, cores)
 
 
 def _addresses(state: ClusterState, attempt: Attempt) -> list[str]:
@@ -96,6 +104,8 @@ def admit(state: ClusterState, job: Job) -> None:
     state.jobs[job.id] = job
     if job.spec.is_elastic:
         state.elastic[job.id] = job
+    if job.spec.service:
+        state.services[job.id] = job
     state.tally(job.user).unfinished += 1
     state.enqueue(job)
     state.touch_job(job)
@@ -219,6 +229,8 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
     reason, message, exit_code = judge(job, attempt)
     if nothing_ran(attempt):
         job.attempts.pop()
+    if attempt.wants and attempt.run_seconds(at) >= retries.STEADY_SECONDS:
+        job.retries_used = 0
     if retries.is_free(job, reason):
         job.losses += 1
     elif retries.may_run_again(job, reason):
@@ -258,6 +270,7 @@ def _close(
     if state.jobs.pop(job.id, None):
         state.tally(job.user).unfinished -= 1
     state.elastic.pop(job.id, None)
+    state.services.pop(job.id, None)
     if job.state is State.SUCCEEDED:
         history.remember(state, job, at)
 

@@ -9,6 +9,8 @@ RETRIED = (*LOST, Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIME_LIMIT, Rea
 #: The bound is for a job that itself brings nodes down.
 FREE_LOSSES = 10
 LONGEST_DELAY_SECONDS = 600.0
+#: A service that has run this long before it fails starts its count of retries afresh.
+STEADY_SECONDS = 60.0
 
 
 def is_free(job: Job, reason: Reason | None) -> bool:
@@ -16,6 +18,8 @@ def is_free(job: Job, reason: Reason | None) -> bool:
 
 
 def may_run_again(job: Job, reason: Reason | None) -> bool:
+    if job.spec.service and not job.port and reason not in LOST:
+        return False  # it has never answered, so its model or its options are wrong
     return is_free(job, reason) or (reason in RETRIED and job.retries_used < job.spec.retries)
 
 

@@ -67,6 +67,7 @@ class ClusterState:
         self.stopping: dict[str, Job] = {}
         self.reviews = Reviews()
         self.elastic = {job.id: job for job in oldest_first if job.spec.is_elastic}
+        self.services = {job.id: job for job in oldest_first if job.spec.service}
         self.ports: set[int] = set()
         #: By the id of an unfinished job, those that come after it.
         self.dependants: dict[str, list[str]] = {}

@@ -1,6 +1,5 @@
 """Flower, read-only, on the cluster's broker."""
 
-import ipaddress
 import os
 
 from flower.app import Flower
@@ -11,20 +10,14 @@ from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, MlschedError
+from mlsched.model.addresses import is_loopback
 
 USER = "mlsched"
 MAX_TASKS = 5000
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def run(url: str, host: str, port: int, password: str | None) -> None:
-    if not password and not _is_loopback(host):
+    if not password and not is_loopback(host):
         raise BadInput(f"Flower on {host} is open to the network; give it a --password-file")
     logs.configure("flower")
     await_store(url).close()

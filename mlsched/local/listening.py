@@ -10,6 +10,7 @@ from mlsched.errors import BadInput
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
+from mlsched.model.addresses import EVERYWHERE, with_port
 from mlsched.model.settings import Settings
 from mlsched.store import members, urls
 from mlsched.store.connection import Connection
@@ -22,15 +23,19 @@ def parse(value: object) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def check(listen: tuple[str, int], settings: Settings) -> None:
-    """Redis would fail too, but its log takes more reading."""
+def bind(listen: tuple[str, int]) -> socket.socket:
     try:
-        socket.create_server(
+        return socket.create_server(
             listen, family=socket.AF_INET6 if ":" in listen[0] else socket.AF_INET
-        ).close()
+        )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise BadInput(f"cannot listen on {listen[0]}:{listen[1]}: {cause}") from None
+
+
+def check(listen: tuple[str, int], settings: Settings) -> None:
+    """Redis would fail too, but its log takes more reading."""
+    bind(listen).close()
     files = {"tls.cert": settings.tls_cert, "tls.key": settings.tls_key, "tls.ca": settings.tls_ca}
     if any(files.values()) and not settings.tls_cert:
         raise BadInput("TLS needs the setting tls.cert")
@@ -44,12 +49,10 @@ def outside_url(home: Home, layout: Layout) -> str | None:
     if layout.listen is None:
         return None
     settings, (host, port) = load_settings(home, layout.overrides), layout.listen
-    host = (
-        socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    )
+    address = with_port(socket.gethostname() if host in EVERYWHERE else host, port)
     if not settings.tls_cert:
-        return f"redis://{host}:{port}"
-    return f"rediss://{host}:{port}" + (
+        return f"redis://{address}"
+    return f"rediss://{address}" + (
         f"?ssl_ca_certs={quote(settings.tls_ca)}" if settings.tls_ca else ""
     )
 

@@ -8,6 +8,7 @@ from mlsched.model.cache import Sweep
 from mlsched.model.job import Outcome, Site
 from mlsched.model.members import Member
 from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.service import Tuning
 from mlsched.model.spec import JobSpec
 
 OutputKind = Literal["log", "metrics"]
@@ -31,6 +32,11 @@ class SubmittedUnreadable(_Event, frozen=True):
 
 class CancelRequested(_Event, frozen=True):
     job: str
+
+
+class Tuned(_Event, frozen=True):
+    job: str
+    tuning: Tuning
 
 
 class OutputRequested(_Event, frozen=True):
@@ -86,6 +92,9 @@ class Sample(Struct, frozen=True, array_like=True):
     batch: float | None = None
     iteration_seconds: float | None = None
     noise_scale: float | None = None
+    #: From a gateway: where it answers, and the cores that it asks for.
+    port: float | None = None
+    cores: float | None = None
 
 
 class Reported(_Event, frozen=True):
@@ -136,7 +145,7 @@ class EnrolRequested(_Event, frozen=True):
     password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-UserEvent = Submitted | SubmittedUnreadable | CancelRequested | OutputRequested
+UserEvent = Submitted | SubmittedUnreadable | CancelRequested | Tuned | OutputRequested
 TaskEvent = TaskReady | TaskStarted | TaskEnded | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | PolicyChosen

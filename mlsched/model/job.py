@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from mlsched.model.cache import CacheShare
+from mlsched.model.service import Orders
 from mlsched.model.spec import JobSpec, Shape
 
 
@@ -146,6 +147,8 @@ class Attempt(Struct, omit_defaults=True):
     resumed: bool | None = None
     #: The trained model that started it, if one did.
     model: str | None = None
+    #: The cores that a service's gateway asks for; 0 until it answers queries.
+    wants: int = 0
 
     @property
     def culprit(self) -> Task | None:
@@ -249,6 +252,8 @@ class Job(Struct, omit_defaults=True):
     not_before: float | None = None
     #: While queued: its line of the queue, under which the reason for waiting is kept.
     lane: str | None = None
+    #: Where a service has answered. It keeps that through restarts.
+    port: int = 0
 
     @property
     def attempt(self) -> Attempt | None:
@@ -317,3 +322,4 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     peers: tuple[str, ...] = ()
     caches: tuple[CacheShare, ...] = ()
     profile: bool = False
+    orders: Orders | None = None

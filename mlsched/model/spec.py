@@ -13,6 +13,7 @@ from mlsched.errors import BadInput
 from mlsched.model import metrics, mpirun, values
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.options import OPTIONS, parse_options
+from mlsched.model.service import Service
 
 MAX_COMMAND_CHARACTERS = 256 * 1024
 #: The whole spec, encoded.
@@ -92,6 +93,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     after: tuple[str, ...] = ()
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
+    service: Service | None = None
 
     @property
     def task_count(self) -> int:
@@ -252,6 +254,8 @@ def validate(spec: JobSpec) -> None:
     _validate_tasks(spec)
     if spec.launcher:
         _validate_launcher(spec)
+    if spec.service and (spec.worker_range or spec.task_count > 1 or spec.preemptible):
+        raise BadInput("a service is one task, and is not preemptible")
     if spec.gpu_mem_mib and not spec.gpus:
         raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
     if spec.steps and spec.min_steps > spec.steps:

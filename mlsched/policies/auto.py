@@ -30,6 +30,8 @@ LONGEST_SECONDS = 1000 * 3600.0
 HOPELESS = 0.1
 #: The default `mlf.remaining_weight`, at which the logarithm has a slope of 1.
 _UNIT_WEIGHT = 0.3
+#: Ahead of any training, since callers are waiting.
+SERVICE = Priority(1000.0, {"service": 1000.0})
 
 
 class Auto(BasePolicy):
@@ -38,6 +40,8 @@ class Auto(BasePolicy):
 
     def priority(self, job: Job, view: View) -> Priority:
         settings, now, spec = view.settings, view.now, job.spec
+        if spec.service:
+            return SERVICE
         ran, waited = job.run_seconds(now), job.waited_seconds(now)
         estimate, limit = estimated_seconds(job, view.family(job), now), limit_seconds(job, now)
         expected = max(UNKNOWN_SECONDS, terms.stepped(ran)) if estimate is None else estimate

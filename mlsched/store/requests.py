@@ -7,6 +7,7 @@ import msgspec
 
 from mlsched.errors import BadInput, Unreachable
 from mlsched.model import events, ids, wording
+from mlsched.model.service import Tuning
 from mlsched.model.settings import Settings
 from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys, streams
@@ -115,6 +116,10 @@ def cancel(connection: Connection, job: str) -> None:
     user = ids.owner(job)
     event = streams.append(keys.user_events(user), events.CancelRequested(job))
     connection.atomically([("SADD", keys.cancels(user), job), event])
+
+
+def tune(connection: Connection, job: str, tuning: Tuning) -> None:
+    connection.call(*streams.append(keys.user_events(ids.owner(job)), events.Tuned(job, tuning)))
 
 
 def administer(connection: Connection, event: events.AdminEvent) -> None:

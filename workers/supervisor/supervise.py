@@ -189,11 +189,11 @@ class _Supervisor:
 
     def _take_commands(self, data: bytes) -> None:
         for line in data.splitlines():
-            what, amount = json.loads(line)
-            if what == "batch":
-                write_control(self._launch.control_dir, what, str(amount))
-            else:
-                self._ending.request(what, amount)
+            match json.loads(line):
+                case [name, str(text)]:
+                    write_control(self._launch.control_dir, name, text)
+                case [cause, grace_seconds]:
+                    self._ending.request(cause, grace_seconds)
 
     def _take_signals(self, numbers: bytes) -> None:
         if signal.SIGTERM in numbers:

@@ -22,14 +22,15 @@ HEAD_LINES = 20
 T = TypeVar("T")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = 0) -> str:
+    max_bytes = max_bytes or MAX_BYTES
     try:
         with path.open("rb") as file:
-            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+            data = b"" if path.stat().st_size > max_bytes else file.read(max_bytes + 1)
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
-        if max(len(data), path.stat().st_size) > MAX_BYTES:
-            raise BadInput(f"{path}: larger than the limit of {MAX_BYTES >> 20}M")
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
+        if max(len(data), path.stat().st_size) > max_bytes:
+            raise BadInput(f"{path}: larger than the limit of {max_bytes >> 20}M")
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,0 +1,71 @@
+"""A running service's cores follow what its gateway asks for, with no restart.
+
+A gateway asks for fewer only after its engines have left the last ones, so those are free at once.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from mlsched.core import eviction, lifecycle
+from mlsched.core.state import ClusterState
+from mlsched.model.events import Sample
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.service import Tuning
+
+
+def hear(state: ClusterState, job: Job, samples: Iterable[Sample]) -> None:
+    attempt = job.attempts[-1]
+    for sample in samples:
+        if job.spec.service and sample.port and sample.cores and 0 < sample.port < 65536:
+            job.port = int(sample.port)
+            attempt.wants = int(
+                max(job.spec.cpus or 1, min(sample.cores, job.spec.service.max_cpus))
+            )
+            # Its callers know this machine's address, so it comes back here.
+            job.storage = state.ledgers[attempt.tasks[0].allocation.node].node.spec.storage
+
+
+def tune(state: ClusterState, job: Job, tuning: Tuning) -> None:
+    if job.spec.service:
+        job.spec = replace(job.spec, service=replace(job.spec.service, tuning=tuning))
+        state.touch_job(job)
+        if job.attempt:
+            lifecycle.assign(state, job, job.attempt.tasks)
+
+
+def adjust(state: ClusterState, now: float) -> None:
+    """Before each round, so that a core that was cleared for a service goes to nobody else."""
+    for job in state.services.values():
+        if job.state is not State.RUNNING or not (wants := job.attempts[-1].wants):
+            continue
+        held = job.attempts[-1].tasks[0].allocation
+        ledger = state.ledgers[held.node]
+        may_grow = wants > len(held.cpu_slots) and state.takes_jobs(ledger.node, now)
+        slots = (*held.cpu_slots, *(ledger.free_cpu_slots() if may_grow else ()))[:wants]
+        if slots != held.cpu_slots:
+            _rebook(state, job, slots)
+        if may_grow and len(slots) < wants:
+            _clear_a_core(state, held.node, now)
+
+
+def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...]) -> None:
+    task = job.attempts[-1].tasks[0]
+    ledger = state.ledgers[task.allocation.node]
+    task.allocation = replace(task.allocation, cpu_slots=slots)
+    task.cpus = tuple(sorted({ledger.node.spec.cpus[slot].cpu for slot in slots}))
+    ledger.release(task.key)
+    ledger.book(task.key, task.allocation)
+    state.touch_node(ledger)
+    state.touch_job(job)
+    lifecycle.assign(state, job, [task])
+
+
+def _clear_a_core(state: ClusterState, node: str, now: float) -> None:
+    """One job at a time: of those that allow it, the smallest, and then the weakest."""
+    found = (state.live_task(key, node) for key in state.ledgers[node].holdings)
+    jobs = [job for job, _ in filter(None, found)]
+    allowed = [job for job in jobs if eviction.may_preempt(job, state.settings, now)]
+    if allowed and not any(job.state is State.STOPPING for job in jobs):
+        victim = min(allowed, key=lambda j: (j.spec.total_gpus, j.spec.workers, j.priority.value))
+        lifecycle.request_stop(state, victim, Reason.PREEMPTED)

@@ -1,0 +1,1 @@
+"""Answering inference queries within a latency target, after DeepRecSys (Gupta et al., 2020)."""

@@ -1,0 +1,1 @@
+"""The processes of a service that run its model."""

@@ -1,0 +1,101 @@
+"""Loading what a MODEL argument names."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from mlsched.errors import BadInput
+from mlsched.model import values
+from mlsched.model.service import MAX_SIZE
+from mlsched.serving import models
+from mlsched.serving.catalogue import DEFAULT_SCALE, Source
+from mlsched.serving.signature import ANY
+
+
+class Model(NamedTuple):
+    module: Callable[..., object]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Those of its tensors, if an export says which lengths may vary.
+    shapes: list[tuple[int, ...]] | None = None
+    #: The fewest and the most items that it takes in one call.
+    bounds: tuple[int, int] = (1, MAX_SIZE)
+
+
+def load(source: Source, scale: float | None, device: str) -> Model:
+    if source.kind != "built-in" and not Path(source.name).is_file():
+        raise BadInput(f"there is no file {Path(source.name).absolute()} on this node")
+    if source.kind == "export":
+        return _from_export(source.name, device)
+    if source.kind == "python":
+        module, example = _from_python(Path(source.name).absolute(), source.function)
+    else:
+        module, example = models.build(source.name, scale or DEFAULT_SCALE)
+    if isinstance(module, torch.nn.Module):
+        module = module.eval().to(device)
+    if isinstance(example, Mapping):
+        return Model(module, (), dict(example))
+    return Model(module, tuple(example) if isinstance(example, tuple | list) else (example,), {})
+
+
+def _from_python(path: Path, function: str) -> tuple[Any, Any]:
+    # Under its own name, as if it were imported from beside it, unless that name is taken.
+    name = path.stem if path.stem not in sys.modules else f"mlsched_served_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (spec and spec.loader):
+        raise BadInput(f"{path} is not a Python file")
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    sys.modules[name] = code = importlib.util.module_from_spec(spec)
+    torch.manual_seed(0)  # so that weights left random are the same after a restart
+    try:
+        spec.loader.exec_module(code)
+        build = getattr(code, function, None)
+        built = build() if callable(build) else None
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        raise BadInput(f"{path.name} raised {type(error).__name__}: {error}") from None
+    if not callable(build):
+        known = [name for name, _ in inspect.getmembers(code, inspect.isfunction)]
+        hint = values.suggest(function, known) if known else "it defines none"
+        raise BadInput(f"{path.name} has no function {function}; {hint}")
+    if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
+        kind = type(built).__name__
+        raise BadInput(f"{function}() must return (module, example_inputs), and returned a {kind}")
+    return built[0], built[1]
+
+
+def _from_export(path: str, device: str) -> Model:
+    from torch.export.passes import move_to_device_pass
+
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is not a whole archive")
+        with open(path, "rb") as file:
+            program = torch.export.load(file)
+    except Exception as error:
+        raise BadInput(
+            f"{path} is not a file from torch.export.save that torch {torch.__version__} can "
+            f"read ({str(error).splitlines()[0]}); for weights alone, serve file.py:function"
+        ) from None
+    if not program.example_inputs:
+        raise BadInput(f"{path} was saved without its example inputs")
+    args, kwargs = program.example_inputs
+    names = set(program.graph_signature.user_inputs)
+    traced = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
+    lengths = [tuple(value.shape) for value in traced if isinstance(value, torch.Tensor)]
+    shapes = [tuple(n if isinstance(n, int) else ANY for n in shape) for shape in lengths]
+    low, high = 1, MAX_SIZE
+    for first in (shape[0] for shape in lengths if shape):
+        if allowed := hasattr(first, "node") and program.range_constraints.get(first.node.expr):
+            low, high = max(low, int(allowed.lower)), int(min(high, allowed.upper))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+    return Model(move_to_device_pass(program, device).module(), args, kwargs, shapes, (low, high))

@@ -1,0 +1,169 @@
+"""Handing batches to engines, and putting their answers together."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlsched.model.service import Service
+from mlsched.serving import wire
+from mlsched.serving.lanes import Lane, Lanes, Piece, Query, Setting
+from mlsched.serving.protocol import Refusal
+from mlsched.serving.signature import Array
+
+#: A query that has been in this many engines as they died is taken to be the cause.
+MOST_CRASHES = 3
+_TRIALS_OVER_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class Work:
+    inputs: list[Array]
+    answer: asyncio.Future[list[Array] | Refusal]
+    #: The outputs of each finished piece, by its first item.
+    parts: dict[int, list[Array]] = field(default_factory=dict)
+    #: By a piece's first item.
+    crashes: dict[int, int] = field(default_factory=dict)
+
+    def settle(self, answer: list[Array] | Refusal) -> None:
+        if not self.answer.done():
+            self.answer.set_result(answer)
+
+
+@dataclass(eq=False)
+class Engine:
+    writer: asyncio.StreamWriter
+    lane: Lane[Work]
+    pid: int
+    core: int | None
+    batch: list[Piece[Work]] = field(default_factory=list)
+    busy_since: float = 0.0
+    is_retiring: bool = False
+
+
+def _join(parts: list[list[Array]]) -> list[Array]:
+    return parts[0] if len(parts) == 1 else [np.concatenate(a) for a in zip(*parts, strict=True)]
+
+
+class Dispatcher:
+    def __init__(self, loaded: wire.Loaded, service: Service) -> None:
+        self.signature = loaded.signature
+        self.lanes: Lanes[Work] = Lanes(loaded.profile, service.slo_seconds, self.signature.splits)
+        self.setting = self.lanes.setting(service.tuning)
+        self.engines: list[Engine] = []
+        #: Of the engines on cores, summed: their time on real queries, and all their CPU time.
+        self.busy_seconds = self.cpu_seconds = 0.0
+        self._idle: list[Engine] = []
+        self._trials_until = 0.0
+
+    @property
+    def is_in_trials(self) -> bool:
+        return time.monotonic() < self._trials_until
+
+    def lane_for(self, size: int, trial: Setting | None) -> Lane[Work]:
+        if trial:
+            self._trials_until = time.monotonic() + _TRIALS_OVER_SECONDS
+        if lane := self.lanes.choose(size, trial or self.setting, bool(trial), self.is_in_trials):
+            return lane
+        raise Refusal(503, "overloaded: this query could not be answered near its target")
+
+    async def infer(self, inputs: list[Array], size: int, trial: Setting | None) -> list[Array]:
+        lane = self.lane_for(size, trial)
+        work = Work(inputs, asyncio.get_running_loop().create_future())
+        kind = [array.shape[1:] for array in inputs]
+        lane.add(Query(size, (trial or self.setting).batch, work, bool(trial), tuple(kind)))
+        self._feed()
+        if isinstance(answer := await work.answer, Refusal):
+            raise Refusal(answer.status, str(answer))  # a new one, so no cycle holds the inputs
+        return answer
+
+    def add(self, engine: Engine) -> None:
+        self.engines.append(engine)
+        engine.lane.engines += 1
+        self._rest(engine)
+
+    def retire(self, engine: Engine) -> None:
+        """It finishes the batch that it has."""
+        engine.is_retiring = True
+        if engine in self._idle:
+            self._idle.remove(engine)
+            engine.writer.close()
+
+    def lose(self, engine: Engine) -> None:
+        self.engines.remove(engine)
+        with suppress(ValueError):
+            self._idle.remove(engine)
+        engine.lane.engines -= 1
+        for piece in engine.batch:
+            crashes = piece.query.content.crashes
+            crashes[piece.start] = crashes.get(piece.start, 0) + 1
+            if crashes[piece.start] > MOST_CRASHES:
+                piece.query.content.settle(Refusal(500, "this query kills or hangs its engine"))
+        if engine.batch:
+            engine.lane.put_back(engine.batch)
+        if engine.lane is not self.lanes.cores and not engine.lane.engines:
+            while batch := engine.lane.take():
+                engine.lane.abandon(batch)
+                for piece in batch:
+                    self.lanes.cores.add(piece.query)
+        self._feed()
+
+    def hear(self, engine: Engine, reply: wire.Message, outputs: list[Array]) -> None:
+        batch, engine.batch = engine.batch, []
+        if isinstance(reply, wire.Done):
+            seconds = time.monotonic() - engine.busy_since
+            engine.lane.finish(batch, seconds)
+            if engine.core is not None:
+                self.cpu_seconds += reply.cpu_seconds
+                self.busy_seconds += 0 if batch[0].query.is_trial else seconds
+        elif len(batch) > 1:
+            engine.lane.put_back(batch)
+        elif isinstance(reply, wire.Failed):
+            engine.lane.abandon(batch)
+            refusal = Refusal(400 if reply.by_input else 500, f"the model raised {reply.message}")
+            batch[0].query.content.settle(refusal)
+        self._rest(engine)
+        if isinstance(reply, wire.Done):
+            _deliver(batch, outputs)
+
+    def _rest(self, engine: Engine) -> None:
+        if engine.is_retiring:
+            engine.writer.close()
+        else:
+            self._idle.append(engine)
+        self._feed()
+
+    def _feed(self) -> None:
+        for engine in self._idle[::-1]:  # the last to finish has the warmest cache
+            if not engine.writer.is_closing() and (batch := _next_batch(engine.lane)):
+                self._idle.remove(engine)
+                engine.batch, engine.busy_since = batch, time.monotonic()
+                engine.writer.writelines(wire.pack(wire.Run(), _join(list(map(_inputs, batch)))))
+
+
+def _next_batch(lane: Lane[Work]) -> list[Piece[Work]]:
+    while (batch := lane.take()) and all(piece.query.content.answer.done() for piece in batch):
+        lane.abandon(batch)  # another piece of its query has failed
+    return batch
+
+
+def _inputs(piece: Piece[Work]) -> list[Array]:
+    inputs, stop = piece.query.content.inputs, piece.start + piece.size
+    return inputs if piece.size == piece.query.size else [a[piece.start : stop] for a in inputs]
+
+
+def _deliver(batch: list[Piece[Work]], outputs: list[Array]) -> None:
+    offset = 0
+    for piece in batch:
+        query, work = piece.query, piece.query.content
+        own = outputs if len(batch) == 1 else [a[offset : offset + piece.size] for a in outputs]
+        work.parts[piece.start] = own
+        offset += piece.size
+        query.unfinished -= 1
+        if not query.unfinished:
+            try:
+                work.settle(_join([work.parts[start] for start in sorted(work.parts)]))
+            except ValueError:
+                work.settle(Refusal(500, "the shape of an output depends on the items' values"))

@@ -1,0 +1,49 @@
+"""How many engines a service wants, from the latency of its real queries."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+#: Latency is judged over this many ticks of a second, and on at least this many queries.
+WINDOW, FEWEST = 5, 20
+#: An engine is given back only if the others would be busy for less than this share of the time.
+SPARE_BELOW = 0.5
+
+
+class Second(NamedTuple):
+    #: Infinite for a query that was refused.
+    latencies: list[float]
+    #: Engines that were busy, on average.
+    busy: float
+
+
+class Scaler:
+    def __init__(self, slo_seconds: float, least: int, most: int, cool_down_seconds: float) -> None:
+        self._slo_seconds, self._least, self._most = slo_seconds, least, most
+        self._cool_down_seconds = cool_down_seconds
+        self._window: deque[Second] = deque(maxlen=WINDOW)
+        self._engines, self._spare_seconds = least, 0
+
+    def wanted(self, second: Second, engines: int) -> int:
+        """To be called each second."""
+        if engines != self._engines:
+            self._engines, self._spare_seconds = engines, 0
+            self._window.clear()
+        self._window.append(second)
+        latencies = [latency for each in self._window for latency in each.latencies]
+        late = sum(latency > self._slo_seconds for latency in latencies)
+        if len(latencies) >= FEWEST and late > max(2, 0.05 * len(latencies)):
+            self._spare_seconds = 0
+            return min(self._most, engines + math.ceil(engines / 4))
+        busy = sum(each.busy for each in self._window) / len(self._window)
+        fits = busy < SPARE_BELOW * (fewer := engines - 1)
+        holds = p95(latencies) * engines <= self._slo_seconds * fewer
+        self._spare_seconds = self._spare_seconds + 1 if fits and holds else 0
+        is_spare = self._spare_seconds >= self._cool_down_seconds
+        return max(self._least, fewer if is_spare else engines)
+
+
+def p95(latencies: list[float]) -> float:
+    return float(np.percentile(latencies, 95, method="lower")) if latencies else 0.0

@@ -1,0 +1,89 @@
+"""A gateway's talk with the scheduler: it is given cores, and asks for more or fewer."""
+
+import asyncio
+import math
+import os
+import time
+
+import msgspec
+import structlog
+
+from mlsched.model.service import ORDERS_FILE, Orders
+from mlsched.runtime.reporting import read_control, report
+from mlsched.serving.gateway.app import App
+from mlsched.serving.gateway.pool import Pool
+from mlsched.serving.gateway.scaling import Scaler, Second, p95
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 0.2
+_REPORT_SECONDS = 5.0
+
+
+class Steering:
+    def __init__(self, orders: Orders, port: int, pool: Pool, app: App) -> None:
+        self._orders, self._port, self._pool, self._app = orders, port, pool, app
+        self._wanted, service = len(orders.cores), orders.service
+        self._scaler = Scaler(
+            service.slo_seconds, self._wanted, service.max_cpus, service.cool_down_seconds
+        )
+        self._asked = 0
+        self._judged_at = self._reported_at = time.monotonic()
+        self._busy_seconds = 0.0
+        self._unreported: list[float] = []
+
+    async def run(self) -> None:
+        while True:
+            self._obey()
+            self._pool.end_hung_engines()
+            now = time.monotonic()
+            if now - self._judged_at >= 1:
+                self._judge(now)
+            self._ask()
+            if now - self._reported_at >= _REPORT_SECONDS:
+                self._report(now)
+            await asyncio.sleep(_TICK_SECONDS if self._asked else 0.01)
+
+    def _obey(self) -> None:
+        if text := read_control(ORDERS_FILE):
+            self._orders = msgspec.json.decode(text, type=Orders)
+        cores, dispatcher = self._orders.cores[: self._wanted], self._pool.dispatcher
+        self._pool.use(cores)
+        if set(cores) != os.sched_getaffinity(0):
+            os.sched_setaffinity(0, cores)
+        if (setting := dispatcher.lanes.setting(self._orders.service.tuning)) != dispatcher.setting:
+            dispatcher.setting = setting
+            log.info("new setting", **setting._asdict())
+
+    def _judge(self, now: float) -> None:
+        dispatcher, granted = self._pool.dispatcher, len(self._orders.cores)
+        latencies, self._app.latencies = self._app.latencies, []
+        busy = (dispatcher.busy_seconds - self._busy_seconds) / (now - self._judged_at)
+        self._busy_seconds, self._judged_at = dispatcher.busy_seconds, now
+        self._unreported += latencies
+        # Cores that it has given back may already be another job's, so it waits to hear.
+        if granted <= self._wanted and not dispatcher.is_in_trials:
+            self._wanted = self._scaler.wanted(Second(latencies, busy), granted)
+
+    def _ask(self) -> None:
+        """The first request says that it answers. One for fewer says that they are empty."""
+        engines = len(self._pool.on_cores)
+        is_ready = engines <= self._wanted if self._asked else engines == self._wanted
+        if self._asked != self._wanted and is_ready:
+            log.info("asking for cores", cores=self._wanted)
+            report(port=self._port, cores=self._wanted)
+            self._asked = self._wanted
+
+    def _report(self, now: float) -> None:
+        answered = [latency for latency in self._unreported if latency < math.inf]
+        if self._unreported:
+            seconds = now - self._reported_at
+            report(
+                p95_ms=1000 * p95(answered),
+                rate=len(answered) / seconds,
+                shed_rate=(len(self._unreported) - len(answered)) / seconds,
+                engines=len(self._pool.on_cores),
+            )
+        if self._asked and self._asked != len(self._orders.cores):
+            report(port=self._port, cores=self._asked)  # reports may be thinned or lost
+        self._unreported, self._reported_at = [], now

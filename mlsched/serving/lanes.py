@@ -1,0 +1,174 @@
+"""Which queries are let in, how they are cut and joined, and where they run.
+
+This has no clock and does no I/O. The gateway and the simulation both drive it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from mlsched.model.service import MAX_SIZE, Tuning
+from mlsched.serving.latency import Profile
+
+#: A query is refused if it is expected to take this many times the target. That falls to 1 as
+#: the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
+PATIENCE, OVERLOADED = 1.6, 0.15
+#: For real queries while the tuner's compete with them for the machine.
+PATIENCE_IN_TRIALS = 20.0
+#: The weight of each query in the share of refusals.
+_RECENT = 1 / 16
+#: Roughly what it takes to hand a batch to an engine and get it back.
+HANDOVER_SECONDS = 0.0002
+#: A threshold that no query reaches.
+NEVER = MAX_SIZE + 1
+T = TypeVar("T")
+
+
+class Setting(NamedTuple):
+    batch: int
+    threshold: int = NEVER
+
+
+@dataclass(slots=True, eq=False)
+class Query(Generic[T]):
+    size: int
+    batch: int
+    content: T
+    #: From the tuner, and so behind every real one.
+    is_trial: bool = False
+    #: Only queries of one kind are joined.
+    kind: Hashable = None
+    unfinished: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Piece(Generic[T]):
+    query: Query[T]
+    start: int
+    size: int
+    expected_seconds: float
+    joins: bool
+
+
+class Lane(Generic[T]):
+    """A queue in front of engines of one kind."""
+
+    def __init__(self, profile: Profile, slo_seconds: float, *, cuts: bool, joins: bool) -> None:
+        self.profile, self.engines = profile, 0
+        self._slo_seconds, self._cuts = slo_seconds, cuts
+        self._most_joined = profile.largest_within(slo_seconds / 2) if joins else 0
+        # Each pair is indexed by `is_trial`.
+        self._queues: tuple[deque[Piece[T]], deque[Piece[T]]] = (deque(), deque())
+        self._queued_seconds, self._running_seconds = [0.0, 0.0], [0.0, 0.0]
+        self._running, self._refused = [0, 0], [0.0, 0.0]
+        self._took_seconds = self._expected_seconds = slo_seconds
+
+    @property
+    def pace(self) -> float:
+        """How much longer recent batches took than the profile says."""
+        return self._took_seconds / self._expected_seconds
+
+    def _cut(self, size: int, batch: int) -> tuple[int, float]:
+        """The number of pieces, and the time of each."""
+        count = math.ceil(size / batch) if self._cuts else 1
+        return count, self.profile.at(size / count) + HANDOVER_SECONDS
+
+    def admits(self, size: int, batch: int, is_trial: bool, in_trials: bool) -> bool:
+        ahead, engines = 1 + is_trial, max(1, self.engines)
+        if not any(self._queues[:ahead]) and sum(self._running[:ahead]) < engines:
+            return True
+        count, each = self._cut(size, batch)
+        own = min(math.ceil(count / engines) * each * self.pace, self._slo_seconds)
+        work = sum(self._queued_seconds[:ahead]) + sum(self._running_seconds[:ahead]) / 2
+        patience = PATIENCE - (PATIENCE - 1) * min(1, self._refused[is_trial] / OVERLOADED)
+        patience = PATIENCE_IN_TRIALS if in_trials and not is_trial else patience
+        if work * self.pace / engines + own <= patience * self._slo_seconds:
+            return True
+        self._refused[is_trial] += _RECENT * (1 - self._refused[is_trial])
+        return False
+
+    def add(self, query: Query[T]) -> None:
+        """In pieces of equal size, since the largest decides when the query is done."""
+        count, each = self._cut(query.size, query.batch)
+        query.unfinished = count
+        self._refused[query.is_trial] *= 1 - _RECENT
+        for index in range(count):
+            start, stop = query.size * index // count, query.size * (index + 1) // count
+            self._queues[query.is_trial].append(Piece(query, start, stop - start, each, count == 1))
+        self._queued_seconds[query.is_trial] += count * each
+
+    def take(self) -> list[Piece[T]]:
+        """The next batch, if there is one. Nothing is held back in the hope of a fuller one."""
+        if not (queue := self._queues[0] or self._queues[1]):
+            return []
+        batch = [first := queue.popleft()]
+        room = min(first.query.batch if self._cuts else NEVER, self._most_joined) - first.size
+        while first.joins and queue and queue[0].joins and queue[0].size <= room:
+            if queue[0].query.kind != first.query.kind:
+                break
+            room -= queue[0].size
+            batch.append(queue.popleft())
+        self._queued_seconds[first.query.is_trial] -= self._count(batch, +1)
+        return batch
+
+    def _count(self, batch: list[Piece[T]], sign: int) -> float:
+        is_trial, seconds = batch[0].query.is_trial, sum(p.expected_seconds for p in batch)
+        self._running[is_trial] += sign
+        self._running_seconds[is_trial] += sign * seconds
+        return seconds
+
+    def finish(self, batch: list[Piece[T]], seconds: float) -> None:
+        expected = self._count(batch, -1)
+        # One stall of the machine should not close the door.
+        seconds = min(seconds, 3 * self.pace * expected)
+        kept = math.exp(-min(seconds / (2 * self._slo_seconds * max(1, self.engines)), 0.2))
+        self._took_seconds = kept * self._took_seconds + seconds
+        self._expected_seconds = kept * self._expected_seconds + expected
+
+    def put_back(self, batch: list[Piece[T]]) -> None:
+        """To the front, to run one by one, so that a bad query fails alone."""
+        self._queued_seconds[batch[0].query.is_trial] += self._count(batch, -1)
+        for piece in reversed(batch):
+            piece.joins = False
+            self._queues[piece.query.is_trial].appendleft(piece)
+
+    def abandon(self, batch: list[Piece[T]]) -> None:
+        self._count(batch, -1)
+
+
+class Lanes(Generic[T]):
+    """One for the cores, and one for accelerators if there are any."""
+
+    def __init__(self, profile: Profile, slo_seconds: float, splits: bool) -> None:
+        self._slo_seconds, self._splits = slo_seconds, splits
+        self.cores: Lane[T] = Lane(profile, slo_seconds, cuts=splits, joins=splits)
+        self.accelerators: Lane[T] | None = None
+
+    def open_accelerators(self, profile: Profile) -> Lane[T]:
+        if self.accelerators is None:
+            self.accelerators = Lane(profile, self._slo_seconds, cuts=False, joins=self._splits)
+        return self.accelerators
+
+    def setting(self, tuning: Tuning) -> Setting:
+        """Untuned: the smallest batch that is nearly the cheapest for each item, and the first
+        size that an accelerator does sooner."""
+        cores, threshold = self.cores.profile, NEVER
+        costs = {size: (cores.at(size) + HANDOVER_SECONDS) / size for size in cores.sizes}
+        batch = min(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
+        if self.accelerators:
+            other = self.accelerators.profile
+            sooner = (size for size in other.sizes if other.at(size) < cores.at(size))
+            threshold = tuning.threshold or next(sooner, NEVER)
+        return Setting(tuning.batch or batch, threshold)
+
+    def choose(
+        self, size: int, setting: Setting, is_trial: bool = False, in_trials: bool = False
+    ) -> Lane[T] | None:
+        """None if the query is to be refused."""
+        offloads = self.accelerators and self.accelerators.engines and size >= setting.threshold
+        for lane in (self.accelerators if offloads else None, self.cores):
+            if lane and lane.admits(size, setting.batch, is_trial, in_trials):
+                return lane
+        return None

@@ -1,0 +1,32 @@
+"""How long something takes, by the number of items."""
+
+from bisect import bisect_left
+
+from msgspec import Struct
+
+from mlsched.model.service import MAX_SIZE
+
+
+class Profile(Struct, frozen=True):
+    #: Rising.
+    sizes: tuple[int, ...]
+    seconds: tuple[float, ...]
+
+    def at(self, size: float) -> float:
+        """Linear between the measured sizes, and in proportion beyond the last."""
+        sizes, seconds = self.sizes, self.seconds
+        above = bisect_left(sizes, size)
+        if above == 0:
+            return seconds[0]
+        if above == len(sizes):
+            return seconds[-1] * size / sizes[-1]
+        share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
+
+    def largest_within(self, seconds: float) -> int:
+        return bisect_left(range(1, MAX_SIZE + 1), seconds, key=self.at)
+
+
+def doublings(largest: int) -> list[int]:
+    """1, 2, 4 and so on, ending with `largest`."""
+    return [*(2**power for power in range((largest - 1).bit_length())), largest]

@@ -1,0 +1,115 @@
+"""A running service, as `tune` and `load` see it."""
+
+import http.client
+import time
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+
+from mlsched.errors import MlschedError, NotAllowed
+from mlsched.model.service import TOKEN_VARIABLE
+from mlsched.serving import wire
+from mlsched.serving.lanes import Setting
+from mlsched.serving.latency import Profile, doublings
+from mlsched.serving.status import Status
+from mlsched.serving.tuning.generator import Endpoint, Generator
+from mlsched.serving.tuning.search import Rig
+from mlsched.serving.tuning.simulation import Costs
+from mlsched.serving.tuning.sizes import RECOMMENDATION, Sizes, parse_sizes
+from mlsched.serving.tuning.traffic import Traffic
+
+#: A run is stretched, up to this many times, until it has this many queries.
+_STRETCH, _ENOUGH = 3, 400
+_FEWEST_REAL_SIZES = 100
+_PROBE_SECONDS, _PROBE_ROUNDS = 0.25, 3
+
+
+class LiveService:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self.status = self.read_status()
+        content = self._get("example")
+        header_length = wire.PREFIX.unpack_from(content)[1]
+        self.example = wire.unpack(content[wire.PREFIX.size :], header_length)[1]
+        self.generator = Generator(endpoint, self.status.signature, self.example)
+
+    def _get(self, page: str) -> bytes:
+        url, name, token = self._endpoint
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)) as link:
+                link.request("GET", f"/mlsched/{name}/{page}", headers=headers)
+                response = link.getresponse()
+                status, content = response.status, response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise MlschedError(
+                f"{name} does not answer at {url} ({error}); loopback is open on its node only"
+            ) from None
+        if status == 401:
+            raise NotAllowed(f"{name} needs its token in {TOKEN_VARIABLE}")
+        if status != 200:
+            raise MlschedError(f"what answers at {url} is not {name}")
+        return content
+
+    def read_status(self) -> Status:
+        return msgspec.json.decode(self._get("status"), type=Status)
+
+    def sizes(self, given: str | None) -> tuple[Sizes, str]:
+        """With words that say where they are from."""
+        status = self.status
+        if given is None and len(status.sizes) >= _FEWEST_REAL_SIZES:
+            return np.array(status.sizes), f"those of its last {len(status.sizes)} queries"
+        if given is None and status.is_built_in:
+            sizes = parse_sizes(RECOMMENDATION, 1024)
+            return sizes.clip(max=status.max_size), RECOMMENDATION
+        if given is None:
+            size = min(status.signature.size(self.example), status.max_size)
+            return np.array([size]), f"{size}, as in its example"
+        return parse_sizes(given, status.max_size), given
+
+    def rig(self, sizes: Sizes, seconds: float) -> Rig:
+        status = self.status
+        return Rig(
+            self.generator.run,
+            lambda rate: min(max(seconds, _ENOUGH / rate), _STRETCH * seconds),
+            sizes,
+            status.slo_seconds,
+            status.max_size,
+            status.cores,
+            status.signature.splits,
+            status.accelerators > 0,
+        )
+
+    def _probe(self, size: int, batch: int, count: int) -> list[float]:
+        """CPU time for one query in the engines, the gateway and here, with every core busy."""
+        before, own = self.read_status(), time.process_time()
+        result = self.generator.run(Traffic(None, [size] * count, before.cores), Setting(batch))
+        own, after = time.process_time() - own, self.read_status()
+        if result.failed or not result.latencies:
+            raise MlschedError(f"cannot measure size {size}: {result.error or 'it is overloaded'}")
+        engine = after.engine_cpu_seconds - before.engine_cpu_seconds
+        gateway = after.gateway_cpu_seconds - before.gateway_cpu_seconds
+        return [seconds / len(result.latencies) for seconds in (engine, gateway, own)]
+
+    def measure_costs(self) -> Costs:
+        """Rounds over all sizes, so that a slow moment of the machine spoils none of them."""
+        sizes, cores = doublings(self.status.max_size), self.status.cores
+        cut = min(8, sizes[-1]) if self.status.signature.splits else 1
+        probes = [*((size, size) for size in sizes), (cut, cut), (cut, 1)]
+        counts = [
+            cores * max(2, int(_PROBE_SECONDS / sum(self._probe(*probe, cores))))
+            for probe in probes
+        ]
+        rounds = [
+            [self._probe(*probe, count) for probe, count in zip(probes, counts, strict=True)]
+            for _ in range(_PROBE_ROUNDS)
+        ]
+        engine, gateway, generator = np.median(rounds, axis=0).T.tolist()
+        batch_seconds = max(0.0, gateway[-1] - gateway[-2]) / max(1, cut - 1)
+        gateway = [max(0.0, seconds - batch_seconds) for seconds in gateway]
+        profiles = [
+            Profile(tuple(sizes), tuple(each[:-2])) for each in (engine, gateway, generator)
+        ]
+        return Costs(profiles[0], profiles[1], batch_seconds, profiles[2], self.status.accelerator)

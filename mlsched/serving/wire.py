@@ -1,0 +1,101 @@
+"""Messages between a gateway and its engines: a small header, and then arrays as they lie."""
+
+import math
+import socket
+import struct
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from mlsched.serving.latency import Profile
+from mlsched.serving.signature import DATATYPES, DTYPES, Array, Signature, raw
+
+#: The length of what follows, and of the header within that.
+PREFIX = struct.Struct("<QQ")
+_ALIGNMENT = 16
+
+
+class Loaded(Struct, tag=True, frozen=True):
+    """With the model's example inputs."""
+
+    signature: Signature
+    profile: Profile
+
+
+class Born(Struct, tag=True, frozen=True):
+    pid: int
+
+
+class Run(Struct, tag=True, frozen=True):
+    """With inputs."""
+
+
+class Done(Struct, tag=True, frozen=True):
+    """With outputs."""
+
+    cpu_seconds: float
+
+
+class Failed(Struct, tag=True, frozen=True):
+    message: str
+    #: If not, the engine is at fault, and the input may be sound.
+    by_input: bool = True
+
+
+Message = Loaded | Born | Run | Done | Failed
+_decode = msgspec.msgpack.Decoder(tuple[Message, list[tuple[str, tuple[int, ...]]]]).decode
+
+
+def pack(message: Message, arrays: Sequence[Array] = ()) -> list[bytes | memoryview]:
+    header = msgspec.msgpack.encode((message, [(DATATYPES[a.dtype], a.shape) for a in arrays]))
+    parts: list[bytes | memoryview] = [header]
+    length = len(header)
+    for array in arrays:
+        if padding := -length % _ALIGNMENT:
+            parts.append(bytes(padding))
+        parts.append(raw(array))
+        length += padding + array.nbytes
+    parts[0] = PREFIX.pack(length, len(header)) + header
+    return parts
+
+
+def unpack(data: bytes | memoryview, header_length: int) -> tuple[Message, list[Array]]:
+    message, layouts = _decode(data[:header_length])
+    arrays, offset = [], header_length
+    for datatype, shape in layouts:
+        offset += -offset % _ALIGNMENT
+        array = np.frombuffer(data, DTYPES[datatype], math.prod(shape), offset)
+        arrays.append(array.reshape(shape))
+        offset += array.nbytes
+    return message, arrays
+
+
+def send_some(link: socket.socket, parts: list[bytes | memoryview]) -> None:
+    """One write. What it took is removed from `parts`."""
+    sent = link.sendmsg(parts[:512])
+    while parts and sent >= len(parts[0]):
+        sent -= len(parts.pop(0))
+    if sent:
+        parts[0] = memoryview(parts[0])[sent:]
+
+
+def send(link: socket.socket, message: Message, arrays: Sequence[Array] = ()) -> None:
+    parts = pack(message, arrays)
+    while parts:
+        send_some(link, parts)
+
+
+def _read(link: socket.socket, length: int) -> memoryview:
+    data, filled = np.empty(length, np.uint8).data, 0
+    while filled < length:
+        if not (count := link.recv_into(data[filled:], 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        filled += count
+    return data
+
+
+def receive(link: socket.socket) -> tuple[Message, list[Array]]:
+    length, header_length = PREFIX.unpack(_read(link, PREFIX.size))
+    return unpack(_read(link, length), header_length)
