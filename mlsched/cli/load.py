@@ -13,6 +13,7 @@ from mlsched.model.job import Job
 from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.generator import Endpoint
 from mlsched.serving.tuning.live import LiveService
+from mlsched.serving.tuning.search import MISSES
 from mlsched.serving.tuning.sizes import FORMS
 
 MAX_QUERIES = 10_000_000
@@ -51,7 +52,7 @@ def load(parser: Parser) -> int:
         "throughput": len(result.latencies) / max(arguments.duration, result.seconds),
         **{f"{name}_ms": 1000 * result.percentile(rank) for name, rank in ranks.items()},
         "slo_ms": 1000 * slo_seconds,
-        "holds": result.missed(slo_seconds) <= 0.05,
+        "holds": result.missed(slo_seconds) <= MISSES,
         "lag_ms": 1000 * result.lag_seconds,
     }
     if result.lag_seconds > max(0.005, slo_seconds / 4):

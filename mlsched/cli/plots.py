@@ -22,7 +22,7 @@ def check_picture(path: Path) -> None:
         raise BadInput("--plot needs matplotlib, which comes with: pip install '.[all]'")
 
 
-def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel]) -> None:
+def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel], log_x: bool = False) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5 * len(panels), 3.8), layout="constrained")
@@ -31,6 +31,9 @@ def save_lines(file: BinaryIO, path: Path, panels: Sequence[Panel]) -> None:
     ):
         drawn = [axes.plot(*zip(*points, strict=True), "o-")[0] for points in lines.values()]
         axes.set(xlabel=x, ylabel=y, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        if log_x:
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
         for text in axes.legend(drawn, lines, frameon=False, fontsize="small").get_texts():
             text.set_parse_math(False)

@@ -30,7 +30,7 @@ _APPLY_SECONDS = 10.0
 def _read(parser: Parser) -> Namespace:
     add_service_and_sizes(parser)
     add, seconds = parser.add_argument, checked(values.positive_seconds)
-    add("--duration", type=seconds, default=2.0, help="of each run at one rate (default 2s)")
+    add("--duration", type=seconds, default=6.0, help="of the trial of each setting (default 6s)")
     add("--plot", type=Path, metavar="FILE.png|svg", help="draw throughput against each setting")
     add("--dry-run", action="store_true", help="leave the service's setting as it is")
     add("--simulate", action="store_true", help="measure its costs, and tune a simulation of it")
@@ -39,8 +39,8 @@ def _read(parser: Parser) -> Namespace:
     arguments = parser.read()
     if (arguments.cpus or arguments.accelerator) and not arguments.simulate:
         raise BadInput("--cpus and --accelerator describe a simulated machine, so add --simulate")
-    if arguments.duration > 600:
-        raise BadInput("--duration is that of each of some fifty runs; the limit is 10m")
+    if not 0.1 <= arguments.duration <= 3600:
+        raise BadInput("--duration is the time for each setting, from 100ms to 1h")
     if arguments.plot:
         check_picture(arguments.plot)
     return arguments
@@ -78,7 +78,7 @@ def tune(parser: Parser) -> int:
         view = _view(rig, search, best) | {"simulated": arguments.simulate}
         view["applied"] = applies and view["reachable"] and _apply(session, job, service, best)
         if plot:
-            save_lines(plot.buffer, arguments.plot, _panels(search.measured, best))
+            save_lines(plot.buffer, arguments.plot, _panels(search.measured, best), log_x=True)
     if arguments.json:
         print_json(view)
     else:
@@ -102,7 +102,7 @@ def _words(fields: dict[str, Any]) -> str:
 
 
 def _say(setting: Setting, worth: Worth) -> None:
-    found = f"{worth.rates[-1]:.0f} a second" if worth.rates else "too slow even alone"
+    found = f"{worth.rate:.0f} a second" if worth.rate else "misses the target at any rate"
     say(f"  {_words(_fields(setting))}: {found}")
 
 

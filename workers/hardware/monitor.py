@@ -43,6 +43,7 @@ class Monitor:
         }
         #: Each task's CPU seconds at the last measurement, and when that was.
         self._before: dict[str, tuple[float, float]] = {}
+        self._footprints: dict[str, family.Footprint] = {}
 
     def measure(self, tasks: Sequence[Watched]) -> Reading:
         # The GPUs first: a process that they list is then either found below, or has ended.
@@ -60,6 +61,7 @@ class Monitor:
             for key, mib in used.items():
                 gpu_mem[key][uuid] = mib
         self._before = {key: before for key, before in self._before.items() if key in pids}
+        self._footprints = {key: self._footprints.get(key) or family.Footprint() for key in pids}
         usage = {task.key: self._usage(task, pids[task.key], gpu_mem[task.key]) for task in tasks}
         busy = {
             cpu: p for cpu, p in enumerate(psutil.cpu_percent(percpu=True)) if cpu in self._cpus
@@ -108,6 +110,8 @@ class Monitor:
                 if pid != task.supervisor:
                     seconds += times.user + times.system
                     resident += process.memory_info().rss
+        if len(pids) > 1:  # forked processes share most of their pages
+            resident = self._footprints[task.key].read(pids, resident)
         now = time.monotonic()
         seconds_before, then = self._before.get(task.key, (seconds, now))
         self._before[task.key] = (seconds, now)

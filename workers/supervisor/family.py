@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -72,6 +73,20 @@ def private_bytes(pids: list[int]) -> int:
         own = kib[b"Pss_Anon:"] + kib[b"Pss_Shmem:"] if b"Pss_Anon:" in kib else kib.get(b"Pss:")
         total += resident_bytes([pid]) if own is None else own * 1024
     return total
+
+
+class Footprint:
+    """`private_bytes`, for a hundredth of the time at most, unless the processes have grown."""
+
+    def __init__(self) -> None:
+        self._private_bytes = self._resident_bytes = 0
+        self._stale_at = 0.0
+
+    def read(self, pids: list[int], resident: int) -> int:
+        if (began := time.monotonic()) >= self._stale_at or resident > 1.01 * self._resident_bytes:
+            self._private_bytes, self._resident_bytes = private_bytes(pids), resident
+            self._stale_at = began + 100 * (time.monotonic() - began)
+        return self._private_bytes
 
 
 def birth(pid: int) -> str | None:

@@ -40,6 +40,7 @@ class MemoryGuard:
         self._machine_kills = _counter("/proc/vmstat", "oom_kill")
         self.cgroup = None
         self.peak_bytes = 0
+        self._footprint = family.Footprint()
         if limit_mib and cgroup:
             with suppress(OSError):
                 make_cgroup(cgroup, self._limit_bytes)
@@ -53,7 +54,7 @@ class MemoryGuard:
     def exceeded(self, pids: list[int]) -> bool:
         used = family.resident_bytes(pids)
         if used > self.peak_bytes and (len(pids) > 1 or used > self._limit_bytes > 0):
-            used = family.private_bytes(pids)
+            used = self._footprint.read(pids, used)
         self.peak_bytes = max(self.peak_bytes, used)
         if self.cgroup:
             return self.cgroup_killed()

@@ -15,13 +15,13 @@ from mlsched.serving.lanes import Setting
 from mlsched.serving.latency import Profile, doublings
 from mlsched.serving.status import Status
 from mlsched.serving.tuning.generator import Endpoint, Generator
-from mlsched.serving.tuning.search import Rig
+from mlsched.serving.tuning.search import RUNS, Rig
 from mlsched.serving.tuning.simulation import Costs
 from mlsched.serving.tuning.sizes import RECOMMENDATION, Sizes, parse_sizes
 from mlsched.serving.tuning.traffic import Traffic
 
 #: A run is stretched, up to this many times, until it has this many queries.
-_STRETCH, _ENOUGH = 3, 400
+_STRETCH, _ENOUGH = 2, 60
 _FEWEST_REAL_SIZES = 100
 _PROBE_SECONDS, _PROBE_ROUNDS = 0.25, 3
 
@@ -69,8 +69,8 @@ class LiveService:
             return np.array([size]), f"{size}, as in its example"
         return parse_sizes(given, status.max_size), given
 
-    def rig(self, sizes: Sizes, seconds: float) -> Rig:
-        status = self.status
+    def rig(self, sizes: Sizes, setting_seconds: float) -> Rig:
+        status, seconds = self.status, setting_seconds / RUNS
         return Rig(
             self.generator.run,
             lambda rate: min(max(seconds, _ENOUGH / rate), _STRETCH * seconds),

@@ -1,13 +1,15 @@
 """DeepRecSys's tuner: climb the batch size, then the threshold, then the batch size again.
 
 A setting's worth is the highest arrival rate at which it holds the target. One such figure is
-noisy, so a climb ends only after two worse settings, and the leaders are measured again.
+noisy, so a climb ends only after two worse settings, and the leaders are measured again
+side by side.
 """
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +22,13 @@ from mlsched.serving.tuning.sizes import Sizes
 from mlsched.serving.tuning.traffic import Result, Traffic
 
 _PATIENCE = 2
-#: A rate is known once the steps around it have shrunk to this share.
-_PRECISION = 0.04
-_MOST_RUNS = 12
-_FINALISTS, _FINAL_ROUNDS, _CLOSE = 3, 2, 0.8
-#: The share of misses allowed at the rate that is reported, which leaves room for chance.
-_SAFE_MISSES = 0.02
+#: Short runs that go into one figure; twice as many for the leaders.
+RUNS = 8
+_FINALISTS, _CLOSE = 3, 0.8
+#: The share of queries that may miss a p95 target.
+MISSES = 0.05
+#: The share allowed at the rate that is reported, which leaves room for chance.
+_SAFE_MISSES = 0.025
 
 
 class Rig(NamedTuple):
@@ -51,11 +54,40 @@ class Rig(NamedTuple):
 class Worth:
     #: The p95 of queries that come one at a time. No target below it can be met.
     alone_seconds: float
-    rates: list[float] = field(default_factory=list)
+    rate: float = 0.0
+
+
+class Staircase:
+    """Up after a run with few misses and down after one with many, in steps that shrink at each
+    turn. Unlike bisection it recovers from a run that misleads, and it averages over many."""
+
+    def __init__(self, rate: float, step: float) -> None:
+        self.rate, self._step = rate, step
+        self._runs = self._streak = 0
+        self._held: bool | None = None
+        #: Since the first turn.
+        self._rates: list[float] = []
+
+    def hear(self, missed: float) -> None:
+        holds, self._runs = missed <= MISSES, self._runs + 1
+        has_turned = self._held is (not holds)
+        self._held, self._streak = holds, 0 if has_turned else self._streak + 1
+        if has_turned:
+            self._step = max(0.6 * self._step, 0.04)
+        elif self._streak >= 3:
+            self._step = min(1.5 * self._step, 0.7)
+        self.rate *= math.exp(self._step * max(-1.5, 1 - missed / MISSES))
+        if has_turned or self._rates:
+            self._rates.append(self.rate)
+
+    def is_done(self, runs: int) -> bool:
+        return (self._runs >= runs and len(self._rates) >= runs / 2) or self._runs >= runs + RUNS
 
     @property
-    def rate(self) -> float:
-        return statistics.median(self.rates) if self.rates else 0.0
+    def estimate(self) -> float:
+        if not self._rates:
+            return self.rate if self._held else 0.0
+        return statistics.geometric_mean(self._rates[len(self._rates) // 4 :])
 
 
 class Search:
@@ -77,56 +109,43 @@ class Search:
 
     def _missed(self, setting: Setting, result: Result) -> float:
         """Under a loose target, a short run would end before a growing queue showed."""
-        steady = 0.05 * result.seconds + 2 * self.measured[setting].alone_seconds
+        steady = 0.1 * result.seconds + 2 * self.measured[setting].alone_seconds
         return result.missed(min(self._rig.slo_seconds, steady))
 
     def _alone_seconds(self, setting: Setting) -> float:
         """A miss is checked with more queries, unless it is by far."""
         slo_seconds, least = self._rig.slo_seconds, math.inf
-        for seed, count in enumerate((8, 60, 120)):
-            result = self._run(traffic.one_by_one(count, self._rig.sizes, seed), setting)
+        for seed, queries in enumerate((8, 40, 120)):
+            result = self._run(traffic.one_by_one(queries, self._rig.sizes, seed), setting)
             least = min(least, result.percentile(95)) if seed > 1 else result.percentile(95)
             if result.percentile(50) > 2 * slo_seconds or least <= slo_seconds / (1 if seed else 3):
                 break
         return least
 
-    def _find_rate(self, setting: Setting, guess: float, step: float, seed: int) -> float:
-        """Up after a run that holds and down after one that does not, in steps that halve at
-        each turn. Unlike bisection, this recovers from a run that misleads."""
-        rate, held_before, has_held, streak = guess, None, False, 0
-        for _ in range(_MOST_RUNS):
-            holds = self._missed(setting, self._run_at(setting, rate, seed)) <= 0.05
-            has_held, streak = has_held or holds, streak + 1 if holds == held_before else 0
-            if held_before is not None and not streak:
-                step /= 2
-            elif streak >= 2:
-                step = min(2 * step, math.log(2))
-            rate, held_before = rate * math.exp(step if holds else -step), holds
-            if step <= _PRECISION or rate < guess / 20:
+    def race(self, settings: Sequence[Setting], runs: int = RUNS) -> None:
+        """The settings take turns, on the same arrivals, so that luck is the same for all."""
+        stairs = {}
+        for setting in settings:
+            if setting not in self.measured:
+                self.measured[setting] = Worth(self._alone_seconds(setting))
+            if (worth := self.measured[setting]).alone_seconds <= self._rig.slo_seconds:
+                known = worth.rate or max(other.rate for other in self.measured.values())
+                guess = known or 0.6 * self._rig.cores / worth.alone_seconds
+                stairs[setting] = Staircase(guess, 0.1 if worth.rate else 0.2 if known else 0.4)
+        for seed in count(runs):
+            if not (going := {s: stair for s, stair in stairs.items() if not stair.is_done(runs)}):
                 break
-        return rate if has_held else 0.0
-
-    def measure(self, setting: Setting) -> Worth:
-        """Once more, if it has been measured before."""
-        if setting not in self.measured:
-            self.measured[setting] = Worth(self._alone_seconds(setting))
-        worth = self.measured[setting]
-        if worth.alone_seconds <= self._rig.slo_seconds:
-            known = worth.rate or self.measured[self.leader].rate
-            guess = known or 0.7 * self._rig.cores / worth.alone_seconds
-            step = 0.15 if worth.rate else 0.3
-            worth.rates.append(self._find_rate(setting, guess, step, seed=len(worth.rates)))
-        if self._on_measured:
-            self._on_measured(setting, worth)
-        return worth
+            for setting, stair in going.items():
+                stair.hear(self._missed(setting, self._run_at(setting, stair.rate, seed)))
+        for setting in settings:
+            self.measured[setting].rate = stairs[setting].estimate if setting in stairs else 0.0
+            if self._on_measured:
+                self._on_measured(setting, self.measured[setting])
 
     def _rank(self, setting: Setting) -> tuple[float, float]:
-        worth = self.measured.get(setting) or self.measure(setting)
-        return worth.rate, -worth.alone_seconds
-
-    @property
-    def leader(self) -> Setting:
-        return max(self.measured, key=self._rank)
+        if setting not in self.measured:
+            self.race([setting])
+        return self.measured[setting].rate, -self.measured[setting].alone_seconds
 
     def _climb(self, line: Sequence[Setting], start: Setting) -> Setting:
         best, position = start, line.index(start)
@@ -161,18 +180,16 @@ class Search:
         ranked = sorted(self.measured, key=self._rank, reverse=True)
         enough = _CLOSE * self.measured[ranked[0]].rate
         finalists = [each for each in ranked[:_FINALISTS] if self.measured[each].rate > enough]
-        for _ in range(_FINAL_ROUNDS if len(finalists) > 1 else 0):
-            for setting in finalists:
-                self.measure(setting)
+        if len(finalists) > 1:
+            self.race(finalists, 2 * RUNS)
         return max(finalists or ranked, key=self._rank)
 
     def confirm(self, setting: Setting) -> tuple[float, Result] | None:
-        """A rate that holds on fresh and longer runs, with the last of them."""
-        rate, held = 0.9 * self.measured[setting].rate, 0
-        for seed in range(100, 100 + _MOST_RUNS if rate else 0):
-            result = self._run_at(setting, rate, seed, longer=2)
-            if self._missed(setting, result) > _SAFE_MISSES:
-                rate, held = 0.88 * rate, 0
-            elif (held := held + 1) == 2:
+        """A rate that holds with room to spare on a fresh and longer run, and that run."""
+        rate = 0.85 * self.measured[setting].rate
+        for seed in range(100, 106) if rate else ():
+            result = self._run_at(setting, rate, seed, longer=RUNS)
+            if self._missed(setting, result) <= _SAFE_MISSES:
                 return rate, result
+            rate *= 0.8
         return None

@@ -19,7 +19,7 @@ from mlsched.serving.tuning.sizes import Sizes
 from mlsched.serving.tuning.traffic import Result, Traffic
 from mlsched.sim.readers.table import Table
 
-_QUERIES = 4000
+_QUERIES = 3000
 FREE = Profile((1,), (0.0,))
 
 
