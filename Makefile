@@ -29,6 +29,8 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/pairs.py
+	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/serving_planned.py
 
 results: $(VENV)/installed
 	$(BIN)/python benchmarks/agreement.py

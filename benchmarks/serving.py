@@ -31,7 +31,7 @@ from mlsched.serving.tuning.live import LiveService
 from mlsched.serving.tuning.search import Search
 from mlsched.serving.tuning.simulation import Machine
 
-MODELS = ("ncf", "wnd", "dlrm-rmc1")
+MODELS = ("wnd", "dlrm-rmc1", "dlrm-rmc3")
 SCALE, SWEEP_RUNS, FRESH_SECONDS, FAULT_SECONDS = 0.1, 24, 20, 30
 
 

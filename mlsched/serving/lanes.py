@@ -1,13 +1,13 @@
 """Which queries are let in, how they are cut and joined, and where they run.
 
-This has no clock and does no I/O. The gateway and the simulation both drive it.
+This reads no clock and does no I/O. The gateway and the simulation both drive it.
 """
 
 import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from mlsched.model.service import MAX_SIZE, Tuning
 from mlsched.serving.latency import Profile
@@ -36,6 +36,8 @@ class Query(Generic[T]):
     size: int
     batch: int
     content: T
+    #: When it arrived.
+    at: float = 0.0
     #: From the tuner, and so behind every real one.
     is_trial: bool = False
     #: Only queries of one kind are joined.
@@ -63,28 +65,28 @@ class Lane(Generic[T]):
         self._queues: tuple[deque[Piece[T]], deque[Piece[T]]] = (deque(), deque())
         self._queued_seconds, self._running_seconds = [0.0, 0.0], [0.0, 0.0]
         self._running, self._refused = [0, 0], [0.0, 0.0]
-        self._took_seconds = self._expected_seconds = slo_seconds
-
-    @property
-    def pace(self) -> float:
-        """How much longer recent batches took than the profile says."""
-        return self._took_seconds / self._expected_seconds
+        #: How much longer recent batches took than the profile says.
+        self._pace = 1.0
 
     def _cut(self, size: int, batch: int) -> tuple[int, float]:
         """The number of pieces, and the time of each."""
         count = math.ceil(size / batch) if self._cuts else 1
         return count, self.profile.at(size / count) + HANDOVER_SECONDS
 
-    def admits(self, size: int, batch: int, is_trial: bool, in_trials: bool) -> bool:
-        ahead, engines = 1 + is_trial, max(1, self.engines)
+    def admits(self, query: Query[Any], in_trials: bool) -> bool:
+        is_trial, engines = query.is_trial, max(1, self.engines)
+        ahead = 1 + is_trial
         if not any(self._queues[:ahead]) and sum(self._running[:ahead]) < engines:
             return True
-        count, each = self._cut(size, batch)
-        own = min(math.ceil(count / engines) * each * self.pace, self._slo_seconds)
+        count, each = self._cut(query.size, query.batch)
+        own = min(math.ceil(count / engines) * each * self._pace, self._slo_seconds)
         work = sum(self._queued_seconds[:ahead]) + sum(self._running_seconds[:ahead]) / 2
+        # Whatever the profile says, it is likely to wait as long as the oldest has.
+        queue = self._queues[is_trial]
+        wait = max(work * self._pace / engines, query.at - queue[0].query.at if queue else 0)
         patience = PATIENCE - (PATIENCE - 1) * min(1, self._refused[is_trial] / OVERLOADED)
         patience = PATIENCE_IN_TRIALS if in_trials and not is_trial else patience
-        if work * self.pace / engines + own <= patience * self._slo_seconds:
+        if wait + own <= patience * self._slo_seconds:
             return True
         self._refused[is_trial] += _RECENT * (1 - self._refused[is_trial])
         return False
@@ -120,12 +122,10 @@ class Lane(Generic[T]):
         return seconds
 
     def finish(self, batch: list[Piece[T]], seconds: float) -> None:
-        expected = self._count(batch, -1)
-        # One stall of the machine should not close the door.
-        seconds = min(seconds, 3 * self.pace * expected)
-        kept = math.exp(-min(seconds / (2 * self._slo_seconds * max(1, self.engines)), 0.2))
-        self._took_seconds = kept * self._took_seconds + seconds
-        self._expected_seconds = kept * self._expected_seconds + expected
+        expected = self._pace * self._count(batch, -1)
+        weight = (seconds + expected) / (4 * self._slo_seconds * max(1, self.engines))
+        # Bounded, so that one stall of the machine does not close the door.
+        self._pace *= min(3, max(1 / 3, seconds / expected)) ** min(0.2, max(0.01, weight))
 
     def put_back(self, batch: list[Piece[T]]) -> None:
         """To the front, to run one by one, so that a bad query fails alone."""
@@ -163,12 +163,8 @@ class Lanes(Generic[T]):
             threshold = tuning.threshold or next(sooner, NEVER)
         return Setting(tuning.batch or batch, threshold)
 
-    def choose(
-        self, size: int, setting: Setting, is_trial: bool = False, in_trials: bool = False
-    ) -> Lane[T] | None:
+    def choose(self, query: Query[Any], threshold: int, in_trials: bool = False) -> Lane[T] | None:
         """None if the query is to be refused."""
-        offloads = self.accelerators and self.accelerators.engines and size >= setting.threshold
-        for lane in (self.accelerators if offloads else None, self.cores):
-            if lane and lane.admits(size, setting.batch, is_trial, in_trials):
-                return lane
-        return None
+        offloads = self.accelerators and self.accelerators.engines and query.size >= threshold
+        lanes = (self.accelerators if offloads else None, self.cores)
+        return next((lane for lane in lanes if lane and lane.admits(query, in_trials)), None)

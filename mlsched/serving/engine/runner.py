@@ -109,15 +109,27 @@ class Runner:
         shapes = model.shapes or [(ANY, *s[1:]) if s[:1] == (size,) else s for s in fixed]
         if all(shape[:1] == (size,) for shape in fixed):
             low, high = model.bounds
-            for bounds in ((low, high), (max(2, low), high), (size, size)):
-                if self._is_independent(*bounds):
-                    return bounds, [(ANY, *shape[1:]) for shape in shapes]
+            choices = (low, high), (max(2, low), high), (size, size)
+            bounds = next(filter(self._runs_within, choices), None)
+            if bounds and self._is_independent(*bounds):
+                return bounds, [(ANY, *shape[1:]) for shape in shapes]
         return None, shapes
+
+    def _items(self, size: int) -> list[Array]:
+        return [array[np.arange(size) % len(array)] for array in self.example]
+
+    def _runs_within(self, bounds: tuple[int, int]) -> bool:
+        try:
+            for size in bounds[0], min(bounds[0] + 2, bounds[1]):
+                self._call(self._items(size))
+        except Exception:
+            return False
+        return True
 
     def _is_independent(self, low: int, high: int) -> bool:
         """Whether items give together what they give apart."""
         size = min(max(low, 5), high)
-        inputs = [_varied(array[np.arange(size) % len(array)]) for array in self.example]
+        inputs = [_varied(array) for array in self._items(size)]
         try:
             together = self._run_within([array.copy() for array in inputs], low, high)
             cuts = [cut for cut in (slice(0, 1), slice(1, size)) if cut.start < cut.stop]

@@ -63,17 +63,19 @@ class Dispatcher:
         return time.monotonic() < self._trials_until
 
     def lane_for(self, size: int, trial: Setting | None) -> Lane[Work]:
+        now, (batch, threshold) = time.monotonic(), trial or self.setting
         if trial:
-            self._trials_until = time.monotonic() + _TRIALS_OVER_SECONDS
-        if lane := self.lanes.choose(size, trial or self.setting, bool(trial), self.is_in_trials):
+            self._trials_until = now + _TRIALS_OVER_SECONDS
+        query = Query(size, batch, None, now, bool(trial))
+        if lane := self.lanes.choose(query, threshold, self.is_in_trials):
             return lane
         raise Refusal(503, "overloaded: this query could not be answered near its target")
 
     async def infer(self, inputs: list[Array], size: int, trial: Setting | None) -> list[Array]:
         lane = self.lane_for(size, trial)
         work = Work(inputs, asyncio.get_running_loop().create_future())
-        kind = [array.shape[1:] for array in inputs]
-        lane.add(Query(size, (trial or self.setting).batch, work, bool(trial), tuple(kind)))
+        batch, kind = (trial or self.setting).batch, tuple(array.shape[1:] for array in inputs)
+        lane.add(Query(size, batch, work, time.monotonic(), bool(trial), kind))
         self._feed()
         if isinstance(answer := await work.answer, Refusal):
             raise Refusal(answer.status, str(answer))  # a new one, so no cycle holds the inputs

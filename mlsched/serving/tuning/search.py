@@ -177,6 +177,11 @@ class Search:
         if self._rig.has_accelerator:
             self._climb_batch(self._climb_threshold(found))
         self._rank(self._rig.static)
+        winner, known = self._final(), set(self.measured)
+        # A setting that had bad luck at first may have ended a climb too soon.
+        return winner if self._climb_batch(winner) in known else self._final()
+
+    def _final(self) -> Setting:
         ranked = sorted(self.measured, key=self._rank, reverse=True)
         enough = _CLOSE * self.measured[ranked[0]].rate
         finalists = [each for each in ranked[:_FINALISTS] if self.measured[each].rate > enough]

@@ -65,22 +65,20 @@ class Machine(NamedTuple):
         )
 
 
-_Batch = list[Piece[float]]
+_Batch = list[Piece[None]]
 
 
 class _Run:
-    """A query's content is the time of its arrival."""
-
     def __init__(self, machine: Machine, traffic: Traffic, setting: Setting) -> None:
         self._costs, self._traffic, self._setting = machine.costs, traffic, setting
-        self._lanes: Lanes[float] = Lanes(self._costs.engine, machine.slo_seconds, machine.splits)
+        self._lanes: Lanes[None] = Lanes(self._costs.engine, machine.slo_seconds, machine.splits)
         self._lanes.cores.engines = machine.cores
         self._idle = {self._lanes.cores: machine.cores}
         if self._costs.accelerator and machine.accelerators:
             lane = self._lanes.open_accelerators(self._costs.accelerator)
             self._idle[lane] = lane.engines = machine.accelerators
         self._slowdown = 1 / max(0.05, 1 - self._busy_beside_engines() / machine.cores)
-        self._ends: list[tuple[float, int, float, Lane[float], _Batch]] = []
+        self._ends: list[tuple[float, int, float, Lane[None], _Batch]] = []
         self._order = count()
         self._now = self._gateway_free_at = 0.0
         self._latencies: list[float] = []
@@ -99,8 +97,9 @@ class _Run:
             arrived = arrivals[index] if arrivals else max(self._now, self._gateway_free_at)
             self._now = max(self._now, arrived)
             self._use_gateway(self._costs.gateway.at(size))
-            if lane := self._lanes.choose(size, self._setting):
-                lane.add(Query(size, self._setting.batch, arrived))
+            query = Query(size, self._setting.batch, None, arrived)
+            if lane := self._lanes.choose(query, self._setting.threshold):
+                lane.add(query)
                 self._feed(lane)
             else:
                 shed += 1
@@ -111,7 +110,7 @@ class _Run:
         self._gateway_free_at = max(self._now, self._gateway_free_at) + seconds
         return self._gateway_free_at
 
-    def _feed(self, lane: Lane[float]) -> None:
+    def _feed(self, lane: Lane[None]) -> None:
         while self._idle[lane] and (batch := lane.take()):
             self._idle[lane] -= 1
             seconds = lane.profile.at(sum(piece.size for piece in batch))
@@ -130,5 +129,5 @@ class _Run:
                 query.unfinished -= 1
                 if not query.unfinished:
                     beside = self._costs.generator.at(query.size) + self._costs.batch_seconds
-                    self._latencies.append(self._now + beside - query.content)
+                    self._latencies.append(self._now + beside - query.at)
             self._feed(lane)

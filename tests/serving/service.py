@@ -1,0 +1,43 @@
+import json
+import urllib.request
+
+from tritonclient.utils import InferenceServerException
+
+from tests.serving import oip, own_model
+
+MODEL = f"{own_model.__file__}:build"
+MODULE = own_model.build()[0]
+TOKEN = {"Authorization": "Bearer sesame"}
+
+
+class Service:
+    """A user's model, served with a token."""
+
+    @classmethod
+    def on(cls, make_cluster, *flags, gpus=0):
+        cluster = make_cluster(env={"MLSCHED_TOKEN": "sesame"})
+        return cls(cluster.up("--cpus=2", f"--gpus={gpus}"), *flags)
+
+    def __init__(self, cluster, *flags):
+        self.cluster = cluster
+        started = cluster.json("serve", MODEL, "--name=own", *flags)
+        self.url, self.job = started["url"], cluster.client.job(started["id"])
+
+    def status(self):
+        request = urllib.request.Request(f"{self.url}/mlsched/own/status", headers=TOKEN)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as page:
+            return json.load(page)
+
+    def engines(self):
+        return {engine["pid"]: engine["core"] for engine in self.status()["engines"]}
+
+    def check(self, tensors, **options):
+        with oip.client(self.url) as client:
+            oip.assert_same(client, "own", MODULE, tensors, headers={**TOKEN}, **options)
+        return "200"
+
+    def attempt(self, tensors):
+        try:
+            return self.check(tensors)
+        except InferenceServerException as error:
+            return f"{error.status()} {error.message()}"
