@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import fastapi_baseline
+import fastapi_baseline as baseline
 import numpy as np
 import psutil
 import torch
@@ -28,37 +28,45 @@ from mlsched.serving.latency import doublings
 from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.generator import Generator
 from mlsched.serving.tuning.live import LiveService
-from mlsched.serving.tuning.search import Search
+from mlsched.serving.tuning.search import RUNS, Search
 from mlsched.serving.tuning.simulation import Machine
 
 MODELS = ("wnd", "dlrm-rmc1", "dlrm-rmc3")
-SCALE, SWEEP_RUNS, FRESH_SECONDS, FAULT_SECONDS = 0.1, 24, 20, 30
+SCALE, STAGES, FRESH_SECONDS, FAULT_SECONDS = 0.1, 4, 20, 20
+Rates = dict[Setting, float]
 
 
-def sweep(
-    name: str, service: LiveService, also: Setting
-) -> tuple[dict[int, float], dict[str, float]]:
-    """Every batch size and every FastAPI layout take turns. Their throughputs."""
+def steal() -> tuple[float, float]:
+    """The time that the host has given to others, and all time."""
+    times = psutil.cpu_times()
+    return times.steal, sum(times)
+
+
+def sweep(service: LiveService, rivals: dict[Setting, Generator], also: Setting) -> list[Rates]:
+    """Throughputs, live and simulated. All take turns, as the machine's speed drifts."""
     status = service.status
-    with ExitStack() as stack:
-        rivals: dict[Setting, tuple[str, Generator]] = {}
-        for index, layout in enumerate(fastapi_baseline.layouts(status.cores)):
-            endpoint = stack.enter_context(fastapi_baseline.started(name, SCALE, layout))
-            generator = Generator(endpoint, status.signature, service.example)
-            rivals[Setting(0, index)] = str(layout), generator
 
-        def run(queries: traffic.Traffic, setting: Setting) -> traffic.Result:
-            if setting in rivals:
-                return rivals[setting][1].run(queries)
-            return service.generator.run(queries, setting)
+    def run(queries: traffic.Traffic, setting: Setting) -> traffic.Result:
+        if setting in rivals:
+            return rivals[setting].run(queries)
+        return service.generator.run(queries, setting)
 
-        seconds = max(1.0, 15 * status.slo_seconds)
-        search = Search(service.rig(SIZES, 1)._replace(run=run, seconds=lambda rate: seconds))
-        settings = sorted({also, *map(Setting, doublings(status.max_size))})
-        search.race([also])
-        search.race([*settings, *rivals], SWEEP_RUNS)
-    own = {setting.batch: search.measured[setting].rate for setting in settings}
-    return own, {label: search.measured[key].rate for key, (label, _) in rivals.items()}
+    seconds = max(1.0, 15 * status.slo_seconds)
+    live = Search(service.rig(SIZES, 1)._replace(run=run, seconds=lambda rate: seconds))
+    live.race([also])
+    live.race(list({also, *map(Setting, doublings(status.max_size))}), RUNS // 2)
+    first = {setting: worth.rate for setting, worth in sorted(live.measured.items())}
+    close = [s for s, rate in first.items() if s == also or rate > max(first.values()) / 2]
+    stages: tuple[list[list[float]], list[list[float]]] = [], []
+    for _ in range(STAGES):
+        live.race([*close, *rivals])
+        stages[0].append([live.measured[setting].rate for setting in (*close, *rivals)])
+        costs = service.measure_costs(int(SIZES.mean()))
+        simulated = Search(Machine(costs, status.slo_seconds, status.cores).rig(SIZES, 1024))
+        simulated.race(close)
+        stages[1].append([simulated.measured[setting].rate for setting in close])
+    means = [dict(zip((*close, *rivals), np.mean(each, 0), strict=False)) for each in stages]
+    return [first | means[0], means[1]]
 
 
 def compare(name: str, service: LiveService) -> float:
@@ -70,19 +78,25 @@ def compare(name: str, service: LiveService) -> float:
     flags = f"--rate={rate}", f"--duration={FRESH_SECONDS}", "--seed=7", "--json"
     fresh = json.loads(cli("load", name, *flags))
     print("  fresh run: p95 {p95_ms:.1f} ms, {shed} of {sent} shed, holds: {holds}".format(**fresh))
-    costs = service.measure_costs()
-    own, rivals = sweep(name, service, Setting(batch))
-    print("  sweep:", ", ".join(f"{size}: {found:.0f}" for size, found in own.items()))
+    layouts = {Setting(0, n): layout for n, layout in enumerate(baseline.layouts(tuned["cores"]))}
+    with ExitStack() as stack:
+        endpoints = [
+            stack.enter_context(baseline.started(name, SCALE, x)) for x in layouts.values()
+        ]
+        rivals = [Generator(each, service.status.signature, service.example) for each in endpoints]
+        before = steal()
+        rates, simulated = sweep(service, dict(zip(layouts, rivals, strict=True)), Setting(batch))
+    stolen, passed = np.subtract(steal(), before)
+    own = {setting.batch: found for setting, found in rates.items() if setting not in layouts}
+    print(f"  sweep, with {stolen / passed:.1%} of the time stolen by the host:")
+    print("   ", ", ".join(f"{size}: {found:.0f}" for size, found in own.items()))
     share = own[batch] / max(own.values())
     print(f"  tuned {own[batch]:.0f}/s, {share:.0%} of the best; static {own[static]:.0f}/s")
-    for label, found in rivals.items():
-        print(f"  FastAPI, {label}: {found:.0f}/s")
-    machine = Machine(costs, service.status.slo_seconds, service.status.cores)
-    search = Search(machine.rig(SIZES, service.status.max_size))
-    search.race([Setting(size) for size in own if own[size] > own[batch] / 2], SWEEP_RUNS)
-    for setting, worth in search.measured.items():
-        error = worth.rate / own[setting.batch] - 1
-        print(f"  simulated, batch size {setting.batch}: {worth.rate:.0f}/s, {error:+.0%} on live")
+    for setting, layout in layouts.items():
+        print(f"  FastAPI, {layout}: {rates[setting]:.0f}/s")
+    for setting, found in simulated.items():
+        error = found / rates[setting] - 1
+        print(f"  simulated, batch size {setting.batch}: {found:.0f}/s, {error:+.0%} on live")
     return own[batch]
 
 

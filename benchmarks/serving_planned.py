@@ -48,11 +48,12 @@ def main() -> None:
     with cluster():
         for name in sys.argv[1:] or TARGETS_MS:
             with served(name, SCALE) as service:
-                costs = service.measure_costs()._replace(generator=FREE)
+                costs = service.measure_costs(int(SIZES.mean()))._replace(generator=FREE)
             print(f"{name}: a median query takes {1000 * costs.engine.at(164):.1f} ms on a core")
+            alone = Costs(costs.engine, jitter=costs.jitter)
             for label, variant in {
-                "engines alone": Costs(costs.engine),
-                "with a GPU": Costs(costs.engine, accelerator=on_gpu(name, costs.engine)),
+                "engines alone": alone,
+                "with a GPU": alone._replace(accelerator=on_gpu(name, costs.engine)),
                 "behind one gateway": costs,
             }.items():
                 best, rate, static = tuned(name, variant)

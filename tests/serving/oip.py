@@ -23,8 +23,8 @@ def infer(connection, name, arrays, binary=True, **options):
 
 
 def assert_same(connection, name, module, tensors, binary=True, **options):
+    served = infer(connection, name, tensors, binary, **options)
     with torch.inference_mode():
         direct = module(*tensors)
-    served = infer(connection, name, tensors, binary, **options)
     expected = list(direct.values()) if isinstance(direct, dict) else [direct]
     torch.testing.assert_close([torch.tensor(array) for array in served], expected)

@@ -23,7 +23,7 @@ from mlsched.serving.tuning.traffic import Traffic
 #: A run is stretched, up to this many times, until it has this many queries.
 _STRETCH, _ENOUGH = 2, 60
 _FEWEST_REAL_SIZES = 100
-_PROBE_SECONDS, _PROBE_ROUNDS = 0.25, 3
+_PROBE_SECONDS, _PROBE_ROUNDS, _JITTER_SECONDS = 0.15, 3, 5.0
 
 
 class LiveService:
@@ -93,23 +93,27 @@ class LiveService:
         gateway = after.gateway_cpu_seconds - before.gateway_cpu_seconds
         return [seconds / len(result.latencies) for seconds in (engine, gateway, own)]
 
-    def measure_costs(self) -> Costs:
+    def _jitter(self, size: int, gap_seconds: float) -> tuple[float, ...]:
+        count = max(20, int(_JITTER_SECONDS / gap_seconds))
+        evenly = Traffic([index * gap_seconds for index in range(count)], [size] * count)
+        latencies = self.generator.run(evenly, Setting(size)).latencies
+        return tuple((latencies / np.median(latencies)).tolist())
+
+    def measure_costs(self, usual_size: int) -> Costs:
         """Rounds over all sizes, so that a slow moment of the machine spoils none of them."""
         sizes, cores = doublings(self.status.max_size), self.status.cores
         cut = min(8, sizes[-1]) if self.status.signature.splits else 1
         probes = [*((size, size) for size in sizes), (cut, cut), (cut, 1)]
-        counts = [
-            cores * max(2, int(_PROBE_SECONDS / sum(self._probe(*probe, cores))))
-            for probe in probes
-        ]
+        once = [sum(self._probe(*probe, cores)) for probe in probes]
+        counts = [cores * max(2, int(_PROBE_SECONDS / seconds)) for seconds in once]
         rounds = [
             [self._probe(*probe, count) for probe, count in zip(probes, counts, strict=True)]
             for _ in range(_PROBE_ROUNDS)
         ]
-        engine, gateway, generator = np.median(rounds, axis=0).T.tolist()
-        batch_seconds = max(0.0, gateway[-1] - gateway[-2]) / max(1, cut - 1)
-        gateway = [max(0.0, seconds - batch_seconds) for seconds in gateway]
-        profiles = [
-            Profile(tuple(sizes), tuple(each[:-2])) for each in (engine, gateway, generator)
-        ]
-        return Costs(profiles[0], profiles[1], batch_seconds, profiles[2], self.status.accelerator)
+        measured = np.median(rounds, axis=0)
+        batch_seconds = max(0.0, float(measured[-1, 1] - measured[-2, 1])) / max(1, cut - 1)
+        by_size = (measured[:-2] - (0, batch_seconds, 0)).clip(min=0).T.tolist()
+        engine, gateway, generator = (Profile(tuple(sizes), tuple(each)) for each in by_size)
+        usual = batch_seconds + sum(each.at(usual_size) for each in (engine, gateway, generator))
+        jitter = self._jitter(usual_size, 2 * usual)
+        return Costs(engine, gateway, batch_seconds, generator, self.status.accelerator, jitter)

@@ -6,7 +6,7 @@ What it and a load generator on the same cores use of them slows the engines in 
 
 import heapq
 import statistics
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class Costs(NamedTuple):
     generator: Profile = FREE
     #: Time on the device, with the copies to and from it.
     accelerator: Profile | None = None
+    #: The times of equal queries, one after another, over their median.
+    jitter: tuple[float, ...] = (1.0,)
 
 
 def read_profile(path: Path) -> Profile:
@@ -79,7 +81,7 @@ class _Run:
             self._idle[lane] = lane.engines = machine.accelerators
         self._slowdown = 1 / max(0.05, 1 - self._busy_beside_engines() / machine.cores)
         self._ends: list[tuple[float, int, float, Lane[None], _Batch]] = []
-        self._order = count()
+        self._order, self._jitter = count(), cycle(self._costs.jitter)
         self._now = self._gateway_free_at = 0.0
         self._latencies: list[float] = []
 
@@ -114,7 +116,7 @@ class _Run:
         while self._idle[lane] and (batch := lane.take()):
             self._idle[lane] -= 1
             seconds = lane.profile.at(sum(piece.size for piece in batch))
-            seconds *= self._slowdown if lane is self._lanes.cores else 1
+            seconds *= self._slowdown * next(self._jitter) if lane is self._lanes.cores else 1
             began = self._use_gateway(self._costs.batch_seconds)
             # That moment is in the slowdown already, as the gateway works on the engines' cores.
             end = began - self._costs.batch_seconds + seconds
