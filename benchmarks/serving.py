@@ -31,8 +31,8 @@ from mlsched.serving.tuning.live import LiveService
 from mlsched.serving.tuning.search import RUNS, Search
 from mlsched.serving.tuning.simulation import Machine
 
-MODELS = ("wnd", "dlrm-rmc1", "dlrm-rmc3")
-SCALE, STAGES, FRESH_SECONDS, FAULT_SECONDS = 0.1, 4, 20, 20
+MODELS = ("dlrm-rmc1", "dlrm-rmc3", "din")
+SCALE, STAGES, FRESH_SECONDS, FAULT_SECONDS = 0.1, 3, 20, 20
 Rates = dict[Setting, float]
 
 
@@ -51,7 +51,7 @@ def sweep(service: LiveService, rivals: dict[Setting, Generator], also: Setting)
             return rivals[setting].run(queries)
         return service.generator.run(queries, setting)
 
-    seconds = max(1.0, 15 * status.slo_seconds)
+    seconds = max(1.0, 10 * status.slo_seconds)
     live = Search(service.rig(SIZES, 1)._replace(run=run, seconds=lambda rate: seconds))
     live.race([also])
     live.race(list({also, *map(Setting, doublings(status.max_size))}), RUNS // 2)
@@ -61,7 +61,7 @@ def sweep(service: LiveService, rivals: dict[Setting, Generator], also: Setting)
     for _ in range(STAGES):
         live.race([*close, *rivals])
         stages[0].append([live.measured[setting].rate for setting in (*close, *rivals)])
-        costs = service.measure_costs(int(SIZES.mean()))
+        costs = service.measure_costs(SIZES)
         simulated = Search(Machine(costs, status.slo_seconds, status.cores).rig(SIZES, 1024))
         simulated.race(close)
         stages[1].append([simulated.measured[setting].rate for setting in close])
@@ -104,11 +104,12 @@ def overhead(name: str, service: LiveService) -> None:
     """The whole round trip, with the client's part, less a direct call. They take turns."""
     module, example = models.build(name, SCALE)
     for size in (1, 164):
-        inputs, direct, served = [tensor[:size] for tensor in example], [], []
+        direct, served, starts = [], [], np.random.default_rng(0)
         for _ in range(10):
-            queries = traffic.one_by_one(50, np.array([size]), 0)
+            queries = traffic.one_by_one(20, np.array([size]), 0)
             served += service.generator.run(queries, Setting(size)).latencies
-            for _ in queries.sizes:
+            for start in starts.integers(len(example[0]) - size, size=20):
+                inputs = [tensor[start : start + size] for tensor in example]
                 began = time.perf_counter()
                 with torch.inference_mode():
                     module(*inputs)

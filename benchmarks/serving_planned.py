@@ -48,7 +48,7 @@ def main() -> None:
     with cluster():
         for name in sys.argv[1:] or TARGETS_MS:
             with served(name, SCALE) as service:
-                costs = service.measure_costs(int(SIZES.mean()))._replace(generator=FREE)
+                costs = service.measure_costs(SIZES)._replace(generator=FREE)
             print(f"{name}: a median query takes {1000 * costs.engine.at(164):.1f} ms on a core")
             alone = Costs(costs.engine, jitter=costs.jitter)
             for label, variant in {

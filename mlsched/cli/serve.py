@@ -110,7 +110,7 @@ def serve(parser: Parser) -> None:
         _check_here(request, source)
     name = request.spec.name
     for other in _services(session):
-        if (other.spec.name, other.user) == (name, session.user) and not _is_leaving(other):
+        if (other.spec.name, other.user) == (name, session.user):
             raise BadInput(
                 f"{other.id} is called {name} already; cancel it, or give another --name"
             )
@@ -141,10 +141,6 @@ def given_token(variables: list[str] | None = None) -> str:
     return token
 
 
-def _is_leaving(job: Job) -> bool:
-    return job.attempt is not None and job.attempt.stop is Reason.CANCELLED
-
-
 def _await_answer(session: Session, job: Job, timeout_seconds: float | None) -> Job:
     patience, began, said = Patience(), time.monotonic(), None
     while not (job.attempt and job.attempt.wants):
@@ -172,12 +168,13 @@ def _failure(session: Session, job: Job) -> MlschedError:
 
 
 def _services(session: Session) -> list[Job]:
-    return [job for job in session.jobs(False) if job.spec.service and not job.state.finished]
+    staying = (job for job in session.jobs(False) if job.state is not State.STOPPING)
+    return [job for job in staying if job.spec.service and not job.state.finished]
 
 
 def find_service(session: Session, given: str) -> tuple[Job, str]:
     """By its name, among the user's own first, or by its id. With its URL."""
-    services = [job for job in _services(session) if not _is_leaving(job)]
+    services = _services(session)
     named = [job for job in services if job.spec.name == given]
     named = [job for job in named if job.user == session.user] or named
     if len(named) > 1:

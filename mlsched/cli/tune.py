@@ -50,7 +50,7 @@ def _simulated(service: LiveService, sizes: Sizes, arguments: Namespace) -> Rig:
     status = service.status
     given = read_profile(arguments.accelerator) if arguments.accelerator else None
     say("measuring what queries of each size cost")
-    costs = service.measure_costs(int(sizes.mean()))._replace(
+    costs = service.measure_costs(sizes)._replace(
         generator=FREE, accelerator=given or status.accelerator
     )
     cores, accelerators = arguments.cpus or status.cores, 1 if given else status.accelerators

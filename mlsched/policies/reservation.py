@@ -39,6 +39,8 @@ class Reservation:
                 # Among jobs of unknown length, count on the node with the fewest, and there on
                 # those that hold what is scarce.
                 for key, holder in view.holders(ledger).items():
+                    if holder and holder.spec.service:
+                        continue  # it never ends, so nodes kept for its cores would stay idle
                     scarce = len(ledger.holdings[key].gpu_slots) if job.spec.gpus else 0
                     ends.append(
                         (_end(holder, view), len(ledger.holdings), ledger.name, -scarce, key)

@@ -19,6 +19,8 @@ PATIENCE, OVERLOADED = 1.6, 0.15
 PATIENCE_IN_TRIALS = 20.0
 #: The weight of each query in the share of refusals.
 _RECENT = 1 / 16
+#: A batch of several queries takes at most this share of the target.
+JOINED_SHARE = 0.25
 #: Roughly what it takes to hand a batch to an engine and get it back.
 HANDOVER_SECONDS = 0.0002
 #: A threshold that no query reaches.
@@ -59,8 +61,7 @@ class Lane(Generic[T]):
 
     def __init__(self, profile: Profile, slo_seconds: float, *, cuts: bool, joins: bool) -> None:
         self.profile, self.engines = profile, 0
-        self._slo_seconds, self._cuts = slo_seconds, cuts
-        self._most_joined = profile.largest_within(slo_seconds / 2) if joins else 0
+        self._slo_seconds, self._cuts, self._joins = slo_seconds, cuts, joins
         # Each pair is indexed by `is_trial`.
         self._queues: tuple[deque[Piece[T]], deque[Piece[T]]] = (deque(), deque())
         self._queued_seconds, self._running_seconds = [0.0, 0.0], [0.0, 0.0]
@@ -94,11 +95,11 @@ class Lane(Generic[T]):
     def add(self, query: Query[T]) -> None:
         """In pieces of equal size, since the largest decides when the query is done."""
         count, each = self._cut(query.size, query.batch)
-        query.unfinished = count
+        query.unfinished, joins = count, self._joins and count == 1
         self._refused[query.is_trial] *= 1 - _RECENT
         for index in range(count):
             start, stop = query.size * index // count, query.size * (index + 1) // count
-            self._queues[query.is_trial].append(Piece(query, start, stop - start, each, count == 1))
+            self._queues[query.is_trial].append(Piece(query, start, stop - start, each, joins))
         self._queued_seconds[query.is_trial] += count * each
 
     def take(self) -> list[Piece[T]]:
@@ -106,14 +107,20 @@ class Lane(Generic[T]):
         if not (queue := self._queues[0] or self._queues[1]):
             return []
         batch = [first := queue.popleft()]
-        room = min(first.query.batch if self._cuts else NEVER, self._most_joined) - first.size
-        while first.joins and queue and queue[0].joins and queue[0].size <= room:
-            if queue[0].query.kind != first.query.kind:
-                break
-            room -= queue[0].size
+        size = first.size
+        while queue and self._may_join(first, queue[0], size := size + queue[0].size):
             batch.append(queue.popleft())
         self._queued_seconds[first.query.is_trial] -= self._count(batch, +1)
         return batch
+
+    def _may_join(self, first: Piece[T], other: Piece[T], size: int) -> bool:
+        return (
+            first.joins
+            and other.joins
+            and first.query.kind == other.query.kind
+            and (size <= first.query.batch or not self._cuts)
+            and self.profile.at(size) * self._pace <= JOINED_SHARE * self._slo_seconds
+        )
 
     def _count(self, batch: list[Piece[T]], sign: int) -> float:
         is_trial, seconds = batch[0].query.is_trial, sum(p.expected_seconds for p in batch)

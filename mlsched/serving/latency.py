@@ -4,8 +4,6 @@ from bisect import bisect_left
 
 from msgspec import Struct
 
-from mlsched.model.service import MAX_SIZE
-
 
 class Profile(Struct, frozen=True):
     #: Rising.
@@ -22,9 +20,6 @@ class Profile(Struct, frozen=True):
             return seconds[-1] * size / sizes[-1]
         share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
-
-    def largest_within(self, seconds: float) -> int:
-        return bisect_left(range(1, MAX_SIZE + 1), seconds, key=self.at)
 
 
 def doublings(largest: int) -> list[int]:

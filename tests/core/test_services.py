@@ -71,3 +71,11 @@ def test_an_ordinary_job_cannot_grow_by_reporting():
     story = Scenario(node_spec(cpus=2))
     ask(story, job := story.submit(), 2)
     assert len(cores(job)) == 1
+
+
+def test_a_job_that_needs_a_services_cores_holds_nobody_up():
+    story = Scenario(node_spec(cpus=2))
+    serve(story)
+    large = story.submit(cpus=2)
+    story.after(2 * 3600)
+    assert (story.submit().state, large.state) == (State.RUNNING, State.QUEUED)

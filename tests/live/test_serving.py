@@ -25,6 +25,11 @@ def check_answers(service):
         for name, headers, cause in [("own", None, "401.*token"), ("other", TOKEN, "404.*other")]:
             with pytest.raises(InferenceServerException, match=cause):
                 client.get_model_metadata(name, headers=headers)
+    assert service.fetch("/v2/health//infer", b"{}", {})[0] == 401
+    assert service.fetch("/v2/models/own/infer")[0] == 405
+    assert (
+        service.fetch("/v2/models/own/infer", b"", TOKEN | {"Content-Length": "9" * 12})[0] == 413
+    )
     assert re.match("400 .*limit is 1024", service.attempt(inputs(1025)))
 
 
@@ -70,12 +75,14 @@ def test_a_service_from_start_to_cancel(make_cluster):
 
 
 def test_under_overload_it_sheds_and_takes_another_core_and_then_gives_it_back(make_cluster):
-    service = Service.on(make_cluster, "--slo=20ms", "--cpus=1:2", "--cool-down=1s")
+    service = Service.on(
+        make_cluster, "--slo=20ms", "--cpus=1:2", "--cool-down=1s", "--batch-size=1"
+    )
     answers = set()
 
     def has_grown():
         answers.update(pool.map(service.attempt, [inputs(1, SLEEP, 0.05)] * 8))
-        return len(service.engines()) == 2
+        return len(answers) > 1 and len(service.engines()) == 2
 
     with ThreadPoolExecutor(8) as pool:
         until(has_grown)

@@ -1,5 +1,6 @@
 import json
-import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
 
 from tritonclient.utils import InferenceServerException
 
@@ -23,10 +24,13 @@ class Service:
         started = cluster.json("serve", MODEL, "--name=own", *flags)
         self.url, self.job = started["url"], cluster.client.job(started["id"])
 
+    def fetch(self, path, body=None, headers=TOKEN):
+        with closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("GET" if body is None else "POST", path, body, headers)
+            return (response := connection.getresponse()).status, json.load(response)
+
     def status(self):
-        request = urllib.request.Request(f"{self.url}/mlsched/own/status", headers=TOKEN)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as page:
-            return json.load(page)
+        return self.fetch("/mlsched/own/status")[1]
 
     def engines(self):
         return {engine["pid"]: engine["core"] for engine in self.status()["engines"]}

@@ -27,6 +27,8 @@ _Receive = Callable[[], Awaitable[dict[str, Any]]]
 _Send = Callable[[dict[str, Any]], Awaitable[None]]
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
+#: Routes that need no token.
+_OPEN = (["v2", "health", "live"], ["v2", "health", "ready"])
 _ADVICE = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
@@ -97,15 +99,14 @@ class App:
 
     async def _route(self, scope: dict[str, Any], receive: _Receive) -> _Response:
         headers, words = dict(scope["headers"]), scope["path"].strip("/").split("/")
-        if words[:2] != ["v2", "health"]:
+        if words not in _OPEN:
             self._check_token(headers)
         if words[:2] == ["v2", "models"] and len(words) > 2:
-            words = ["v2", "models", "", *self._after_model(words[2:])]
-        allowed = ("POST",) if words[2:] == ["", "infer"] else ("GET", "HEAD")
-        response = None if allowed == ("POST",) else self._page(words)
-        if scope["method"] not in allowed:
+            words = ["v2", "models", self._name, *self._after_model(words[2:])]
+        page = None if words == ["v2", "models", self._name, "infer"] else self._page(words)
+        if scope["method"] not in (allowed := ("GET", "HEAD") if page else ("POST",)):
             raise Refusal(405, f"this route takes {allowed[0]}")
-        return response or await self._infer(headers, receive)
+        return page or await self._infer(headers, receive)
 
     def _check_token(self, headers: _Headers) -> None:
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
@@ -130,11 +131,11 @@ class App:
                 return _json(about | {"extensions": ["binary_tensor_data"]})
             case ["v2", "health", "live"]:
                 return _json({"live": True})
-            case ["v2", "health", "ready"] | ["v2", "models", "", "ready"]:
+            case ["v2", "health", "ready"] | ["v2", "models", _, "ready"]:
                 if not self._dispatcher.engines:
                     raise Refusal(503, "no engine is running")
-                return _json({"ready": True} | ({"name": self._name} if "" in words else {}))
-            case ["v2", "models", ""]:
+                return _json({"ready": True} | ({"name": self._name} if "models" in words else {}))
+            case ["v2", "models", _]:
                 about = {"name": self._name, "platform": "pytorch"}
                 tensors = {"inputs": signature.inputs, "outputs": signature.outputs}
                 return _json(about | {"versions": ["1"]} | tensors)

@@ -97,11 +97,12 @@ class LiveService:
         count = max(20, int(_JITTER_SECONDS / gap_seconds))
         evenly = Traffic([index * gap_seconds for index in range(count)], [size] * count)
         latencies = self.generator.run(evenly, Setting(size)).latencies
-        return tuple((latencies / np.median(latencies)).tolist())
+        return tuple(np.divide(latencies, np.median(latencies)).tolist())
 
-    def measure_costs(self, usual_size: int) -> Costs:
+    def measure_costs(self, queries: Sizes) -> Costs:
         """Rounds over all sizes, so that a slow moment of the machine spoils none of them."""
-        sizes, cores = doublings(self.status.max_size), self.status.cores
+        largest = min(max(8, 2 * int(queries.max())), self.status.max_size)
+        sizes, cores, usual_size = doublings(largest), self.status.cores, int(queries.mean())
         cut = min(8, sizes[-1]) if self.status.signature.splits else 1
         probes = [*((size, size) for size in sizes), (cut, cut), (cut, 1)]
         once = [sum(self._probe(*probe, cores)) for probe in probes]

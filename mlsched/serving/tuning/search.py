@@ -191,7 +191,7 @@ class Search:
 
     def confirm(self, setting: Setting) -> tuple[float, Result] | None:
         """A rate that holds with room to spare on a fresh and longer run, and that run."""
-        rate = 0.85 * self.measured[setting].rate
+        rate = 0.75 * self.measured[setting].rate
         for seed in range(100, 106) if rate else ():
             result = self._run_at(setting, rate, seed, longer=RUNS)
             if self._missed(setting, result) <= _SAFE_MISSES:
