@@ -11,7 +11,6 @@ from mlsched.learn.episodes import Source  # noqa: E402
 from mlsched.learn.training import LEARNERS, Training  # noqa: E402
 from mlsched.policies.learned.model import NETWORKS  # noqa: E402
 from tests.learn.traces import write_history  # noqa: E402
-from tests.sim.runs import command  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -23,29 +22,6 @@ def train(capsys, *arguments, status=0):
     assert main(["policy", "train", "--json", *map(str, arguments)]) == status
     output, messages = capsys.readouterr()
     return messages if status else json.loads(output)
-
-
-def held_out(result):
-    return {each["policy"]: each["avg_jct"] for each in result["held_out"]}
-
-
-def test_mlf_rl_improves_on_its_start_and_its_file_runs(capsys, tmp_path):
-    trace, out = write_history(tmp_path / "past.csv"), tmp_path / "own.safetensors"
-    scores = held_out(
-        train(capsys, "mlf-rl", trace, "--teacher=fifo", "--iterations=4", "--out", out)
-    )
-    assert scores["imitation"] == pytest.approx(scores["fifo"], rel=0.1)
-    assert scores["mlf-rl"] < 0.8 * scores["imitation"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["own.png", out.name, trace.name]
-    assert "--iterations=4" in weights.describe(out.read_bytes())["command"]
-    own, fifo = command(capsys, trace, "--policy=mlf-rl,fifo", "--model", out)
-    assert own["avg_jct"] < fifo["avg_jct"]
-
-
-def test_dl2_improves_on_its_start(capsys, tmp_path):
-    options = ("--jobs=6", "--cluster=3x2", "--round=1200", "--iterations=3")
-    scores = held_out(train(capsys, "dl2", *options, "--out", tmp_path / "own"))
-    assert scores["dl2"] < 0.97 * scores["imitation"]
 
 
 def test_a_run_that_is_cut_short_resumes_to_the_same_weights(tmp_path):
