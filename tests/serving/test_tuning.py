@@ -108,7 +108,7 @@ def test_sizes_come_from_a_file(tmp_path, content, mean):
 )
 def test_bad_sizes_name_their_cause(tmp_path, monkeypatch, given, cause):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "sizes").write_text("5\n\nten\n")
+    (tmp_path / "sizes").write_text("size\n\nten\n5")
     with pytest.raises(BadInput, match=cause):
         parse_sizes(given, 1024)
 

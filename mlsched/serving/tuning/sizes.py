@@ -62,11 +62,13 @@ def _read(path: Path, max_size: int) -> Sizes:
 
 def _plain(path: Path, text: str, max_size: int) -> list[int]:
     sizes: list[int] = []
-    check = values.whole(1, max_size)
+    check, has_begun = values.whole(1, max_size), False
     for number, line in enumerate(text.split("\n"), 1):
         cell = line.strip(table.SEPARATORS + " \"'\u00a0")
-        is_title = not sizes and re.search(r"[^\W\d]{2}", cell)
-        if is_title or not cell.strip("-") or cell.startswith("#") or cell.lower() == "size":
+        is_title = not has_begun and re.search(r"[^\W\d]{2}", cell)
+        is_header = cell.lower() == "size"
+        has_begun = has_begun or is_header or (cell[:1].isdecimal() and not is_title)
+        if is_title or is_header or not cell.strip("-#") or cell.startswith("# "):
             continue
         try:
             sizes.append(check(cell))
