@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from mlsched.model.service import MAX_SIZE, Tuning
 from mlsched.serving.latency import Profile
 
-#: A query is refused if it is expected to take this many times the target. That falls to 1 as
-#: the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
-PATIENCE, OVERLOADED = 1.6, 0.15
+#: A query is refused if it is expected to take this many times the target. That falls to the least
+#: as the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
+PATIENCE, LEAST_PATIENCE, OVERLOADED = 1.6, 0.7, 0.25
 #: For real queries while the tuner's compete with them for the machine.
 PATIENCE_IN_TRIALS = 20.0
 #: The weight of each query in the share of refusals.
@@ -85,7 +85,8 @@ class Lane(Generic[T]):
         # Whatever the profile says, it is likely to wait as long as the oldest has.
         queue = self._queues[is_trial]
         wait = max(work * self._pace / engines, query.at - queue[0].query.at if queue else 0)
-        patience = PATIENCE - (PATIENCE - 1) * min(1, self._refused[is_trial] / OVERLOADED)
+        overload = min(1, self._refused[is_trial] / OVERLOADED)
+        patience = PATIENCE - (PATIENCE - LEAST_PATIENCE) * overload
         patience = PATIENCE_IN_TRIALS if in_trials and not is_trial else patience
         if wait + own <= patience * self._slo_seconds:
             return True
@@ -130,7 +131,7 @@ class Lane(Generic[T]):
 
     def finish(self, batch: list[Piece[T]], seconds: float) -> None:
         expected = self._pace * self._count(batch, -1)
-        weight = (seconds + expected) / (4 * self._slo_seconds * max(1, self.engines))
+        weight = (seconds + expected) / (8 * self._slo_seconds * max(1, self.engines))
         # Bounded, so that one stall of the machine does not close the door.
         self._pace *= min(3, max(1 / 3, seconds / expected)) ** min(0.2, max(0.01, weight))
 

@@ -71,7 +71,7 @@ def test_the_queue_is_bounded_by_the_target_and_tighter_under_overload():
         assert choose(made, 100) is None
     while batch := made.cores.take():
         made.cores.abandon(batch)
-    assert fill(made) == 8
+    assert fill(made) == 6
 
 
 def test_a_queue_that_stands_still_takes_no_more():

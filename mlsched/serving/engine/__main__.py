@@ -21,7 +21,7 @@ from mlsched.serving.engine import sources
 from mlsched.serving.engine.runner import Runner, describe
 
 #: Engines give way to the gateway, which shares their cores and has every query to pass on.
-NICENESS = 10
+NICENESS = 5
 
 
 def _serve(link: socket.socket, runner: Runner, device: str) -> None:
