@@ -103,7 +103,7 @@ def compare(name: str, service: LiveService) -> float:
 def overhead(name: str, service: LiveService) -> None:
     """The whole round trip, with the client's part, less a direct call. They take turns."""
     module, example = models.build(name, SCALE)
-    for size in (1, 164):
+    for size in (1, 32, 164):
         direct, served, starts = [], [], np.random.default_rng(0)
         for _ in range(10):
             queries = traffic.one_by_one(20, np.array([size]), 0)
@@ -115,7 +115,8 @@ def overhead(name: str, service: LiveService) -> None:
                     module(*inputs)
                 direct.append(time.perf_counter() - began)
         took, alone = (1000 * statistics.median(times) for times in (served, direct))
-        print(f"  size {size}: p50 {took:.2f} ms, {took - alone:+.2f} on a direct call")
+        kib = sum(tensor.nbytes for tensor in inputs) >> 10
+        print(f"  size {size}, {kib} KiB: p50 {took:.2f} ms, {took - alone:+.2f} on a direct call")
 
 
 def under_load(

@@ -15,6 +15,8 @@ from mlsched.serving.latency import Profile
 #: A query is refused if it is expected to take this many times the target. That falls to the least
 #: as the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
 PATIENCE, LEAST_PATIENCE, OVERLOADED = 1.6, 0.7, 0.25
+#: Under overload, a waiting query is given up once it would take this many times the target.
+STALE = 1.2
 #: For real queries while the tuner's compete with them for the machine.
 PATIENCE_IN_TRIALS = 20.0
 #: The weight of each query in the share of refusals.
@@ -45,6 +47,7 @@ class Query(Generic[T]):
     #: Only queries of one kind are joined.
     kind: Hashable = None
     unfinished: int = 0
+    has_started: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -74,13 +77,16 @@ class Lane(Generic[T]):
         count = math.ceil(size / batch) if self._cuts else 1
         return count, self.profile.at(size / count) + HANDOVER_SECONDS
 
+    def _own_seconds(self, query: Query[Any]) -> float:
+        """At most the target, or a query that is too large for it could never wait."""
+        count, each = self._cut(query.size, query.batch)
+        return min(math.ceil(count / max(1, self.engines)) * each * self._pace, self._slo_seconds)
+
     def admits(self, query: Query[Any], in_trials: bool) -> bool:
         is_trial, engines = query.is_trial, max(1, self.engines)
         ahead = 1 + is_trial
         if not any(self._queues[:ahead]) and sum(self._running[:ahead]) < engines:
             return True
-        count, each = self._cut(query.size, query.batch)
-        own = min(math.ceil(count / engines) * each * self._pace, self._slo_seconds)
         work = sum(self._queued_seconds[:ahead]) + sum(self._running_seconds[:ahead]) / 2
         # Whatever the profile says, it is likely to wait as long as the oldest has.
         queue = self._queues[is_trial]
@@ -88,7 +94,7 @@ class Lane(Generic[T]):
         overload = min(1, self._refused[is_trial] / OVERLOADED)
         patience = PATIENCE - (PATIENCE - LEAST_PATIENCE) * overload
         patience = PATIENCE_IN_TRIALS if in_trials and not is_trial else patience
-        if wait + own <= patience * self._slo_seconds:
+        if wait + self._own_seconds(query) <= patience * self._slo_seconds:
             return True
         self._refused[is_trial] += _RECENT * (1 - self._refused[is_trial])
         return False
@@ -103,6 +109,20 @@ class Lane(Generic[T]):
             self._queues[query.is_trial].append(Piece(query, start, stop - start, each, joins))
         self._queued_seconds[query.is_trial] += count * each
 
+    def expire(self, now: float) -> list[Query[T]]:
+        """Under overload, remove those that were let in on too good an estimate."""
+        expired = []
+        for is_trial, queue in enumerate(self._queues):
+            while queue and self._refused[is_trial] > OVERLOADED / 2:
+                query = queue[0].query
+                seconds = now - query.at + self._own_seconds(query)
+                if query.has_started or seconds <= STALE * self._slo_seconds:
+                    break
+                pieces = [queue.popleft() for _ in range(query.unfinished)]
+                self._queued_seconds[is_trial] -= sum(piece.expected_seconds for piece in pieces)
+                expired.append(query)
+        return expired
+
     def take(self) -> list[Piece[T]]:
         """The next batch, if there is one. Nothing is held back in the hope of a fuller one."""
         if not (queue := self._queues[0] or self._queues[1]):
@@ -111,6 +131,8 @@ class Lane(Generic[T]):
         size = first.size
         while queue and self._may_join(first, queue[0], size := size + queue[0].size):
             batch.append(queue.popleft())
+        for piece in batch:
+            piece.query.has_started = True
         self._queued_seconds[first.query.is_trial] -= self._count(batch, +1)
         return batch
 
@@ -131,9 +153,9 @@ class Lane(Generic[T]):
 
     def finish(self, batch: list[Piece[T]], seconds: float) -> None:
         expected = self._pace * self._count(batch, -1)
-        weight = (seconds + expected) / (8 * self._slo_seconds * max(1, self.engines))
+        weight = min(0.2, max(0.01, expected / (2 * self._slo_seconds * max(1, self.engines))))
         # Bounded, so that one stall of the machine does not close the door.
-        self._pace *= min(3, max(1 / 3, seconds / expected)) ** min(0.2, max(0.01, weight))
+        self._pace *= min(1.5, 1 + weight * (seconds / expected - 1))
 
     def put_back(self, batch: list[Piece[T]]) -> None:
         """To the front, to run one by one, so that a bad query fails alone."""

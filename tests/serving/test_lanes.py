@@ -80,6 +80,18 @@ def test_a_queue_that_stands_still_takes_no_more():
     assert (choose(made, 1, at=0.1), choose(made, 1, at=0.2)) == (made.cores, None)
 
 
+def test_only_under_overload_are_stale_queries_given_up_and_none_that_has_started():
+    made = lanes()
+    for name in "abc":
+        made.cores.add(Query(20, 10, name))
+    assert made.cores.expire(now=1) == []
+    made.cores.take()
+    assert [choose(made, 1, at=1) for _ in range(3)] == [None] * 3
+    assert made.cores.expire(now=1) == []
+    made.cores.take()
+    assert [query.content for query in made.cores.expire(now=1)] == ["b", "c"]
+
+
 def test_an_idle_service_takes_a_query_that_cannot_meet_the_target():
     assert choose(lanes(), 100_000)
 

@@ -16,6 +16,7 @@ from mlsched.serving.signature import Array
 #: A query that has been in this many engines as they died is taken to be the cause.
 MOST_CRASHES = 3
 _TRIALS_OVER_SECONDS = 2.0
+_OVERLOADED = "overloaded: this query could not be answered near its target"
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Dispatcher:
         query = Query(size, batch, None, now, bool(trial))
         if lane := self.lanes.choose(query, threshold, self.is_in_trials):
             return lane
-        raise Refusal(503, "overloaded: this query could not be answered near its target")
+        raise Refusal(503, _OVERLOADED)
 
     async def infer(self, inputs: list[Array], size: int, trial: Setting | None) -> list[Array]:
         lane = self.lane_for(size, trial)
@@ -146,6 +147,8 @@ class Dispatcher:
 
 
 def _next_batch(lane: Lane[Work]) -> list[Piece[Work]]:
+    for query in lane.expire(time.monotonic()):
+        query.content.settle(Refusal(503, _OVERLOADED))
     while (batch := lane.take()) and all(piece.query.content.answer.done() for piece in batch):
         lane.abandon(batch)  # another piece of its query has failed
     return batch

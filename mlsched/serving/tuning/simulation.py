@@ -93,7 +93,7 @@ class _Run:
         return (seconds + costs.batch_seconds * sum(batches)) / arrivals[-1] if arrivals else 0.0
 
     def finish(self) -> Result:
-        (arrivals, sizes, _), shed = self._traffic, 0
+        arrivals, sizes, _ = self._traffic
         for index, size in enumerate(sizes):
             self._work_until(arrivals[index] if arrivals else float("inf"))
             arrived = arrivals[index] if arrivals else max(self._now, self._gateway_free_at)
@@ -103,16 +103,15 @@ class _Run:
             if lane := self._lanes.choose(query, self._setting.threshold):
                 lane.add(query)
                 self._feed(lane)
-            else:
-                shed += 1
         self._work_until(float("inf"))
-        return Result(self._latencies, shed, self._now)
+        return Result(self._latencies, len(sizes) - len(self._latencies), self._now)
 
     def _use_gateway(self, seconds: float) -> float:
         self._gateway_free_at = max(self._now, self._gateway_free_at) + seconds
         return self._gateway_free_at
 
     def _feed(self, lane: Lane[None]) -> None:
+        lane.expire(self._now)
         while self._idle[lane] and (batch := lane.take()):
             self._idle[lane] -= 1
             seconds = lane.profile.at(sum(piece.size for piece in batch))
