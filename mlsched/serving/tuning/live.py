@@ -102,7 +102,10 @@ class LiveService:
     def measure_costs(self, queries: Sizes) -> Costs:
         """Rounds over all sizes, so that a slow moment of the machine spoils none of them."""
         largest = min(max(8, 2 * int(queries.max())), self.status.max_size)
-        sizes, cores, usual_size = doublings(largest), self.status.cores, int(queries.mean())
+        # Costs jump where a batch outgrows a cache, so the sizes that occur are timed too.
+        common = np.percentile(queries, (20, 50, 80, 95), method="lower").tolist()
+        sizes = sorted({*doublings(largest), *common})
+        cores, usual_size = self.status.cores, int(queries.mean())
         cut = min(8, sizes[-1]) if self.status.signature.splits else 1
         probes = [*((size, size) for size in sizes), (cut, cut), (cut, 1)]
         once = [sum(self._probe(*probe, cores)) for probe in probes]
