@@ -39,10 +39,6 @@ def _target(value: object) -> float:
         raise ValueError("expected a duration such as 25ms, up to 1h") from None
 
 
-def _scale(value: object) -> float:
-    return values.between(1e-6, 1)(value)
-
-
 def _read(parser: Parser) -> Namespace:
     add, size = parser.add_argument, checked(values.whole(1, MAX_SIZE))
     duration = checked(values.positive_seconds)
@@ -56,7 +52,8 @@ def _read(parser: Parser) -> Namespace:
     add("--max-size", type=size, default=1024, metavar="N", help="items in a query (default 1024)")
     add("--batch-size", type=size, metavar="N", help="the most items that a core takes at once")
     add("--threshold", type=size, metavar="N", help="queries of this size or more go to a GPU")
-    add("--scale", type=checked(_scale), help=f"of a built-in's tables (default {DEFAULT_SCALE})")
+    scale = checked(values.between(1e-6, 1))
+    add("--scale", type=scale, help=f"of a built-in's tables (default {DEFAULT_SCALE})")
     add("--cool-down", type=duration, default=60.0, help="before a spare core goes (default 60s)")
     add("--timeout", type=duration, help="cancel it unless it answers within this time")
     for name in _JOB_OPTIONS:

@@ -4,6 +4,7 @@ import ssl
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
+from mlsched.model.addresses import with_port
 from mlsched.store import keys, urls
 
 SCHEDULER_QUEUE = keys.SCHEDULER_QUEUE
@@ -34,8 +35,7 @@ def broker(url: str) -> Broker:
 
 def _through_sentinels(watched: urls.SentinelUrl) -> Broker:
     master = watched.master_options
-    hosts = ((f"[{host}]" if ":" in host else host, port) for host, port in watched.sentinels)
-    each = [f"sentinel://{host}:{port}/{master['db']}" for host, port in hosts]
+    each = [f"sentinel://{with_port(*address)}/{master['db']}" for address in watched.sentinels]
     if master["password"]:
         each = [urls.with_credentials(url, master["username"], master["password"]) for url in each]
     quick = {"socket_timeout": 1, "socket_connect_timeout": 1}

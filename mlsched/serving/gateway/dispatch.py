@@ -13,7 +13,7 @@ from mlsched.serving.lanes import Lane, Lanes, Piece, Query, Setting
 from mlsched.serving.protocol import Refusal
 from mlsched.serving.signature import Array
 
-#: A query that has been in this many engines as they died is taken to be the cause.
+#: A query that has been in more engines than this as they died is taken to be the cause.
 MOST_CRASHES = 3
 _TRIALS_OVER_SECONDS = 2.0
 _OVERLOADED = "overloaded: this query could not be answered near its target"
