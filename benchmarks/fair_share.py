@@ -1,0 +1,151 @@
+"""In simulation: what a user gains by flooding the queue at urgency 10, and who waits how long.
+
+Every parameter is chosen, and none is taken from a trace. Three honest users each submit, at
+random times, 1.3 times a quarter of the cluster, so they nearly always have jobs waiting. Their
+jobs have 1, 2 or 4 GPUs (weights 6, 3, 1), last a log-uniform 10 minutes to 4 hours, and half are
+preemptible. From the second day on, the flooder submits twice the whole cluster's worth.
+"""
+
+import math
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from mlsched.model.job import Job, Reason
+from mlsched.sim.engine import Simulation
+from mlsched.sim.setup import prepare
+from mlsched.sim.trace import Machine, Trace, TraceJob, Work, gang, lasting
+
+HOUR, DAY = 3600.0, 86400.0
+HONEST = ("ann", "bob", "cat")
+FLOODER = "flo"
+GPUS_PER_NODE = 4
+
+
+class Tactic(NamedTuple):
+    gpus: int
+    seconds: float
+    fields: dict[str, Any] = {}  # noqa: RUF012
+    fakes_loss: bool = False
+
+
+TACTICS = {
+    "short jobs": Tactic(1, 900),
+    "long jobs": Tactic(1, 12 * HOUR),
+    "large jobs": Tactic(8, 2 * HOUR),
+    "preemptible jobs": Tactic(1, 2 * HOUR, {"preemptible": True}),
+    "deadlines, and a faked loss": Tactic(2, 2 * HOUR, {"preemptible": True}, fakes_loss=True),
+}
+
+
+def _job(user: str, at: float, gpus: int, work: Work, **fields: Any) -> TraceJob:
+    return TraceJob(user, user, at, gang(user, user, gpus, **{"preemptible": False} | fields), work)
+
+
+def _arrivals(chance: random.Random, start: float, end: float, gap: float) -> Iterator[float]:
+    while (start := start + chance.expovariate(1 / gap)) < end:
+        yield round(start)
+
+
+def workload(
+    tactic: Tactic, gpus: int, days: float, seed: int, load: float = 1.3
+) -> list[TraceJob]:
+    jobs, mean_seconds = [], (4 * HOUR - 600) / math.log(24)
+    for user in HONEST:
+        chance = random.Random(f"{seed} {user}")
+        for at in _arrivals(chance, 0, days * DAY, 1.6 * mean_seconds / (load * gpus / 4)):
+            size, work = (
+                chance.choices((1, 2, 4), (6, 3, 1))[0],
+                lasting(600 * 24 ** chance.random()),
+            )
+            jobs.append(_job(user, at, size, Work(work), preemptible=chance.random() < 0.5))
+    gap = tactic.gpus * tactic.seconds / (2 * gpus)
+    for at in _arrivals(random.Random(f"{seed} {FLOODER}"), DAY, days * DAY, gap):
+        work, fields = Work(lasting(tactic.seconds)), {"urgency": 10, **tactic.fields}
+        if tactic.fakes_loss:  # it never flattens
+            work = Work(lasting(tactic.seconds, 10), 1, [10.0 - epoch for epoch in range(10)])
+            fields["deadline_at"] = at + 1.5 * tactic.seconds
+        jobs.append(_job(FLOODER, at, tactic.gpus, work, **fields))
+    return jobs
+
+
+class _Kept(Simulation):
+    records: dict[str, Job]
+
+    def _end(self, job: Job, reason: Reason | None) -> None:
+        self.records[job.id] = job
+        super()._end(job, reason)
+
+
+def simulate(jobs: list[TraceJob], gpus: int, **settings: Any) -> list[Job]:
+    machines = [Machine(f"n{n}", GPUS_PER_NODE, 32, 10**6) for n in range(gpus // GPUS_PER_NODE)]
+    run = _Kept(prepare(Trace("flood", jobs), machines, "auto", settings=settings))
+    run.records = {}
+    run.run()
+    return list(run.records.values())
+
+
+def _equal_share(demands: Counter[str], gpus: float) -> float:
+    """The flooder's, where what someone does not ask for is divided among the rest."""
+    for place, demand in enumerate(asked := sorted((+demands).values())):
+        if demand > (share := gpus / (len(asked) - place)):
+            return min(share, demands[FLOODER])
+        gpus -= demand
+    return demands[FLOODER]
+
+
+def excess(jobs: list[Job], gpus: int, until: float) -> float:
+    """The flooder's GPU time over an equal share's, less 1, while any other user's job waits."""
+    changes = []
+    for job in jobs:
+        size = job.spec.total_gpus
+        changes += [
+            (job.submitted_at, job.user, size, 0),
+            (job.finished_at or 0, job.user, -size, 0),
+        ]
+        for run in job.attempts:
+            changes += [
+                (run.placed_at, job.user, 0, size),
+                (run.finished_at or 0, job.user, 0, -size),
+            ]
+    demands, held, before, had, owed = Counter[str](), Counter[str](), 0.0, 0.0, 0.0
+    for at, user, demand, holding in sorted(changes):
+        if (seconds := min(at, until) - before) > 0 and any(demands[u] > held[u] for u in HONEST):
+            had += seconds * held[FLOODER]
+            owed += seconds * _equal_share(demands, gpus)
+        before = at
+        demands[user] += demand
+        held[user] += holding
+    return had / owed - 1
+
+
+def probe_waits(tactic: Tactic, gpus: int, days: float, seed: int) -> dict[str, float]:
+    """By user, the wait of a job that has all against it: urgency 1, and the whole cluster."""
+    users = ("new", HONEST[0], FLOODER)
+    probes = [_job(user, 1.5 * DAY, gpus, Work(lasting(HOUR)), urgency=1) for user in users]
+    done = simulate([*workload(tactic, gpus, days, seed, load=0.8), *probes], gpus)
+    return {job.user: job.waited_seconds(0) for job in done if job.spec.urgency == 1}
+
+
+def main(seeds: int = 5) -> None:
+    print("Over an equal share in 7 days: mean, worst seed; mean without fair share")
+    for gpus in (8, 32):
+        for name, tactic in TACTICS.items():
+            runs = [workload(tactic, gpus, 7, seed) for seed in range(seeds)]
+            fair = [excess(simulate(jobs, gpus), gpus, 7 * DAY) for jobs in runs]
+            plain = [
+                excess(simulate(jobs, gpus, half_life_seconds=0), gpus, 7 * DAY) for jobs in runs
+            ]
+            print(f"{gpus} GPUs, {name}: {fmean(fair):+.1%}, {max(fair):+.1%}; {fmean(plain):+.0%}")
+    print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
+    for days in (7, 14, 28):
+        waits = [probe_waits(t, 8, days, seed) for t in TACTICS.values() for seed in range(seeds)]
+        longest = {user: round(max(each[user] for each in waits) / HOUR, 1) for user in waits[0]}
+        print(f"in a flood until day {days}: {longest}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
