@@ -21,6 +21,7 @@ from .nudges import Nudges
 from .periodic import add_periodic_task, add_periodic_tasks, run_beat
 from .replanning import REPLAN_SECONDS, Replanning
 from .scheduler import Scheduler
+from .webhooks import Webhooks
 
 log = structlog.get_logger()
 
@@ -50,6 +51,7 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     hostname = f"scheduler@{socket.gethostname()}"
     daemon.spawn("events", lead)
     daemon.spawn("celery", lambda: run_worker(app, hostname, SCHEDULER_QUEUE, threads=1))
+    daemon.spawn("webhooks", Webhooks(url, settings.webhook_hosts, scheduler.webhooks_due).run)
     daemon.spawn("beat", lambda: run_beat(app))
     daemon.run_until_stopped(scheduler.resign)
 

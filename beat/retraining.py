@@ -102,7 +102,7 @@ class Retraining:
 def _conclude(session: Session, job: Job, state: Learning, policy: str) -> str:
     if job.state != State.SUCCEEDED:
         return f"{job.state}; `mlsched logs {job.id}` has its output"
-    pieces = output.stream_log(session.connection, lambda: session.load(job.id), 0, False)
+    pieces = output.stream_logs(session, job.id, 0, follow=False)
     text = b"".join(piece for piece in pieces if isinstance(piece, bytes))
     line = text.rpartition(MARK.encode())[2].partition(b"\n")[0]
     candidate = msgspec.json.decode(line, type=Candidate)

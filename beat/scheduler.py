@@ -9,6 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from mlsched.core.cluster import Cluster
+from mlsched.core.lifecycle import array_state
 from mlsched.core.state import Changes
 from mlsched.daemon.process import machine_id
 from mlsched.errors import BadInput, NotAllowed, Unreachable
@@ -17,11 +18,10 @@ from mlsched.model.job import State
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
 from mlsched.policies import POLICIES
-from mlsched.store import learning, members
+from mlsched.store import learning, members, records
 from mlsched.store.connection import Refused
 from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
-from mlsched.store.records import read_job
 from mlsched.weights import choose, kind_of, make_policy
 
 from .nudges import Nudges
@@ -53,6 +53,8 @@ class Scheduler:
         self._ticked_at: dict[str, float] = {}
         self._shown_error: str | None = None
         self._logged_states: dict[str, State] = {}
+        #: Set when a commit has entered a webhook.
+        self.webhooks_due = threading.Event()
 
     def run_events(self) -> None:
         """Handle events as they come. Returns if another scheduler takes over."""
@@ -106,24 +108,28 @@ class Scheduler:
             name = "auto" if kind_of(self._settings.policy) else self._settings.policy
             settings, policy = replace(settings, policy=name), make_policy(name)
             problem = f"{name} is running, because {error}"
-        records = self._store.load(settings, machine_id(), policy.model)
+        stored = self._store.load(settings, machine_id(), policy.model)
         try:
             members.reapply(self._store.connection)
         except (NotAllowed, Refused) as error:
             log.error("cannot apply the users' credentials", error=str(error))
         self._read_clock()
-        self._logged_states = {job.id: job.state for job in records.jobs}
+        self._logged_states = {job.id: job.state for job in stored.jobs}
         self._ticked_at = dict.fromkeys(PERIODS, self._now())
-        log.info("scheduling", policy=settings.policy, unfinished_jobs=len(records.jobs))
-        self._cluster = Cluster(settings, policy, records, self._now())
+        log.info("scheduling", policy=settings.policy, unfinished_jobs=len(stored.jobs))
+        self._cluster = Cluster(settings, policy, stored, self._now())
         self._cluster.policy_error = (math.inf, problem) if problem else None
         self._cluster.state.look_up = self._state_of
         return self._cluster
 
     def _state_of(self, job_id: str) -> State | None:
         with suppress(ValueError):
-            job = read_job(self._store.connection, ids.parse_job_id(job_id, "-"))
-            return job.state if job and job.id == job_id else None
+            if ids.parse_job_id(job_id, "-") != job_id:
+                return None
+            if job := records.read_job(self._store.connection, job_id):
+                return job.state
+            array = records.array_records(self._store.connection, [job_id]).get(job_id)
+            return array_state(array) if array else None
         return None
 
     def _serve(self) -> None:
@@ -203,6 +209,8 @@ class Scheduler:
         self._store.commit(changes, batch)
         self._cluster = cluster
         self._nudges.send(changes, batch, cluster.state.ledgers.keys())
+        if changes.announcements:
+            self.webhooks_due.set()
         self._announce(cluster, changes, batch)
 
     def _announce(self, cluster: Cluster, changes: Changes, batch: Batch) -> None:

@@ -20,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from mlsched.runtime import checkpoints
+from mlsched.runtime.callbacks import FINAL_STOPS
 from mlsched.runtime.noise import NoiseScale
 from mlsched.runtime.reporting import read_control, report, should_stop
 
@@ -29,7 +30,6 @@ __all__ = ["Loop"]
 _MEASURE_EVERY = 4
 _REPORT_SECONDS = 0.2
 #: After these the job has ended well, so the code after the loop runs.
-_FINAL_STOPS = ("converged", "target")
 
 
 @dataclass
@@ -226,7 +226,7 @@ class Loop:
     def _leave(self) -> None:
         """Once the first worker has saved: exit, unless the stop means that the work is done."""
         cause = read_control("stop")
-        is_over = torch.tensor([float(cause in _FINAL_STOPS)], device=self._device)
+        is_over = torch.tensor([float(cause in FINAL_STOPS)], device=self._device)
         if self.workers > 1:
             dist.all_reduce(is_over)
         if not is_over.item():

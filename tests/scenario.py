@@ -1,5 +1,6 @@
 """A builder for short, synchronous stories about the pure core."""
 
+import msgspec
 from msgspec.structs import replace
 
 from mlsched.core.cluster import Cluster
@@ -58,6 +59,21 @@ class Scenario:
 
     def join(self, node):
         self.send(events.NodeJoined(node, Reading()), node.name)
+
+    def restart(self):
+        """Keep only what a scheduler stores. Jobs are new objects after this."""
+        state = self.state
+        kept = Records(
+            list(state.jobs.values()),
+            [ledger.node for ledger in state.ledgers.values()],
+            tallies=state.tallies,
+            arrays={name: array.record for name, array in state.arrays.items()},
+            standings=state.accounts.standings,
+        )
+        records = msgspec.json.decode(msgspec.json.encode(kept), type=Records)
+        self.cluster = Cluster(state.settings, self.cluster.policy, records, self.now)
+        self.state = self.cluster.state
+        self.jobs.update(self.state.jobs)
 
     def use(self, policy):
         self.cluster.use(policy, make_policy(policy), self.now)

@@ -19,6 +19,7 @@ from mlsched.store.node import NodeStore
 from .cache.control import CacheControl
 from .disk import NodeDisk
 from .hardware.monitor import Monitor
+from .keyboard import pass_keystrokes
 from .launcher import Launcher, NotLaunched
 from .orphans import end_orphans
 from .relay import Relay, request_stop
@@ -143,7 +144,7 @@ class Agent:
                     if not self._caught_up:
                         self.reconcile()
                     keys, relay_at = list(self._relays), time.monotonic() + _RELAY_SECONDS
-                for key in keys:
+                for key in dict.fromkeys(keys):
                     with self._lock:
                         if key in self._relays:
                             self._advance_alone(self._relays[key])
@@ -197,6 +198,9 @@ class Agent:
         self._relays[key].result = result
         if result:
             send_line(self._disk.wake_pipe, key)
+        elif assignment.spec.pty:
+            typist = (self._relays[key], self._store)
+            threading.Thread(target=pass_keystrokes, args=typist, daemon=True).start()
 
     def _fresh_key(self, key: str) -> bool:
         """Whether the task was assigned after this process began."""

@@ -13,6 +13,7 @@ from mlsched.model.node import GpuSlot
 from mlsched.model.service import ORDERS_VARIABLE
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
+from .batch_scripts import cores_per_task, script_variables
 from .rendezvous import gang_variables
 
 THREAD_VARIABLES = (
@@ -41,8 +42,12 @@ def task_environment(
     variables = (
         inheritable(node_variables) if assignment.spec.node_env else dict(submitted.inherited)
     )
-    variables.update(dict.fromkeys(THREAD_VARIABLES, str(len(assignment.cpus))))
-    variables["TF_NUM_INTEROP_THREADS"] = str(min(2, len(assignment.cpus)))
+    threads = len(assignment.cpus)
+    if script := assignment.spec.script:
+        threads = min(threads, cores_per_task(assignment, script))
+        variables |= script_variables(assignment, script, gpus, workdir, redis_host)
+    variables.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    variables["TF_NUM_INTEROP_THREADS"] = str(min(2, threads))
     variables["PYTHONUNBUFFERED"] = "1"
     defaults, gang = gang_variables(assignment, redis_host)
     # An interface that the submitter's shell names is a choice, where a port in it is stale.
@@ -50,6 +55,9 @@ def task_environment(
     if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
         entries = variables["PYTHONPATH"].split(os.pathsep)
         variables["PYTHONPATH"] = os.pathsep.join(os.path.join(workdir, entry) for entry in entries)
+    if element := assignment.spec.element:
+        variables["MLSCHED_ARRAY_ID"] = ids.array_of(ids.split_task_key(assignment.key)[0])
+        variables["MLSCHED_ARRAY_INDEX"] = str(element.index)
     if assignment.orders:
         variables[ORDERS_VARIABLE] = msgspec.json.encode(assignment.orders).decode()
     paths = [variables.get("PYTHONPATH"), None if os.pathsep in str(standin) else str(standin)]

@@ -40,13 +40,14 @@ class NotLaunched(Exception):
 def _command(spec: JobSpec, task: int) -> tuple[list[str], dict[str, str]]:
     """What the supervisor runs, and the variables that the command asks for."""
     if spec.launcher == "mpi":
-        launcher, program, _, variables = mpirun.parse(spec.command)
+        launcher, program, _, variables = mpirun.parse(spec.fill(spec.command))
         return [*PROGRAM, "mpi", str(len(launcher)), *launcher, *program], variables
     if spec.launcher == "spark":
-        return [*PROGRAM, "spark", str(spec.mem_mib or 0), *spec.command], {}
+        return [*PROGRAM, "spark", str(spec.mem_mib or 0), *spec.fill(spec.command)], {}
     if spec.service and spec.node_env:  # the submitter's interpreter may not exist here
         return [sys.executable, *spec.command[1:]], {}
-    return list((spec.graph and spec.graph[task].command) or spec.command), {}
+    command = spec.fill((spec.graph and spec.graph[task].command) or spec.command)
+    return [*PROGRAM, "slurm", *command] if spec.script else command, {}
 
 
 class Launcher:
@@ -157,9 +158,13 @@ class Launcher:
             and self._cgroup_parent / f"mlsched-{self._disk.cluster}-{assignment.key}"
         )
         command, variables = _command(spec, split_task_key(assignment.key)[2])
-        submitted = submitted._replace(explicit=submitted.explicit | variables)
+        explicit = dict(
+            zip(submitted.explicit, spec.fill(submitted.explicit.values()), strict=True)
+        )
+        submitted = submitted._replace(explicit=explicit | variables)
         return Launch(
             has_peers=spec.task_count > 1,
+            terminal=spec.pty,
             command=command,
             env=task_environment(
                 assignment,

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from mlsched.cli.job_table import HEADER, job_rows
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import clock, print_json, print_table, say, shorten
 from mlsched.client.display import printable
@@ -18,48 +19,18 @@ from mlsched.model.node import NodeState
 Row = tuple[str, object]
 
 
-def _note(view: dict[str, Any]) -> str:
-    if view["unreachable"]:
-        return "its node is unreachable"
-    if view["state"] == "failed" and view["message"] and view["reason"] == "dependency_failed":
-        return str(view["message"])
-    if view["state"] == "failed" and view["message"] and len(view["tasks"]) > 1:
-        return shorten(view["message"], 60)
-    if view["reason"] == "exit_code":
-        return f"exit code {view['exit_code']}"
-    if view["service"] and view["state"] == "running":
-        return str(view["service"]["url"] or "loading its model")
-    return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
-
-
 def _print_jobs(session: Session, jobs: list[Job], as_json: bool) -> None:
     cluster = session.overview()
-    views = [job_view(job, cluster) for job in jobs]
     if as_json:
-        print_json(views)
-    elif views:
-        header = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "NOTE")
-        print_table(header, map(_row, views))
+        print_json([job_view(job, cluster) for job in jobs])
+    elif jobs:
+        print_table(HEADER, job_rows(jobs, cluster))
     else:
         say("no jobs; queue one with: mlsched submit -- python train.py")
     if not cluster.scheduler_running:
         say("the scheduler is not running, so these states may be out of date")
     if cluster.policy_error:
         say(f"the policy failed: {cluster.policy_error}")
-
-
-def _row(view: dict[str, Any]) -> list[object]:
-    return [
-        view["id"],
-        shorten(view["name"], 30),
-        view["state"],
-        None if State(view["state"]).finished else f"{view['priority']:.3f}",
-        wording.duration(view["run_seconds"]) if view["started_at"] else None,
-        view["step"],
-        view["value"],
-        ",".join(dict.fromkeys(task["node"] for task in view["tasks"])) or None,
-        _note(view),
-    ]
 
 
 def status(parser: Parser) -> None:
@@ -75,6 +46,9 @@ def show(parser: Parser) -> None:
     session = Session(arguments.url)
     job = session.load(arguments.id)
     cluster = session.overview()
+    if job.spec.expands:
+        _show_array(session, job, arguments.json)
+        return
     nodes_up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
     tail = last_lines(session.connection, job, nodes_up) if session.may_act_for(job.user) else []
     view: dict[str, Any] = job_view(job, cluster)
@@ -91,14 +65,26 @@ def show(parser: Parser) -> None:
         )
 
 
+def _show_array(session: Session, array: Job, as_json: bool) -> None:
+    cluster, jobs = session.overview(), session.expand(array)
+    if as_json:
+        print_json(job_view(array, cluster) | {"jobs": [job_view(job, cluster) for job in jobs]})
+        return
+    print(printable(f"{array.id} ({array.spec.name}): {array.message}"), end="\n\n")
+    print_table(HEADER, job_rows(jobs, cluster))
+
+
 def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield from (
         (name, view[name]) for name in ("id", "name", "state", "reason", "message", "waiting")
     )
     yield "note", "its node is unreachable; it may well be running" if view["unreachable"] else None
     yield "exit code", job.exit_code
-    yield "command", shorten(shlex.join(job.spec.command), 2000)
+    yield "command", shorten(shlex.join(view["command"]), 2000)
+    values_given = (view["array"] or {}).get("parameters", {}).items()
+    yield "values", " ".join(f"{name}={value}" for name, value in values_given)
     yield "asked for", describe_request(job.spec)
+    yield from (("urgency", job.spec.urgency), ("deadline", clock(job.spec.deadline_at)))
     yield "priority", None if job.state.finished else job.priority.value
     earlier = ", ".join(str(each["reason"]) for each in view["history"][:-1][-10:])
     yield "attempts", f"{len(job.attempts)} (before: {earlier})" if earlier else len(job.attempts)
@@ -149,7 +135,7 @@ def why(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID")
     arguments = parser.read()
     session = Session(arguments.url)
-    job, cluster = session.load(arguments.id), session.overview()
+    job, cluster = session.next_in_line(arguments.id), session.overview()
     view = why_view(job, cluster, session.family(job))
     if arguments.json:
         print_json(view)
@@ -174,6 +160,11 @@ def why(parser: Parser) -> None:
     if view["model"]:
         print(
             f"{'decided by' if job.state is State.QUEUED else 'started by'} model {view['model']}"
+        )
+    if abs(lead := view["lead_seconds"]) >= 1 and view["policy"] in ("auto", "dl2"):
+        print(
+            f"fair share: {job.user} has had {wording.duration(abs(lead))} of the cluster "
+            f"{'more' if lead > 0 else 'less'} than an equal share; the least goes first"
         )
     if view["terms"]:
         print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
@@ -226,7 +217,7 @@ def wait(parser: Parser) -> int:
     jobs = session.wait(arguments.ids, arguments.timeout)
     _print_jobs(session, jobs, arguments.json)
     if unfinished := [job.id for job in jobs if not job.state.finished]:
-        say(f"timed out waiting for {', '.join(unfinished)}")
+        say(f"timed out waiting for {', '.join(unfinished[:20])}{', ...' * (len(unfinished) > 20)}")
     return int(any(job.state is not State.SUCCEEDED for job in jobs))
 
 
@@ -239,7 +230,7 @@ def cancel(parser: Parser) -> None:
     # Queued ones first, or they would start in the place of the running ones.
     after = {
         job.id: session.cancel(job)
-        for job in sorted(before, key=lambda job: job.attempt is not None)
+        for job in sorted(before, key=lambda job: job.state is not State.QUEUED)
     }
     for job in before:
         say(
@@ -249,4 +240,6 @@ def cancel(parser: Parser) -> None:
         )
     if arguments.json:
         cluster = session.overview()
-        print_json([job_view(after[job.id], cluster) for job in before])
+        print_json(
+            [job_view(each, cluster) for job in before for each in session.expand(after[job.id])]
+        )

@@ -18,7 +18,7 @@ def print_log(
     session: Session, job_id: str, stream: TextIO, *, follow: bool, raw: bool, task: int = 0
 ) -> None:
     display = Display(redraw=follow and stream.isatty())
-    for item in output.stream_log(session.connection, lambda: session.load(job_id), task, follow):
+    for item in output.stream_logs(session, job_id, task, follow):
         if isinstance(item, output.Note):
             print(display.finish(), end="", file=stream, flush=True)
             say(f"[mlsched: {item.text}]")

@@ -16,9 +16,10 @@ COMMANDS = {
     "up": ("cluster", "start Redis, the scheduler and nodes on this machine"),
     "down": ("cluster", "stop them; the queue and history stay"),
     "restart": ("cluster", "restart them, and leave jobs running"),
-    "submit": ("submit", "queue a command or a job file"),
+    "submit": ("submit", "queue a command, a sweep, a job file or a Slurm script"),
     "run": ("submit", "submit, stream the output, and exit with the job's status"),
     "status": ("jobs", "list jobs"),
+    "top": ("top", "watch the nodes and the queue"),
     "show": ("jobs", "show one job"),
     "why": ("jobs", "say why a job waits, and how its priority is made up"),
     "logs": ("logs", "print a job's output"),
@@ -26,6 +27,13 @@ COMMANDS = {
     "profile": ("profile", "show how programs depend on cache and memory bandwidth"),
     "wait": ("jobs", "wait for jobs to finish"),
     "cancel": ("jobs", "cancel jobs"),
+    "hold": ("amend", "keep queued jobs from starting"),
+    "release": ("amend", "let held jobs start"),
+    "update": ("amend", "change the urgency or deadline of jobs"),
+    "rerun": ("amend", "submit finished jobs again, or the failed jobs of an array"),
+    "leaderboard": ("leaderboard", "rank the jobs of a sweep"),
+    "usage": ("usage", "show each user's GPU hours and core hours"),
+    "quota": ("usage", "show or set the most that a user may hold at once"),
     "serve": ("serve", "serve a model over HTTP, within a latency target"),
     "tune": ("tune", "find a service's best setting, or simulate it on a larger machine"),
     "load": ("load", "send a service queries at a given rate, and report their latency"),
@@ -48,11 +56,13 @@ COMMANDS = {
     "scheduler": ("roles", "run the scheduler in the foreground"),
     "node": ("roles", "run a node in the foreground"),
     "flower": ("roles", "run Flower in the foreground"),
+    "web": ("roles", "run the dashboard in the foreground"),
+    "completion": ("completion", "print the script that completes commands in a shell"),
 }
 
 
 def _usage() -> str:
-    lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
+    lines = [f"  {name:<11} {summary}" for name, (_, summary) in COMMANDS.items()]
     return "\n".join(
         [
             "usage: mlsched COMMAND [options]",
@@ -65,6 +75,9 @@ def _usage() -> str:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["__complete"]:
+        import_module("mlsched.cli.completion").complete(arguments[1:])
+        return 0
     leading: list[str] = []  # --url and --json may stand before the command too
     while arguments and arguments[0].startswith(("--url", "--json")):
         count = 2 if arguments[0] == "--url" else 1

@@ -20,6 +20,9 @@ class Parser(argparse.ArgumentParser):
     def add_url(self) -> None:
         self.add_argument("--url", help="the cluster (default: MLSCHED_URL, or the local one)")
 
+    def add_csv(self) -> None:
+        self.add_argument("--csv", action="store_true", help="print the result as CSV")
+
     def add_settings(self) -> None:
         self.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from mlsched.cli.extras import need
 from mlsched.cli.parser import Parser, checked
-from mlsched.cli.submit import add_option
+from mlsched.cli.request import add_option
 from mlsched.cli.terminal import print_json, say
 from mlsched.client.output import last_lines
 from mlsched.client.patience import Patience

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from mlsched.client.display import printable
+from mlsched.model.wording import csv_cell
 
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "up", "ok"), 32),
@@ -31,6 +32,13 @@ def print_json(content: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    import csv
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows(map(csv_cell, row) for row in (header, *rows))
+
+
 def _cell(value: object) -> str:
     if value is None:
         return "-"
@@ -39,16 +47,25 @@ def _cell(value: object) -> str:
     return printable(str(value))
 
 
-def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> list[str]:
     table = [[_cell(value) for value in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
-    def pad(text: str, width: int) -> str:
-        padded = text.ljust(width)
-        return f"\x1b[{_COLOURS[text]}m{padded}\x1b[0m" if colour and text in _COLOURS else padded
 
-    print("\n".join("  ".join(map(pad, row, widths)).rstrip() for row in table))
+def coloured(line: str) -> str:
+    """A line of a table, with the cells that hold a state in colour."""
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
+        return line
+    cells = line.split("  ")
+    return "  ".join(
+        f"\x1b[{code}m{cell}\x1b[0m" if (code := _COLOURS.get(cell.strip())) else cell
+        for cell in cells
+    )
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    print("\n".join(map(coloured, table_lines(header, rows))))
 
 
 def clock(moment: float | None) -> str | None:

@@ -1,11 +1,11 @@
 """`mlsched.Job`."""
 
 import warnings
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
 from typing import Any, Self
 
-from mlsched.client import output, views
+from mlsched.client import amending, arrays, output, views
 from mlsched.client.display import Display
 from mlsched.client.session import Session
 from mlsched.errors import BadInput
@@ -14,7 +14,10 @@ from mlsched.model import values
 
 
 class Job:
-    """A job as it was when last read. `refresh`, `wait` and `cancel` read it again."""
+    """A job as it was when last read. `refresh`, `wait` and `cancel` read it again.
+
+    With the id of an array it stands for all its jobs, and has succeeded only if they all have.
+    """
 
     id: str
     name: str
@@ -54,6 +57,43 @@ class Job:
         ]
         return tasks
 
+    @property
+    def parameters(self) -> dict[str, str]:
+        """Its values, if it is a job of a sweep."""
+        return dict(element.parameters) if (element := self._record.spec.element) else {}
+
+    def jobs(self) -> list["Job"]:
+        """Those of an array, by index. Any other job gives itself."""
+        return [Job(self._session, job) for job in self._session.expand(self.refresh()._record)]
+
+    def leaderboard(self) -> list[dict[str, Any]]:
+        """What `mlsched leaderboard --json` gives: an array's jobs, the best first."""
+        session = self._session
+        return arrays.leaderboard(session.trials(self.refresh()._record), session.overview().now)
+
+    def hold(self) -> Self:
+        """Keep a queued job from starting."""
+        return self._amend({"held": True})
+
+    def release(self) -> Self:
+        return self._amend({"held": False})
+
+    def update(
+        self,
+        *,
+        urgency: int | None = None,
+        deadline: str | float | timedelta | datetime | None = None,
+    ) -> Self:
+        """Change an unfinished job. The deadline "none" takes it away."""
+        return self._amend(amending.changes(urgency, deadline))
+
+    def _amend(self, fields: Mapping[str, object]) -> Self:
+        return self._take(amending.amend(self._session, [self.id], fields)[0])
+
+    def rerun(self, *, all: bool = False) -> "Job":
+        """A new job like this finished one. Of an array, unless `all`, the unsuccessful jobs."""
+        return Job(self._session, amending.rerun(self._session, self.refresh()._record, all))
+
     def refresh(self) -> Self:
         return self._take(self._session.load(self.id))
 
@@ -67,7 +107,8 @@ class Job:
             )
         except ValueError as error:
             raise BadInput(f"timeout {timeout!r}: {error}") from None
-        self._take(self._session.wait([self.id], seconds)[0])
+        first, *_ = self._session.wait([self.id], seconds)
+        self._take(first if first.id == self.id else self._session.load(self.id))
         if not self._record.state.finished:
             raise TimeoutError(f"{self.id} is still {self.state} after {seconds}s")
         return self
@@ -86,9 +127,7 @@ class Job:
 
     def _text(self, task: int, follow: bool) -> Iterator[str]:
         session, display = self._session, Display()
-        for item in output.stream_log(
-            session.connection, lambda: session.load_for_output(self.id), task, follow
-        ):
+        for item in output.stream_logs(session, self.id, task, follow):
             if isinstance(item, output.Note):
                 yield f"{display.finish()}[mlsched: {item.text}]\n"
             elif text := display.feed(item):
@@ -105,5 +144,5 @@ class Job:
     def why(self) -> dict[str, Any]:
         """What `mlsched why --json` gives: why it waits, and each term of its priority."""
         session = self._session
-        record = session.load(self.id)
+        record = session.next_in_line(self.id)
         return views.why_view(record, session.overview(), session.family(record))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from mlsched.client.display import render
 from mlsched.client.patience import Patience
+from mlsched.client.session import Session
 from mlsched.errors import BadInput
-from mlsched.model import metrics, wording
+from mlsched.model import ids, metrics, wording
 from mlsched.model.events import OutputKind, OutputRequested
 from mlsched.model.job import Job, State, Task
 from mlsched.store import output
@@ -68,7 +70,21 @@ def _task(job: Job, attempt: int, index: int) -> Task:
     return job.attempts[attempt].tasks[index]
 
 
-def stream_log(
+def stream_logs(session: Session, job_id: str, index: int, follow: bool) -> Iterator[bytes | Note]:
+    """The log of a job, or those of an array's jobs in turn, each under a heading."""
+    whole, ends_line = session.load_for_output(job_id), True
+    for job in session.expand(whole):
+        heading = f"==> {job.id} <==\n".encode() if job.id != whole.id else b""
+        if heading and not (follow or job.attempts):
+            continue
+        for item in _stream_log(session.connection, partial(session.load, job.id), index, follow):
+            if heading:
+                yield heading if ends_line else b"\n" + heading
+            heading, ends_line = b"", isinstance(item, Note) or item.endswith(b"\n")
+            yield item
+
+
+def _stream_log(
     connection: Connection, load: Callable[[], Job], index: int, follow: bool
 ) -> Iterator[bytes | Note]:
     """One task's output over all attempts. With `follow`, until the job has finished."""
@@ -104,11 +120,19 @@ def stream_log(
 
 
 def last_lines(connection: Connection, job: Job, nodes_up: Container[str] = ()) -> list[str]:
+    lines = log_end(connection, job, nodes_up).split("\n")[:-1]
+    return [line[:500] for line in lines[-_LAST_LINES:]]
+
+
+def log_end(
+    connection: Connection, job: Job, nodes_up: Container[str] = (), rank: int | None = None
+) -> str:
     """The end of the latest attempt's log: from Redis, or else from its node if that is up."""
-    if not job.attempts:
-        return []
+    if not (job.attempts and job.attempts[-1].tasks):
+        return ""
     last = job.attempts[-1]
     task = (last.culprit if job.state is State.FAILED else None) or last.tasks[last.reporter or 0]
+    task = task if rank is None else last.tasks[min(rank, len(last.tasks) - 1)]
     node = task.allocation.node
     since = max(0, output.tail_end(connection, node, task.key, "log") - _LAST_BYTES)
     data = b"".join(
@@ -120,12 +144,15 @@ def last_lines(connection: Connection, job: Job, nodes_up: Container[str] = ()) 
         )
         with suppress(output.OutputUnavailable):
             data = output.fetch_chunk(connection, request)[1]
-    return [line[:500] for line in render(data[-_LAST_BYTES:]).split("\n")[:-1][-_LAST_LINES:]]
+    return render(data[-_LAST_BYTES:])
 
 
 def read_metrics(
     connection: Connection, job: Job, tell: Callable[[str], None]
 ) -> list[dict[str, Any]]:
+    if job.spec.expands:
+        first = ids.element_id(job.id, job.spec.expands.indices[0])
+        raise BadInput(f"{job.id} is an array; name one job, such as {first}, or see `leaderboard`")
     points = []
     for attempt in job.attempts:
         chunks = []

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from mlsched.client import arrays
 from mlsched.client.patience import Patience
 from mlsched.core.reasons import impossible
+from mlsched.core.submissions import as_job
 from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.home import find_url
-from mlsched.model import ids, values
+from mlsched.model import events, ids, values
 from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State
@@ -36,7 +38,8 @@ class Request(NamedTuple):
     options: dict[str, Any]
 
 
-def prepare(command: object, given: Mapping[str, object]) -> Request:
+def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
+    """`fields` are those of the spec that no option stands for."""
     options = parse_options(given)
     try:
         cwd = values.text(4096)(os.path.abspath(os.path.expanduser(options.get("cwd", "."))))
@@ -46,7 +49,15 @@ def prepare(command: object, given: Mapping[str, object]) -> Request:
         ) from None
     except ValueError as error:
         raise BadInput(f"the working folder's name: {error}") from None
-    return Request(build_spec(command, options, cwd, time.time()), options)
+    if not options.keys() & {"array", "sweep", "samples", "sweep_seed"}:
+        return Request(build_spec(command, options, cwd, time.time(), **fields), options)
+    from mlsched.client import sweeps
+
+    array = sweeps.build_array(options)
+    spec = build_spec(command, options, cwd, time.time(), expands=array, **fields)
+    commands = [*spec.command, *(word for task in spec.graph for word in task.command)]
+    sweeps.check_blanks(array, [*commands, *options.get("env", {}).values()])
+    return Request(spec, options)
 
 
 def _login_name() -> str:
@@ -76,25 +87,28 @@ class Session:
         key = request.spec.key
         if key and (number := requests.number_for_key(self.connection, self.user, key)):
             return self.load(number), False
-        cluster = self._check_feasible(request.spec)
+        cluster = self.check_feasible(request.spec)
         if request.spec.after:
-            request = request._replace(
-                spec=replace(request.spec, after=self._resolve(request.spec.after))
-            )
-        spec, blobs = _with_blobs(request, cluster, self.connection.url)
-        number = requests.submit(self.connection, self.user, spec, blobs, cluster.settings)
-        job_id = ids.job_id(self.user, number)
-        return Job(job_id, self.user, number, spec, time.time(), State.QUEUED), True
+            request = request._replace(spec=self._resolve_after(request.spec))
+        return self.enqueue(*_with_blobs(request, cluster, self.connection.url)), True
 
-    def _resolve(self, given_ids: Sequence[str]) -> tuple[str, ...]:
-        """Full ids, of the jobs that have not succeeded yet."""
-        jobs = [self.load(given) for given in given_ids]
-        for job in jobs:
-            if job.state in (State.FAILED, State.CANCELLED):
-                raise BadInput(f"--after {job.id}: it did not succeed, so this job would never run")
-        return tuple(dict.fromkeys(job.id for job in jobs if job.state is not State.SUCCEEDED))
+    def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes]) -> Job:
+        limits = self.overview(max_age_seconds=60).settings
+        number = requests.submit(self.connection, self.user, spec, blobs, limits)
+        return as_job(events.Submitted(number, spec), self.user, time.time())
 
-    def _check_feasible(self, spec: JobSpec) -> records.Overview:
+    def _resolve_after(self, spec: JobSpec) -> JobSpec:
+        """With full ids, of the jobs that have not ended yet."""
+        jobs = {given: self.load(given) for given in spec.after}
+        conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
+        spec = replace(spec, conditions=conditions)
+        for job in jobs.values():
+            if job.state.finished and (why := spec.unmet(job.id, job.state is State.SUCCEEDED)):
+                raise BadInput(f"--after {job.id}: {why}, so this job would never run")
+        pending = dict.fromkeys(job.id for job in jobs.values() if not job.state.finished)
+        return replace(spec, after=tuple(pending))
+
+    def check_feasible(self, spec: JobSpec) -> records.Overview:
         """A recent picture will do to accept a job, and only a fresh one to refuse it."""
         for max_age_seconds in (2.0, 0.0):
             cluster = self.overview(max_age_seconds)
@@ -106,10 +120,40 @@ class Session:
         raise BadInput(problem)
 
     def load(self, given_id: object) -> Job:
+        """For an array, a record that stands for all its jobs."""
         job_id = ids.parse_job_id(given_id, self.user)
-        if (job := records.read_job(self.connection, job_id)) is None:
-            raise UnknownJob(f"no job {job_id}; `mlsched status --all` lists those that exist")
-        return job
+        if job := records.read_job(self.connection, job_id):
+            return job
+        if array := records.read_array(self.connection, job_id):
+            return arrays.stand_in(*array)
+        # The scheduler may have refused an array just now, which leaves a job in its place.
+        if job := records.read_job(self.connection, job_id):
+            return job
+        raise UnknownJob(f"no job {job_id}; `mlsched status --all` lists those that exist")
+
+    def expand(self, job: Job) -> list[Job]:
+        """The jobs of an array; any other job stands for itself."""
+        if not job.spec.expands:
+            return [job]
+        array = records.read_array(self.connection, job.id)
+        return array[1] if array else [self.load(job.id)]
+
+    def next_in_line(self, given_id: object) -> Job:
+        """The job itself, or of an array the first that waits."""
+        jobs = self.expand(self.load(given_id))
+        return min(jobs, key=lambda job: (job.state is not State.QUEUED, job.state.finished))
+
+    def trials(self, job: Job) -> list[Job]:
+        """The same, and with a rerun those jobs of the earlier arrays that it did not replace."""
+        jobs, earlier = self.expand(job), job.spec.expands.rerun_of if job.spec.expands else None
+        seen = {job.id}
+        while earlier and earlier not in seen:
+            seen.add(earlier)
+            record, others = records.read_array(self.connection, earlier) or (None, [])
+            replaced = {each.serial[2] for each in jobs}
+            jobs += (each for each in others if each.serial[2] not in replaced)
+            earlier = record.rerun_of if record else None
+        return jobs
 
     def jobs(self, everything: bool) -> list[Job]:
         return records.read_jobs(self.connection, self.user, everything)
@@ -147,7 +191,7 @@ class Session:
 
     def wait(self, given_ids: Sequence[object], timeout_seconds: float | None) -> list[Job]:
         """The jobs once all have finished, or as they are when the time is up."""
-        jobs = [self.load(given) for given in given_ids]
+        jobs = [job for given in given_ids for job in self.expand(self.load(given))]
         give_up = None if timeout_seconds is None else time.monotonic() + timeout_seconds
         patience = Patience()
         for position, job in enumerate(jobs):
@@ -176,7 +220,11 @@ def _with_blobs(
 
     node_env = options.get("node_env", cluster.settings.node_env)
     environment = Environment({}, dict(options.get("env", {})))
-    if spec.launcher or (spec.service and spec.service.deployment):
+    if (
+        spec.launcher
+        or (spec.script and spec.workers > 1)
+        or (spec.service and spec.service.deployment)
+    ):
         environment.explicit[SECRET_VARIABLE] = os.urandom(32).hex()
     if not node_env:
         environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())

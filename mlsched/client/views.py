@@ -1,16 +1,19 @@
 """Jobs and nodes as plain data: the JSON of the command line, and what the client returns."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import asdict
 
 from mlsched.core import eviction
 from mlsched.core.reasons import describe_wait, impossible
-from mlsched.model import addresses, wording
+from mlsched.model import addresses, ids, wording
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State, Task, Usage
 from mlsched.model.node import GpuReading, Node, NodeState
 from mlsched.model.plan import Wait
+from mlsched.model.shares import Standing
 from mlsched.predict import curves, phases
 from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
 from mlsched.predict.speed import gain
@@ -26,11 +29,17 @@ def _waiting(job: Job, cluster: Overview) -> str | None:
         return None
     if not cluster.scheduler_running:
         return "the scheduler is not running"
+    if job.held:
+        return "held until `mlsched release`"
+    if job.spec.expands:
+        return job.message
     if job.awaits:
         return f"after {', '.join(job.awaits[:10])}"
     if job.not_before:
         soon = wording.duration(job.not_before - cluster.now)
         return f"retry {job.retries_used} of {job.spec.retries} in {soon}, after: {job.message}"
+    if not job.lane and job.spec.element and (limit := job.spec.element.limit):
+        return f"its array runs at most {limit} at once"
     wait = _wait(job, cluster)
     return describe_wait(job.id, wait) if wait else "not looked at yet"
 
@@ -108,6 +117,9 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "message": job.message,
         "exit_code": job.exit_code,
         "priority": job.priority.value,
+        "urgency": spec.urgency,
+        "deadline_at": spec.deadline_at,
+        "held": job.held and not job.state.finished,
         "attempts": len(job.attempts),
         "submitted_at": job.submitted_at,
         "started_at": job.started_at,
@@ -115,7 +127,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "run_seconds": round(job.run_seconds(cluster.now), 3),
         "waiting": _waiting(job, cluster),
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
-        "command": list(spec.command),
+        "command": spec.fill(spec.command),
         "cwd": spec.cwd,
         "workers": spec.workers,
         "servers": spec.servers,
@@ -124,10 +136,46 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "step": job.progress.step,
         "value": curve.last,
         "best": curve.best,
+        "array": spec.element
+        and {
+            "id": ids.array_of(job.id),
+            "index": spec.element.index,
+            "parameters": spec.element.parameters,
+        },
         "cache": _cache(tasks, cluster),
         "service": _service(job, cluster),
         "tasks": [_task(task, cluster) for task in tasks],
     }
+
+
+def by_interest(jobs: Iterable[Job]) -> list[Job]:
+    """Those that run, then those that wait, then the rest from the latest to finish."""
+
+    def place(job: Job) -> tuple[object, ...]:
+        if job.state.finished:
+            return 2, -(job.finished_at or math.inf), job.serial
+        return (
+            (1, job.held, not job.lane, job.serial)
+            if job.state is State.QUEUED
+            else (0, job.serial)
+        )
+
+    return sorted(jobs, key=place)
+
+
+def job_note(view: dict[str, Any]) -> str:
+    """The one thing that a list of jobs says about it, beside its state."""
+    if view["unreachable"]:
+        return "its node is unreachable"
+    if view["state"] == "failed" and view["message"] and view["reason"] == "dependency_failed":
+        return str(view["message"])
+    if view["state"] == "failed" and view["message"] and len(view["tasks"]) > 1:
+        return str(view["message"])
+    if view["reason"] == "exit_code":
+        return f"exit code {view['exit_code']}"
+    if view["service"] and view["state"] == "running":
+        return str(view["service"]["url"] or "loading its model")
+    return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
 
 
 def history_view(job: Job) -> list[dict[str, Any]]:
@@ -193,6 +241,7 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "priority": job.priority.value,
         "terms": job.priority.terms,
         "factors": job.priority.factors,
+        "lead_seconds": round(cluster.standings.users.get(job.user, Standing()).lead, 1),
         "forecast": _forecast(job),
         "size": _size(job, family),
         "preemptible": job.spec.preemptible and not eviction.loses_work(job),
@@ -238,6 +287,7 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "mem_mib": spec.mem_mib,
         "booked": booked,
         "cpu_percent": reading.cpu_percent,
+        "core_percent": {str(core): percent for core, percent in reading.cores.items()},
         "mem_used_mib": reading.mem_used_mib,
         "net_percent": reading.net_percent,
         "overloaded": list(reading.contended),

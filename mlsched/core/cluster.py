@@ -12,12 +12,14 @@ from mlsched.core.state import ClusterState, Records
 from mlsched.core.view import Policy, View
 from mlsched.model.events import Envelope
 from mlsched.model.job import Job, Priority, Reason
-from mlsched.model.plan import Plan, Wait
+from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.settings import Settings
 
 #: Jobs ranked afresh in one go, so that a long queue cannot hold up events.
 RANKED_AT_ONCE = 2000
 _RETRY_SECONDS = 10.0
+#: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
+_STANDINGS_SECONDS = 10.0
 
 
 class Cluster:
@@ -36,6 +38,7 @@ class Cluster:
         #: Since when it has been listening without a break. A driver that stalls moves it on.
         self.watching_since = now
         self._explains = explains
+        self._standings_saved_at = now
 
     def handle(self, envelope: Envelope) -> None:
         if queued := intake.apply(self.state, envelope):
@@ -54,6 +57,7 @@ class Cluster:
         state = self.state
         if now < state.paused_until:
             return
+        state.accounts.advance(now)
         if state.delayed:
             self._rank(lifecycle.release_delayed(state, now), now)
         if state.services:
@@ -61,6 +65,7 @@ class Cluster:
         plan = Plan()
         if state.queue or state.contended or state.draining or state.elastic:
             self.rank_due(now)
+            state.accounts.capacity = state.room(now).capacity
             plan = self._checked_plan(now)
         for job_id in plan.preemptions:
             lifecycle.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
@@ -69,8 +74,33 @@ class Cluster:
         for job_id, batch in plan.batches.items():
             lifecycle.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
-            lifecycle.start(state, start, now, plan.model)
+            if self._within_quota(start):
+                lifecycle.start(state, start, now, plan.model)
         self._record_waits(plan.waits)
+        self._note_contention(plan, now)
+
+    def _within_quota(self, start: Start) -> bool:
+        """A start may have counted on the end of a job that is only stopping."""
+        job = self.state.jobs[start.job]
+        if (quota := self.state.roster.quotas.get(job.user)) is None:
+            return True
+        spec = job.spec.shaped(start.shape) if start.shape else job.spec
+        return spec.amount.within(self.state.accounts.allowances([(job.user, quota)])[job.user])
+
+    def _note_contention(self, plan: Plan, now: float) -> None:
+        state, waits = self.state, plan.waits
+        state.promised = plan.promised
+        state.accounts.waiting = {
+            user
+            for user, lanes in state.queue.users.items()
+            if any(lane not in waits or waits[lane].is_for_others for lane in lanes)
+        }
+        if plan.reserved_for and plan.reserved_for != state.reserved_for:
+            earlier = View(state, now).reserved_for()
+            if not earlier or state.jobs[plan.reserved_for].spec.amount > earlier.spec.amount:
+                state.reserved_for = plan.reserved_for
+        if state.accounts.held and now - self._standings_saved_at >= _STANDINGS_SECONDS:
+            state.changes.standings, self._standings_saved_at = state.accounts.standings, now
 
     def update_priorities(self, now: float) -> None:
         self._rank(self.state.active.values(), now)

@@ -1,6 +1,6 @@
 """The plain order that a round falls back to when its policy fails."""
 
-from mlsched.core.placing import first_fit, obstacles, place
+from mlsched.core.placing import first_fit, obstacles, place, within_quota
 from mlsched.core.view import View
 from mlsched.model.plan import Plan, Start, Wait
 
@@ -13,6 +13,8 @@ def plain_plan(view: View) -> Plan:
         if allocations := place(job, room, first_fit):
             plan.starts.append(Start(job.id, allocations))
         else:
-            plan.waits[lane] = Wait(job.id, obstacles(job, room))
+            plan.waits[lane] = Wait(
+                job.id, obstacles(job, room), over_quota=not within_quota(job, room)
+            )
             closed.add(lane)
     return plan

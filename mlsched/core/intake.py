@@ -1,15 +1,24 @@
 """What each event does to the cluster's state."""
 
-from mlsched.core import caches, gangs, history, lifecycle, load, nodes, services
+from mlsched.core import (
+    amendments,
+    caches,
+    gangs,
+    history,
+    lifecycle,
+    load,
+    nodes,
+    services,
+    submissions,
+)
 from mlsched.core.state import ClusterState
-from mlsched.errors import BadInput
 from mlsched.model import events, ids
 from mlsched.model.cache import Sweep
 from mlsched.model.family import Family
 from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.members import Member
-from mlsched.model.spec import JobSpec, validate
-from mlsched.predict import speed, stopping
+from mlsched.model.shares import Quota
+from mlsched.predict import halving, speed, stopping
 from mlsched.predict.progress import absorb
 
 _NO_RULE = ("never", None)
@@ -20,9 +29,11 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
     event, sender, at = envelope
     match event:
         case events.Submitted() | events.SubmittedUnreadable():
-            return _submit(state, event, sender, at)
+            return submissions.take(state, event, sender, at)
         case events.CancelRequested():
-            _cancel(state, event.job, sender, at)
+            amendments.cancel(state, event.job, sender, at)
+        case events.Amended():
+            amendments.amend(state, event, sender)
         case events.Tuned():
             if (job := state.jobs.get(event.job)) and job.user == sender:
                 services.tune(state, job, event.tuning)
@@ -48,59 +59,13 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
         case events.MemberChanged(name, Member() as member):
             state.roster.members[name] = member
             state.roster.shared |= member.is_person
+        case events.QuotaChanged(user, None):
+            state.roster.quotas.pop(user, None)
+        case events.QuotaChanged(user, Quota() as quota):
+            state.roster.quotas[user] = quota
         case events.Paused(seconds):
             state.paused_until = at + seconds
     return None
-
-
-def as_job(event: events.Submitted | events.SubmittedUnreadable, user: str, at: float) -> Job:
-    """The record with which a submission starts."""
-    unreadable = JobSpec(command=(), name="?", family="?", cwd="")
-    spec = event.spec if isinstance(event, events.Submitted) else unreadable
-    return Job(ids.job_id(user, event.number), user, event.number, spec, at, State.QUEUED)
-
-
-def _submit(
-    state: ClusterState, event: events.Submitted | events.SubmittedUnreadable, user: str, at: float
-) -> Job | None:
-    if not (tally := state.tally(user)).take(event.number):
-        return None
-    job = as_job(event, user, at)
-    try:
-        if isinstance(event, events.SubmittedUnreadable):
-            raise BadInput(event.problem)
-        validate(job.spec)
-        ends = {earlier: _state_of(state, earlier) for earlier in job.spec.after}
-        if unknown := [earlier for earlier, end in ends.items() if not end or earlier == job.id]:
-            raise BadInput(f"--after {unknown[0]}: there is no such job before it")
-        if tally.unfinished >= state.settings.queue_limit:
-            raise BadInput(
-                f"{user} has {tally.unfinished} unfinished jobs, which is the queue_limit"
-            )
-    except BadInput as error:
-        lifecycle.finish(state, job, Reason.REJECTED, at, str(error))
-        return None
-    if failed := [e for e, end in ends.items() if end in (State.FAILED, State.CANCELLED)]:
-        lifecycle.finish(state, job, Reason.DEPENDENCY_FAILED, at, f"{failed[0]} did not succeed")
-        return None
-    job.awaits = [earlier for earlier, end in ends.items() if end is not State.SUCCEEDED]
-    lifecycle.admit(state, job)
-    return job
-
-
-def _state_of(state: ClusterState, job_id: str) -> State | None:
-    known = state.jobs.get(job_id) or state.changes.jobs.get(job_id)
-    return known.state if known else state.look_up(job_id)
-
-
-def _cancel(state: ClusterState, job_id: str, user: str, at: float) -> None:
-    job = state.jobs.get(job_id)
-    if job is None or job.user != user:
-        return
-    if job.state is State.QUEUED:
-        lifecycle.finish(state, job, Reason.CANCELLED, at)
-    else:
-        lifecycle.request_stop(state, job, Reason.CANCELLED)
 
 
 def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: float) -> Job | None:
@@ -141,9 +106,27 @@ def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -
     return bool(samples) and task == (attempt.reporter or 0)
 
 
+def _absorb(
+    state: ClusterState, job: Job, samples: list[events.Sample], stoppable: bool
+) -> Reason | None:
+    """Under halving one by one, so that jobs are compared at the same step however reports came."""
+    attempt, array = job.attempts[-1], state.array_of(job)
+    if not (array and stoppable and job.spec.stop == "halving"):
+        absorb(job, attempt, samples)
+        return None
+    goes_on, before = True, (job.rungs, array.record.validated)
+    for sample in samples:
+        absorb(job, attempt, [sample])
+        goes_on = goes_on and halving.survives(job, sample, array.record)
+    if (job.rungs, array.record.validated) != before:
+        state.changes.arrays[ids.array_of(job.id)] = array.record
+    return None if goes_on else Reason.HALVED
+
+
 def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
     spec, attempt = job.spec, job.attempts[-1]
-    absorb(job, attempt, samples)
+    stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
+    halved = _absorb(state, job, samples, stoppable)
     state.touch_job(job)
     if spec.service:
         services.hear(state, job, samples)
@@ -152,10 +135,9 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], a
     family = state.families.get(job.family, Family())
     if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
         history.store(state, job.family, learned)
-    stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
     if not stoppable or (spec.stop, spec.under_load) == _NO_RULE:
         return
-    verdict = stopping.verdict(spec.stop, job, samples, family)
+    verdict = halved or stopping.verdict(spec.stop, job, samples, family)
     if verdict is None and spec.under_load and load.is_overloaded(state, job, at):
         verdict = stopping.verdict(spec.under_load, job, samples, family)
         attempt.stopped_for_load = verdict is not None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mlsched.core.state import ClusterState
+from mlsched.model import ids
 from mlsched.model.job import State
 
 
@@ -14,12 +15,12 @@ def violations(state: ClusterState) -> Iterator[str]:
     if unfinished != Counter({user: tally.unfinished for user, tally in state.tallies.items()}):
         yield f"the tallies {state.tallies} differ from the jobs {unfinished}"
     for job in state.jobs.values():
-        queued = job.state is State.QUEUED
+        queued, array = job.state is State.QUEUED, state.array_of(job)
         if job.state.finished:
             yield f"{job.id} has finished and is still tracked"
         places = (
             job.id in state.queue,
-            job.id in delayed or bool(job.awaits),
+            job.id in delayed or bool(job.awaits or job.held or (array and array.is_parked(job))),
             job.id in state.active,
         )
         if sum(places) != 1 or queued == places[-1]:
@@ -34,6 +35,14 @@ def violations(state: ClusterState) -> Iterator[str]:
         for task in job.attempt.tasks if job.attempt else ():
             if task.outcome is None:
                 expected[task.key] = task.allocation
+    holders = Counter(job.user for job in state.active.values())
+    if holders != {user: held.jobs for user, held in state.accounts.held.items()}:
+        yield f"the accounts {state.accounts.held} differ from the jobs {holders}"
+    running = Counter(ids.array_of(job_id) for job_id in state.active)
+    for job in state.active.values():
+        limit = job.spec.element and job.spec.element.limit
+        if limit and running[ids.array_of(job.id)] > limit:
+            yield f"more than {limit} jobs of the array of {job.id} run"
     booked = {key: held for one in state.ledgers.values() for key, held in one.holdings.items()}
     if booked != expected:
         yield f"the ledgers hold {sorted(booked)}, and the jobs {sorted(expected)}"

@@ -5,11 +5,22 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from mlsched.core import caches, history, retries
+from mlsched.core import accounts, caches, history, retries
 from mlsched.core.state import ClusterState
 from mlsched.core.verdict import judge, nothing_ran
 from mlsched.model import ids, ports
-from mlsched.model.job import Assignment, Attempt, Job, Outcome, Reason, Site, State, Task
+from mlsched.model.arrays import ArrayRecord
+from mlsched.model.job import (
+    EARLY_STOPS,
+    Assignment,
+    Attempt,
+    Job,
+    Outcome,
+    Reason,
+    Site,
+    State,
+    Task,
+)
 from mlsched.model.plan import Start
 from mlsched.model.service import Orders, Service
 
@@ -24,9 +35,7 @@ _TRANSITIONS = {
     State.STOPPING: {State.STOPPING, State.QUEUED, *_ENDS},
 }
 _STATE_AFTER = {
-    None: State.SUCCEEDED,
-    Reason.CONVERGED: State.SUCCEEDED,
-    Reason.TARGET: State.SUCCEEDED,
+    **dict.fromkeys((None, *EARLY_STOPS), State.SUCCEEDED),
     Reason.CANCELLED: State.CANCELLED,
     Reason.PREEMPTED: State.QUEUED,
     Reason.RESIZED: State.QUEUED,
@@ -111,6 +120,8 @@ def admit(state: ClusterState, job: Job) -> None:
         state.elastic[job.id] = job
     if job.spec.service:
         state.services[job.id] = job
+    if array := state.array_of(job):
+        array.unfinished[job.id] = job
     state.tally(job.user).unfinished += 1
     state.enqueue(job)
     state.touch_job(job)
@@ -154,10 +165,13 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
             on_root_node=node.is_root,
         )
         attempt.tasks.append(task)
+        attempt.cores += len(allocation.cpu_slots)
+        attempt.gpus += accounts.gpu_share(allocation, ledger)
         ledger.book(task.key, allocation)
         state.touch_node(ledger)
     job.attempts.append(attempt)
     state.active[job.id] = job
+    state.accounts.add(job, 1)
     state.preemptible.file(job)
     state.reviews.ask(job.id)
     _move(state, job, State.STARTING)
@@ -226,9 +240,19 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
     return max(at, attempt.started_at or attempt.placed_at)
 
 
+def charge(state: ClusterState, job: Job, at: float) -> None:
+    """End the charge to its owner for what its latest attempt holds."""
+    attempt = job.attempts[-1]
+    state.accounts.advance(at)
+    state.accounts.add(job, -1)
+    since = attempt.rebooked_at or attempt.placed_at
+    state.changes.charges.append((job.user, accounts.holding(job), since, at))
+
+
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
     del state.active[job.id]
+    charge(state, job, at)
     state.preemptible.discard(job)
     state.ports.difference_update(ports.of(attempt.port, job.spec))
     reason, message, exit_code = judge(job, attempt)
@@ -254,19 +278,28 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
 def finish(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None = None
 ) -> None:
-    _close(state, job, reason, at, message)
-    _release_dependants(state, job, at)
+    _release_dependants(state, _close(state, job, reason, at, message), at)
+
+
+def array_state(record: ArrayRecord) -> State:
+    """As far as the jobs that come after it are concerned."""
+    if record.finished_at is None:
+        return State.QUEUED
+    return State.FAILED if record.has_failures else State.SUCCEEDED
 
 
 def _close(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None
-) -> None:
+) -> dict[str, State]:
+    """Returns what has ended, and how: the job, and perhaps its array."""
     _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
         job.message = f"{job.spec.metric} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
+    elif reason is Reason.HALVED:
+        job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"
     if job.attempts and job.attempts[-1].stopped_for_load and reason is job.attempts[-1].stop:
         cause = "stopped by its --under-load rule, as the cluster was overloaded"
         job.message = f"{job.message}; {cause}" if job.message else cause
@@ -276,21 +309,38 @@ def _close(
         state.tally(job.user).unfinished -= 1
     state.elastic.pop(job.id, None)
     state.services.pop(job.id, None)
-    if job.state is State.SUCCEEDED:
+    if job.state is State.SUCCEEDED and reason is not Reason.HALVED:
         history.remember(state, job, at)
+    ended = {job.id: job.state} | _leave_array(state, job, at)
+    if job.spec.webhook and ids.array_of(job.id) in ended:
+        state.changes.announcements.append(job)
+    return ended
 
 
-def _release_dependants(state: ClusterState, ended: Job, at: float) -> None:
-    """Queue the jobs that waited only for it, or fail all that came after it, however far."""
-    pending = [ended]
-    while pending:
-        earlier = pending.pop()
-        for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier.id, ()))):
-            if earlier.state is not State.SUCCEEDED:
-                _close(state, job, Reason.DEPENDENCY_FAILED, at, f"{earlier.id} did not succeed")
-                pending.append(job)
+def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
+    if not (array := state.array_of(job)):
+        return {}
+    state.withdraw(job)
+    del array.unfinished[job.id]
+    name, record = ids.array_of(job.id), array.record
+    if job.state is not State.SUCCEEDED and not record.has_failures:
+        record.has_failures, state.changes.arrays[name] = True, record
+    if array.unfinished:
+        return {}
+    record.finished_at, state.changes.arrays[name] = at, record
+    del state.arrays[name]
+    return {name: array_state(record)}
+
+
+def _release_dependants(state: ClusterState, ended: dict[str, State], at: float) -> None:
+    """Queue the jobs that waited only for these, or fail all that came after, however far."""
+    while ended:
+        earlier, end = ended.popitem()
+        for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier, ()))):
+            if problem := job.spec.unmet(earlier, end is State.SUCCEEDED):
+                ended |= _close(state, job, Reason.DEPENDENCY_FAILED, at, problem)
                 continue
-            job.awaits.remove(earlier.id)
+            job.awaits.remove(earlier)
             state.touch_job(job)
             if not job.awaits:
                 state.enqueue(job)

@@ -13,7 +13,7 @@ def is_overloaded(state: ClusterState, job: Job, now: float) -> bool:
     ledgers = [state.ledgers[name] for name in nodes if name in state.room(now)]
     for wait in state.waits.values():
         waiting = state.jobs.get(wait.job)
-        if waiting is None or wait.replaces or wait.job not in state.queue:
+        if waiting is None or wait.replaces or wait.over_quota or wait.job not in state.queue:
             continue
         if not job.spec.gpus and wait.lacks_only_gpus:
             continue

@@ -47,11 +47,16 @@ def might_fit(spec: JobSpec, room: Room) -> bool:
     return idle_gpus_needed(spec) <= room.idle_gpus and cores <= room.free_cores
 
 
+def within_quota(job: Job, room: Room) -> bool:
+    left = room.allowances.get(job.user)
+    return left is None or job.spec.amount.within(left)
+
+
 def place(
     job: Job, room: Room, placement: Placement, admits: Admits | None = None
 ) -> tuple[Allocation, ...] | None:
     """Book every task in the room. If one does not fit, the room stays as it was."""
-    if not might_fit(job.spec, room):
+    if not (might_fit(job.spec, room) and within_quota(job, room)):
         return None
     if placement.whole:
         return placement.whole(job, room, admits)

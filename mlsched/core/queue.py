@@ -6,15 +6,15 @@ of different requests makes it cost, however many jobs wait.
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from mlsched.model.job import Job
 
-_Entry = tuple[float, float, int, str]
+_Entry = tuple[float, float, int, int, str]
 
 
 def _entry(job: Job) -> _Entry:
-    return (-job.priority.value, job.submitted_at, job.number, job.id)
+    return (-job.priority.value, *job.serial, job.id)
 
 
 def _needs_idle_gpu(job: Job) -> bool:
@@ -50,6 +50,8 @@ class Queue:
         self._lanes: dict[str, list[_Entry]] = {}
         self._entries: dict[str, tuple[str, _Entry, Job]] = {}
         self._families: dict[str, dict[str, None]] = {}
+        #: The lanes of each user who has any.
+        self.users: dict[str, set[str]] = {}
         #: How many of the jobs could start although no GPU is idle.
         self.frugal = 0
 
@@ -65,6 +67,7 @@ class Queue:
             job.lane += f" {job.spec.tolerance} {job.spec.family}"
         insort(self._lanes.setdefault(job.lane, []), entry := _entry(job))
         self._entries[job.id] = (job.lane, entry, job)
+        self.users.setdefault(job.user, set()).add(job.lane)
         self._families.setdefault(job.family, {})[job.id] = None
         self.frugal += not _needs_idle_gpu(job)
 
@@ -74,6 +77,9 @@ class Queue:
         del entries[bisect_left(entries, entry)]
         if not entries:
             del self._lanes[lane]
+            self.users[job.user].remove(lane)
+            if not self.users[job.user]:
+                del self.users[job.user]
         job.lane = None
         del self._families[job.family][job.id]
         if not self._families[job.family]:
@@ -101,9 +107,11 @@ class Queue:
     def heads(self) -> list[Job]:
         return [self._entries[entries[0][-1]][-1] for entries in self._lanes.values()]
 
-    def in_order(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
+    def in_order(
+        self, closed: set[str], lanes: Iterable[str] | None = None
+    ) -> Iterator[tuple[str, Job]]:
         """Lanes and jobs, highest priority first. Adding a lane to `closed` skips its rest."""
-        heads = [(entries[0], lane, 0) for lane, entries in self._lanes.items()]
+        heads = [(self._lanes[lane][0], lane, 0) for lane in lanes or self._lanes]
         heapq.heapify(heads)
         while heads:
             entry, lane, position = heapq.heappop(heads)
@@ -116,22 +124,26 @@ class Running:
     """The jobs that hold resources and would give them up, by priority."""
 
     def __init__(self) -> None:
-        self._order: list[_Entry] = []
+        #: Those of each user, and under None all of them.
+        self._orders: dict[str | None, list[_Entry]] = {}
         #: In the same order.
-        self._jobs: list[Job] = []
+        self._jobs: dict[str | None, list[Job]] = {}
         self._entries: dict[str, _Entry] = {}
 
     def file(self, job: Job) -> None:
         self.discard(job)
         if job.spec.preemptible:
             entry = self._entries[job.id] = _entry(job)
-            self._order.insert(position := bisect_left(self._order, entry), entry)
-            self._jobs.insert(position, job)
+            for whose in None, job.user:
+                order = self._orders.setdefault(whose, [])
+                order.insert(position := bisect_left(order, entry), entry)
+                self._jobs.setdefault(whose, []).insert(position, job)
 
     def discard(self, job: Job) -> None:
         if entry := self._entries.pop(job.id, None):
-            position = bisect_left(self._order, entry)
-            del self._order[position], self._jobs[position]
+            for whose in None, job.user:
+                position = bisect_left(self._orders[whose], entry)
+                del self._orders[whose][position], self._jobs[whose][position]
 
-    def weakest_first(self) -> Iterator[Job]:
-        return reversed(self._jobs)
+    def weakest_first(self, user: str | None = None) -> Iterator[Job]:
+        return reversed(self._jobs.get(user, ()))

@@ -8,6 +8,7 @@ from mlsched.model import wording
 from mlsched.model.members import Roster
 from mlsched.model.node import NodeSpec
 from mlsched.model.plan import Obstacle, Wait
+from mlsched.model.shares import Amount, allowance
 from mlsched.model.spec import JobSpec
 
 _OBSTACLES = {
@@ -29,7 +30,9 @@ _OBSTACLES = {
 
 
 def describe_wait(job_id: str, wait: Wait) -> str:
-    if wait.replaces:
+    if wait.over_quota:
+        cause = "its owner's quota is used up"
+    elif wait.replaces:
         cause = f"waiting for {', '.join(wait.replaces)} to stop on {wait.node}"
     elif wait.paused:
         cause = "paused, so that jobs with less work left can grow"
@@ -52,6 +55,9 @@ def impossible(
     spec: JobSpec, user: str, all_nodes: Sequence[NodeSpec], roster: Roster
 ) -> str | None:
     """Why none of the nodes could ever run the job, with what they do have."""
+    quota, least = roster.quotas.get(user), spec.shaped(spec.least).amount
+    if quota and not least.within(allowance(quota, Amount())):
+        return f"job asks for {describe_request(spec)}; the quota of {user} is {quota.describe()}"
     if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
         problem, closed = _too_large(spec, nodes), len(all_nodes) - len(nodes)
         return f"{problem} ({closed} more closed to {user})" if problem and closed else problem

@@ -7,7 +7,9 @@ there are. A copy is cheap, and bookings made in it leave the original as it was
 from collections.abc import Iterable, Iterator
 
 from mlsched.core.ledger import Ledger
+from mlsched.model import ids
 from mlsched.model.job import Allocation
+from mlsched.model.shares import Amount
 
 #: Whether it is overloaded, its idle GPUs, and its free cores.
 Group = tuple[bool, int, int]
@@ -20,6 +22,7 @@ class Room:
         "_ledgers",
         "_members",
         "_own",
+        "allowances",
         "capacity",
         "free_cores",
         "idle_gpus",
@@ -34,6 +37,8 @@ class Room:
         #: The ledgers that no other room refers to.
         self._own: set[int] = set()
         self.idle_gpus = self.free_cores = 0
+        #: What each user who has a quota may still book.
+        self.allowances: dict[str, Amount] = {}
         specs = [ledger.node.spec for ledger in self._ledgers]
         #: All its GPUs, and all its cores.
         self.capacity = (sum(len(s.gpus) for s in specs), sum(len(s.cpus) for s in specs))
@@ -57,7 +62,7 @@ class Room:
         other._ledgers, other._index = self._ledgers.copy(), self._index
         other._group_of, other._members = self._group_of.copy(), self._members.copy()
         other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
-        other.capacity = self.capacity
+        other.capacity, other.allowances = self.capacity, self.allowances.copy()
         other._own, self._own = set(), set()
         return other
 
@@ -65,11 +70,21 @@ class Room:
         if (index := self._index.get(allocation.node)) is not None:
             self._writable(index).book(key, allocation)
             self._regroup(index)
+            if self.allowances:
+                self._count(key, allocation, -1)
 
     def release(self, key: str, node: str) -> None:
         if (index := self._index.get(node)) is not None:
+            if self.allowances:
+                self._count(key, self._ledgers[index].holdings[key], 1)
             self._writable(index).release(key)
             self._regroup(index)
+
+    def _count(self, key: str, allocation: Allocation, sign: int) -> None:
+        job, _, task = ids.split_task_key(key)
+        if left := self.allowances.get(user := ids.owner(job)):
+            amount = Amount(len(allocation.gpu_slots), len(allocation.cpu_slots), task == 0)
+            self.allowances[user] = left.plus(amount, sign)
 
     def refresh(self, node: str) -> None:
         """After a change that was made to the node's ledger directly."""

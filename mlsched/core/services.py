@@ -70,17 +70,23 @@ def adjust(state: ClusterState, now: float) -> None:
         if job.state is not State.RUNNING or not (wants := job.attempts[-1].wants):
             continue
         held = job.attempts[-1].tasks[0].allocation
+        if quota := state.roster.quotas.get(job.user):
+            left = state.accounts.allowances([(job.user, quota)])[job.user].cpus
+            wants = int(min(wants, len(held.cpu_slots) + max(0, left)))
         ledger = state.ledgers[held.node]
         may_grow = wants > len(held.cpu_slots) and state.takes_jobs(ledger.node, now)
         slots = (*held.cpu_slots, *(ledger.free_cpu_slots() if may_grow else ()))[:wants]
         if slots != held.cpu_slots:
-            _rebook(state, job, slots)
+            _rebook(state, job, slots, now)
         if may_grow and len(slots) < wants:
             _clear_a_core(state, held.node, now)
 
 
-def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...]) -> None:
-    task = job.attempts[-1].tasks[0]
+def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -> None:
+    attempt, task = job.attempts[-1], job.attempts[-1].tasks[0]
+    lifecycle.charge(state, job, now)
+    attempt.cores, attempt.rebooked_at = len(slots), now
+    state.accounts.add(job, 1)
     ledger = state.ledgers[task.allocation.node]
     task.allocation = replace(task.allocation, cpu_slots=slots)
     task.cpus = tuple(sorted({ledger.node.spec.cpus[slot].cpu for slot in slots}))

@@ -5,18 +5,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from mlsched.core.accounts import Accounts
+from mlsched.core.arrays import LiveArray
 from mlsched.core.ledger import Ledger
 from mlsched.core.queue import Queue, Running
 from mlsched.core.reviews import Reviews
 from mlsched.core.room import Room
 from mlsched.core.tally import Tally
 from mlsched.model import ids, ports
+from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
 from mlsched.model.job import Assignment, Job, State, Task
 from mlsched.model.members import Roster
 from mlsched.model.node import Node, NodeState
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
+from mlsched.model.shares import Amount, Standings
 
 
 @dataclass
@@ -30,6 +34,12 @@ class Changes:
     waits: dict[str, Wait | None] = field(default_factory=dict)
     families: dict[str, Family | None] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+    #: To be added to the record of use: who held how much, from when until when.
+    charges: list[tuple[str, Amount, float, float]] = field(default_factory=list)
+    standings: Standings | None = None
+    #: The jobs whose webhooks are due. For an array, its last job stands in.
+    announcements: list[Job] = field(default_factory=list)
     #: The new settings, if an admin has chosen another policy.
     settings: Settings | None = None
     #: With them, the name of the policy's model, and its file unless it is the one that ships.
@@ -48,18 +58,27 @@ class Records:
     families: dict[str, Family] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
     roster: Roster = field(default_factory=Roster)
+    #: Those with unfinished jobs.
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+    standings: Standings = field(default_factory=Standings)
 
 
 class ClusterState:
     def __init__(self, settings: Settings, records: Records) -> None:
         self.settings = settings
-        oldest_first = sorted(records.jobs, key=lambda job: (job.submitted_at, job.number))
+        oldest_first = sorted(records.jobs, key=lambda job: job.serial)
         self.jobs = {job.id: job for job in oldest_first}
         self.roster = records.roster
         self.ledgers = {node.spec.name: Ledger(node, self.roster) for node in records.nodes}
         self.waits = records.waits
         self.families = records.families
         self.tallies = records.tallies
+        self.arrays = {name: LiveArray(record) for name, record in records.arrays.items()}
+        self.accounts = Accounts(records.standings, settings.half_life_seconds)
+        #: The largest job that has had a reservation, until it starts.
+        self.reserved_for: str | None = None
+        #: The jobs to which the last round has promised a place.
+        self.promised: list[str] = []
         self.queue = Queue(by_program=settings.placement == "sns")
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
@@ -89,6 +108,11 @@ class ClusterState:
             for key, allocation in ledger.node.stale.items():
                 ledger.book(key, allocation)
         for job in oldest_first:
+            if array := self.array_of(job):
+                array.unfinished[job.id] = job
+                if job.attempt:
+                    array.enter(job)
+        for job in oldest_first:
             self.reviews.ask(job.id)
             if job.state is State.STOPPING:
                 self.stopping[job.id] = job
@@ -97,21 +121,36 @@ class ClusterState:
             elif job.attempt:
                 self.active[job.id] = job
                 self.preemptible.file(job)
+                self.accounts.add(job, 1)
                 self.ports.update(ports.of(job.attempt.port, job.spec))
                 for task in job.attempt.tasks:
                     if task.outcome is None:
                         self.ledgers[task.allocation.node].book(task.key, task.allocation)
         for ledger in self.ledgers.values():
             self._classify(ledger)
+        self.accounts.capacity = Room(self.ledgers.values()).capacity
+
+    def array_of(self, job: Job) -> LiveArray | None:
+        return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
 
     def enqueue(self, job: Job) -> None:
         if job.awaits:
             for earlier in job.awaits:
                 self.dependants.setdefault(earlier, []).append(job.id)
-        elif job.not_before is None:
-            self.queue.add(job)
-        else:
+        elif job.not_before is not None:
             heapq.heappush(self.delayed, (job.not_before, job.id))
+        elif not job.held and ((array := self.array_of(job)) is None or array.enter(job)):
+            self.queue.add(job)
+            if array:
+                self.reviews.ask(job.id)
+
+    def withdraw(self, job: Job) -> None:
+        """Take it out of the queue, and let the next job of its array have its place."""
+        if job.id in self.queue:
+            self.queue.remove(job)
+        if (array := self.array_of(job)) and (successor := array.leave(job)):
+            self.enqueue(successor)
+            self.touch_job(successor)
 
     def live_task(self, key: str, node: str) -> tuple[Job, Task] | None:
         """The task that `node` is running under `key`. Keys of earlier attempts find none."""

@@ -26,13 +26,17 @@ class View:
     def __init__(self, state: ClusterState, now: float, explains: bool = True) -> None:
         self._state = state
         self.settings = state.settings
+        self.accounts = state.accounts
         self.now = now
         #: Whether anyone will read why each job waits.
         self.explains = explains
 
     def room(self) -> Room:
         """The nodes that take jobs, to try bookings in."""
-        return self._state.room(self.now).copy()
+        room = self._state.room(self.now).copy()
+        if quotas := self._state.roster.quotas:
+            room.allowances = self.accounts.allowances(quotas.items())
+        return room
 
     @property
     def absent_nodes(self) -> int:
@@ -62,6 +66,26 @@ class View:
     def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
         return self._state.queue.in_order(closed_lanes)
 
+    def waiting_users(self) -> Collection[str]:
+        return self._state.queue.users
+
+    def queued_by_user(self, closed_lanes: set[str]) -> dict[str, Iterator[tuple[str, Job]]]:
+        queue = self._state.queue
+        return {user: queue.in_order(closed_lanes, lanes) for user, lanes in queue.users.items()}
+
+    def promised(self) -> list[Job]:
+        state = self._state
+        return [state.jobs[job_id] for job_id in state.promised if job_id in state.queue]
+
+    def reserved_for(self) -> Job | None:
+        """The largest of the queued jobs for which earlier rounds have kept nodes."""
+        state = self._state
+        return (
+            state.jobs[state.reserved_for]
+            if state.reserved_for and state.reserved_for in state.queue
+            else None
+        )
+
     def first_of_each_lane(self) -> list[Job]:
         return self._state.queue.heads()
 
@@ -69,9 +93,9 @@ class View:
         """Whether it is plain at a glance that no queued job fits."""
         return not room.free_cores or not (room.idle_gpus or self._state.queue.frugal)
 
-    def weakest(self) -> Iterator[Job]:
+    def weakest(self, user: str | None = None) -> Iterator[Job]:
         """The preemptible jobs that hold resources, from the lowest priority up."""
-        return self._state.preemptible.weakest_first()
+        return self._state.preemptible.weakest_first(user)
 
     def stopping(self) -> list[Job]:
         return list(self._state.stopping.values())

@@ -18,7 +18,7 @@ def read_document(
     path: Path, names: Iterable[str], *, is_yaml: bool = False, max_bytes: int = MAX_BYTES
 ) -> dict[str, Any]:
     """The file's top-level table, with its keys folded to one spelling."""
-    text = _without_title(_read_text(path, max_bytes), names)
+    text = _without_title(read_text(path, max_bytes), names)
     try:
         content = _parse_yaml(text) if is_yaml else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -33,7 +33,8 @@ def read_document(
     return folded
 
 
-def _read_text(path: Path, max_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
+    """With plain line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)

@@ -46,7 +46,7 @@ def _pause(connection: Connection) -> None:
 
 def _holding(connection: Connection) -> list[Job]:
     jobs = (job for job in records.unfinished_jobs(connection) if job.attempt)
-    return sorted(jobs, key=lambda job: (job.user, job.number))
+    return sorted(jobs, key=lambda job: (job.user, job.serial))
 
 
 def _clear(connection: Connection, cancel: bool, say: Callable[[str], None]) -> list[str]:

@@ -9,12 +9,15 @@ from typing import NamedTuple
 _NOT_INHERITED = re.compile(
     r"MLSCHED_(?!HOME$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
-    r"|(PET|TORCHELASTIC|SLURM|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
+    r"|(PET|TORCHELASTIC|SLURMD?|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
+    r"|BASH_FUNC_(srun|scontrol)%%"
 )
 
 #: What the tasks of a launcher, or the jobs of a plan, know each other by.
 #: The client makes one up.
 SECRET_VARIABLE = "MLSCHED_LAUNCHER_SECRET"
+#: The text of a batch script, which its launcher takes out again.
+SCRIPT_VARIABLE = "MLSCHED_SCRIPT"
 
 
 def inheritable(variables: Mapping[str, str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from mlsched.model.job import Outcome, Site
 from mlsched.model.members import Member
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.model.service import Tuning
+from mlsched.model.shares import Quota
 from mlsched.model.spec import JobSpec
 
 OutputKind = Literal["log", "metrics"]
@@ -33,6 +34,16 @@ class SubmittedUnreadable(_Event, frozen=True):
 
 class CancelRequested(_Event, frozen=True):
     job: str
+
+
+class Amended(_Event, frozen=True):
+    """For a job or an array. None leaves a thing as it is."""
+
+    job: str
+    held: bool | None = None
+    urgency: Annotated[int, Meta(ge=1, le=10)] | None = None
+    #: 0 takes the deadline away.
+    deadline_at: Annotated[float, Meta(ge=0, lt=1e12)] | None = None
 
 
 class Tuned(_Event, frozen=True):
@@ -152,6 +163,11 @@ class MemberChanged(_Event, frozen=True):
     member: Member | None
 
 
+class QuotaChanged(_Event, frozen=True):
+    user: str
+    quota: Quota | None
+
+
 class EnrolRequested(_Event, frozen=True):
     """A new node, holding the join credential, asks for one of its own."""
 
@@ -159,10 +175,11 @@ class EnrolRequested(_Event, frozen=True):
     password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-UserEvent = Submitted | SubmittedUnreadable | CancelRequested | Tuned | Redeployed | OutputRequested
+UserRequest = CancelRequested | Amended | Tuned | Redeployed | OutputRequested
+UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
-AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | PolicyChosen
+AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 
 

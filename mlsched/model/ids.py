@@ -6,7 +6,7 @@ from mlsched.errors import BadInput, UnknownJob
 from mlsched.model import wording
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
-_JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})")
+_JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})(?:\.([0-9]{{1,6}}))?")
 
 
 def check_name(name: str, kind: str) -> str:
@@ -28,11 +28,22 @@ def job_id(user: str, number: int) -> str:
     return f"{user}-{number}"
 
 
+def element_id(array: str, index: int) -> str:
+    return f"{array}.{index}"
+
+
+def array_of(job: str) -> str:
+    """`USER-N` for `USER-N.I`, and for itself."""
+    user, _, number = job.rpartition("-")
+    return f"{user}-{number.partition('.')[0]}"
+
+
 def parse_job_id(given: object, user: str) -> str:
-    """The full id for `USER-N`, or for a bare `N` of `user`."""
+    """The full id for `USER-N` or `USER-N.I`, or for a bare `N` or `N.I` of `user`."""
     if not (match := _JOB_ID.fullmatch(str(given).strip())):
         raise UnknownJob(f"no job {wording.excerpt(given)}: an id looks like {user}-7, or just 7")
-    return job_id(match[1] or user, int(match[2]))
+    whole = job_id(match[1] or user, int(match[2]))
+    return element_id(whole, int(match[3])) if match[3] else whole
 
 
 def owner(job: str) -> str:
@@ -50,4 +61,4 @@ def split_task_key(key: str) -> tuple[str, int, int]:
 
 def owns_task(user: str, key: str) -> bool:
     """Whether `key`, from outside, is a well-formed key of a task of `user`."""
-    return re.fullmatch(re.escape(user) + r"-[0-9]+\.[0-9]+\.[0-9]+", key) is not None
+    return re.fullmatch(re.escape(user) + r"-[0-9]+(\.[0-9]+){2,3}", key) is not None

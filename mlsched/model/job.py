@@ -29,6 +29,7 @@ class Reason(StrEnum):
 
     CONVERGED = "converged"
     TARGET = "target"
+    HALVED = "halved"
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
     RESIZED = "resized"
@@ -47,6 +48,10 @@ class Reason(StrEnum):
     DEPENDENCY_FAILED = "dependency_failed"
     SUPERVISOR_LOST = "supervisor_lost"
     NODE_LOST = "node_lost"
+
+
+#: A job that ends for one of these has succeeded.
+EARLY_STOPS = (Reason.CONVERGED, Reason.TARGET, Reason.HALVED)
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -151,6 +156,10 @@ class Attempt(Struct, omit_defaults=True):
     wants: int = 0
     #: What a device of a plan says that it runs; negative if it cannot.
     revision: int = 0
+    #: What its owner is charged for, and since when, if that has changed since it was placed.
+    cores: int = 0
+    gpus: float = 0.0
+    rebooked_at: float | None = None
 
     @property
     def culprit(self) -> Task | None:
@@ -165,7 +174,7 @@ class Attempt(Struct, omit_defaults=True):
         obeyed = [task for task in own if reasons[task.key] is self.stop]
         if self.stop in (Reason.PREEMPTED, Reason.RESIZED):
             own = obeyed or own  # a task may crash because the others have obeyed and gone
-        elif self.stop in (Reason.CONVERGED, Reason.TARGET):
+        elif self.stop in EARLY_STOPS:
             # A crash in the last save is a failure, unless the stop itself killed a peer.
             killed = any(task.outcome and task.outcome.exit_code for task in obeyed)
             own = obeyed if killed else [task for task in own if task not in obeyed] or own
@@ -258,6 +267,16 @@ class Job(Struct, omit_defaults=True):
     port: int = 0
     #: Where they differ from its file's, the rates that a plan's gateway asks to be planned for.
     rates: dict[str, float] = {}
+    #: Whether its owner keeps it out of the queue.
+    held: bool = False
+    #: How many rungs of halving it has come to.
+    rungs: int = 0
+
+    @property
+    def serial(self) -> tuple[float, int, int]:
+        """For sorting jobs by age."""
+        element = self.spec.element
+        return self.submitted_at, self.number, element.index if element else 0
 
     @property
     def attempt(self) -> Attempt | None:

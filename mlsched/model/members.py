@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from mlsched.model.shares import Quota
+
 
 class Role(StrEnum):
     USER = "user"
@@ -29,6 +31,7 @@ class Roster(Struct):
     shared: bool = False
     #: The machine that the scheduler runs on.
     machine: str = ""
+    quotas: dict[str, Quota] = {}
 
     def account(self, user: str) -> str | None:
         return member.account if (member := self.members.get(user)) else None

@@ -95,6 +95,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     contended: tuple[str, ...] = ()
     #: Why some ways that are booked are not enforced just now.
     partition_problem: str | None = None
+    #: How busy each core is, in percent.
+    cores: dict[int, int] = {}
 
 
 class NodeState(StrEnum):

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
 
 from mlsched.errors import BadInput
-from mlsched.model import values, wording
+from mlsched.model import arrays, values, wording
 from mlsched.model.graph import MAX_TASKS, parse_tasks
 
 
@@ -53,6 +53,12 @@ def _job_ids(value: object) -> tuple[str, ...]:
     if len(words) > 1000:
         raise ValueError("expected at most 1000 ids")
     return tuple(dict.fromkeys(values.text(100)(word.strip()) for word in words))
+
+
+def _webhook(value: object) -> str:
+    if not re.fullmatch(r"https?://[!-.0-~][!-~]*", url := values.text(2000)(value).strip(), re.I):
+        raise ValueError("expected an http:// or https:// URL, in ASCII and without spaces")
+    return url
 
 
 _Span = int | str | tuple[int, int]
@@ -139,6 +145,31 @@ class JobOptions(TypedDict, total=False):
         str | int | Sequence[str | int],
         Option(_job_ids, "ID", "start only once that job has succeeded; may be repeated"),
     ]
+    hold: Annotated[bool, Option(values.boolean, None, "do not start it until it is released")]
+    array: Annotated[
+        str | Sequence[int],
+        Option(
+            arrays.parse_selection,
+            "0-99[%N]",
+            "one job for each index, at most N running; with --sweep, %N alone will do",
+        ),
+    ]
+    sweep: Annotated[
+        str | _Pairs,
+        Option(
+            arrays.parse_axes,
+            "NAME=a,b,c",
+            "one job for each value, which fills {NAME}; repeat it for a grid",
+        ),
+    ]
+    samples: Annotated[
+        int,
+        Option(values.whole(1, arrays.MAX_JOBS), "N", "draw N points of the sweep at random"),
+    ]
+    sweep_seed: Annotated[
+        int, Option(values.whole(0, 2**53), "N", "draw the same points as with this seed before")
+    ]
+    webhook: Annotated[str, Option(_webhook, "URL", "POST a line of JSON here when it ends")]
     snapshot: Annotated[bool, Option(values.boolean, None, "freeze and ship the working tree")]
     node_env: Annotated[
         bool, Option(values.boolean, None, "use the node's environment in place of yours")
@@ -175,10 +206,10 @@ class JobOptions(TypedDict, total=False):
         str, Option(_metric_regex, "REGEX", "find the metric in the output with this pattern")
     ]
     stop: Annotated[
-        Literal["never", "converged", "target"],
+        Literal["never", "converged", "target", "halving"],
         Option(
-            values.choice("never", "converged", "target"),
-            "never|converged|target",
+            values.choice("never", "converged", "target", "halving"),
+            "never|converged|target|halving",
             "when it may be stopped early (default never)",
         ),
     ]
@@ -201,6 +232,9 @@ OPTIONS: dict[str, Option] = {
 }
 
 
+_SECRET = ("env", "webhook")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -218,6 +252,6 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
         try:
             parsed[name] = OPTIONS[name].parse(value)
         except ValueError as error:
-            shown = "" if name == "env" else f" {wording.excerpt(value)}"  # may hold a secret
+            shown = "" if name in _SECRET else f" {wording.excerpt(value)}"
             raise BadInput(f"{flag(name)}{shown}: {error}") from None
     return parsed

@@ -29,6 +29,13 @@ class Obstacle(StrEnum):
     PARTIAL = "partial"
 
 
+#: What the end of another job would not mend.
+_FIXED = {
+    *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL),
+    *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.FOREIGN_GPU),
+}
+
+
 class Wait(Struct, frozen=True, omit_defaults=True):
     """Why the first job of a lane did not start. Those behind it need the same things."""
 
@@ -44,6 +51,13 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     reserved_for: str | None = None
     #: Whether it would fit, and the policy has given the hardware to larger sizes of others.
     paused: bool = False
+    #: Whether its owner's quota holds it back.
+    over_quota: bool = False
+
+    @property
+    def is_for_others(self) -> bool:
+        """Whether other jobs are in its way, as far as is known."""
+        return not self.over_quota and (not self.obstacles or bool(self.obstacles.keys() - _FIXED))
 
     @property
     def lacks_only_gpus(self) -> bool:
@@ -71,5 +85,9 @@ class Plan(Struct):
     claims: list[Start] = []
     #: By lane.
     waits: dict[str, Wait] = {}
+    #: The jobs for which others are stopping, and which the next round is to serve first.
+    promised: list[str] = []
+    #: The job for which nodes are being kept.
+    reserved_for: str | None = None
     #: The trained model that decided it, if one did.
     model: str | None = None

@@ -64,6 +64,7 @@ class Settings(Struct, frozen=True):
         256 * 3600.0,
     )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
+    half_life_seconds: Annotated[float, Setting("auto.half_life", values.seconds)] = 7 * 86400.0
 
     profile_age_seconds: Annotated[float, Setting("profile.max_age", values.positive_seconds)] = (
         30 * 86400.0
@@ -91,6 +92,8 @@ class Settings(Struct, frozen=True):
     cgroups: Annotated[bool, Setting("cgroups", values.boolean)] = True
     foreign_gpu_mem_mib: Annotated[int, Setting("foreign_gpu_mem", values.size_mib)] = 600
     flower_port: Annotated[int, Setting("flower.port", values.whole(1, 65535))] = 5555
+    web_port: Annotated[int, Setting("web.port", values.whole(1, 65535))] = 8470
+    webhook_hosts: Annotated[str, Setting("webhook.hosts", values.text(4096))] = "*"
     tls_cert: Annotated[str | None, Setting("tls.cert", values.text(4096))] = None
     tls_key: Annotated[str | None, Setting("tls.key", values.text(4096))] = None
     tls_ca: Annotated[str | None, Setting("tls.ca", values.text(4096))] = None

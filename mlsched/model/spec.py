@@ -2,22 +2,25 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from mlsched.errors import BadInput
-from mlsched.model import metrics, mpirun, values
+from mlsched.model import arrays, metrics, mpirun, values
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.options import OPTIONS, parse_options
 from mlsched.model.service import Service
+from mlsched.model.shares import Amount
 
 MAX_COMMAND_CHARACTERS = 256 * 1024
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
+#: The specs of all the jobs of an array.
+MAX_ARRAY_BYTES = 32 * 1024 * 1024
 _SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
@@ -49,6 +52,18 @@ class TaskSpec(Struct, frozen=True, omit_defaults=True):
     command: tuple[str, ...] = ()
 
 
+class BatchScript(Struct, frozen=True, omit_defaults=True):
+    """How a Slurm script is to run. Its text may hold secrets, so it goes with the environment."""
+
+    tasks: int = 1
+    cpus_per_task: int | None = None
+    gpus_per_task: int | None = None
+    #: Patterns of file names.
+    output: str | None = None
+    error: str | None = None
+    append: bool = False
+
+
 class JobSpec(Struct, frozen=True, omit_defaults=True):
     command: tuple[str, ...]
     name: str
@@ -73,7 +88,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     metric: str = "loss"
     mode: Literal["min", "max"] = "min"
     metric_regex: str | None = None
-    stop: Literal["never", "converged", "target"] = "never"
+    stop: Literal["never", "converged", "target", "halving"] = "never"
     target: float | None = None
     min_steps: int = 0
     under_load: Literal["converged", "target"] | None = None
@@ -89,8 +104,18 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     graph: tuple[TaskSpec, ...] = ()
     launcher: Literal["mpi", "spark"] | None = None
     tolerance: float | None = None
-    #: The jobs that must succeed first.
+    #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
+    conditions: dict[str, Literal["any", "failure"]] = {}
+    hold: bool = False
+    #: A submission may have the first, and each job that comes of it then has the second.
+    expands: arrays.Array | None = None
+    element: arrays.Element | None = None
+    script: BatchScript | None = None
+    #: If it is to have a terminal: `ROWS COLUMNS`.
+    pty: str | None = None
+    #: Kept out of the public record.
+    webhook: str | None = None
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
     service: Service | None = None
@@ -102,6 +127,26 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def total_gpus(self) -> int:
         return self.workers * self.gpus
+
+    @property
+    def amount(self) -> Amount:
+        """The least that it takes at its present size."""
+        return Amount(self.total_gpus, self.task_count * (self.cpus or 1), 1)
+
+    @property
+    def job_count(self) -> int:
+        return len(self.expands.indices) if self.expands else 1
+
+    def fill(self, words: Iterable[str]) -> list[str]:
+        """With a sweep's values in the blanks."""
+        return list(map(self.element.fill, words) if self.element else words)
+
+    def unmet(self, earlier: str, succeeded: bool) -> str | None:
+        """Why it can never run, now that a job which it comes after has ended so."""
+        condition = self.conditions.get(earlier)
+        if condition == "any" or succeeded == (condition is None):
+            return None
+        return f"{earlier} did not {'fail' if succeeded else 'succeed'}"
 
     @property
     def shape(self) -> Shape:
@@ -188,15 +233,23 @@ def _timestamp(moment: datetime) -> float:
     return 0.0 if moment.year < 1971 else moment.replace(year=min(moment.year, 9996)).timestamp()
 
 
-def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float) -> JobSpec:
-    """Make a checked spec from parsed options."""
+def deadline_at(deadline: float | datetime, now: float) -> float:
+    if (at := _timestamp(deadline) if isinstance(deadline, datetime) else now + deadline) <= now:
+        raise BadInput(f"--deadline {deadline}: that time has passed")
+    return at
+
+
+def build_spec(
+    command: object, options: Mapping[str, Any], cwd: str, now: float, **fields: Any
+) -> JobSpec:
+    """Make a checked spec from parsed options, and from `fields` that no option stands for."""
     tasks = options.get("tasks", ())
     if tasks and not command and all(task["command"] for task in tasks):
         command = tasks[0]["command"]
     words = parse_command(command)
     mpi = mpirun.parse(words) if options.get("launcher") == "mpi" else None
     script = _script(mpi.program if mpi else words)
-    fields = {field: options[name] for name, field in _FIELDS.items() if name in options}
+    fields |= {field: options[name] for name, field in _FIELDS.items() if name in options}
     fields["cwd"] = cwd
     fields.setdefault("name", script.rpartition("/")[2] or script)
     fields.setdefault("family", script)
@@ -204,10 +257,7 @@ def build_spec(command: object, options: Mapping[str, Any], cwd: str, now: float
     if "gpu_mem" in options:
         fields.setdefault("gpus", 1)
     if (deadline := options.get("deadline")) is not None:
-        at = _timestamp(deadline) if isinstance(deadline, datetime) else now + deadline
-        if at <= now:
-            raise BadInput(f"--deadline {deadline}: that time has passed")
-        fields["deadline_at"] = at
+        fields["deadline_at"] = deadline_at(deadline, now)
     if tasks:
         fields |= _graph_fields(tasks, options)
     elif options.keys() & {"servers", "batch", "launcher"}:
@@ -252,6 +302,17 @@ def validate(spec: JobSpec) -> None:
     if spec.under_load == "target" and spec.target is None:
         raise BadInput("--under-load target needs --target VALUE")
     _validate_tasks(spec)
+    _validate_array(spec)
+    again = spec.preemptible or spec.retries
+    if spec.pty and (spec.expands or spec.worker_range or spec.script or spec.service or again):
+        raise BadInput(
+            "--pty is for one run of one command: not for arrays, --workers, batch scripts, "
+            "--preemptible or --retries"
+        )
+    if spec.script and not 1 <= spec.script.tasks <= 100_000:
+        raise BadInput("a batch script has from 1 to 100000 tasks")
+    if spec.script and (spec.launcher or spec.graph or spec.servers or spec.is_elastic):
+        raise BadInput("a batch script cannot go with --launcher, --servers, `tasks` or ranges")
     if spec.launcher:
         _validate_launcher(spec)
     if spec.service and (spec.worker_range or spec.task_count > 1 or spec.preemptible):
@@ -264,6 +325,33 @@ def validate(spec: JobSpec) -> None:
         spec.tree.subfolder.startswith("/") or ".." in spec.tree.subfolder.split("/")
     ):
         raise BadInput("the snapshot's folder lies outside the snapshot")
+
+
+def _validate_array(spec: JobSpec) -> None:
+    if spec.element or (spec.expands and spec.service):
+        raise BadInput("neither a service nor one job of an array can be submitted so")
+    if (
+        spec.stop == "halving"
+        and not 1 <= spec.job_count * bool(spec.expands) <= arrays.MAX_HALVED_JOBS
+    ):
+        raise BadInput(
+            f"--stop halving compares the jobs of a --sweep or --array of up to "
+            f"{arrays.MAX_HALVED_JOBS}"
+        )
+    if spec.stop == "halving" and not (spec.steps or spec.min_steps):
+        raise BadInput("--stop halving needs --steps TOTAL, or --min-steps for its first rung")
+    if not spec.expands:
+        return
+    try:
+        arrays.validate(spec.expands)
+    except ValueError as error:
+        raise BadInput(f"--array: {error}") from None
+    each = len(json.encode(replace(spec, expands=None))) + len(json.encode(spec.expands.names))
+    if spec.job_count * each > MAX_ARRAY_BYTES:
+        raise BadInput(
+            f"the commands and options of the array's jobs together pass the limit of "
+            f"{MAX_ARRAY_BYTES >> 20}M; put the command in a script"
+        )
 
 
 def _validate_launcher(spec: JobSpec) -> None:

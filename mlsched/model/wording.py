@@ -1,5 +1,11 @@
 """Quantities as people read them."""
 
+import re
+
+#: Before a cell that a spreadsheet would take for a formula.
+CSV_GUARD = "'"
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
+
 
 def size(mib: float) -> str:
     mib = max(0, min(mib, 2**50))  # a record may hold whatever its sender made up
@@ -29,3 +35,14 @@ def excerpt(value: object) -> str:
     """A user's value, quoted and short enough for a one-line message."""
     shown = repr(value)
     return shown if len(shown) <= 60 else shown[:57] + "..."
+
+
+def csv_cell(value: object) -> object:
+    """Users' text stays text in a spreadsheet, and in a terminal."""
+    if isinstance(value, float):
+        return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
+    if not isinstance(value, str):
+        return str(value).lower() if isinstance(value, bool) else value
+    text = "".join(char if char.isprintable() else " " for char in value)
+    is_formula = text.lstrip().startswith((*"=+-@", CSV_GUARD)) and not _NEGATIVE.fullmatch(text)
+    return CSV_GUARD + text if is_formula else text

@@ -3,8 +3,8 @@
     priority = learning + deadline + waiting + ln(LONGEST / (SHORTEST + work))
 
 Work is the GPU time that a job still needs. Through the logarithm, a term of 1 counts like having
-e times less of it. To that order `auto` adds preemption, one reservation, backfill, migration and
-the sizing of elastic jobs.
+e times less of it. To that order `auto` adds fair share between users, preemption, one reservation,
+backfill, migration and the sizing of elastic jobs.
 """
 
 import math
@@ -18,6 +18,7 @@ from mlsched.policies.base import BasePolicy
 from mlsched.policies.elastic.knapsack import share_by_value
 from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import UNKNOWN_SECONDS, Sizes
+from mlsched.policies.fair_share import FairShare, fair_order
 from mlsched.policies.relief import relieve
 from mlsched.policies.round import Round
 from mlsched.predict.remaining import estimated_seconds, limit_seconds
@@ -85,17 +86,22 @@ class Auto(BasePolicy):
         return partial(share_by_value, now=view.now)
 
     def plan(self, view: View) -> Plan:
-        margin = math.log(view.settings.preempt_margin)
+        margin, shares = math.log(view.settings.preempt_margin), FairShare(view)
+        order = shares.order
 
         def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
             # The margin keeps near equals from trading places. Urgency is a reason in itself.
-            return (
-                waiting.priority.value > running.priority.value + margin
-                or waiting.spec.urgency > running.spec.urgency
-                or (owed and running.attempts[-1].backfilled)
+            lead = waiting.priority.value - running.priority.value
+            is_outranked = lead > margin or (
+                lead > 0 and waiting.spec.urgency > running.spec.urgency
             )
+            if order.by_user and running.user != waiting.user:
+                return shares.gives_way(running, waiting, owed, is_outranked)
+            return is_outranked or (owed and running.attempts[-1].backfilled)
 
         placement = self.placement(view)
-        sized = resize(view, placement, self.share(view), reserves=True)
-        plan = Round(view, placement, gives_way=gives_way, reserves=True, sized=sized).run()
+        sized = resize(view, placement, self.share(view), reserves=True, order=fair_order)
+        plan = Round(
+            view, placement, order=order, gives_way=gives_way, reserves=True, sized=sized
+        ).run()
         return relieve(view, plan, placement, to_queue=False)

@@ -10,6 +10,7 @@ from mlsched.policies.base import LearnedPolicy
 from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.resizing import Share, resize
 from mlsched.policies.elastic.sizes import Size, Sizes
+from mlsched.policies.fair_share import fair_order
 from mlsched.policies.round import Round
 
 
@@ -28,7 +29,7 @@ class Dl2(LearnedPolicy, Auto):
 
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        sized = resize(view, placement, self.share(view), reserves=True)
-        plan = Round(view, placement, reserves=True, sized=sized).run()
+        sized = resize(view, placement, self.share(view), reserves=True, order=fair_order)
+        plan = Round(view, placement, order=fair_order(view), reserves=True, sized=sized).run()
         plan.model = self.model
         return plan

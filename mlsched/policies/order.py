@@ -15,6 +15,10 @@ class Order(NamedTuple):
     weakest: Callable[[], Iterator[Job]]
     #: Higher is further ahead.
     rank: Callable[[Job], float]
+    #: Is told of each job that is to start (1) or to stop (-1), which may change the rest.
+    note: Callable[[Job, int], None] = lambda job, sign: None
+    #: Whether users take turns, so that the jobs of two users are not to be compared.
+    by_user: bool = False
 
 
 def by_priority(view: View) -> Order:

@@ -79,6 +79,7 @@ class Clearance:
         # On top of those who leave, so that no later job takes the part that is free now.
         placing.book(job, allocations, self._present)
         self._claims.append((job, allocations, admits))
+        self._order.note(job, 1)
         nodes = dict.fromkeys(allocation.node for allocation in allocations)
         replaces = sorted(
             other.id
@@ -100,6 +101,7 @@ class Clearance:
                 self.claim(job)
                 continue
             del self.evicted[job.id]
+            self._order.note(job, 1)
 
     def _rearrange_around(self, job: Job, future: Room) -> bool:
         """Let a victim stay, if those who claimed its devices fit on others."""
@@ -174,4 +176,5 @@ class Clearance:
                 placing.book(job, allocations, room)
             self.evicted[victim.id] = victim
             self._pending.append(victim)
+            self._order.note(victim, -1)
         return allocations

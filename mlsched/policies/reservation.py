@@ -16,7 +16,7 @@ def is_overdue(job: Job, view: View) -> bool:
 
 
 def could_run(job: Job, room: Room) -> bool:
-    return not all(barrier(job, node) for node in room)
+    return placing.within_quota(job, room) and not all(barrier(job, node) for node in room)
 
 
 class Reservation:

@@ -53,6 +53,8 @@ class Round:
         jobs = view.unfinished()
         for start in (*self._plan.starts, *self._plan.claims):
             placing.book(jobs[start.job], start.allocations, self._room)
+            if start.allocations and jobs[start.job].lane:
+                self._order.note(jobs[start.job], 1)
         leaving = [
             *view.stopping(),
             *map(jobs.__getitem__, (*self._plan.resizes, *self._plan.preemptions)),
@@ -64,6 +66,11 @@ class Round:
     def run(self) -> Plan:
         closed: set[str] = set()
         passed_over: Counter[str] = Counter()
+        # The end of their victims may have moved a reservation onto the place that was cleared.
+        for job in self._view.promised() if self._reserves else ():
+            if job.id not in self._served:
+                self._serve(job.lane or "", job)
+                self._served.add(job.id)
         for lane, job in self._order.waiting(closed):
             self._clearance.reconsider(self._order.rank(job))
             if elder := self._elder(job):
@@ -84,6 +91,9 @@ class Round:
         """Whether the job starts, or will once others have stopped."""
         if self._sizes and job.spec.is_elastic:
             job = job.shaped(job.spec.least)
+        if not placing.within_quota(job, self._room):
+            self._plan.waits.setdefault(lane, Wait(job.id, over_quota=True))
+            return False
         if not self._blocker and self._start(job):
             self._served.add(job.id)
             return True
@@ -91,19 +101,28 @@ class Round:
         self._plan.waits.setdefault(lane, self._blocker or claim or self._wait(job))
         if claim:
             self._served.add(job.id)
+            if not gives_back(job):
+                self._plan.promised.append(job.id)
         return claim is not None
 
     def _elder(self, job: Job) -> Job | None:
         """An overdue, larger job that goes first, as this one would not give the place back."""
         if not self._reserves or self._reservation or gives_back(job):
             return None
-        if not placing.might_fit(job.spec, self._room):
+        if not (placing.might_fit(job.spec, self._room) or self._clearance.might_help(job)):
             return None
-        elders = (
+        rivals = [
             other
             for other in self._view.first_of_each_lane()
+            if other.spec.urgency >= job.spec.urgency
+            and not (self._order.by_user and other.user != job.user)
+        ]
+        if self._order.by_user and (kept := self._view.reserved_for()) and kept.user != job.user:
+            rivals.append(kept)  # its owner's turn had come, and it keeps that
+        elders = (
+            other
+            for other in rivals
             if _size(other) > _size(job)
-            and other.spec.urgency >= job.spec.urgency
             and other.id not in self._served
             and is_overdue(other, self._view)
             and could_run(other, self._room)
@@ -131,6 +150,7 @@ class Round:
             allocations, backfilled = reservation.place_around(job, room)
         if allocations:
             self._clearance.follow(job, allocations)
+            self._order.note(job, 1)
             self._plan.starts.append(
                 Start(
                     job.id, allocations, backfilled, job.spec.shape if job.spec.is_elastic else None
@@ -168,10 +188,11 @@ class Round:
             self._blocker = wait
             return wait
         self._reservation = mine = Reservation(job, view, room.copy(), self._placement)
+        self._plan.reserved_for = job.id
         if not view.explains:
             return wait
         if not mine.nodes:
-            self._reservation = None
+            self._reservation = self._plan.reserved_for = None
             return wait
         start_at = math.ceil(mine.start_at) if mine.start_at < math.inf else None
         return Wait(job.id, obstacles, ", ".join(mine.nodes), start_at)

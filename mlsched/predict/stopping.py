@@ -30,7 +30,7 @@ def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reaso
         return None
     if non_finite >= NON_FINITE_LIMIT:
         return Reason.DIVERGED
-    if (step := progress.step or 0) < spec.min_steps:
+    if (step := progress.step or 0) < spec.min_steps or rule == "halving":
         return None
     curve = progress.decisive
     if rule == "target":

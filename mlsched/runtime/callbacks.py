@@ -12,7 +12,7 @@ from pathlib import Path
 from mlsched.runtime.reporting import CONTROL_VARIABLE, read_control, should_stop
 
 #: After these the job has ended well, so the code after the training runs.
-FINAL_STOPS = ("converged", "target")
+FINAL_STOPS = ("converged", "target", "halved")
 #: An exchange waits for the device, so fast steps share one.
 _EXCHANGE_SECONDS = 0.2
 _LONGEST_STRIDE = 32

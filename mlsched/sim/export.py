@@ -10,8 +10,9 @@ from mlsched.model.job import Job
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import KEYS, Settings
 from mlsched.model.spec import Shape
+from mlsched.model.wording import csv_cell
 from mlsched.predict.speed import SpeedModel
-from mlsched.sim.readers.history import FORMAT, GUARD
+from mlsched.sim.readers.history import FORMAT
 from mlsched.sim.results import Finished, Result
 
 _COLUMNS = (
@@ -33,16 +34,6 @@ _SCHEDULING = (
 )
 
 
-def _cell(value: object) -> object:
-    """Users' text stays text in a spreadsheet, and in a terminal."""
-    if isinstance(value, float):
-        return round(value, 6)
-    if not isinstance(value, str):
-        return str(value).lower() if isinstance(value, bool) else value
-    text = "".join(char if char.isprintable() else " " for char in value)
-    return GUARD + text if text.lstrip().startswith((*"=+-@", GUARD)) else text
-
-
 def write_history(
     file: TextIO,
     jobs: Iterable[Job],
@@ -57,7 +48,7 @@ def write_history(
         *map(_node, nodes),
         *(_job(job) | _sizes(job, family) for job in jobs),
     ):
-        writer.writerow({column: _cell(value) for column, value in row.items()})
+        writer.writerow({column: csv_cell(value) for column, value in row.items()})
 
 
 def _settings(settings: Settings) -> Iterator[dict[str, object]]:
@@ -137,4 +128,4 @@ def write_jobs(file: TextIO, results: Sequence[Result]) -> None:
     writer.writerow(("policy", "placement", *Finished._fields))
     for result in results:
         for job in sorted(result.jobs, key=lambda job: job.submitted_at):
-            writer.writerow(map(_cell, (result.policy, result.placement, *job)))
+            writer.writerow(map(csv_cell, (result.policy, result.placement, *job)))

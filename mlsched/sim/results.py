@@ -30,6 +30,7 @@ class Finished(NamedTuple):
     traffic_gb: float
     #: Whether it ran slower than its tolerance allows, where contention for cache is modelled.
     too_slow: bool | None
+    user: str
 
 
 class Series(NamedTuple):
@@ -147,6 +148,7 @@ class Recorder:
             accuracy_met=None if required is None else execution.accuracy_by_deadline >= required,
             traffic_gb=execution.traffic_mb / 1000,
             too_slow=work.appetite and sum(execution.ideal.epoch_seconds) < least * running,
+            user=job.user,
         )
         self._result.jobs.append(finished)
         return len(self._result.jobs)

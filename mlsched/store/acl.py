@@ -33,12 +33,14 @@ def _user(name: str) -> list[str]:
         _allow("smembers sismember", keys.cancels(_ANYONE)),
         # A script runs with its caller's rights, so this opens nothing by itself.
         _allow("eval", own + "*"),
-        _allow("xadd xrange xlen", keys.user_events(name)),
+        _allow("xadd xrange xrevrange xlen", keys.user_events(name)),
         _allow("incr", keys.job_counter(name)),
         _allow("get incrby", keys.blob_bytes(name)),
         _allow("get set", own + "token:*", own + "key:*"),
         _allow("set exists", keys.blob(name, "*")),
         _allow("sadd", keys.cancels(name)),
+        _allow("hget", keys.finished_private(name)),
+        _allow("rpush expire", f"mlsched:in:{name}@*"),
         _allow("xread xrevrange get", f"mlsched:out:{name}@*"),
     ]
 
@@ -55,6 +57,7 @@ def _node(name: str) -> list[str]:
         _allow("mget", keys.blob(_ANYONE, "*")),
         _allow("sismember", keys.cancels(_ANYONE)),
         _allow("xadd xrevrange expire set", f"mlsched:out:*@{name}/*"),
+        _allow("blpop", f"mlsched:in:*@{name}/*"),
         _allow(
             "lpush rpush brpop rpop llen del exists expire pexpire evalsha script|exists "
             "script|load "

@@ -6,6 +6,7 @@ user:U:       user U writes; nodes read blobs and cancels
 node:N:       node N writes
 assigned:N    node N reads, the scheduler writes
 out:U@N/      node N writes, user U reads
+in:U@N/       user U writes, node N reads
 """
 
 import hashlib
@@ -26,15 +27,18 @@ MEMBERS = "mlsched:public:members"
 TALLIES = "mlsched:public:tallies"
 FAMILIES = "mlsched:public:families"
 ROLLOUTS = "mlsched:public:rollouts"
+ARRAYS = "mlsched:public:arrays"
+QUOTAS = "mlsched:public:quotas"
+USE = "mlsched:public:use"
 SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"
 ADMIN_EVENTS = "mlsched:core:events"
 WEIGHTS = "mlsched:core:weights"
 CREDENTIALS = "mlsched:core:credentials"
-#: The names of each unfinished job's blobs. Whoever knows one and has a node can read the blob.
-BLOB_NAMES = "mlsched:core:blob-names"
-UNUSED_BLOBS = "mlsched:core:unused-blobs"
+#: What each unfinished job's public record leaves out.
+PRIVATE = "mlsched:core:blob-names"
+WEBHOOKS = "mlsched:core:webhooks"
 #: The tails of ended tasks, oldest first, and their size in all.
 TAILS = "mlsched:core:tails"
 TAIL_BYTES = "mlsched:core:tail-bytes"
@@ -62,6 +66,14 @@ def submission_key(user: str, key: str) -> str:
 
 def blob_bytes(user: str) -> str:
     return f"mlsched:user:{user}:blob-bytes"
+
+
+def unused_blobs(user: str) -> str:
+    return f"mlsched:core:unused-blobs:{user}"
+
+
+def finished_private(user: str) -> str:
+    return f"mlsched:user:{user}:private"
 
 
 def cancels(user: str) -> str:
@@ -94,6 +106,10 @@ def node_queue(node: str) -> str:
 
 def output(node: str, task: str, kind: str) -> str:
     return f"mlsched:out:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}/{kind}"
+
+
+def keystrokes(node: str, task: str) -> str:
+    return f"mlsched:in:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}"
 
 
 def output_chunk(node: str, task: str, kind: str, offset: int) -> str:

@@ -10,13 +10,12 @@ import mlsched
 from mlsched.core.state import Changes, Records
 from mlsched.core.tally import Tally
 from mlsched.errors import Unreachable
-from mlsched.model import events
+from mlsched.model import events, ids
 from mlsched.model.family import Family
-from mlsched.model.job import Job
+from mlsched.model.job import Job, Reason
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
-from mlsched.model.spec import JobSpec
-from mlsched.store import keys, migrations, records, streams
+from mlsched.store import keys, migrations, private, records, streams, use, webhooks
 from mlsched.store.connection import Command, Connection, as_dict, check_format, server_seconds
 from mlsched.store.inbox import Batch
 from mlsched.store.node import NodeStore
@@ -100,21 +99,20 @@ class LeaderStore:
         migrations.upgrade(self.connection)
         if self.connection.call("HEXISTS", keys.CLUSTER, "restored"):
             self._write([*self._outdate(), ("HDEL", keys.CLUSTER, "restored")])
-        families, tallies, blob_names = self.connection.atomically(
+        families, tallies, hidden = self.connection.atomically(
             [
                 ("HGETALL", keys.FAMILIES),
                 ("HGETALL", keys.TALLIES),
-                ("HGETALL", keys.BLOB_NAMES),
+                ("HGETALL", keys.PRIVATE),
             ]
         )
         public = records.overview(self.connection)
         jobs = records.unfinished_jobs(self.connection)
-        names = as_dict(blob_names)
+        parts = as_dict(hidden)
         for job in jobs:
-            job.spec = _with_blob_names(
-                job.spec, msgspec.json.decode(names.get(job.id, b'["",""]'))
-            )
-        self._retention.reset(jobs)
+            job.spec = private.restore(job.spec, parts.get(job.id))
+        self._retention.reset(jobs, as_dict(tallies))
+        arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}
         return Records(
             jobs=jobs,
             nodes=list(public.nodes.values()),
@@ -127,6 +125,8 @@ class LeaderStore:
                 u: msgspec.json.decode(raw, type=Tally) for u, raw in as_dict(tallies).items()
             },
             roster=public.roster,
+            arrays=records.array_records(self.connection, arrays),
+            standings=public.standings,
         )
 
     def _outdate(self) -> Iterator[Command]:
@@ -149,7 +149,7 @@ class LeaderStore:
     def tidy(self, settings: Settings) -> None:
         if commands := self._retention.overdue(settings):
             self._write(commands)
-        self._retention.drop_unused_blobs(f"{self._token}:{self._commits}")
+        self._retention.drop_unused_blobs(settings, f"{self._token}:{self._commits}")
 
     def _write(self, commands: Sequence[Command], in_step: bool = True) -> None:
         flat = [word for command in commands for word in (len(command), *command)]
@@ -165,6 +165,14 @@ class LeaderStore:
     def _record_commands(self, changes: Changes) -> Iterator[Command]:
         for job in changes.jobs.values():
             yield from self._job_commands(job)
+        for name, array in changes.arrays.items():
+            yield _put(keys.ARRAYS, name, array)
+            if array.finished_at is not None:
+                yield ("SREM", keys.cancels(ids.owner(name)), name)
+        yield from use.add(use.total(changes.charges))
+        yield from map(webhooks.enter, changes.announcements)
+        if changes.standings:
+            yield _put(keys.CLUSTER, "standings", changes.standings)
         for name, node in changes.nodes.items():
             yield _put(keys.NODES, name, node)
             if node is None:
@@ -185,21 +193,18 @@ class LeaderStore:
             yield _put(keys.TALLIES, user, tally)
 
     def _job_commands(self, job: Job) -> Iterator[Command]:
-        yield _put(keys.JOBS, job.id, replace(job, spec=_with_blob_names(job.spec, ["", ""])))
+        yield _put(keys.JOBS, job.id, replace(job, spec=private.restore(job.spec, None)))
         if job.finished_at is None:
-            yield _put(keys.BLOB_NAMES, job.id, job.spec.blobs)
+            yield ("HSET", keys.PRIVATE, job.id, private.encode(job.spec))
             yield ("SADD", keys.UNFINISHED, job.id)
         else:
-            yield _put(keys.BLOB_NAMES, job.id, None)
+            yield ("HDEL", keys.PRIVATE, job.id)
+            if job.reason is not Reason.REJECTED:
+                yield ("HSET", keys.finished_private(job.user), job.id, private.encode(job.spec))
             yield ("SREM", keys.UNFINISHED, job.id)
             yield ("ZADD", keys.FINISHED, job.finished_at, job.id)
             yield ("SREM", keys.cancels(job.user), job.id)
         yield from self._retention.note(job)
-
-
-def _with_blob_names(spec: JobSpec, names: list[str]) -> JobSpec:
-    tree = spec.tree and replace(spec.tree, blob=names[1])
-    return replace(spec, environment_blob=names[0], tree=tree)
 
 
 def _put(key: str, name: str, record: object) -> Command:
@@ -214,7 +219,9 @@ def _consume_commands(batch: Batch, changes: Changes) -> Iterator[Command]:
         yield ("XDEL", stream, last)
     for event, sender, _ in batch.envelopes:
         # A cancel that changed nothing came too late, or twice. No node needs to see it.
-        if isinstance(event, events.CancelRequested) and event.job not in changes.jobs:
+        if isinstance(event, events.CancelRequested) and not (
+            event.job in changes.jobs or event.job in changes.arrays
+        ):
             yield ("SREM", keys.cancels(sender), event.job)
     if batch.set_aside:
         yield ("LPUSH", keys.SET_ASIDE, *batch.set_aside[-_SET_ASIDE_KEPT:])

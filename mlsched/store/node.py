@@ -66,13 +66,15 @@ class NodeStore:
     def launch_files(self, assignment: Assignment) -> LaunchFiles:
         job = ids.split_task_key(assignment.key)[0]
         user, spec = ids.owner(job), assignment.spec
-        cancelled, blobs = self.connection.atomically(
+        cancelled, array_cancelled, blobs = self.connection.atomically(
             [
                 ("SISMEMBER", keys.cancels(user), job),
+                ("SISMEMBER", keys.cancels(user), ids.array_of(job)),
                 ("MGET", *(keys.blob(user, digest) for digest in spec.blobs)),
             ]
         )
-        return LaunchFiles(bool(cancelled), blobs[0], blobs[1] if len(blobs) > 1 else None)
+        snapshot = blobs[1] if len(blobs) > 1 else None
+        return LaunchFiles(bool(cancelled or array_cancelled), blobs[0], snapshot)
 
     def backlog_and_membership(self) -> tuple[bool, bool]:
         """Whether the scheduler is far behind, and whether it has a record of this node."""

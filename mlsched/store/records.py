@@ -1,20 +1,23 @@
 """What clients read: the scheduler's records, with unconsumed requests laid over them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
 
-from mlsched.core.intake import as_job
+from mlsched.core import submissions
 from mlsched.errors import NotAllowed
-from mlsched.model import events, ids
+from mlsched.model import ids
+from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.members import Member, Roster
 from mlsched.model.node import Node
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
+from mlsched.model.shares import Quota, Standings
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
 
@@ -22,6 +25,8 @@ JOB = msgspec.json.Decoder(Job)
 NODE = msgspec.json.Decoder(Node)
 MEMBER = msgspec.json.Decoder(Member)
 WAIT = msgspec.json.Decoder(Wait)
+ARRAY = msgspec.json.Decoder(ArrayRecord)
+QUOTA = msgspec.json.Decoder(Quota)
 
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
@@ -39,10 +44,11 @@ class Overview(NamedTuple):
     roster: Roster
     #: The name of the trained model that the policy runs.
     model: str | None = None
+    standings: Standings = Standings()
 
 
 def overview(connection: Connection) -> Overview:
-    now, lease, cluster, nodes, waits, members = connection.atomically(
+    now, lease, cluster, nodes, waits, members, quotas = connection.atomically(
         [
             ("TIME",),
             ("EXISTS", keys.LEASE),
@@ -50,6 +56,7 @@ def overview(connection: Connection) -> Overview:
             ("HGETALL", keys.NODES),
             ("HGETALL", keys.WAITS),
             ("HGETALL", keys.MEMBERS),
+            ("HGETALL", keys.QUOTAS),
         ]
     )
     about = as_dict(cluster)
@@ -66,7 +73,9 @@ def overview(connection: Connection) -> Overview:
             {name: MEMBER.decode(raw) for name, raw in sorted(as_dict(members).items())},
             shared="shared" in about,
             machine=about.get("machine", b"").decode(),
+            quotas={name: QUOTA.decode(raw) for name, raw in as_dict(quotas).items()},
         ),
+        standings=msgspec.json.decode(about.get("standings", b"{}"), type=Standings),
     )
 
 
@@ -106,31 +115,71 @@ def is_durable(connection: Connection) -> bool | None:
 
 
 def read_job(connection: Connection, job_id: str) -> Job | None:
-    user = ids.owner(job_id)
-    raw, cancelled = connection.atomically(
-        [("HGET", keys.JOBS, job_id), ("SISMEMBER", keys.cancels(user), job_id)]
+    """None for the id of an array."""
+    cancels = keys.cancels(ids.owner(job_id))
+    raw, *cancelled = connection.atomically(
+        [
+            ("HGET", keys.JOBS, job_id),
+            *(("SISMEMBER", cancels, each) for each in {job_id, ids.array_of(job_id)}),
+        ]
     )
-    job = JOB.decode(raw) if raw else _read_new_job(connection, job_id)
-    return _as_cancelled(job) if job and cancelled else job
+    if raw is None:
+        raw, whole = _stored_or_pending(connection, keys.JOBS, job_id)
+        pending = submissions.expand(whole) if whole else []
+    job = JOB.decode(raw) if raw else next((job for job in pending if job.id == job_id), None)
+    return _as_cancelled(job) if job and any(cancelled) else job
 
 
-def _read_new_job(connection: Connection, job_id: str) -> Job | None:
-    user, _, number = job_id.rpartition("-")
+def _stored_or_pending(
+    connection: Connection, key: str, job_id: str
+) -> tuple[bytes | None, Job | None]:
+    """The record under `key`, and the submission that it is to come of if that is still unread."""
+    user, _, number = (whole := ids.array_of(job_id)).rpartition("-")
     try:
         # In one step, since the scheduler may move it from the stream to a record at any moment.
         raw, entries = connection.atomically(
-            [("HGET", keys.JOBS, job_id), ("XRANGE", keys.user_events(user), "-", "+")]
+            [("HGET", key, job_id), ("XRANGE", keys.user_events(user), "-", "+")]
         )
     except NotAllowed:
-        return None
+        return connection.call("HGET", key, job_id), None
     pending = _pending(user, [entry for entry in entries if number.encode() in entry[1]])
-    return JOB.decode(raw) if raw else next((job for job in pending if job.id == job_id), None)
+    return raw, next((job for job in pending if job.id == whole), None)
 
 
-def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
-    """Oldest first. Unless `everything`, finished jobs are limited to the latest."""
+def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list[Job]] | None:
+    """Its record and its jobs, less those that have left the history."""
+    cancels = connection.call("SMEMBERS", keys.cancels(ids.owner(array_id)))
+    raw, whole = _stored_or_pending(connection, keys.ARRAYS, array_id)
+    if raw:
+        record = ARRAY.decode(raw)
+        jobs = load_jobs(connection, [ids.element_id(array_id, i) for i in record.indices])
+    elif whole and whole.spec.expands:
+        record = submissions.first_record(whole.spec, whole.spec.expands)
+        jobs = submissions.expand(whole)
+    else:
+        return None
+    return (record, _with_cancels(jobs, cancels)) if jobs else None
+
+
+def array_records(connection: Connection, array_ids: Collection[str]) -> dict[str, ArrayRecord]:
+    stored = connection.call("HMGET", keys.ARRAYS, *array_ids) if array_ids else []
+    return {name: ARRAY.decode(raw) for name, raw in zip(array_ids, stored, strict=True) if raw}
+
+
+def read_jobs(
+    connection: Connection,
+    user: str,
+    everything: bool,
+    *,
+    latest: int | None = None,
+    known: Mapping[str, Job] = MappingProxyType({}),
+) -> list[Job]:
+    """Oldest first. Unless `everything`, finished jobs are limited to those of the past day.
+
+    `latest` limits their number, and those that are `known` are not read again.
+    """
     since = "-inf" if everything else server_seconds(connection.call("TIME")) - RECENT_SECONDS
-    limit = -1 if everything else RECENT_JOBS
+    limit = latest or (-1 if everything else RECENT_JOBS)
     unfinished, finished, entries, cancels = connection.atomically(
         [
             ("SMEMBERS", keys.UNFINISHED),
@@ -139,12 +188,20 @@ def read_jobs(connection: Connection, user: str, everything: bool) -> list[Job]:
             ("SMEMBERS", keys.cancels(user)),
         ]
     )
-    jobs = {job.id: job for job in _pending(user, entries)}
-    jobs.update((job.id, job) for job in load_jobs(connection, unfinished + finished))
-    for raw_id in cancels:
-        if job := jobs.get(raw_id.decode(errors="replace")):
-            _as_cancelled(job)
-    return sorted(jobs.values(), key=lambda job: (job.submitted_at, job.number))
+    jobs = {job.id: job for whole in _pending(user, entries) for job in submissions.expand(whole)}
+    finished = list(map(bytes.decode, finished))
+    jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
+    unknown = unfinished + [job_id for job_id in finished if job_id not in known]
+    jobs.update((job.id, job) for job in load_jobs(connection, unknown))
+    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+
+
+def _with_cancels(jobs: Iterable[Job], cancels: Iterable[bytes]) -> list[Job]:
+    asked = {raw_id.decode(errors="replace") for raw_id in cancels}
+    return [
+        _as_cancelled(job) if asked and (job.id in asked or ids.array_of(job.id) in asked) else job
+        for job in jobs
+    ]
 
 
 def unfinished_jobs(connection: Connection) -> list[Job]:
@@ -152,7 +209,7 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
     return load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))
 
 
-def load_jobs(connection: Connection, job_ids: Sequence[bytes]) -> list[Job]:
+def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
     return [
         JOB.decode(raw)
         for start in range(0, len(job_ids), _PAGE)
@@ -166,10 +223,8 @@ def _pending(user: str, entries: Iterable[Any]) -> list[Job]:
     for entry_id, fields in entries:
         with suppress(ValueError):
             envelope = streams.decode(keys.user_events(user), entry_id, fields)
-            if envelope and isinstance(
-                envelope.event, events.Submitted | events.SubmittedUnreadable
-            ):
-                jobs.append(as_job(envelope.event, user, envelope.at))
+            if envelope and isinstance(envelope.event, submissions.Submission):
+                jobs.append(submissions.as_job(envelope.event, user, envelope.at))
     return jobs
 
 

@@ -9,6 +9,7 @@ from mlsched.errors import BadInput, Unreachable
 from mlsched.model import events, ids, wording
 from mlsched.model.service import Tuning
 from mlsched.model.settings import Settings
+from mlsched.model.shares import Quota
 from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection, NoAnswer, Refused
@@ -19,6 +20,7 @@ _TOKEN_SECONDS = 120
 
 # KEYS: stream, counter, token or key, bytes stored, blobs...
 # ARGV: user, spec, the token's life, the queue limit, the upload limit, each blob's content or ''.
+# The queue limit is less the array's further jobs.
 # Nothing is written before every check has passed, and the token makes a repeat harmless.
 _SUBMIT = (
     streams.REGISTER
@@ -50,6 +52,10 @@ return {{'queued', number}}
 )
 
 
+class BlobsGone(BadInput):
+    """For a submission that names its blobs and does not bring them."""
+
+
 def number_for_key(connection: Connection, user: str, key: str) -> int | None:
     stored = connection.call("GET", keys.submission_key(user, key))
     return stored and int(stored)
@@ -72,7 +78,7 @@ def submit(
         user,
         encoded,
         0 if spec.key else _TOKEN_SECONDS,
-        limits.queue_limit,
+        limits.queue_limit - (spec.job_count - 1),
         limits.upload_limit_mib << 20,
     )
 
@@ -85,7 +91,11 @@ def submit(
 
     answer, number = _twice(send)
     if answer == b"queue":
-        raise BadInput(f"you have {limits.queue_limit} unfinished jobs, which is the queue_limit")
+        raise BadInput(
+            f"you would have more unfinished jobs than the queue_limit of {limits.queue_limit}"
+        )
+    if answer == b"missing":
+        raise BlobsGone("its environment or snapshot is no longer stored")
     if answer == b"upload":
         raise BadInput(
             f"your snapshots and environments would pass the upload_limit of "
@@ -116,6 +126,25 @@ def cancel(connection: Connection, job: str) -> None:
     user = ids.owner(job)
     event = streams.append(keys.user_events(user), events.CancelRequested(job))
     connection.atomically([("SADD", keys.cancels(user), job), event])
+
+
+def amend(connection: Connection, event: events.Amended) -> None:
+    connection.call(*streams.append(keys.user_events(ids.owner(event.job)), event))
+
+
+def last_unread(connection: Connection, user: str) -> bytes | None:
+    entries = connection.call("XREVRANGE", keys.user_events(user), "+", "-", "COUNT", 1)
+    return entries[0][0] if entries else None
+
+
+def is_unread(connection: Connection, user: str, entry: bytes) -> bool:
+    return bool(connection.call("XRANGE", keys.user_events(user), entry, entry))
+
+
+def set_quota(connection: Connection, user: str, quota: Quota | None) -> None:
+    stored = ("HSET", keys.QUOTAS, user, msgspec.json.encode(quota))
+    event = streams.append(keys.ADMIN_EVENTS, events.QuotaChanged(user, quota))
+    connection.atomically([stored if quota else ("HDEL", keys.QUOTAS, user), event])
 
 
 def tune(connection: Connection, job: str, tuning: Tuning) -> None:

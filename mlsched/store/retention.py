@@ -1,26 +1,42 @@
 """What keeps Redis's memory bounded: old records, old tails and unused blobs all go."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from mlsched.model import ids
 from mlsched.model.job import Job, Task
 from mlsched.model.settings import Settings
 from mlsched.store import keys, output, records
 from mlsched.store.connection import Command, Connection, server_seconds
 
 _AT_ONCE = 500
-#: An unused blob stays this long, so that the next job of a series need not upload it again.
+#: An unused blob stays at least this long, so that the next job of a series need not upload it
+#: again. For `rerun` it stays longer, while its owner's blobs are within a share of their limit.
 BLOB_SECONDS = 60
+RERUN_SECONDS = 7 * 86400
+RERUN_SHARE = 1 / 8
+_BLOB_CHECK_SECONDS = 10
 #: What a tail costs beside its data.
 _TAIL_OVERHEAD_BYTES = 2048
 
-# An unread submission may name the blob, so it goes only while its owner's stream is empty.
-_DROP_BLOB = """
-if redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('XLEN', KEYS[2]) == 0 then
-  redis.pcall('DECRBY', KEYS[4], redis.call('STRLEN', KEYS[3]))
-  redis.call('DEL', KEYS[3])
-  redis.call('ZREM', KEYS[5], KEYS[3])
+# An unread submission may name a blob, so they go only while their owner's stream is empty.
+# KEYS: the leader, the stream, the unused blobs, the bytes stored.
+# ARGV: the leader's token, the time before which a blob may go, and must, and the bytes to keep.
+_DROP_BLOBS = f"""
+for _ = 1, {_AT_ONCE} do
+  local blob, since = unpack(redis.call('ZRANGE', KEYS[3], 0, 0, 'WITHSCORES'))
+  if not blob or redis.call('GET', KEYS[1]) ~= ARGV[1] or redis.call('XLEN', KEYS[2]) > 0 then
+    break
+  end
+  local is_over = (tonumber(redis.call('GET', KEYS[4]) or 0) or 0) > tonumber(ARGV[4])
+  if tonumber(since) > tonumber(is_over and ARGV[2] or ARGV[3]) then break end
+  redis.pcall('DECRBY', KEYS[4], redis.call('STRLEN', blob))
+  redis.call('DEL', blob)
+  redis.call('ZREM', KEYS[3], blob)
 end
+return redis.call('ZCARD', KEYS[3])
 """
 
 
@@ -44,8 +60,12 @@ class Retention:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._blob_users: defaultdict[str, set[str]] = defaultdict(set)
+        #: The users who may have unused blobs.
+        self._owners: set[str] = set()
+        self._checked_at = -math.inf
 
-    def reset(self, unfinished: Iterable[Job]) -> None:
+    def reset(self, unfinished: Iterable[Job], users: Iterable[str]) -> None:
+        self._owners = set(users)
         self._blob_users.clear()
         for job in unfinished:
             for key in _blob_keys(job):
@@ -55,12 +75,15 @@ class Retention:
         """The bookkeeping that goes with writing a job's record."""
         for key in _blob_keys(job):
             if job.finished_at is None:
+                if key not in self._blob_users:
+                    yield ("ZREM", keys.unused_blobs(job.user), key)
                 self._blob_users[key].add(job.id)
                 continue
             self._blob_users[key].discard(job.id)
             if not self._blob_users[key]:
                 del self._blob_users[key]
-                yield ("ZADD", keys.UNUSED_BLOBS, job.finished_at, key)
+                self._owners.add(job.user)
+                yield ("ZADD", keys.unused_blobs(job.user), job.finished_at, key)
         for attempt in job.attempts if job.finished_at is not None else ():
             for task in attempt.tasks:
                 if size := _tail_bytes(task):
@@ -76,11 +99,21 @@ class Retention:
         commands = list(self._drop_tails(int(tail_bytes or 0) - (settings.output_cache_mib << 20)))
         if oldest:
             commands += [("HDEL", keys.JOBS, *oldest), ("ZREM", keys.FINISHED, *oldest)]
-            jobs = records.load_jobs(self._connection, oldest)
-            commands += [
-                ("DEL", keys.submission_key(j.user, j.spec.key)) for j in jobs if j.spec.key
-            ]
+            commands += self._drop_remains(records.load_jobs(self._connection, oldest))
         return commands
+
+    def _drop_remains(self, jobs: list[Job]) -> Iterator[Command]:
+        """An array's record and key go with its last job."""
+        lasts = {ids.array_of(job.id): job for job in reversed(jobs)}
+        arrays = records.array_records(self._connection, lasts)
+        yield from (("HDEL", keys.finished_private(job.user), job.id) for job in jobs)
+        for name, job in lasts.items():
+            if array := arrays.get(name):
+                if array.finished_at is None or array.finished_at > (job.finished_at or 0):
+                    continue
+                yield ("HDEL", keys.ARRAYS, name)
+            if job.spec.key:
+                yield ("DEL", keys.submission_key(job.user, job.spec.key))
 
     def _drop_tails(self, excess: int) -> Iterator[Command]:
         for entry in self._connection.call("LRANGE", keys.TAILS, 0, _AT_ONCE) if excess > 0 else ():
@@ -91,26 +124,13 @@ class Retention:
             if (excess := excess - int(size)) <= 0:
                 return
 
-    def drop_unused_blobs(self, leader: str) -> None:
-        before = server_seconds(self._connection.call("TIME")) - BLOB_SECONDS
-        unused = self._connection.call(
-            "ZRANGE", keys.UNUSED_BLOBS, "-inf", before, "BYSCORE", "LIMIT", 0, _AT_ONCE
-        )
-        commands: list[Command] = []
-        for key in map(bytes.decode, unused):
-            user = keys.role_and_sender(key)[1]
-            names = (
-                keys.LEADER,
-                keys.user_events(user),
-                key,
-                keys.blob_bytes(user),
-                keys.UNUSED_BLOBS,
-            )
-            in_use = key in self._blob_users
-            commands.append(
-                ("ZREM", keys.UNUSED_BLOBS, key)
-                if in_use
-                else ("EVAL", _DROP_BLOB, len(names), *names, leader)
-            )
-        if commands:
-            self._connection.atomically(commands)
+    def drop_unused_blobs(self, settings: Settings, leader: str) -> None:
+        if time.monotonic() - self._checked_at < _BLOB_CHECK_SECONDS or not self._owners:
+            return
+        self._checked_at, now = time.monotonic(), server_seconds(self._connection.call("TIME"))
+        kept_bytes = RERUN_SHARE * (settings.upload_limit_mib << 20)
+        terms = (leader, now - BLOB_SECONDS, now - RERUN_SECONDS, kept_bytes)
+        for user in list(self._owners):
+            names = [keys.user_events(user), keys.unused_blobs(user), keys.blob_bytes(user)]
+            if not self._connection.script(_DROP_BLOBS, [keys.LEADER, *names], *terms):
+                self._owners.remove(user)

@@ -11,9 +11,7 @@ from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
 
 _DECODERS: dict[str, msgspec.json.Decoder[events.Event]] = {
-    "user": msgspec.json.Decoder(
-        events.CancelRequested | events.Tuned | events.Redeployed | events.OutputRequested
-    ),
+    "user": msgspec.json.Decoder(events.UserRequest),
     "node": msgspec.json.Decoder(events.NodeEvent),
     "join": msgspec.json.Decoder(events.EnrolRequested),
     "core": msgspec.json.Decoder(events.AdminEvent),

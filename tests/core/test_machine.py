@@ -10,15 +10,19 @@ import msgspec
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from msgspec.structs import replace
 
 from mlsched.core.cluster import Cluster
 from mlsched.core.invariants import violations
 from mlsched.core.state import Records
+from mlsched.core.submissions import as_job, expand
 from mlsched.core.tally import Tally
 from mlsched.model import events, ids
+from mlsched.model.arrays import Array, ArrayRecord
 from mlsched.model.job import Job, Outcome, Reason
 from mlsched.model.node import Node, Reading
 from mlsched.model.settings import Settings
+from mlsched.model.shares import Quota
 from mlsched.policies.auto import Auto
 from tests.scenario import SITE, flattened, job_spec, node_spec
 
@@ -39,6 +43,7 @@ OPTIONS = st.fixed_dictionaries(
         "workers": st.sampled_from([2, "1:3"]),
     },
 ).filter(lambda options: options.get("workers") != "1:3" or "gpu_mem" not in options)
+ARRAYS = st.sampled_from([None, None, None, Array((0, 1)), Array((0, 1, 2), limit=1)])
 ANY, NODE = st.integers(0, 1000), st.sampled_from(sorted(NODES))
 
 
@@ -50,7 +55,7 @@ class FaultyCluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now = 0.0
-        self.store = {"jobs": {}, "nodes": {}, "tallies": {}, "assignments": {}}
+        self.store = {"jobs": {}, "nodes": {}, "tallies": {}, "assignments": {}, "arrays": {}}
         self.cluster = Cluster(SETTINGS, Auto(), Records(), self.now)
         self.in_flight = []
         self.specs = {}
@@ -76,20 +81,30 @@ class FaultyCluster(RuleBasedStateMachine):
                 if record is not None:
                     stored[name] = copy(record, type(record))
 
-    @rule(user=st.sampled_from(["ann", "bob"]), options=OPTIONS, promptly=st.booleans())
-    def submit(self, user, options, promptly):
-        number = 1 + sum(ids.owner(job) == user for job in self.specs)
-        self.specs[ids.job_id(user, number)] = spec = job_spec(**options)
+    @rule(
+        user=st.sampled_from(["ann", "bob"]), options=OPTIONS, array=ARRAYS, promptly=st.booleans()
+    )
+    def submit(self, user, options, array, promptly):
+        number = 1 + len({ids.array_of(job) for job in self.specs if ids.owner(job) == user})
+        spec = replace(job_spec(**options), expands=array)
+        for job in expand(as_job(events.Submitted(number, spec), user, self.now)):
+            self.specs[job.id] = spec
         self.send(events.Submitted(number, spec), user)
         if promptly:
             self.deliver(-1, again=False)
             self.all_nodes_act()
 
     @precondition(lambda self: self.specs)
-    @rule(which=ANY)
-    def cancel(self, which):
+    @rule(which=ANY, whole=st.booleans(), held=st.sampled_from([None, True, False]))
+    def cancel_hold_or_release(self, which, whole, held):
         job = sorted(self.specs)[which % len(self.specs)]
-        self.send(events.CancelRequested(job), ids.owner(job))
+        job = ids.array_of(job) if whole else job
+        event = events.CancelRequested(job) if held is None else events.Amended(job, held)
+        self.send(event, ids.owner(job))
+
+    @rule(quota=st.sampled_from([None, Quota(cpus=2), Quota(jobs=1)]))
+    def set_quota(self, quota):
+        self.send(events.QuotaChanged("ann", quota), "")
 
     @precondition(lambda self: self.in_flight)
     @rule(which=ANY, again=st.booleans())
@@ -129,6 +144,11 @@ class FaultyCluster(RuleBasedStateMachine):
             copy(jobs, list[Job]),
             copy(list(self.store["nodes"].values()), list[Node]),
             tallies=copy(self.store["tallies"], dict[str, Tally]),
+            arrays={
+                name: copy(record, ArrayRecord)
+                for name, record in self.store["arrays"].items()
+                if record.finished_at is None
+            },
         )
         self.cluster = Cluster(SETTINGS, Auto(), records, self.now)
 
@@ -205,6 +225,9 @@ class FaultyCluster(RuleBasedStateMachine):
     def teardown(self):
         """Once the faults end, every job that was acknowledged finishes."""
         self.deliver_all()
+        self.set_quota(None)
+        for job in self.specs:
+            self.send(events.Amended(job, held=False), ids.owner(job))
         for name in NODES:
             self.drain_or_resume(name, drained=False)
         for _ in range(3 * len(self.specs) + 3):

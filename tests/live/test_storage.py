@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlsched import BadInput, UnknownJob
+from mlsched.model.settings import Settings
 from mlsched.store import keys, migrations, retention
 from mlsched.store.connection import FormatMismatch, connect
 from tests.cluster import frozen, gate, reaches, until
@@ -47,10 +48,26 @@ def test_redis_and_the_nodes_disk_stay_within_their_bounds(make_cluster, monkeyp
     assert cluster.json("show", jobs[6].id)["log_tail"][-1] == "100000"
     assert "no longer on the node's disk" in jobs[4].logs()
 
+    assert cluster.redis.hlen(keys.finished_private(jobs[1].user)) == 8
+
+    def blobs_left(upload_limit_mib):
+        with frozen(*cluster.pids("scheduler")):
+            keeper = retention.Retention(connect(cluster.url))
+            keeper.reset([], [jobs[1].user])
+            leader = cluster.redis.get(keys.LEADER).decode()
+            keeper.drop_unused_blobs(Settings(upload_limit_mib=upload_limit_mib), leader)
+        return len(cluster.redis.keys("mlsched:user:*:blob:*"))
+
     monkeypatch.setattr(retention, "BLOB_SECONDS", 0)
-    with frozen(*cluster.pids("scheduler")):
-        leader = cluster.redis.get(keys.LEADER).decode()
-        retention.Retention(connect(cluster.url)).drop_unused_blobs(leader)
+    assert blobs_left(2048) == 12
+    stored = int(cluster.redis.get(keys.blob_bytes(jobs[1].user)))
+    monkeypatch.setattr(retention, "RERUN_SHARE", 0.3 * stored / 2**20)
+    assert blobs_left(1) == 3
+    assert jobs[-1].rerun().wait(60).state == "succeeded"
+    with pytest.raises(BadInput, match="no longer stored"):
+        jobs[6].rerun()
+    monkeypatch.setattr(retention, "RERUN_SECONDS", 0)
+    blobs_left(2048)
     assert cluster.redis.keys("mlsched:user:*:blob:*") == []
     assert cluster.redis.get(keys.blob_bytes(jobs[1].user)) == b"0"
 

@@ -68,7 +68,9 @@ class Monitor:
         }
         memory = psutil.virtual_memory()
         cpu_percent = round(sum(busy.values()) / max(1, len(busy)), 1)
-        reading = Reading(cpu_percent, (memory.total - memory.available) >> 20, gpus, usage)
+        cores = {cpu: round(percent) for cpu, percent in busy.items()}
+        used_mib = (memory.total - memory.available) >> 20
+        reading = Reading(cpu_percent, used_mib, gpus, usage, cores=cores)
         return self._with_contention(reading, tasks, busy)
 
     def _with_contention(

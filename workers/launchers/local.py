@@ -37,6 +37,11 @@ def status_of(process: subprocess.Popen[bytes]) -> int:
     return status if (status := process.wait()) >= 0 else 128 - status
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def _is_own(connected: socket.socket) -> bool:
     credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

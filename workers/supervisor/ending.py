@@ -12,8 +12,9 @@ from .folder import write_control
 KILL_AFTER_SECONDS = 5.0
 #: For processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
+EARLY_STOPS = ("converged", "target", "halved")
 #: Causes for which the job's work is worth saving first.
-_POLITE = ("preempted", "resized", "converged", "target", "target_unreachable", "time_limit")
+_POLITE = (*EARLY_STOPS, "preempted", "resized", "target_unreachable", "time_limit")
 
 
 class Ending:

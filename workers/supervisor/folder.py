@@ -65,7 +65,8 @@ def read_json(path: str) -> dict[str, Any] | None:
 
 def remove_control(path: str) -> None:
     """Only what is ours. The job may have put anything there, however deep."""
-    for name in ("reports", "stop", "batch", "listening", "heard", "mpi-agent"):
+    launchers = ("mpi-agent", "script", "steps", "srun", "scontrol", "module", "ml")
+    for name in ("reports", "stop", "batch", "listening", "heard", *launchers):
         with suppress(OSError):
             os.unlink(f"{path}/{name}")
     with suppress(OSError):

@@ -31,6 +31,8 @@ class Launch:
     wake_pipe: str
     #: Whether other tasks may be using the job's folder at the same time.
     has_peers: bool = False
+    #: If it is to have one: `ROWS COLUMNS`.
+    terminal: str | None = None
 
 
 class LaunchFailed(Exception):

@@ -8,6 +8,7 @@ import subprocess
 from .account import Account, acting_as
 from .launch import Launch, LaunchFailed, NodeFault
 from .memory import MemoryGuard
+from .terminal import take_control
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -24,6 +25,8 @@ def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[
     account = Account(*launch.account) if launch.account else None
 
     def prepare() -> None:
+        if launch.terminal:
+            take_control()
         if memory.cgroup:
             memory.enter()
         if account:
@@ -38,12 +41,12 @@ def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[
         return subprocess.Popen(
             launch.command,
             env=launch.env,
-            stdin=subprocess.DEVNULL,
+            stdin=output if launch.terminal else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
-            preexec_fn=prepare if memory.cgroup or account else None,
+            preexec_fn=prepare if memory.cgroup or account or launch.terminal else None,
         )
     except OSError as error:
         if error.errno in _EXHAUSTED and error.filename is None:

@@ -29,6 +29,7 @@ from .recorder import Recorder
 from .scanner import Scanner
 from .segments import SegmentWriter
 from .start import pin, start
+from .terminal import Terminal
 from .verdict import judge
 from .workspace import Workspace
 
@@ -113,7 +114,8 @@ class _Supervisor:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         # Our own write end stays open, so the pipe never ends, whatever the job closes.
-        self._output, self._output_sink = os.pipe()
+        self._terminal = terminal = Terminal(launch.terminal) if launch.terminal else None
+        self._output, self._output_sink = terminal.ends if terminal else os.pipe()
         os.set_blocking(self._output, False)
 
     def _begin(self) -> None:
@@ -151,6 +153,9 @@ class _Supervisor:
         while self._reap():
             self._ending.enforce()
             busy = self._ending.under_way or self._recorder.is_holding
+            if self._terminal and self._terminal.has_pending:
+                self._terminal.type()
+                busy = True
             timeout = 0.05 if busy else max(0.0, poll_at - time.monotonic())
             for descriptor in select.select(list(readers), [], [], timeout)[0]:
                 readers[descriptor](_read(descriptor))
@@ -184,6 +189,8 @@ class _Supervisor:
 
     def _take_output(self, data: bytes) -> None:
         self._log.write(data)
+        if self._terminal:  # someone is waiting to see it
+            send_line(self._launch.wake_pipe, self._folder.key)
         self._last_output = (self._last_output + data)[-4096:]
         self._recorder.add_detected(self._scanner.feed(data))
 
@@ -191,6 +198,10 @@ class _Supervisor:
         *lines, self._partial_command = (self._partial_command + data).split(b"\n")
         for line in lines:
             match json.loads(line):
+                case ["keys", str(text)] if self._terminal:
+                    self._terminal.type(text.encode("latin-1", errors="ignore"))
+                case ["size", str(text)] if self._terminal:
+                    self._terminal.resize(text)
                 case [name, str(text)]:
                     write_control(self._launch.control_dir, name, text)
                 case [cause, grace_seconds]:

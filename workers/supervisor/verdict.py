@@ -3,7 +3,7 @@
 import re
 import signal
 
-from .ending import Ending
+from .ending import EARLY_STOPS, Ending
 from .launch import Launch
 from .memory import MemoryGuard
 
@@ -25,7 +25,7 @@ def judge(
         return "node_lost", "its node was shutting down, or had been given up"
     # A job that crashes while saving for an early stop has not succeeded.
     raised = status == 1 and b"Traceback (most recent call last)" in last_output
-    crashed = status and (raised or not ending.forced) and ending.cause in ("converged", "target")
+    crashed = status and (raised or not ending.forced) and ending.cause in EARLY_STOPS
     if ending.cause and asked and not crashed:
         return ending.cause, None
     if status == 0:

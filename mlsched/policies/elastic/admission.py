@@ -7,6 +7,7 @@ from mlsched.core.placing import Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job, Reason
+from mlsched.policies.order import Order
 from mlsched.policies.reservation import could_run, gives_back, is_overdue
 
 
@@ -34,14 +35,14 @@ class Admission:
         #: The jobs that were let in while one that might reserve did not fit.
         self.backfilled: set[str] = set()
 
-    def admit(self, floor: Room) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
+    def admit(self, floor: Room, order: Order) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
         view, closed = self._view, set[str]()
         for job in self.owed:
             if found := self._fit(job, floor):
                 yield job, found
         heads = view.first_of_each_lane() if self._reserves else []
         blocked = any(is_overdue(job, view) and self._is_blocked(job, floor) for job in heads)
-        for lane, job in view.queued(closed):
+        for lane, job in order.waiting(closed):
             if not floor.free_cores or view.is_full(floor):
                 return
             if job.spec.is_elastic and is_between_sizes(job):
@@ -51,6 +52,7 @@ class Admission:
             elif found := self._fit(job, floor):
                 if blocked:
                     self.backfilled.add(job.id)
+                order.note(job, 1)
                 yield job, found
             else:
                 closed.add(lane)

@@ -15,6 +15,7 @@ from mlsched.policies.elastic.admission import Admission, is_between_sizes, trim
 from mlsched.policies.elastic.budget import Budget
 from mlsched.policies.elastic.sizes import PAUSED, Size, Sizes
 from mlsched.policies.elastic.trials import with_trials
+from mlsched.policies.order import Order, by_priority
 
 #: A size for each job. What it gives beyond their smallest, it takes from the budget.
 Share = Callable[[list[Sizes], Budget], list[Size]]
@@ -30,7 +31,14 @@ class _NoRoom(Exception):
         self.job = job
 
 
-def resize(view: View, placement: Placement, share: Share, *, reserves: bool = False) -> Plan:
+def resize(
+    view: View,
+    placement: Placement,
+    share: Share,
+    *,
+    reserves: bool = False,
+    order: Callable[[View], Order] = by_priority,
+) -> Plan:
     """Starts, resizes and batch sizes of elastic jobs. Other jobs are left to the round.
 
     With `reserves`, so are elastic jobs that might stand in the way of a reservation.
@@ -40,7 +48,7 @@ def resize(view: View, placement: Placement, share: Share, *, reserves: bool = F
     early, left_alone = set[str](), set[str]()
     for _ in range(_TRIES):
         try:
-            return _Resizing(view, placement, reserves, early, left_alone).plan(share)
+            return _Resizing(view, placement, reserves, early, left_alone).plan(share, order(view))
         except _NoRoom as failure:
             job = failure.job
             has_tried = job.state is State.RUNNING or job.id in early or not job.spec.is_elastic
@@ -98,7 +106,7 @@ class _Resizing:
         rest = (len(attempts) - _FREE_RESTARTS) * sizes.restart_seconds
         return attempts[-1].run_seconds(self._view.now) >= rest
 
-    def plan(self, share: Share) -> Plan:
+    def plan(self, share: Share, order: Order) -> Plan:
         running = [self._sizes(job) for job in self._view.elastic() if job.state is State.RUNNING]
         anyone_waits = any(not is_between_sizes(job) for job in self._view.first_of_each_lane())
         movable = [
@@ -109,7 +117,7 @@ class _Resizing:
         floor = self._future.copy()
         for sizes in movable:
             trim(sizes.job, floor)
-        admitted = list(self._admission.admit(floor))
+        admitted = list(self._admission.admit(floor, order))
         sized = movable + [self._sizes(job) for job, _ in admitted if job.spec.is_elastic]
         budget = Budget(floor, (sizes.smallest for sizes in sized))
         chosen = with_trials(sized, share(sized, budget), budget, self._view.now) if sized else []

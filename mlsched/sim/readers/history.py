@@ -14,6 +14,7 @@ from mlsched.model.family import Speed
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.settings import parse_settings
 from mlsched.model.spec import Shape, validate
+from mlsched.model.wording import CSV_GUARD
 from mlsched.predict.speed import SPEEDS_KEPT, SpeedModel
 from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS, MAX_NODES
 from mlsched.sim.readers.table import Row, Table
@@ -21,8 +22,6 @@ from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, gang, lastin
 
 FORMAT = 1
 COLUMNS = ("record", "id", "submitted_at", "run_seconds", "cpus", "gpus")
-#: Written before a text that a spreadsheet would take for a formula.
-GUARD = "'"
 _SPEED_LIMITS = ((1, 0, 1, 1e-9), (MAX_TASKS, MAX_TASKS, MAX_TASKS, 1e12))
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ def read(table: Table, profiles: Path | None) -> Trace:
 
 
 def _text(row: Row, column: str) -> str:
-    return row.text(column).removeprefix(GUARD)
+    return row.text(column).removeprefix(CSV_GUARD)
 
 
 def _optional(row: Row, column: str, read: Callable[..., T], *limits: Any) -> T | None:
@@ -100,7 +99,7 @@ def _at_size(
 
 def _machine(row: Row) -> Machine:
     return Machine(
-        row.parse("id", str).removeprefix(GUARD),
+        row.parse("id", str).removeprefix(CSV_GUARD),
         row.whole("gpus", 0, MAX_GPUS),
         row.whole("cpus", 1, MAX_CORES),
         row.whole("mem_mib", 0, values.MAX_MIB),
@@ -110,7 +109,7 @@ def _machine(row: Row) -> Machine:
 
 
 def _job(row: Row) -> TraceJob:
-    name = row.parse("id", str).removeprefix(GUARD)
+    name = row.parse("id", str).removeprefix(CSV_GUARD)
     spec = gang(
         name,
         _text(row, "family"),

@@ -1,0 +1,134 @@
+"""Calling the webhooks of jobs that have ended: at least once, and never in the scheduler's way."""
+
+import fnmatch
+import http.client
+import ipaddress
+import socket
+import threading
+import time
+import urllib.error
+import urllib.request
+from base64 import b64encode
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+import structlog
+
+from mlsched.client.session import Session
+from mlsched.client.views import job_view
+from mlsched.errors import MlschedError, UnknownJob
+from mlsched.store import webhooks
+
+log = structlog.get_logger()
+
+#: The waits before each further try.
+RETRY_SECONDS = (2, 10, 60, 300, 1800)
+_ANSWER_SECONDS = 10
+_AT_ONCE = 8
+_FIELDS = (
+    *("id", "name", "user", "state", "reason", "message", "exit_code", "submitted_at"),
+    *("started_at", "finished_at", "run_seconds", "metric", "step", "value", "best"),
+)
+
+
+class _Refused(Exception):
+    """Trying again would not help."""
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+class Webhooks:
+    def __init__(self, url: str, hosts: str, wake: threading.Event) -> None:
+        self._url, self._wake = url, wake
+        self._hosts = hosts.lower().replace(",", " ").split()
+        self._under_way: set[webhooks.Call] = set()
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._url)
+
+    def run(self) -> None:
+        while True:
+            self._wake.clear()
+            pause: float | None = 1.0
+            with suppress(MlschedError):
+                pause = self._start_due()
+            self._wake.wait(pause)
+
+    def _start_due(self) -> float | None:
+        """Returns the time until the next falls due."""
+        busy = set(self._under_way)  # first, or one that has just been settled could start again
+        for seconds, call in webhooks.upcoming(self._session.connection, _AT_ONCE + 1):
+            if seconds > 0:
+                return seconds
+            if call not in busy and len(self._under_way) < _AT_ONCE:
+                self._under_way.add(call)
+                threading.Thread(target=self._make, args=(call,), daemon=True).start()
+        return None
+
+    def _make(self, call: webhooks.Call) -> None:
+        try:
+            webhooks.settle(self._session.connection, call, self._try(call))
+        except MlschedError:
+            time.sleep(1)
+        finally:
+            self._under_way.remove(call)
+            self._wake.set()
+
+    def _try(self, call: webhooks.Call) -> float | None:
+        """Returns the wait before the next try, if there is to be one."""
+        try:
+            view = job_view(self._session.load(call.job), self._session.overview())
+        except UnknownJob:
+            return None
+        try:
+            self._post(call.url, _body(view))
+        except (_Refused, OSError, ValueError, http.client.HTTPException) as error:
+            is_last = isinstance(error, _Refused) or call.failures >= len(RETRY_SECONDS)
+            # Other messages may quote the URL, which is a secret.
+            cause = error if isinstance(error, _Refused | OSError) else type(error).__name__
+            log.warning("webhook failed", job=call.job, cause=str(cause), gave_up=is_last)
+            return None if is_last else RETRY_SECONDS[call.failures]
+        return None
+
+    def _post(self, url: str, body: bytes) -> None:
+        parts, headers = (
+            urlsplit(url),
+            {"Content-Type": "application/json", "User-Agent": "mlsched"},
+        )
+        check_host(parts.scheme, parts.hostname or "", self._hosts)
+        login, _, place = parts.netloc.rpartition("@")
+        if login:
+            headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
+        request = urllib.request.Request(parts._replace(netloc=place).geturl(), body, headers)
+        try:
+            urllib.request.build_opener(_NoRedirects).open(request, timeout=_ANSWER_SECONDS).close()
+        except urllib.error.HTTPError as error:
+            if error.code < 500 and error.code not in (408, 429):
+                raise _Refused(f"the answer was {error.code}") from None
+            raise
+
+
+def check_host(scheme: str, host: str, patterns: list[str]) -> None:
+    if scheme not in ("http", "https") or not any(fnmatch.fnmatchcase(host, p) for p in patterns):
+        raise _Refused("its host is not among webhook.hosts")
+    with suppress(socket.gaierror):  # a proxy may know the name
+        for *_, (address, *_) in socket.getaddrinfo(host, None):
+            parsed = ipaddress.ip_address(address)
+            # Clouds hand out the machine's credentials at such addresses.
+            if (getattr(parsed, "ipv4_mapped", None) or parsed).is_link_local:
+                raise _Refused("its address is link-local")
+
+
+def _body(view: dict[str, Any]) -> bytes:
+    cause = view["message"] or (view["reason"] != view["state"] and view["reason"])
+    text = f"{view['id']} ({view['name']}) {view['state']}" + (f": {cause}" if cause else "")
+    for character, entity in ("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"):
+        text = text.replace(character, entity)  # chat services read `text` as markup
+    return msgspec.json.encode({name: view[name] for name in _FIELDS} | {"text": text})

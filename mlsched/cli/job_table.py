@@ -1,0 +1,44 @@
+"""The table of jobs that `status`, `wait` and `top` show."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from mlsched.cli.terminal import shorten
+from mlsched.client.views import job_note, job_view
+from mlsched.model import ids, wording
+from mlsched.model.job import Job, State
+from mlsched.store.records import Overview
+
+HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "NOTE")
+#: More neighbours of an array than this, if they fare alike and have never run, share one row.
+_LISTED = 3
+
+
+def job_rows(jobs: Iterable[Job], cluster: Overview) -> Iterator[list[object]]:
+    def fate(job: Job) -> object:
+        is_plain = job.spec.element and not job.attempts
+        return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else job.id
+
+    for _, group in groupby(jobs, fate):
+        if len(alike := list(group)) <= _LISTED:
+            yield from (_row(job_view(job, cluster)) for job in alike)
+            continue
+        row = _row(job_view(alike[0], cluster))
+        row[0] = f"{ids.array_of(alike[0].id)}.[{alike[0].serial[2]}-{alike[-1].serial[2]}]"
+        row[-1] = f"{len(alike)} jobs; {row[-1]}".removesuffix("; ")
+        yield row
+
+
+def _row(view: dict[str, Any]) -> list[object]:
+    return [
+        view["id"],
+        shorten(view["name"], 30),
+        view["state"],
+        None if State(view["state"]).finished else f"{view['priority']:.3f}",
+        wording.duration(view["run_seconds"]) if view["started_at"] else None,
+        view["step"],
+        view["value"],
+        ",".join(dict.fromkeys(task["node"] for task in view["tasks"])) or None,
+        shorten(job_note(view), 60) if view["state"] == "failed" else job_note(view),
+    ]

@@ -1,0 +1,1 @@
+"""Slurm's batch scripts as jobs."""

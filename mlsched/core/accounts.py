@@ -1,0 +1,78 @@
+"""Who holds what now, and each user's standing for fair share."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from mlsched.core.ledger import Ledger
+from mlsched.model.job import Allocation, Job
+from mlsched.model.shares import Amount, Quota, Standing, Standings, allowance
+
+_NOTHING = Amount()
+#: A standing with less than this left of it is forgotten.
+_FADED = 1e-9
+
+
+def gpu_share(allocation: Allocation, ledger: Ledger) -> float:
+    """Of a shared GPU, the part of its memory that is booked."""
+    if not allocation.gpu_mem_mib:
+        return len(allocation.gpu_slots)
+    sizes = (ledger.node.spec.gpus[slot].mem_mib for slot in allocation.gpu_slots)
+    return sum(min(1.0, allocation.gpu_mem_mib / (size or 1)) for size in sizes)
+
+
+def holding(job: Job) -> Amount:
+    return Amount(job.attempts[-1].gpus, job.attempts[-1].cores, 1)
+
+
+class Accounts:
+    def __init__(self, standings: Standings, half_life_seconds: float) -> None:
+        self.standings = standings
+        self._mean_life = half_life_seconds / math.log(2)
+        self.held: dict[str, Amount] = {}
+        #: For quotas, which count a shared GPU as a whole one.
+        self._gpus_touched: dict[str, int] = {}
+        #: The GPUs and cores of the cluster, and who was left waiting for them, in the last round.
+        self.capacity = (0, 0)
+        self.waiting: Collection[str] = ()
+
+    def add(self, job: Job, sign: int) -> None:
+        """The job's latest attempt takes its hardware, or with -1 gives it back."""
+        user = job.user
+        self.held[user] = self.held.get(user, _NOTHING).plus(holding(job), sign)
+        self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * job.spec.total_gpus
+        if not self.held[user].jobs:
+            del self.held[user], self._gpus_touched[user]
+
+    def allowances(self, quotas: Iterable[tuple[str, Quota]]) -> dict[str, Amount]:
+        """What each of these users may still take."""
+        return {
+            user: allowance(
+                quota, self.held.get(user, _NOTHING)._replace(gpus=self._gpus_touched.get(user, 0))
+            )
+            for user, quota in quotas
+        }
+
+    def share(self, amount: Amount) -> float:
+        """Its part of the cluster's GPUs or of its cores, whichever is larger."""
+        gpus, cores = self.capacity
+        return max(amount.gpus / gpus if gpus else 0, amount.cpus / cores if cores else 0)
+
+    def advance(self, now: float) -> None:
+        """Account for the time up to now. It must come before each change to what is held."""
+        users, seconds = self.standings.users, now - self.standings.at
+        if seconds <= 0 or not self._mean_life:
+            return
+        is_first, self.standings.at = not self.standings.at and not users, now
+        faded = 0.0 if is_first else -math.expm1(-seconds / self._mean_life)
+        shares = {user: self.share(held) for user, held in self.held.items()}
+        waiting = self.waiting
+        # While nobody waits, hardware is free. Nor does anyone gain credit by staying away.
+        equal = sum(shares.get(user, 0) for user in waiting) / len(waiting) if waiting else math.inf
+        for user in {*users, *shares, *waiting}:
+            standing, share = users.get(user) or Standing(), shares.get(user, 0.0)
+            excess = share - equal if user in waiting else max(0.0, share - equal)
+            standing.lead += faded * (excess * self._mean_life - standing.lead)
+            standing.use += faded * (share - standing.use)
+            users[user] = standing
+            if standing.use + abs(standing.lead) < _FADED:
+                del users[user]

@@ -1,0 +1,100 @@
+"""Taking in a submission, which may stand for a whole array."""
+
+from msgspec.structs import replace
+
+from mlsched.core import lifecycle
+from mlsched.core.arrays import LiveArray
+from mlsched.core.state import ClusterState
+from mlsched.errors import BadInput
+from mlsched.model import arrays, events, ids
+from mlsched.model.arrays import ArrayRecord
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.spec import JobSpec, validate
+
+Submission = events.Submitted | events.SubmittedUnreadable
+
+
+def as_job(event: Submission, user: str, at: float) -> Job:
+    """The record with which a submission starts."""
+    unreadable = JobSpec(command=(), name="?", family="?", cwd="")
+    spec = event.spec if isinstance(event, events.Submitted) else unreadable
+    job_id = ids.job_id(user, event.number)
+    return Job(job_id, user, event.number, spec, at, State.QUEUED, held=spec.hold)
+
+
+def expand(whole: Job) -> list[Job]:
+    """The jobs of an array; any other job stands for itself."""
+    if not (array := whole.spec.expands):
+        return [whole]
+    spec, user, number, at = whole.spec, whole.user, whole.number, whole.submitted_at
+    return [
+        Job(
+            ids.element_id(whole.id, element.index),
+            user,
+            number,
+            replace(spec, expands=None, element=element, name=element.fill(spec.name)[:200]),
+            at,
+            State.QUEUED,
+            held=whole.held,
+            awaits=list(whole.awaits),
+        )
+        for element in arrays.elements(array)
+    ]
+
+
+def first_record(spec: JobSpec, array: arrays.Array) -> ArrayRecord:
+    return ArrayRecord(spec.name, array.indices, array.rerun_of)
+
+
+def take(state: ClusterState, event: Submission, user: str, at: float) -> Job | None:
+    """Returns the job if it is to be ranked now. Those of an array are, as they join the queue."""
+    if not state.tally(user).take(event.number):
+        return None
+    job = as_job(event, user, at)
+    try:
+        if isinstance(event, events.SubmittedUnreadable):
+            raise BadInput(event.problem)
+        ends = _check(state, job)
+    except BadInput as error:
+        _refuse(state, job, Reason.REJECTED, str(error))
+        return None
+    for earlier, end in ends.items():
+        if end.finished and (problem := job.spec.unmet(earlier, end is State.SUCCEEDED)):
+            _refuse(state, job, Reason.DEPENDENCY_FAILED, problem)
+            return None
+    job.awaits = [earlier for earlier, end in ends.items() if not end.finished]
+    if array := job.spec.expands:
+        record = state.changes.arrays[job.id] = first_record(job.spec, array)
+        state.arrays[job.id] = LiveArray(record)
+    for each in expand(job):
+        lifecycle.admit(state, each)
+    return None if array else job
+
+
+def _check(state: ClusterState, job: Job) -> dict[str, State]:
+    """Returns the states of the jobs that it comes after."""
+    validate(job.spec)
+    ends = {}
+    for earlier in job.spec.after:
+        if ids.array_of(earlier) == job.id or not (end := _state_of(state, earlier)):
+            raise BadInput(f"--after {earlier}: there is no such job before it")
+        ends[earlier] = end
+    unfinished, limit = state.tally(job.user).unfinished, state.settings.queue_limit
+    if unfinished + job.spec.job_count > limit:
+        raise BadInput(f"{job.user} has {unfinished} unfinished jobs; the queue_limit is {limit}")
+    return ends
+
+
+def _refuse(state: ClusterState, job: Job, reason: Reason, message: str) -> None:
+    """An array that is refused leaves one record, under its own id."""
+    job.spec = replace(job.spec, expands=None, element=None)
+    lifecycle.finish(state, job, reason, job.submitted_at, message)
+
+
+def _state_of(state: ClusterState, job_id: str) -> State | None:
+    if known := state.jobs.get(job_id) or state.changes.jobs.get(job_id):
+        return known.state
+    live = state.arrays.get(job_id)
+    if record := live.record if live else state.changes.arrays.get(job_id):
+        return lifecycle.array_state(record)
+    return state.look_up(job_id)

@@ -1,0 +1,63 @@
+"""What users hold, may hold, and have had."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mlsched.model import wording
+
+DAY_SECONDS = 86400
+
+
+class Quota(Struct, frozen=True, omit_defaults=True):
+    """The most that one user's jobs may hold at once. A shared GPU counts as a whole one."""
+
+    gpus: int | None = None
+    cpus: int | None = None
+    jobs: int | None = None
+
+    def describe(self) -> str:
+        limits = ((self.gpus, "GPU"), (self.cpus, "core"), (self.jobs, "job"))
+        return ", ".join(wording.count(n, noun) for n, noun in limits if n is not None)
+
+
+class Amount(NamedTuple):
+    gpus: float = 0
+    cpus: float = 0
+    jobs: float = 0
+
+    def plus(self, other: "Amount", times: float = 1) -> "Amount":
+        return Amount(
+            self.gpus + times * other.gpus,
+            self.cpus + times * other.cpus,
+            self.jobs + times * other.jobs,
+        )
+
+    def within(self, other: "Amount") -> bool:
+        """A limit that has been passed already stops only what would add to it."""
+        return all(mine <= max(0, theirs) for mine, theirs in zip(self, other, strict=True))
+
+
+def allowance(quota: Quota, held: Amount) -> Amount:
+    limits = (quota.gpus, quota.cpus, quota.jobs)
+    return Amount(*(float("inf") if n is None else n for n in limits)).plus(held, -1)
+
+
+class Standing(Struct, array_like=True):
+    """A user's past use, decayed."""
+
+    #: What they had beyond an equal share while others waited, in seconds of the whole cluster.
+    lead: float = 0.0
+    #: Their mean share of the cluster, whether or not anyone waited.
+    use: float = 0.0
+
+
+class Standings(Struct):
+    at: float = 0.0
+    users: dict[str, Standing] = {}
+
+
+def by_day(start: float, end: float) -> dict[int, float]:
+    """The seconds of a span that fall on each UTC day, counted from 1970."""
+    days = range(int(start // DAY_SECONDS), int(end // DAY_SECONDS) + 1) if end > start else ()
+    return {d: min(end, (d + 1) * DAY_SECONDS) - max(start, d * DAY_SECONDS) for d in days}

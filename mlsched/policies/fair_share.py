@@ -1,0 +1,101 @@
+"""Fair share: users take turns by their past use, and priority orders only each user's own jobs.
+
+So no urgency, deadline or reported loss can win anyone more of the cluster.
+"""
+
+from collections.abc import Iterator
+
+from mlsched.core.accounts import holding
+from mlsched.core.view import View
+from mlsched.model.job import Job
+from mlsched.model.shares import Amount, Standing
+from mlsched.policies.order import Order, by_priority
+
+#: What a user holds now counts as if they kept it for this long. That makes users alternate within
+#: one round, and is too short to bias their shares in the long run.
+LOOKAHEAD_SECONDS = 600.0
+#: More than any priority.
+_USER_RANKS = 1e7
+_SLACK = 1e-9
+_NOTHING, _NEWCOMER = Amount(), Standing()
+
+
+def _amount(job: Job) -> Amount:
+    return holding(job) if job.attempt else job.spec.amount
+
+
+class FairShare:
+    """For one pass over the queue, which tells it what is started and evicted on the way."""
+
+    def __init__(self, view: View) -> None:
+        self._view, self._accounts = view, view.accounts
+        self._held = dict(self._accounts.held)
+        self._loads = {user: self._load(user) for user in {*self._held, *view.waiting_users()}}
+        for job in view.stopping():
+            self._note(job, -1)
+        by_load = sorted(self._loads, key=lambda user: (self._loads[user], user))
+        self._places = {user: place for place, user in enumerate(by_load)}
+
+    @property
+    def order(self) -> Order:
+        if len(self._places) < 2 or not self._view.settings.half_life_seconds:
+            return by_priority(self._view)
+        return Order(self._waiting, self._weakest, self._rank, self._note, by_user=True)
+
+    def _standing(self, user: str) -> Standing:
+        return self._accounts.standings.users.get(user, _NEWCOMER)
+
+    def _share(self, user: str) -> float:
+        return self._accounts.share(self._held.get(user, _NOTHING))
+
+    def _load(self, user: str) -> float:
+        standing = self._standing(user)
+        return standing.lead + LOOKAHEAD_SECONDS * (standing.use + self._share(user))
+
+    def _note(self, job: Job, sign: int) -> None:
+        self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
+        self._loads[job.user] = self._load(job.user)
+
+    def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
+        queues = self._view.queued_by_user(closed)
+        heads = {user: next(queue) for user, queue in queues.items()}
+
+        def turn(user: str) -> tuple[bool, float, float]:
+            job = heads[user][1]
+            return not job.spec.service, self._loads[user], -job.priority.value
+
+        while heads:
+            yield heads[user := min(heads, key=turn)]
+            if following := next(queues[user], None):
+                heads[user] = following
+            else:
+                del heads[user]
+
+    def _weakest(self) -> Iterator[Job]:
+        return (job for user in reversed(self._places) for job in self._view.weakest(user))
+
+    def _rank(self, job: Job) -> float:
+        return (
+            job.priority.value - (0 if job.spec.service else self._places[job.user]) * _USER_RANKS
+        )
+
+    def gives_way(self, running: Job, waiting: Job, owed: bool, is_outranked: bool) -> bool:
+        """Between two users. Whoever has given way under one rule cannot win back under another."""
+        if waiting.spec.service:
+            return True
+        theirs, ours = self._share(running.user), self._share(waiting.user)
+        taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))
+        moved = max(taken, wanted)
+        if self._loads[waiting.user] >= self._loads[running.user] - LOOKAHEAD_SECONDS * moved:
+            return False  # once it had stopped, its owner's turn would come first
+        lead = self._standing(running.user).lead - self._standing(waiting.user).lead
+        return (
+            theirs - moved + _SLACK >= ours + wanted
+            or (is_outranked and theirs > ours + _SLACK)
+            or lead > self._view.settings.turn_seconds * moved
+            or (owed and wanted > taken + _SLACK)
+        )
+
+
+def fair_order(view: View) -> Order:
+    return FairShare(view).order

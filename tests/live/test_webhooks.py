@@ -1,0 +1,62 @@
+import json
+import queue
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from mlsched.store import keys
+from mlsched_beat import webhooks
+from tests.cluster import until
+
+
+@pytest.fixture
+def receiver():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status = server.statuses.pop(0) if server.statuses else 204
+            server.calls.put((self.path, self.headers["Authorization"], body))
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.statuses = queue.Queue(), []
+        server.place = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_webhook_is_tried_again_through_a_restart_and_stays_secret(make_cluster, receiver):
+    cluster = make_cluster().up("--set=webhook.hosts=127.0.0.*")
+    receiver.statuses += [503]
+    job = cluster.submit(["false"], name="<b>", webhook=f"http://a:b@{receiver.place}/s3cret")
+    first = receiver.calls.get(timeout=60)
+    cluster.kill("scheduler")
+    assert receiver.calls.get(timeout=60) == first
+    path, login, body = first
+    assert (path, login, body["id"], body["exit_code"]) == ("/s3cret", "Basic YTpi", job.id, 1)
+    assert body["text"] == f"{job.id} (&lt;b&gt;) failed: exited with status 1"
+    cluster.submit(["true"], webhook=f"http://localhost:{receiver.server_port}/").wait(60)
+    until(lambda: not cluster.redis.exists(keys.WEBHOOKS))
+    assert "not among webhook.hosts" in cluster.daemon_logs()
+    assert receiver.calls.empty()
+    assert "s3cret" not in cluster.daemon_logs() + str(cluster.redis.hvals(keys.JOBS))
+
+
+def test_an_array_calls_once_and_no_redirect_is_followed(cluster, receiver):
+    receiver.statuses += [307]
+    array = cluster.submit(["true"], array="0-2", hold=True, webhook=f"http://{receiver.place}/")
+    array.cancel()
+    body = receiver.calls.get(timeout=60)[2]
+    assert (body["id"], body["state"], body["message"]) == (array.id, "cancelled", "3 cancelled")
+    until(lambda: not cluster.redis.exists(keys.WEBHOOKS))
+    assert receiver.calls.empty()
+
+
+@pytest.mark.parametrize("host", ["169.254.1.1", "fe80::1", "::ffff:169.254.1.1"])
+def test_link_local_addresses_are_refused_before_anything_is_sent(host):
+    with pytest.raises(Exception, match="link-local"):
+        webhooks.check_host("http", host, ["*"])

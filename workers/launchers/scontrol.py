@@ -1,0 +1,14 @@
+"""`scontrol` in a batch script, which nearly always wants only the names of its nodes."""
+
+import os
+import sys
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[:1] == ["show"] and "".join(arguments[1:2]).startswith("hostname"):
+        listed = arguments[2] if len(arguments) > 2 else os.environ["SLURM_JOB_NODELIST"]
+        print(listed.replace(",", "\n"), flush=True)
+        return 0
+    print(f"mlsched: ignored: scontrol {' '.join(arguments)}", file=sys.stderr, flush=True)
+    # Guides put `show job` in scripts for the record. Anything else was meant to have an effect.
+    return int(arguments[:1] != ["show"])
