@@ -105,6 +105,24 @@ services:
       retries: 3
       start_period: 30s
 
+  # Log in with the name `default` and Redis's password, or as a user that you have added.
+  web:
+    <<: *role
+    command: [mlsched, web, --host, 0.0.0.0, --port, "8470"]
+    ports: ["127.0.0.1:${MLSCHED_WEB_PORT:-8470}:8470"]
+    volumes:
+      - secrets:/secrets:ro
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request as r; r.urlopen('http://127.0.0.1:8470/', timeout=2)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 30s
+
 volumes:
   secrets:
   redis:

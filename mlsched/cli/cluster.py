@@ -73,6 +73,7 @@ def up(parser: Parser) -> int:
         help="let other machines and accounts connect, with credentials",
     )
     parser.add_argument("--flower", action="store_true", help="start Flower too, on loopback")
+    parser.add_argument("--web", action="store_true", help="start the dashboard too, on loopback")
     parser.add_settings()
     arguments = parser.read()
     require_linux()
@@ -82,6 +83,7 @@ def up(parser: Parser) -> int:
         cpus=arguments.cpus,
         gpus=arguments.gpus,
         flower=arguments.flower,
+        web=arguments.web,
         listen=arguments.listen,
         overrides=overrides(arguments),
         url=given_url(arguments.url),
@@ -117,6 +119,8 @@ def _announce(home: Home, layout: Layout, headline: str, as_json: bool, *, invit
                 f"  node {name}: {describe_node(node.spec)}"
                 + ", oversubscribed" * node.spec.oversubscribed
             )
+    if about["web_url"]:
+        say(f"  dashboard: {about['web_url']}")
     if about["flower_url"]:
         say(f"  Flower: {about['flower_url']}")
     if invite := invite and layout.listen is not None:
@@ -165,7 +169,7 @@ def _describe(session: Session, home: Home) -> dict[str, Any]:
             {"role": c["role"], "pid": c["pid"]} for c in state.get("children", ()) if c["pid"]
         ],
         "flower_url": state.get("flower_url"),
-        "web_url": None,
+        "web_url": state.get("web_url"),
     }
 
 

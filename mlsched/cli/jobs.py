@@ -10,7 +10,7 @@ from mlsched.cli.terminal import clock, print_json, print_table, say, shorten
 from mlsched.client.display import printable
 from mlsched.client.output import last_lines
 from mlsched.client.session import Session
-from mlsched.client.views import history_view, job_view, why_view
+from mlsched.client.views import history_view, job_view, term_sources, why_view
 from mlsched.core.reasons import describe_request
 from mlsched.model import values, wording
 from mlsched.model.job import Job, State
@@ -168,7 +168,7 @@ def why(parser: Parser) -> None:
         )
     if view["terms"]:
         print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
-        sources = _sources(view["factors"])
+        sources = term_sources(view["factors"])
         print_table(
             None,
             (
@@ -184,24 +184,6 @@ def _size(size: dict[str, Any]) -> str:
         return f"{has}; its reports have not shown its speed yet"
     seen = ", ".join(f"{speedup:.1f}x with {n}" for n, speedup in size["speedups"].items())
     return f"{has}; its family's measured speed is {seen}"
-
-
-def _sources(factors: dict[str, Any]) -> dict[str, str]:
-    """What each term of `auto` and `mlf-h` was computed from."""
-    if "gain" not in factors:
-        return {}
-    slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
-    return {
-        "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
-            **factors
-        ),
-        "deadline": "none ahead" if slack is None else f"{wording.duration(slack)} to spare",
-        "remaining": "length unknown"
-        if remaining is None
-        else f"about {wording.duration(remaining)} to go",
-        "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
-        "graph": "from the tasks that depend on its first one",
-    }
 
 
 def wait(parser: Parser) -> int:

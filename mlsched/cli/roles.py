@@ -1,4 +1,4 @@
-"""`scheduler`, `node` and `flower`: one role in the foreground."""
+"""`scheduler`, `node`, `flower` and `web`: one role in the foreground."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from mlsched.local import roles
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home, find_url, read_password
 from mlsched.model import ids, values
+from mlsched.model.settings import Settings
 
 
 def _add_daemon_options(parser: Parser) -> None:
@@ -71,11 +72,15 @@ def node(parser: Parser) -> None:
     roles.run_node(find_url(arguments.url), settings, options, arguments.health_file)
 
 
-def flower(parser: Parser) -> None:
+def _add_address(parser: Parser, port: int) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="(default 127.0.0.1)")
     parser.add_argument(
-        "--port", type=checked(values.whole(1, 65535)), default=5555, help="(default 5555)"
+        "--port", type=checked(values.whole(1, 65535)), default=port, help=f"(default {port})"
     )
+
+
+def flower(parser: Parser) -> None:
+    _add_address(parser, Settings().flower_port)
     parser.add_argument(
         "--password-file", metavar="FILE", help="ask for this password, with the user name mlsched"
     )
@@ -84,3 +89,19 @@ def flower(parser: Parser) -> None:
     from mlsched.daemon.flower import run
 
     run(find_url(arguments.url), arguments.host, arguments.port, password)
+
+
+def web(parser: Parser) -> None:
+    _add_address(parser, Settings().web_port)
+    parser.add_argument(
+        "--login", action="store_true", help="ask for a login on loopback too, as behind a proxy"
+    )
+    parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="serve HTTPS")
+    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="(default: in --tls-cert)")
+    arguments = parser.read(json=False)
+    if arguments.tls_key and not arguments.tls_cert:
+        parser.error("--tls-key goes with --tls-cert")
+    from mlsched.web.server import run, tls_context
+
+    tls = arguments.tls_cert and tls_context(arguments.tls_cert, arguments.tls_key)
+    run(find_url(arguments.url), arguments.host, arguments.port, arguments.login, tls)

@@ -250,6 +250,24 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
     }
 
 
+def term_sources(factors: dict[str, Any]) -> dict[str, str]:
+    """What each term of `auto` and `mlf-h` was computed from."""
+    if "gain" not in factors:
+        return {}
+    slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
+    return {
+        "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
+            **factors
+        ),
+        "deadline": "none ahead" if slack is None else f"{wording.duration(slack)} to spare",
+        "remaining": "length unknown"
+        if remaining is None
+        else f"about {wording.duration(remaining)} to go",
+        "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
+        "graph": "from the tasks that depend on its first one",
+    }
+
+
 def _condition(node: Node, now: float) -> tuple[str, str | None]:
     if node.state is NodeState.UP and (trouble := node.trouble(now)):
         return "faulty", trouble

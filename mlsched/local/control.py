@@ -150,10 +150,8 @@ def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
     up = sum(node.state is NodeState.UP for node in ours)
     if up < len(layout.nodes) or not (cluster.scheduler_running and cluster.version):
         return False
-    if state["flower_url"]:
-        socket.create_connection(
-            ("127.0.0.1", int(state["flower_url"].rpartition(":")[2])), 1
-        ).close()
+    for url in filter(None, map(state.get, ("flower_url", "web_url"))):
+        socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 1).close()
     return True
 
 

@@ -50,17 +50,22 @@ class Keeper:
         self._settings = load_settings(home, layout.overrides)
         self._url = redis_server.admin_url(home, socket_path) if socket_path else str(layout.url)
         self._start_id = uuid.uuid4().hex
-        self._flower_url: str | None = None
+        self._pages: dict[str, str] = {}
         self._described = False
         self._redis = [self._redis_child(socket_path)] if socket_path else []
         sets = [f"--set={override}" for override in layout.overrides]
         self._scheduler = [self._role("scheduler", "scheduler", *sets)]
         self._rest = [self._node(position, sets) for position in range(len(layout.nodes))]
         if layout.flower:
-            port = _free_port(self._settings.flower_port)
-            self._flower_url = f"http://127.0.0.1:{port}"
-            self._rest.append(self._role("flower", "flower", f"--port={port}"))
+            self._add_page("flower", self._settings.flower_port)
+        if layout.web:
+            self._add_page("web", self._settings.web_port)
         self._children = self._redis + self._scheduler + self._rest
+
+    def _add_page(self, role: str, preferred_port: int) -> None:
+        port = _free_port(preferred_port)
+        self._pages[f"{role}_url"] = f"http://127.0.0.1:{port}"
+        self._rest.append(self._role(role, role, f"--port={port}"))
 
     def _redis_child(self, socket_path: Path) -> Child:
         data = redis_server.prepare(self._home)
@@ -134,7 +139,7 @@ class Keeper:
             for c in self._children
         ]
         about = {"pid": os.getpid(), "start": self._start_id, "url": self._url}
-        self._home.write("running", {**about, "flower_url": self._flower_url, "children": children})
+        self._home.write("running", {**about, **self._pages, "children": children})
 
 
 def _socket_for(home: Home, restarting: bool) -> Path:

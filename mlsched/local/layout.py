@@ -10,6 +10,7 @@ class Layout(msgspec.Struct, frozen=True):
     cpus: int | None = None
     gpus: int | None = None
     flower: bool = False
+    web: bool = False
     #: The host and port on which Redis also listens.
     listen: tuple[str, int] | None = None
     overrides: tuple[str, ...] = ()

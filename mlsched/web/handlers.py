@@ -1,0 +1,190 @@
+"""Requests: their guards, whose they are, and their answers."""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from tornado import web
+
+from mlsched.client.display import printable
+from mlsched.client.session import Session
+from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unreachable
+from mlsched.model.addresses import is_loopback
+from mlsched.web import prometheus
+from mlsched.web.pages import PAGES, Visit
+from mlsched.web.picture import Camera
+from mlsched.web.visitors import NotLoggedIn, Visitors, is_own_account
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip")
+_STATUSES = {NotLoggedIn: 401, NotAllowed: 403, UnknownJob: 404, BadInput: 400, Unreachable: 503}
+
+
+@dataclass
+class Site:
+    #: With the credential that the server was started with.
+    own: Session
+    camera: Camera
+    visitors: Visitors
+    always_login: bool
+
+
+class _Guarded(web.RequestHandler):
+    def set_default_headers(self) -> None:
+        self.clear_header("Server")
+        for name, value in _HEADERS.items():
+            self.set_header(name, value)
+
+
+class Files(_Guarded, web.StaticFileHandler):
+    def get_content_type(self) -> str:
+        """Not by the machine's tables, some of which have scripts as plain text."""
+        kinds = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+        return (
+            f"{kinds.get(str(self.absolute_path).rpartition('.')[2], 'text/html')}; charset=utf-8"
+        )
+
+
+class _Handler(_Guarded):
+    def initialize(self, site: Site) -> None:
+        self.site = site
+
+    async def answer(self, work: Callable[[], object]) -> None:
+        """The work may wait for Redis or for a node, so it runs in a thread."""
+        try:
+            self._check_origin()
+            result = await asyncio.to_thread(work)
+        except MlschedError as error:
+            self.set_status(
+                next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 500)
+            )
+            # The message would tell a stranger where Redis is.
+            is_away = isinstance(error, Unreachable)
+            result = {"error": "the cluster does not answer" if is_away else printable(str(error))}
+        is_text = isinstance(result, bytes)
+        self.set_header("Content-Type", prometheus.CONTENT_TYPE if is_text else "application/json")
+        self.set_header("Cache-Control", "no-store")
+        self.write(result if isinstance(result, bytes) else msgspec.json.encode(result))
+
+    def _check_origin(self) -> None:
+        headers = self.request.headers
+        site, origin = headers.get("Sec-Fetch-Site"), headers.get("Origin")
+        is_ours = site in ("same-origin", "none") if site else origin is None
+        if not (is_ours or (not site and urlsplit(origin or "").netloc == self.request.host)):
+            raise NotAllowed("requests from other sites are refused")
+        # No form can send this, and a script elsewhere would have to ask first.
+        is_json = headers.get("Content-Type", "").startswith("application/json")
+        if self.request.method == "POST" and not is_json:
+            raise NotAllowed("expected application/json")
+
+    def is_local(self) -> bool:
+        """A foreign name that resolves to loopback does not count, and nor does a proxy."""
+        request = self.request
+        return (
+            not self.site.always_login
+            and is_loopback(request.host_name.strip("[]"))
+            and not any(name in request.headers for name in _PROXY_HEADERS)
+        )
+
+    def credential(self, scheme: str) -> str:
+        given, _, value = self.request.headers.get("Authorization", "").partition(" ")
+        return value if given.lower() == scheme else ""
+
+    def visitor(self) -> Session:
+        if token := self.credential("bearer"):
+            return self.site.visitors.session(token)
+        context = getattr(self.request.connection, "context", None)
+        if (
+            self.is_local()
+            and context
+            and is_own_account(context.address[1], self.settings["port"])
+        ):
+            return self.site.own
+        raise NotLoggedIn("please log in")
+
+    def fields(self) -> dict[str, str]:
+        try:
+            return msgspec.json.decode(self.request.body, type=dict[str, str])
+        except ValueError:
+            raise BadInput("expected a JSON object of texts") from None
+
+
+def _as_text(data: Any) -> Any:
+    """Control and direction characters are spelled out, as in the terminal."""
+    if isinstance(data, dict):
+        return {key: _as_text(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_as_text, data))
+    return printable(data) if isinstance(data, str) else data
+
+
+class Pages(_Handler):
+    async def get(self, name: str) -> None:
+        query = {key: self.get_argument(key) for key in self.request.query_arguments}
+
+        def read() -> object:
+            session, picture = self.visitor(), self.site.camera.picture()
+            data, cluster = PAGES[name](Visit(session, picture, query)), picture.cluster
+            log = data.pop("log", None)
+            about = {
+                "user": session.user,
+                "now": cluster.now,
+                "policy": cluster.settings.policy,
+                "problem": cluster.policy_error
+                if cluster.scheduler_running
+                else "The scheduler is not running, so these states may be out of date.",
+            }
+            return _as_text(data | {"about": about}) | {"log": log}
+
+        await self.answer(read)
+
+
+class Actions(_Handler):
+    async def post(self, name: str) -> None:
+        await self.answer(
+            {"cancel": self._cancel, "login": self._login, "logout": self._logout}[name]
+        )
+
+    def _cancel(self) -> object:
+        session = self.visitor()
+        job = session.cancel(session.load(self.fields().get("id", "")))
+        self.site.camera.expire()
+        return {"state": job.state}
+
+    def _login(self) -> object:
+        given = self.fields()
+        return {
+            "token": self.site.visitors.log_in(given.get("name", ""), given.get("password", ""))
+        }
+
+    def _logout(self) -> object:
+        self.site.visitors.log_out(self.credential("bearer"))
+        return {}
+
+
+class Metrics(_Handler):
+    async def get(self) -> None:
+        await self.answer(self._read)
+        if self.get_status() == _STATUSES[NotLoggedIn]:
+            self.set_header("WWW-Authenticate", 'Basic realm="mlsched"')
+
+    def _read(self) -> bytes:
+        site = self.site
+        if not self.is_local():
+            try:
+                name, _, password = b64decode(self.credential("basic")).decode().partition(":")
+            except ValueError:
+                raise NotLoggedIn("expected basic authentication") from None
+            site.visitors.check(name, password).close()
+        return prometheus.exposition(site.own, site.camera.picture())

@@ -1,0 +1,64 @@
+"""`mlsched web`."""
+
+import asyncio
+import ssl
+from pathlib import Path
+
+import structlog
+from tornado import web
+
+from mlsched.client.session import Session
+from mlsched.daemon import logs
+from mlsched.daemon.process import await_store
+from mlsched.errors import BadInput, MlschedError
+from mlsched.model.addresses import is_loopback, with_port
+from mlsched.web.handlers import Actions, Files, Metrics, Pages, Site
+from mlsched.web.pages import PAGES
+from mlsched.web.picture import Camera
+from mlsched.web.visitors import Visitors
+
+log = structlog.get_logger()
+
+_MAX_BODY_BYTES = 64 * 1024
+
+
+def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise BadInput(f"cannot use the certificate {certificate} and its key: {error}") from None
+    return context
+
+
+def run(url: str, host: str, port: int, always_login: bool, tls: ssl.SSLContext | None) -> None:
+    logs.configure("web")
+    await_store(url).close()
+    own, is_exposed = Session(url), not is_loopback(host)
+    site = {"site": Site(own, Camera(own), Visitors(url), always_login or is_exposed)}
+    files = {"path": Path(__file__).with_name("static"), "default_filename": "index.html"}
+    application = web.Application(
+        [
+            (f"/api/({'|'.join(PAGES)})", Pages, site),
+            ("/api/(cancel|login|logout)", Actions, site),
+            ("/metrics", Metrics, site),
+            (r"/(\w+\.\w+|)", Files, files),
+        ],
+        port=port,
+        compress_response=True,
+        log_function=lambda handler: None,
+    )
+    if is_exposed and not tls:
+        log.warning("without --tls-cert, passwords and logs cross the network unencrypted")
+
+    async def serve() -> None:
+        try:
+            application.listen(port, host, ssl_options=tls, max_body_size=_MAX_BODY_BYTES)
+        except OSError as error:
+            raise MlschedError(
+                f"cannot listen on {with_port(host, port)}: {error.strerror}"
+            ) from None
+        log.info("serving the dashboard", url=f"http{'s' * bool(tls)}://{with_port(host, port)}")
+        await asyncio.Event().wait()
+
+    asyncio.run(serve())

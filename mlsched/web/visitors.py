@@ -1,0 +1,83 @@
+"""Who is asking. A visitor acts through their own credential, so Redis enforces their role."""
+
+import os
+import secrets
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from mlsched.client.session import Session
+from mlsched.errors import BadInput, MlschedError
+from mlsched.store import urls
+from mlsched.store.connection import Refused, connect
+
+LOGIN_SECONDS = 7 * 86400
+_MOST_LOGINS = 500
+_ESTABLISHED = "01"
+
+
+class NotLoggedIn(MlschedError):
+    pass
+
+
+def is_own_account(peer_port: int, own_port: int) -> bool:
+    """Whether the other end of a loopback connection is a process of this Unix account."""
+    owners = []
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, near, far, state, _, _, _, uid, *_ = line.split()
+                ports = (int(near[-4:], 16), int(far[-4:], 16))
+                # A socket that has been closed is listed as root's.
+                if ports == (peer_port, own_port) and state == _ESTABLISHED:
+                    owners.append(int(uid))
+    return owners == [os.geteuid()]
+
+
+class Visitors:
+    def __init__(self, url: str) -> None:
+        self._url, self._lock = url, threading.Lock()
+        self._logins: dict[str, tuple[float, Session]] = {}
+
+    def check(self, name: str, password: str) -> Session:
+        """The password may also be a whole MLSCHED_URL, of which only the credential counts."""
+        if "://" in password:
+            name, password = (part or "" for part in urls.credentials(password.strip()))
+        name = name.strip() or "default"
+        # Without a password, a session would fall back on this process's own.
+        with suppress(Refused, BadInput):
+            if password and not self._lets_anyone_in(name):
+                session = Session(urls.with_credentials(self._url, name, password))
+                session.overview()  # which a node's credential may not read
+                return session
+        raise NotLoggedIn("the name or the password is wrong")
+
+    def _lets_anyone_in(self, name: str) -> bool:
+        try:
+            connect(urls.with_credentials(self._url, name, secrets.token_hex(24))).close()
+        except Refused:
+            return False
+        return True
+
+    def log_in(self, name: str, password: str) -> str:
+        """Returns a token."""
+        login, token = (time.monotonic(), self.check(name, password)), secrets.token_urlsafe(32)
+        with self._lock:
+            self._logins[token] = login
+            oldest = next(iter(self._logins)) if len(self._logins) > _MOST_LOGINS else ""
+        self.log_out(oldest)
+        return token
+
+    def log_out(self, token: str) -> None:
+        with self._lock:
+            if login := self._logins.pop(token, None):
+                login[1].close()
+
+    def session(self, token: str) -> Session:
+        if (login := self._logins.get(token)) and time.monotonic() - login[0] < LOGIN_SECONDS:
+            with suppress(Refused):  # the user may have been removed since
+                login[1].connection.call("PING")
+                return login[1]
+        self.log_out(token)
+        raise NotLoggedIn("please log in")
