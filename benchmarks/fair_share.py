@@ -10,11 +10,12 @@ import math
 import random
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from mlsched.model.job import Job, Reason
+from mlsched.model.job import Job
 from mlsched.sim.engine import Simulation
 from mlsched.sim.setup import prepare
 from mlsched.sim.trace import Machine, Trace, TraceJob, Work, gang, lasting
@@ -23,6 +24,8 @@ HOUR, DAY = 3600.0, 86400.0
 HONEST = ("ann", "bob", "cat")
 FLOODER = "flo"
 GPUS_PER_NODE = 4
+#: In place of `auto.long_wait`, so that the waits can be followed to their end in minutes.
+LONG_WAIT_SECONDS = 3 * DAY
 
 
 class Tactic(NamedTuple):
@@ -72,20 +75,40 @@ def workload(
     return jobs
 
 
-class _Kept(Simulation):
+class _Over(Exception):
+    pass
+
+
+class _Watched(Simulation):
+    """It keeps every job's record, and stops early, as a flood takes long to drain."""
+
     records: dict[str, Job]
+    is_over: Callable[[float, Collection[Job]], bool]
 
-    def _end(self, job: Job, reason: Reason | None) -> None:
-        self.records[job.id] = job
-        super()._end(job, reason)
+    def _decide(self) -> None:
+        self.records |= self._state.changes.jobs
+        if self.is_over(self.now, self._state.active.values()):
+            raise _Over
+        super()._decide()
 
 
-def simulate(jobs: list[TraceJob], gpus: int, **settings: Any) -> list[Job]:
+def simulate(
+    jobs: list[TraceJob],
+    gpus: int,
+    is_over: Callable[[float, Collection[Job]], bool],
+    **settings: Any,
+) -> list[Job]:
     machines = [Machine(f"n{n}", GPUS_PER_NODE, 32, 10**6) for n in range(gpus // GPUS_PER_NODE)]
-    run = _Kept(prepare(Trace("flood", jobs), machines, "auto", settings=settings))
-    run.records = {}
-    run.run()
+    run = _Watched(prepare(Trace("flood", jobs), machines, "auto", settings=settings))
+    run.records, run.is_over = {}, is_over
+    with suppress(_Over):
+        run.run()
     return list(run.records.values())
+
+
+def flood(tactic: Tactic, gpus: int, days: float, seed: int, **settings: Any) -> list[Job]:
+    jobs = workload(tactic, gpus, days, seed)
+    return simulate(jobs, gpus, lambda now, _: now > days * DAY, **settings)
 
 
 def _equal_share(demands: Counter[str], gpus: float) -> float:
@@ -104,12 +127,12 @@ def excess(jobs: list[Job], gpus: int, until: float) -> float:
         size = job.spec.total_gpus
         changes += [
             (job.submitted_at, job.user, size, 0),
-            (job.finished_at or 0, job.user, -size, 0),
+            (job.finished_at or until, job.user, -size, 0),
         ]
         for run in job.attempts:
             changes += [
                 (run.placed_at, job.user, 0, size),
-                (run.finished_at or 0, job.user, 0, -size),
+                (run.finished_at or until, job.user, 0, -size),
             ]
     demands, held, before, had, owed = Counter[str](), Counter[str](), 0.0, 0.0, 0.0
     for at, user, demand, holding in sorted(changes):
@@ -126,22 +149,27 @@ def probe_waits(tactic: Tactic, gpus: int, days: float, seed: int) -> dict[str, 
     """By user, the wait of a job that has all against it: urgency 1, and the whole cluster."""
     users = ("new", HONEST[0], FLOODER)
     probes = [_job(user, 1.5 * DAY, gpus, Work(lasting(HOUR)), urgency=1) for user in users]
-    done = simulate([*workload(tactic, gpus, days, seed, load=0.8), *probes], gpus)
+    jobs, seen = [*workload(tactic, gpus, days, seed, load=0.8), *probes], set[str]()
+
+    def have_started(now: float, running: Collection[Job]) -> bool:
+        seen.update(job.id for job in running if job.spec.urgency == 1)
+        return len(seen) == len(users)
+
+    done = simulate(jobs, gpus, have_started, long_wait_seconds=LONG_WAIT_SECONDS)
     return {job.user: job.waited_seconds(0) for job in done if job.spec.urgency == 1}
 
 
-def main(seeds: int = 5) -> None:
+def main(seeds: int = 3) -> None:
     print("Over an equal share in 7 days: mean, worst seed; mean without fair share")
     for gpus in (8, 32):
         for name, tactic in TACTICS.items():
-            runs = [workload(tactic, gpus, 7, seed) for seed in range(seeds)]
-            fair = [excess(simulate(jobs, gpus), gpus, 7 * DAY) for jobs in runs]
-            plain = [
-                excess(simulate(jobs, gpus, half_life_seconds=0), gpus, 7 * DAY) for jobs in runs
-            ]
+            fair, plain = (
+                [excess(flood(tactic, gpus, 7, s, **settings), gpus, 7 * DAY) for s in range(seeds)]
+                for settings in ({}, {"half_life_seconds": 0})
+            )
             print(f"{gpus} GPUs, {name}: {fmean(fair):+.1%}, {max(fair):+.1%}; {fmean(plain):+.0%}")
     print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
-    for days in (7, 14, 28):
+    for days in (15, 30):
         waits = [probe_waits(t, 8, days, seed) for t in TACTICS.values() for seed in range(seeds)]
         longest = {user: round(max(each[user] for each in waits) / HOUR, 1) for user in waits[0]}
         print(f"in a flood until day {days}: {longest}")

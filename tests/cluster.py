@@ -159,6 +159,12 @@ class LiveCluster:
         assert node.poll() is None, self.daemon_logs()
         return node
 
+    def serve_web(self, *arguments):
+        """Start a further dashboard, and return its URL."""
+        server = self.spawn("web", f"--port={(port := free_port())}", *arguments)
+        assert "serving the dashboard" in server.stderr.readline()
+        return f"http://127.0.0.1:{port}"
+
     def cancel_all(self):
         for job in [job.cancel() for job in reversed(self.client.jobs()) if not job.finished_at]:
             job.wait(60)

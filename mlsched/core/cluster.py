@@ -98,7 +98,7 @@ class Cluster:
         if plan.reserved_for and plan.reserved_for != state.reserved_for:
             earlier = View(state, now).reserved_for()
             if not earlier or state.jobs[plan.reserved_for].spec.amount > earlier.spec.amount:
-                state.reserved_for = plan.reserved_for
+                state.reserved_for, state.reserved_since = plan.reserved_for, now
         if state.accounts.held and now - self._standings_saved_at >= _STANDINGS_SECONDS:
             state.changes.standings, self._standings_saved_at = state.accounts.standings, now
 

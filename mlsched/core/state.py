@@ -77,6 +77,7 @@ class ClusterState:
         self.accounts = Accounts(records.standings, settings.half_life_seconds)
         #: The largest job that has had a reservation, until it starts.
         self.reserved_for: str | None = None
+        self.reserved_since = 0.0
         #: The jobs to which the last round has promised a place.
         self.promised: list[str] = []
         self.queue = Queue(by_program=settings.placement == "sns")

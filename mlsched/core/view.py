@@ -77,14 +77,11 @@ class View:
         state = self._state
         return [state.jobs[job_id] for job_id in state.promised if job_id in state.queue]
 
-    def reserved_for(self) -> Job | None:
-        """The largest of the queued jobs for which earlier rounds have kept nodes."""
-        state = self._state
-        return (
-            state.jobs[state.reserved_for]
-            if state.reserved_for and state.reserved_for in state.queue
-            else None
-        )
+    def reserved_for(self, seconds: float = 0.0) -> Job | None:
+        """The largest queued job for which earlier rounds have kept nodes, if for so long."""
+        state, job_id = self._state, self._state.reserved_for or ""
+        is_kept = job_id in state.queue and self.now - state.reserved_since >= seconds
+        return state.jobs[job_id] if is_kept else None
 
     def first_of_each_lane(self) -> list[Job]:
         return self._state.queue.heads()

@@ -64,6 +64,9 @@ class Settings(Struct, frozen=True):
         256 * 3600.0,
     )
     preempt_margin: Annotated[float, Setting("auto.preempt_margin", values.between(1, 1000))] = 1.5
+    long_wait_seconds: Annotated[float, Setting("auto.long_wait", values.positive_seconds)] = (
+        30 * 86400.0
+    )
     half_life_seconds: Annotated[float, Setting("auto.half_life", values.seconds)] = 7 * 86400.0
 
     profile_age_seconds: Annotated[float, Setting("profile.max_age", values.positive_seconds)] = (

@@ -33,6 +33,9 @@ HOPELESS = 0.1
 _UNIT_WEIGHT = 0.3
 #: Ahead of any training, since callers are waiting.
 SERVICE = Priority(1000.0, {"service": 1000.0})
+#: The waiting term alone would not do: in a backlog, those of smaller jobs grow faster. This is the
+#: same for all, so the oldest goes first.
+LONG_WAIT = Priority(500.0, {"long wait": 500.0})
 
 
 class Auto(BasePolicy):
@@ -44,6 +47,8 @@ class Auto(BasePolicy):
         if spec.service:
             return SERVICE
         ran, waited = job.run_seconds(now), job.waited_seconds(now)
+        if waited >= settings.long_wait_seconds:
+            return LONG_WAIT
         estimate, limit = estimated_seconds(job, view.family(job), now), limit_seconds(job, now)
         expected = max(UNKNOWN_SECONDS, terms.stepped(ran)) if estimate is None else estimate
         if limit is not None:
@@ -55,6 +60,8 @@ class Auto(BasePolicy):
             work = sizes.work * spec.least.workers * (spec.gpus or 1)
         slack = terms.slack_seconds(job, remaining, now)
         until = terms.next_step(job, view, waited, slack)
+        if not job.attempt:
+            until = min(until, now + settings.long_wait_seconds - waited)
         if slack is not None:
             hopeless = estimate is not None and slack < -HOPELESS * expected
             slack = None if hopeless else terms.stepped(slack)

@@ -16,6 +16,9 @@ from mlsched.policies.order import Order, by_priority
 LOOKAHEAD_SECONDS = 600.0
 #: More than any priority.
 _USER_RANKS = 1e7
+#: After so many times `reserve_after` with a reservation, a job goes before all users' others. Its
+#: owner's own backfill could otherwise keep their turn from ever coming.
+_RESERVATIONS = 24
 _SLACK = 1e-9
 _NOTHING, _NEWCOMER = Amount(), Standing()
 
@@ -31,6 +34,7 @@ class FairShare:
         self._view, self._accounts = view, view.accounts
         self._held = dict(self._accounts.held)
         self._loads = {user: self._load(user) for user in {*self._held, *view.waiting_users()}}
+        self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
         by_load = sorted(self._loads, key=lambda user: (self._loads[user], user))
@@ -64,8 +68,11 @@ class FairShare:
             job = heads[user][1]
             return not job.spec.service, self._loads[user], -job.priority.value
 
+        if self._due:
+            yield self._due.lane or "", self._due
         while heads:
-            yield heads[user := min(heads, key=turn)]
+            if heads[user := min(heads, key=turn)][1] is not self._due:
+                yield heads[user]
             if following := next(queues[user], None):
                 heads[user] = following
             else:
@@ -75,13 +82,15 @@ class FairShare:
         return (job for user in reversed(self._places) for job in self._view.weakest(user))
 
     def _rank(self, job: Job) -> float:
+        if self._due and job.id == self._due.id:
+            return _USER_RANKS
         return (
             job.priority.value - (0 if job.spec.service else self._places[job.user]) * _USER_RANKS
         )
 
     def gives_way(self, running: Job, waiting: Job, owed: bool, is_outranked: bool) -> bool:
         """Between two users. Whoever has given way under one rule cannot win back under another."""
-        if waiting.spec.service:
+        if waiting.spec.service or (self._due and waiting.id == self._due.id):
             return True
         theirs, ours = self._share(running.user), self._share(waiting.user)
         taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))

@@ -16,6 +16,7 @@ import yaml
 from mlsched import Client, Unreachable
 from mlsched.local.redis_server import find_server
 from tests.cluster import free_port, reaches, until
+from tests.live.test_web import ask
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -27,7 +28,7 @@ class Containers:
 
     def __init__(self, folder):
         self.folder = folder
-        self.redis_port, self.flower_port = free_port(), free_port()
+        self.redis_port, self.flower_port, self.web_port = free_port(), free_port(), free_port()
         self.processes = {}
         (folder / "bin").mkdir()
         (folder / "bin/redis-server").symlink_to(shutil.which("redis-server") or find_server()[0])
@@ -44,7 +45,8 @@ class Containers:
             "$$": "$",
         }.items():
             text = text.replace(inside, here)
-        for port, here in (("6379", self.redis_port), ("5555", self.flower_port)):
+        ports = {"6379": self.redis_port, "5555": self.flower_port, "8470": self.web_port}
+        for port, here in ports.items():
             text = text.replace(f":{port}/", f":{here}/").replace(f" {port} ", f" {here} ")
             text = str(here) if text == port else text
         return text
@@ -130,9 +132,9 @@ def test_a_job_runs_through_the_services_own_commands(containers, tmp_path):
     until(lambda: containers.is_healthy("redis"))
     with pytest.raises(Unreachable, match="credentials"):
         Client(f"redis://127.0.0.1:{containers.redis_port}")
-    for instance in ("scheduler", "flower"):
+    for instance in (instances := ("scheduler", "flower", "web")):
         containers.start(instance)
-    until(lambda: containers.is_healthy("scheduler") and containers.is_healthy("flower"))
+    until(lambda: all(map(containers.is_healthy, instances)))
 
     (project := tmp_path / "project").mkdir()
     (project / "train.py").write_text(
@@ -159,3 +161,5 @@ def test_a_job_runs_through_the_services_own_commands(containers, tmp_path):
     login = b"mlsched:" + (tmp_path / "secrets/flower-password").read_bytes()
     request.add_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
     assert password not in direct.open(request).read().decode()
+    web = f"http://127.0.0.1:{containers.web_port}"
+    assert "token" in ask(web, "/api/login", {"name": "default", "password": password})[1]

@@ -120,15 +120,20 @@ def test_elastic_jobs_take_turns_too():
 
 @pytest.mark.parametrize("tactic", ["large jobs", "deadlines, and a faked loss"])
 def test_a_flooder_gets_no_more_than_a_tenth_over_an_equal_share(tactic):
-    jobs = fair_share.workload(fair_share.TACTICS[tactic], 8, days=4, seed=0)
-    done = fair_share.simulate(jobs, 8)
+    done = fair_share.flood(fair_share.TACTICS[tactic], 8, days=4, seed=0)
     assert -0.1 < fair_share.excess(done, 8, 4 * fair_share.DAY) < 0.1
     assert max(len(job.attempts) for job in done) < 60
 
 
 def test_a_preemption_for_a_job_that_cannot_give_way_is_not_in_vain():
-    jobs = fair_share.workload(fair_share.TACTICS["large jobs"], 8, days=1, seed=0)
-    assert max(len(j.attempts) for j in fair_share.simulate(jobs, 8, half_life_seconds=0)) < 40
+    done = fair_share.flood(fair_share.TACTICS["large jobs"], 8, 1, seed=0, half_life_seconds=0)
+    assert max(len(job.attempts) for job in done) < 40
+
+
+def test_the_least_favoured_jobs_start_while_a_flood_goes_on():
+    waits = fair_share.probe_waits(fair_share.TACTICS["long jobs"], 8, days=30, seed=0)
+    assert len(waits) == 3
+    assert max(waits.values()) < 10 * fair_share.DAY
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -172,3 +177,17 @@ def test_a_shared_gpu_is_charged_by_its_memory_and_use_is_split_by_day():
     job = story.submit(gpu_mem="4G", cpus=2)
     assert (job.attempt.gpus, job.attempt.cores) == (0.25, 2)
     assert by_day(86000, 2 * 86400 + 5) == {0: 400, 1: 86400, 2: 5}
+
+
+def test_ones_own_backfill_cannot_keep_a_reserved_job_out_for_ever():
+    story = Scenario(node_spec(cpus=4))
+    hog, light = story.submit(user="ann", cpus=4), story.submit(user="bob", preemptible=True)
+    story.after(7200)
+    story.end(hog)
+    large, _ = story.submit(user="ann", cpus=4), story.submit(user="ann", cpus=3, preemptible=True)
+    story.after(23 * 3600)
+    assert not is_preempted(light)
+    story.after(2 * 3600)
+    for job in list(story.state.stopping.values()):
+        story.obey(job)
+    assert large.state is State.RUNNING

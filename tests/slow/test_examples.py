@@ -58,3 +58,11 @@ def test_the_demo_trains_all_five_families_with_a_preemption_and_an_early_stop(
     assert min(accuracy.values()) > 90
     assert re.search(r"Early stops: [1-9].*Preemptions: [1-9]", summary)
     assert not list(tmp_path.glob("mlsched-demo-*"))
+
+
+def test_optuna_runs_its_trials_as_jobs(cluster):
+    pytest.importorskip("optuna")
+    arguments = ("optuna_search.py", "--trials=6", "--epochs=100")
+    said = cluster.run(*arguments, program=[sys.executable], cwd=EXAMPLES).stdout
+    assert float(re.search(r"best val_acc (\S+)", said)[1]) > 0.8
+    assert sum(job.name.startswith("trial") for job in cluster.client.jobs()) == 6
