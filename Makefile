@@ -28,6 +28,8 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/halving.py
+	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/serving_planned.py
@@ -41,6 +43,7 @@ results: $(VENV)/installed
 	$(BIN)/python benchmarks/stop_rules.py
 	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/fair_share.py
 	$(BIN)/python benchmarks/learned.py
 	$(BIN)/python benchmarks/placements.py
 	$(BIN)/python benchmarks/simulator.py

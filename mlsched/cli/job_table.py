@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from mlsched.cli.terminal import shorten
-from mlsched.client.views import job_note, job_view
+from mlsched.client.views import job_note, job_view, label
 from mlsched.model import ids, wording
 from mlsched.model.job import Job, State
 from mlsched.store.records import Overview
@@ -22,18 +22,18 @@ def job_rows(jobs: Iterable[Job], cluster: Overview) -> Iterator[list[object]]:
 
     for _, group in groupby(jobs, fate):
         if len(alike := list(group)) <= _LISTED:
-            yield from (_row(job_view(job, cluster)) for job in alike)
+            yield from (_row(job_view(job, cluster), label(job)) for job in alike)
             continue
-        row = _row(job_view(alike[0], cluster))
+        row = _row(job_view(alike[0], cluster), alike[0].spec.name)
         row[0] = f"{ids.array_of(alike[0].id)}.[{alike[0].serial[2]}-{alike[-1].serial[2]}]"
         row[-1] = f"{len(alike)} jobs; {row[-1]}".removesuffix("; ")
         yield row
 
 
-def _row(view: dict[str, Any]) -> list[object]:
+def _row(view: dict[str, Any], name: str) -> list[object]:
     return [
         view["id"],
-        shorten(view["name"], 30),
+        shorten(name, 40 if view["array"] else 30),
         view["state"],
         None if State(view["state"]).finished else f"{view['priority']:.3f}",
         wording.duration(view["run_seconds"]) if view["started_at"] else None,

@@ -1,12 +1,14 @@
 """Reading what `submit` and `run` are asked for: flags, and a command, job file or batch script."""
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from mlsched.cli import pty
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import say, shorten
 from mlsched.client.session import Request, Session, prepare
@@ -40,9 +42,8 @@ def read_request(parser: Parser) -> Asked:
     fields: dict[str, Any] = {}
     words, singleton = arguments.words, False
     if getattr(arguments, "pty", False):
-        from mlsched.cli import pty
-
         fields["pty"] = pty.size()
+        command = command or (None if words else [os.environ.get("SHELL", "bash")])
     if words and _is_job_file(words):
         from mlsched.client.jobfile import read_job_file
 

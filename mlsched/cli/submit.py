@@ -46,7 +46,8 @@ def run(parser: Parser) -> int:
             raw = arguments.pty or not stream.isatty()
             print_log(session, job.id, stream, follow=True, raw=raw)
     except (KeyboardInterrupt, OSError) as interruption:
-        if isinstance(interruption, Unreachable):
+        has_hung_up = arguments.pty and not isinstance(interruption, Unreachable)
+        if not (has_hung_up or isinstance(interruption, KeyboardInterrupt | BrokenPipeError)):
             raise
         session.cancel(session.load(job.id))
         with suppress(OSError):

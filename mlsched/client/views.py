@@ -148,6 +148,15 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
     }
 
 
+def label(job: Job) -> str:
+    """Its name, with those of its sweep's values that the name does not show."""
+    given = job.spec.element.parameters.items() if job.spec.element else ()
+    name = job.spec.name
+    return " ".join(
+        [name, *(f"{key}={value}" for key, value in given if f"{key}={value}" not in name)]
+    )
+
+
 def by_interest(jobs: Iterable[Job]) -> list[Job]:
     """Those that run, then those that wait, then the rest from the latest to finish."""
 

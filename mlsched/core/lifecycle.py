@@ -278,7 +278,7 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
 def finish(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None = None
 ) -> None:
-    _release_dependants(state, _close(state, job, reason, at, message), at)
+    release_dependants(state, _close(state, job, reason, at, message), at)
 
 
 def array_state(record: ArrayRecord) -> State:
@@ -332,7 +332,7 @@ def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
     return {name: array_state(record)}
 
 
-def _release_dependants(state: ClusterState, ended: dict[str, State], at: float) -> None:
+def release_dependants(state: ClusterState, ended: dict[str, State], at: float) -> None:
     """Queue the jobs that waited only for these, or fail all that came after, however far."""
     while ended:
         earlier, end = ended.popitem()

@@ -22,8 +22,8 @@ def as_job(event: Submission, user: str, at: float) -> Job:
     return Job(job_id, user, event.number, spec, at, State.QUEUED, held=spec.hold)
 
 
-def expand(whole: Job) -> list[Job]:
-    """The jobs of an array; any other job stands for itself."""
+def expand(whole: Job, only: int | None = None) -> list[Job]:
+    """The jobs of an array, or that with one index; any other job stands for itself."""
     if not (array := whole.spec.expands):
         return [whole]
     spec, user, number, at = whole.spec, whole.user, whole.number, whole.submitted_at
@@ -38,7 +38,7 @@ def expand(whole: Job) -> list[Job]:
             held=whole.held,
             awaits=list(whole.awaits),
         )
-        for element in arrays.elements(array)
+        for element in arrays.elements(array, only)
     ]
 
 
@@ -56,19 +56,18 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> Job | 
             raise BadInput(event.problem)
         ends = _check(state, job)
     except BadInput as error:
-        _refuse(state, job, Reason.REJECTED, str(error))
+        # An array that is refused leaves one record, under its own id.
+        job.spec = replace(job.spec, expands=None, element=None)
+        lifecycle.finish(state, job, Reason.REJECTED, at, str(error))
         return None
-    for earlier, end in ends.items():
-        if end.finished and (problem := job.spec.unmet(earlier, end is State.SUCCEEDED)):
-            _refuse(state, job, Reason.DEPENDENCY_FAILED, problem)
-            return None
-    job.awaits = [earlier for earlier, end in ends.items() if not end.finished]
+    job.awaits = list(ends)
     if array := job.spec.expands:
         record = state.changes.arrays[job.id] = first_record(job.spec, array)
         state.arrays[job.id] = LiveArray(record)
     for each in expand(job):
         lifecycle.admit(state, each)
-    return None if array else job
+    lifecycle.release_dependants(state, {e: end for e, end in ends.items() if end.finished}, at)
+    return None if array or job.state.finished else job
 
 
 def _check(state: ClusterState, job: Job) -> dict[str, State]:
@@ -83,12 +82,6 @@ def _check(state: ClusterState, job: Job) -> dict[str, State]:
     if unfinished + job.spec.job_count > limit:
         raise BadInput(f"{job.user} has {unfinished} unfinished jobs; the queue_limit is {limit}")
     return ends
-
-
-def _refuse(state: ClusterState, job: Job, reason: Reason, message: str) -> None:
-    """An array that is refused leaves one record, under its own id."""
-    job.spec = replace(job.spec, expands=None, element=None)
-    lifecycle.finish(state, job, reason, job.submitted_at, message)
 
 
 def _state_of(state: ClusterState, job_id: str) -> State | None:

@@ -149,10 +149,11 @@ def validate(array: Array) -> None:
         raise BadInput("the array's indices and values do not fit together")
 
 
-def elements(array: Array) -> list[Element]:
+def elements(array: Array, only: int | None = None) -> list[Element]:
     indices = array.indices
     extent = array.extent or (min(indices, default=0), max(indices, default=0), len(indices))
     return [
         Element(index, array.limit, dict(zip(array.names, point, strict=False)), extent)
         for index, point in zip(indices, array.points or [()] * len(indices), strict=False)
+        if only in (None, index)
     ]

@@ -125,7 +125,8 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
     )
     if raw is None:
         raw, whole = _stored_or_pending(connection, keys.JOBS, job_id)
-        pending = submissions.expand(whole) if whole else []
+        index = job_id.removeprefix(ids.array_of(job_id))[1:]
+        pending = submissions.expand(whole, int(index or -1)) if whole else []
     job = JOB.decode(raw) if raw else next((job for job in pending if job.id == job_id), None)
     return _as_cancelled(job) if job and any(cancelled) else job
 

@@ -48,6 +48,7 @@ class Visit(NamedTuple):
     def row(self, job: Job) -> Data:
         view = views.job_view(job, self.picture.cluster)
         return view | {
+            "name": views.label(job)[:200],
             "note": views.job_note(view)[:300],
             "asked": describe_request(job.spec),
             "nodes": list(dict.fromkeys(task["node"] for task in view["tasks"])),
@@ -60,7 +61,7 @@ class Visit(NamedTuple):
 def queue(visit: Visit) -> Data:
     jobs, state = visit.picture.jobs, visit.query.get("state")
     for word in visit.query.get("find", "").lower().split()[:10]:
-        jobs = [job for job in jobs if word in job.id.lower() or word in job.spec.name.lower()]
+        jobs = [job for job in jobs if word in job.id.lower() or word in views.label(job).lower()]
     groups = [_group(job) for job in jobs]
     chosen = [job for job, group in zip(jobs, groups, strict=True) if state in (None, "", group)]
     shown, paging = visit.page_of(chosen, ROWS)

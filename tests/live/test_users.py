@@ -218,6 +218,19 @@ def test_ordinary_use_needs_no_right_that_the_roles_lack(lab):
     assert not any(user == "n1" and "kombu" in name for user, name, _ in before)
 
 
+def test_a_user_may_sweep_hold_rerun_and_type_but_not_for_another(lab):
+    array = lab.submit("bob", "echo $MLSCHED_ARRAY_INDEX; false", array="4-5", hold=True)
+    assert array.update(urgency=7).release().wait(60).state == "failed"
+    assert array.rerun().wait(60).logs().split("\n")[1::2] == ["4", "5"]
+    shell = lab.run("bob", "run", "--pty", "--cwd=/", "--", "sh", "-c", "cat; tty")
+    assert shell.stdout.startswith("/dev/pts/")
+    for refused in (("hold", lab.anns_job.id), ("update", lab.anns_job.id, "--urgency=1")):
+        assert "only its owner" in lab.run("bob", *refused, status=2).stderr
+    assert "only its owner" in lab.run("ann", "rerun", array.id, status=2).stderr
+    assert "for admins" in lab.run("bob", "quota", "bob", "--gpus=9", status=2).stderr
+    assert "bob" in lab.run("ann", "usage").stdout
+
+
 def test_a_removed_user_is_locked_out_for_good(lab):
     url = lab.cluster.run("user", "add", "eve").stdout.strip()
     connected = Client(url)
