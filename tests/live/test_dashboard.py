@@ -66,7 +66,7 @@ def test_every_page_fits_the_screen(lab, browser, width, scheme, background):
     texts = {
         "queue": SHOWN,
         "nodes": lab.job.id,
-        "timeline": lab.job.id,
+        "timeline": "1 week",
         "sweeps": "2 succeeded",
         f"job?id={lab.sweep.id}": f"1.{lab.sweep.id}.1succeededb",
         f"job?id={lab.job.id}": SHOWN,
@@ -81,6 +81,8 @@ def test_every_page_fits_the_screen(lab, browser, width, scheme, background):
             expect(page.locator("main")).to_contain_text(text)
             assert fits(page), place
             assert page.locator("main img, main script").count() == 0
+        page.goto(f"{lab.web}/#/timeline")
+        assert SHOWN in page.locator(f".bar[title^='{lab.job.id} ']").get_attribute("title")
         expect(page.locator("body")).to_have_css("background-color", background)
 
 
