@@ -14,6 +14,9 @@ from mlsched.policies.order import Order, by_priority
 #: What a user holds now counts as if they kept it for this long. That makes users alternate within
 #: one round, and is too short to bias their shares in the long run.
 LOOKAHEAD_SECONDS = 600.0
+#: What they hold beyond an equal share counts for this long. So a user who is behind catches up
+#: over hours, and does not take the whole cluster with jobs that may keep it for days.
+CATCH_UP_SECONDS = 12 * 3600.0
 #: More than any priority.
 _USER_RANKS = 1e7
 #: After so many times `reserve_after` with a reservation, a job goes before all users' others. Its
@@ -33,7 +36,9 @@ class FairShare:
     def __init__(self, view: View) -> None:
         self._view, self._accounts = view, view.accounts
         self._held = dict(self._accounts.held)
-        self._loads = {user: self._load(user) for user in {*self._held, *view.waiting_users()}}
+        users = {*self._held, *view.waiting_users()}
+        self._equal = 1 / (len(users) or 1)
+        self._loads = {user: self._load(user) for user in users}
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -52,9 +57,10 @@ class FairShare:
     def _share(self, user: str) -> float:
         return self._accounts.share(self._held.get(user, _NOTHING))
 
-    def _load(self, user: str) -> float:
-        standing = self._standing(user)
-        return standing.lead + LOOKAHEAD_SECONDS * (standing.use + self._share(user))
+    def _load(self, user: str, less: float = 0.0) -> float:
+        standing, share = self._standing(user), self._share(user) - less
+        surplus = CATCH_UP_SECONDS * max(0.0, share - self._equal)
+        return standing.lead + LOOKAHEAD_SECONDS * (standing.use + share) + surplus
 
     def _note(self, job: Job, sign: int) -> None:
         self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
@@ -95,7 +101,7 @@ class FairShare:
         theirs, ours = self._share(running.user), self._share(waiting.user)
         taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))
         moved = max(taken, wanted)
-        if self._loads[waiting.user] >= self._loads[running.user] - LOOKAHEAD_SECONDS * moved:
+        if self._loads[waiting.user] >= self._load(running.user, less=moved):
             return False  # once it had stopped, its owner's turn would come first
         lead = self._standing(running.user).lead - self._standing(waiting.user).lead
         return (

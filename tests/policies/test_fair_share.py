@@ -54,6 +54,16 @@ def test_use_while_others_waited_is_paid_back_also_after_a_restart():
     assert order == ["bob"] * 4 + ["ann", "bob"]
 
 
+def test_a_user_who_is_a_little_behind_does_not_get_the_whole_cluster():
+    story = Scenario(node_spec(cpus=8))
+    whole = story.submit(user="ann", cpus=8)
+    for user in ["ann", "flo"] * 8:
+        story.submit(user=user)
+    story.after(3600)
+    story.end(whole)
+    assert running(story) == {"flo": 5, "ann": 3}
+
+
 def test_idle_hardware_is_free_and_only_breaks_ties():
     story = Scenario()
     alone = story.submit(user="ann")
