@@ -8,10 +8,12 @@ preemptible. From the second day on, the flooder submits twice the whole cluster
 
 import math
 import random
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,6 +26,9 @@ HOUR, DAY = 3600.0, 86400.0
 HONEST = ("ann", "bob", "cat")
 FLOODER = "flo"
 GPUS_PER_NODE = 4
+#: How many, by the GPUs of the cluster.
+SEEDS = {8: 10, 32: 4}
+PROBE_SEEDS = 3
 #: In place of `auto.long_wait`, so that the waits can be followed to their end in minutes.
 LONG_WAIT_SECONDS = 3 * DAY
 
@@ -159,21 +164,28 @@ def probe_waits(tactic: Tactic, gpus: int, days: float, seed: int) -> dict[str, 
     return {job.user: job.waited_seconds(0) for job in done if job.spec.urgency == 1}
 
 
-def main(seeds: int = 3) -> None:
-    print("Over an equal share in 7 days: mean, worst seed; mean without fair share")
-    for gpus in (8, 32):
-        for name, tactic in TACTICS.items():
-            fair, plain = (
-                [excess(flood(tactic, gpus, 7, s, **settings), gpus, 7 * DAY) for s in range(seeds)]
-                for settings in ({}, {"half_life_seconds": 0})
-            )
-            print(f"{gpus} GPUs, {name}: {fmean(fair):+.1%}, {max(fair):+.1%}; {fmean(plain):+.0%}")
-    print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
-    for days in (15, 30):
-        waits = [probe_waits(t, 8, days, seed) for t in TACTICS.values() for seed in range(seeds)]
-        longest = {user: round(max(each[user] for each in waits) / HOUR, 1) for user in waits[0]}
-        print(f"in a flood until day {days}: {longest}")
+def _excesses(tactic: Tactic, gpus: int, seed: int) -> tuple[float, float, float]:
+    """Over the flood's six days and over its first two; and over the six without fair share."""
+    fair, plain = flood(tactic, gpus, 7, seed), flood(tactic, gpus, 7, seed, half_life_seconds=0)
+    return excess(fair, gpus, 7 * DAY), excess(fair, gpus, 3 * DAY), excess(plain, gpus, 7 * DAY)
+
+
+def main() -> None:
+    with ProcessPoolExecutor() as pool:
+        print("Over an equal share: mean, worst; the same in two days; mean without fair share")
+        for (gpus, seeds), name in product(SEEDS.items(), TACTICS):
+            runs = pool.map(partial(_excesses, TACTICS[name], gpus), range(seeds))
+            whole, early, plain = zip(*runs, strict=True)
+            cells = (f"{fmean(each):+.1%}, {max(each):+.1%}" for each in (whole, early))
+            print(f"{gpus} GPUs, {name}: {'; '.join(cells)}; {fmean(plain):+.0%}")
+        print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
+        for days in (15, 30):
+            cases = product(TACTICS.values(), range(PROBE_SEEDS))
+            pending = [pool.submit(probe_waits, tactic, 8, days, seed) for tactic, seed in cases]
+            waits = [each.result() for each in pending]
+            longest = {user: round(max(w[user] for w in waits) / HOUR, 1) for user in waits[0]}
+            print(f"in a flood until day {days}: {longest}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

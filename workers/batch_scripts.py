@@ -70,9 +70,10 @@ def script_variables(
     variables = {f"SLURM_{name}": str(value) for name, value in given.items() if value is not None}
     variables["SLURMD_NODENAME"] = host
     usual = "slurm-%A_%a.out" if spec.element else "slurm-%j.out"
+    fill = spec.element.fill if spec.element else str
     files = {
-        "output": _file_name(script.output or usual, variables),
-        "error": script.error and _file_name(script.error, variables),
+        "output": fill(_file_name(script.output or usual, variables)),
+        "error": script.error and fill(_file_name(script.error, variables)),
         "append": script.append or assignment.attempt > 1,
         "required": bool(script.output or script.error),
     }

@@ -97,5 +97,5 @@ def _values(action: argparse.Action) -> Iterable[str]:
     session = Session(None)
     if shown == "NODE":
         return session.overview().nodes
-    own = [job.id for job in session.jobs(everything=False) if job.user == session.user]
+    own = [job.id for job in session.jobs(everything=True, latest=1000) if job.user == session.user]
     return dict.fromkeys([*map(ids.array_of, own), *own[-200:]])

@@ -51,4 +51,4 @@ def leaderboard(parser: Parser) -> None:
         f"{arrays.tally(jobs.values())}; {cost}; {'lower' if mode == 'min' else 'higher'} is better"
     )
     if everyone[0]["best"] is None and any(job.state.finished for job in jobs.values()):
-        say(f"no job has reported {metric}; if they print another value, name it with --metric")
+        say(f"no job has reported {metric}; if they print another value, submit with --metric NAME")

@@ -15,6 +15,8 @@ class Parser(argparse.ArgumentParser):
         description = f"{summary[0].upper()}{summary[1:]}."
         super().__init__(f"mlsched {command}", description=description, allow_abbrev=False)
         self.arguments = arguments
+        #: For options that people bring from elsewhere, what they are called here.
+        self.meant: dict[str, str] = {}
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
 
     def add_url(self) -> None:
@@ -45,7 +47,8 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {argument!r}")
         flag = argument.partition("=")[0]
         flags = [name for name in self._option_string_actions if name.startswith("--")]
-        raise BadInput(f"unknown option {flag}; {suggest(flag, flags)}")
+        hint = f"did you mean {self.meant[flag]}?" if flag in self.meant else suggest(flag, flags)
+        raise BadInput(f"unknown option {flag}; {hint}")
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message.removeprefix('argument ')}; see `{self.prog} --help`")

@@ -17,6 +17,15 @@ from mlsched.model import ids, values
 from mlsched.model.options import OPTIONS, flag
 
 _REPEATED = ("env", "require", "after", "sweep")
+_MEANT = {
+    "--gres": "--gpus",
+    "--dependency": "--after",
+    "--job-name": "--name",
+    "--cpus-per-task": "--cpus",
+    "--nodes": "--workers",
+    "--chdir": "--cwd",
+    "--pty": "`mlsched run --pty`",
+}
 
 
 class Asked(NamedTuple):
@@ -61,10 +70,17 @@ def read_request(parser: Parser) -> Asked:
                 f"command goes after --, as in: {parser.prog} -- {shorten(shlex.join(words), 80)}"
             )
         script_options, script_fields, singleton, notes = translate(Path(words[0]))
-        command, options = [*words, *(command or ())], _merge(script_options, options)
         fields |= script_fields
+        overridden = {f"{name}_per_task": None for name in ("cpus", "gpus") if name in options}
+        fields["script"] = replace(fields["script"], **overridden)
+        command, options = [*words, *(command or ())], _merge(script_options, options)
         for note in notes:
             say(f"{words[0]}: {note}")
+    elif command and command[0].endswith((".sh", ".sbatch", ".slurm")):
+        from mlsched.client.sbatch.reading import is_script
+
+        if is_script(Path(command[0])):
+            say(f"{command[0]}: after -- it is a plain command; drop that to use its #SBATCH lines")
     request = prepare(command, options, **fields)
     session = Session(arguments.url)
     return Asked(arguments, session, _after_namesakes(session, request) if singleton else request)
@@ -77,7 +93,7 @@ def _read_arguments(parser: Parser) -> tuple[argparse.Namespace, Any]:
     )
     for name in OPTIONS:
         add_option(parser, name)
-    command = None
+    command, parser.meant = None, _MEANT
     if "--" in parser.arguments:
         split = parser.arguments.index("--")
         parser.arguments, command = parser.arguments[:split], parser.arguments[split + 1 :]

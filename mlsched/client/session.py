@@ -104,7 +104,7 @@ class Session:
         spec = replace(spec, conditions=conditions)
         for job in jobs.values():
             if job.state.finished and (why := spec.unmet(job.id, job.state is State.SUCCEEDED)):
-                raise BadInput(f"--after {job.id}: {why}, so this job would never run")
+                raise BadInput(f"{why}, so a job that waits for that would never run")
         pending = dict.fromkeys(job.id for job in jobs.values() if not job.state.finished)
         return replace(spec, after=tuple(pending))
 
@@ -155,8 +155,8 @@ class Session:
             earlier = record.rerun_of if record else None
         return jobs
 
-    def jobs(self, everything: bool) -> list[Job]:
-        return records.read_jobs(self.connection, self.user, everything)
+    def jobs(self, everything: bool, latest: int | None = None) -> list[Job]:
+        return records.read_jobs(self.connection, self.user, everything, latest=latest)
 
     def family(self, job: Job) -> Family:
         return records.family(self.connection, job.family)

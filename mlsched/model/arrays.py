@@ -18,6 +18,7 @@ _NAME = r"[A-Za-z_][\w.-]{0,63}"
 _BLANK = re.compile(rf"(?<!\$)\{{({_NAME})\}}")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 _DRAW = re.compile(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
+_MISTYPED_DRAW = re.compile(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
 
 
 class Array(Struct, frozen=True, omit_defaults=True):
@@ -123,11 +124,13 @@ def parse_axes(value: object) -> Axes:
 def _axis(given: object) -> tuple[str, ...] | Draw:
     if isinstance(given, str) and (draw := _DRAW.fullmatch(given.strip())):
         kind = draw[1].lower()
-        parse = values.whole(-(10**15), 10**15) if kind == "int" else values.number
+        parse = values.whole(-(10**15), 10**15) if kind == "int" else values.between(-1e300, 1e300)
         low, high = parse(draw[2]), parse(draw[3])
         if low > high or (kind == "log" and low <= 0):
             raise ValueError(f"expected {kind}:LOW:HIGH, rising{' and above 0' * (kind == 'log')}")
         return Draw(kind, low, high)
+    if isinstance(given, str) and _MISTYPED_DRAW.fullmatch(given.strip()):
+        raise ValueError("expected a range as uniform:LOW:HIGH, log:LOW:HIGH or int:LOW:HIGH")
     if isinstance(given, str):
         given = [word.strip() for word in given.split(",")]
     choices = given if isinstance(given, range | list | tuple) else [given]

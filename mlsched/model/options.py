@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
+from urllib.parse import urlsplit
 
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values, wording
@@ -58,6 +59,10 @@ def _job_ids(value: object) -> tuple[str, ...]:
 def _webhook(value: object) -> str:
     if not re.fullmatch(r"https?://[!-.0-~][!-~]*", url := values.text(2000)(value).strip(), re.I):
         raise ValueError("expected an http:// or https:// URL, in ASCII and without spaces")
+    try:
+        _ = urlsplit(url).port
+    except ValueError:  # whose message may quote a password
+        raise ValueError("the URL's host or port is not valid") from None
     return url
 
 
@@ -252,6 +257,7 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
         try:
             parsed[name] = OPTIONS[name].parse(value)
         except ValueError as error:
-            shown = "" if name in _SECRET else f" {wording.excerpt(value)}"
+            lone = value[0] if isinstance(value, list) and len(value) == 1 else value
+            shown = "" if name in _SECRET else f" {wording.excerpt(lone)}"
             raise BadInput(f"{flag(name)}{shown}: {error}") from None
     return parsed

@@ -86,3 +86,11 @@ def test_a_bad_directive_is_named_with_its_line(read, directive):
 def test_a_script_past_the_limit_is_refused(read):
     with pytest.raises(BadInput, match="100,000 bytes"):
         read("-J big", head="#" * 100_000 + "\n")
+
+
+def test_a_misspelt_directive_and_gpus_that_do_not_divide_are_named(read):
+    assert read("--cpus-per-tsak=2", "--mail-user=x", "-N 2", "--gpus=3").notes == [
+        "ignored on line 2: --cpus-per-tsak=2; did you mean --cpus-per-task?",
+        "ignored on line 3: --mail-user=x",
+        "line 5, --gpus=3: 4 are booked, as all nodes get the same",
+    ]

@@ -106,3 +106,18 @@ def test_a_remote_tasks_failure_is_sruns_and_can_end_the_rest(lab, tmp_path):
     )
     assert job.wait(60).exit_code == 127
     assert "nope" in printed(job, "got 3")
+
+
+def test_flags_and_a_sweeps_values_reach_the_script(lab, tmp_path):
+    (tmp_path / "sub").mkdir()
+    step = "srun -D sub --export=ALL,LR={lr} sh -c 'echo $LR $SLURM_CPUS_PER_TASK ${PWD##*/}'"
+    text = f"#!/bin/bash -u\n#SBATCH -c 4 -o {{lr}}.txt\n: $SLURM_SUBMIT_HOST\n{step}\n"
+    job, _ = submit(lab, tmp_path, text, "--cpus=1", "--sweep=lr=1,2")
+    assert job.wait(60).state == "succeeded", job.logs()
+    assert [(tmp_path / f"{lr}.txt").read_text() for lr in "12"] == ["1 1 sub\n", "2 1 sub\n"]
+
+
+def test_habits_from_slurm_get_a_hint(lab, tmp_path):
+    (tmp_path / "a.sbatch").write_text("#!/bin/sh\n#SBATCH -c 2\ntrue\n")
+    assert "drop that" in lab.run("submit", "--", "./a.sbatch", cwd=tmp_path).stderr
+    assert "mean --gpus?" in lab.run("submit", "--gres=gpu:1", "a.sbatch", status=2).stderr

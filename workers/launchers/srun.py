@@ -12,14 +12,21 @@ from typing import Any
 
 from . import local, steps
 
-_LETTERS = {"n": "ntasks", "N": "nodes", "w": "nodelist", "K": "kill-on-bad-exit", "r": "relative"}
+_LETTERS = {
+    "n": "ntasks",
+    "N": "nodes",
+    "w": "nodelist",
+    "K": "kill-on-bad-exit",
+    "r": "relative",
+    "D": "chdir",
+}
 _SWITCH_LETTERS = "KklOQsuvXZE"
 _SWITCHES = (
     *("exclusive", "exact", "overlap", "unbuffered", "label", "kill-on-bad-exit", "verbose"),
     *("quiet", "overcommit", "oversubscribe", "pty", "whole", "no-kill", "preserve-env"),
 )
 #: Those whose absence changes what the command does, and not only where it runs.
-_MISSED = {"mpi", "output", "o", "error", "e", "input", "i", "chdir", "D", "export", "multi-prog"}
+_MISSED = {"mpi", "output", "o", "error", "e", "input", "i", "multi-prog"}
 
 
 def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -113,6 +120,9 @@ def main(arguments: list[str]) -> int:
     options, command = _parse(arguments)
     layout, step = _layout(options), _Step()
     tasks, nodes = str(sum(layout.values())), str(len(layout))
+    os.chdir(options.get("chdir", "."))
+    exports = (word.partition("=") for word in options.get("export", "").split(","))
+    os.environ.update((name, value) for name, equals, value in exports if name and equals)
     common = dict(os.environ, SLURM_STEP_NUM_NODES=nodes, SLURM_NNODES=nodes)
     common |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), tasks)
     common |= {"SLURM_NTASKS_PER_NODE": str(max(layout.values()))}

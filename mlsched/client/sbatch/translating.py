@@ -3,7 +3,9 @@
 import math
 import os
 import re
+import socket
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -64,15 +66,20 @@ def _size(text: object) -> float | None:
     return None if re.fullmatch(r"0+[a-zA-Z]*", str(text)) else values.exact_size_mib(text)
 
 
+def _ignored(given: Directive) -> str:
+    close = get_close_matches(given.name, _NAMES, n=1, cutoff=0.9)
+    hint = f"; did you mean --{close[0]}?" if close else ""
+    return f"ignored on line {given.line}: {given.text}{hint}"
+
+
 class _Translator:
     def __init__(self, path: Path) -> None:
         self._path, self._script = path, read_script(path, _NAMES)
         self._given = {each.name: each for each in self._script.directives}
-        self._options: dict[str, Any] = {"env": {SCRIPT_VARIABLE: self._script.text}}
+        variables = {SCRIPT_VARIABLE: self._script.text, "SLURM_SUBMIT_HOST": socket.gethostname()}
+        self._options: dict[str, Any] = {"env": variables}
         self._notes = [
-            f"ignored on line {each.line}: {each.text}"
-            for each in self._script.directives
-            if each.name not in _NAMES
+            _ignored(each) for each in self._script.directives if each.name not in _NAMES
         ]
 
     def _value(self, name: str, parse: Callable[[str], T]) -> T | None:
@@ -147,6 +154,8 @@ class _Translator:
         nodes = min(nodes, tasks)
         per_node = math.ceil(tasks / nodes)
         gpus = gpus or per_node * (gpus_per_task or 0)
+        if total_gpus and gpus * nodes > total_gpus:
+            self._note(self._given["gpus"], f"{gpus * nodes} are booked, as all nodes get the same")
         cpus_per_task = value("cpus-per-task", _count)
         cpus = gpus * (value("cpus-per-gpu", _count) or 0) or per_node * (cpus_per_task or 1)
         is_open = gpus and cpus == 1 and not self._given.keys() & {"cpus-per-task", "mem-per-cpu"}

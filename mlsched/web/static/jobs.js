@@ -24,7 +24,7 @@ export function queue(data) {
     ["Step", (job) => number(job.step), "number"],
     ["Metric", (job) => number(job.value), "number"],
     ["Node", (job) => job.nodes.slice(0, 3).join(", ") + (job.nodes.length > 3 ? ", …" : ""), "short"],
-    ["Reason", (job) => job.note, "text"],
+    ["Note", (job) => job.note, "text"],
     ["", cancelButton],
   ];
   return [
@@ -45,7 +45,7 @@ export function job(data, width) {
   if (data.is_array) return location.replace(address("sweep", { id: data.array })) ?? [];
   const { why } = data;
   const cause = why.waiting ?? data.message ?? data.note;
-  const start = why.expected_start && ` Expected start: ${clock(why.expected_start)}.`;
+  const start = why.expected_start && `; expected to start ${clock(why.expected_start)}`;
   return [
     h("div.title", null, h("h1", null, data.id, h("span.quiet", null, data.name)), jobBadge(data), cancelButton(data)),
     h("p.cause", { hidden: !cause }, cause, start),

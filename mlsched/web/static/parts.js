@@ -20,7 +20,7 @@ export function number(value) {
   if (value == null) return "";
   const size = Math.abs(value);
   if (Number.isInteger(value) && size < 1e12) return count(value);
-  return size < 1e-3 || size >= 1e6 ? value.toExponential(2) : String(+value.toPrecision(4));
+  return size < 1e-3 || size >= 1e6 ? (+value.toPrecision(3)).toExponential() : String(+value.toPrecision(4));
 }
 
 export function duration(seconds) {
