@@ -76,6 +76,7 @@ def test_a_script_reads_as_people_save_it(read, saved):
     [
         *("--time=soon", "--mem=lots", "-c 0", "--gres=gpu:x:y", "--array=5-1", "--nodes=$N", "-t"),
         *("-d afterok", "-d afterok:$JOB", "-d afterok:1?afterok:2", "hetjob", "job-name=x"),
+        "-J a\0b",
     ],
 )
 def test_a_bad_directive_is_named_with_its_line(read, directive):

@@ -71,8 +71,10 @@ def is_script(path: Path) -> bool:
 def read_script(path: Path, names: Collection[str]) -> Script:
     """`names` are the options that may be abbreviated."""
     lines = read_text(path, _READ_BYTES).split("\n")
-    if len("\n".join(lines).encode()) > MAX_BYTES or any("\0" in line for line in lines):
+    if len("\n".join(lines).encode()) > MAX_BYTES:
         raise BadInput(f"{path}: expected a text of at most {MAX_BYTES:,} bytes")
+    if binary := next((n for n, line in enumerate(lines, start=1) if "\0" in line), None):
+        raise BadInput(f"{path}, line {binary}: a NUL character, which no script can have")
     # Blank lines and a title may have got in front of the #! line.
     filled = [number for number, line in enumerate(lines) if line.strip()]
     first = next((n for n in filled[:2] if lines[n].lstrip().startswith("#!")), 0)
