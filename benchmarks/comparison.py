@@ -91,9 +91,9 @@ def compare(mean: Callable[[Variant, int], Summary], policies: list[str], loads:
         print_table(["Policy", *loads, "Accurate", "Accuracy", "Traffic, PB", "Round, ms"], rows)
 
 
-def ablate(mean: Callable[[Variant, int], Summary], load: int) -> None:
+def ablate(mean: Callable[[Variant, int], Summary], policies: list[str], load: int) -> None:
     rows = []
-    for policy in ("mlf-h", "auto"):
+    for policy in (each for each in ("mlf-h", "auto") if each in policies):
         for name, change in ABLATIONS.items():
             if policy == "mlf-h" or "traffic" not in name:
                 m = mean(Variant(policy, **change), load)
@@ -117,13 +117,13 @@ def main() -> None:
             if (variant, load) not in known:
                 pending = [pool.submit(run, variant, load, s, options.profiles) for s in SEEDS]
                 runs = [each.result() for each in pending]
-                numbers = (key for key, value in runs[0].items() if not isinstance(value, str))
+                numbers = (key for key, value in runs[0].items() if isinstance(value, int | float))
                 known[variant, load] = {key: fmean(each[key] for each in runs) for key in numbers}
             return known[variant, load]
 
         compare(mean, options.policies, options.loads)
         if not options.no_ablations:
-            ablate(mean, options.loads[-1])
+            ablate(mean, options.policies, options.loads[-1])
 
 
 if __name__ == "__main__":
