@@ -95,6 +95,8 @@ class Cluster:
             for user, lanes in state.queue.users.items()
             if any(lane not in waits or waits[lane].is_for_others for lane in lanes)
         }
+        if any(start.job == state.reserved_for for start in plan.starts):
+            state.reserved_for = None  # if it is preempted, it has to earn that again
         if plan.reserved_for and plan.reserved_for != state.reserved_for:
             earlier = View(state, now).reserved_for()
             if not earlier or state.jobs[plan.reserved_for].spec.amount > earlier.spec.amount:

@@ -103,7 +103,7 @@ class Auto(BasePolicy):
                 lead > 0 and waiting.spec.urgency > running.spec.urgency
             )
             if order.by_user and running.user != waiting.user:
-                return shares.gives_way(running, waiting, owed, is_outranked)
+                return shares.gives_way(running, waiting, is_outranked)
             return is_outranked or (owed and running.attempts[-1].backfilled)
 
         placement = self.placement(view)

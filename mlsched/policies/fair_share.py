@@ -17,6 +17,9 @@ LOOKAHEAD_SECONDS = 600.0
 #: What they hold beyond an equal share counts for this long. So a user who is behind catches up
 #: over hours, and does not take the whole cluster with jobs that may keep it for days.
 CATCH_UP_SECONDS = 12 * 3600.0
+#: Holdings within this factor are left to even out as jobs end. To preempt for less sets off
+#: chains in which users' large and small jobs displace each other without end.
+_UNEVEN = 2.0
 #: More than any priority.
 _USER_RANKS = 1e7
 #: After so many times `reserve_after` with a reservation, a job goes before all users' others. Its
@@ -39,6 +42,7 @@ class FairShare:
         users = {*self._held, *view.waiting_users()}
         self._equal = 1 / (len(users) or 1)
         self._loads = {user: self._load(user) for user in users}
+        self._verdicts: dict[tuple[str, Amount, str, bool], bool] = {}
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -65,6 +69,7 @@ class FairShare:
     def _note(self, job: Job, sign: int) -> None:
         self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
         self._loads[job.user] = self._load(job.user)
+        self._verdicts.clear()
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         queues = self._view.queued_by_user(closed)
@@ -94,22 +99,28 @@ class FairShare:
             job.priority.value - (0 if job.spec.service else self._places[job.user]) * _USER_RANKS
         )
 
-    def gives_way(self, running: Job, waiting: Job, owed: bool, is_outranked: bool) -> bool:
-        """Between two users. Whoever has given way under one rule cannot win back under another."""
+    def gives_way(self, running: Job, waiting: Job, is_outranked: bool) -> bool:
+        """Between two users."""
         if waiting.spec.service or (self._due and waiting.id == self._due.id):
             return True
+        if self._loads[waiting.user] >= self._loads[running.user]:
+            return False
+        case = (running.user, holding(running), waiting.id, is_outranked)
+        if (verdict := self._verdicts.get(case)) is None:
+            verdict = self._verdicts[case] = self._weigh(running, waiting, is_outranked)
+        return verdict
+
+    def _weigh(self, running: Job, waiting: Job, is_outranked: bool) -> bool:
         theirs, ours = self._share(running.user), self._share(waiting.user)
         taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))
         moved = max(taken, wanted)
         if self._loads[waiting.user] >= self._load(running.user, less=moved):
             return False  # once it had stopped, its owner's turn would come first
         lead = self._standing(running.user).lead - self._standing(waiting.user).lead
-        return (
-            theirs - moved + _SLACK >= ours + wanted
-            or (is_outranked and theirs > ours + _SLACK)
-            or lead > self._view.settings.turn_seconds * moved
-            or (owed and wanted > taken + _SLACK)
-        )
+        if lead > self._view.settings.turn_seconds * theirs:
+            return True
+        is_uneven = theirs > _UNEVEN * ours + _SLACK
+        return is_uneven and (is_outranked or theirs - moved + _SLACK >= ours + wanted)
 
 
 def fair_order(view: View) -> Order:

@@ -101,7 +101,8 @@ class Round:
         self._plan.waits.setdefault(lane, self._blocker or claim or self._wait(job))
         if claim:
             self._served.add(job.id)
-            if not gives_back(job):
+            # Between users, the victims' owner may well be first again by the next round.
+            if self._order.by_user or not gives_back(job):
                 self._plan.promised.append(job.id)
         return claim is not None
 

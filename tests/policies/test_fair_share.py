@@ -1,5 +1,6 @@
 """Fair share and quotas."""
 
+import random
 from collections import Counter
 
 import fair_share
@@ -133,6 +134,20 @@ def test_a_flooder_gets_no_more_than_a_tenth_over_an_equal_share(tactic):
     done = fair_share.flood(fair_share.TACTICS[tactic], 8, days=4, seed=0)
     assert -0.1 < fair_share.excess(done, 8, 4 * fair_share.DAY) < 0.1
     assert max(len(job.attempts) for job in done) < 60
+
+
+def test_busy_users_with_jobs_of_mixed_sizes_seldom_displace_each_other():
+    story, chance = Scenario(node_spec(cpus=48), min_run_seconds=0), random.Random(0)
+    jobs = [
+        story.submit(user=user, cpus=chance.choice((1, 1, 4, 8)), preemptible=True, urgency=urgency)
+        for urgency in range(1, 11)
+        for user in ("ann", "bob", "cat")
+    ]
+    for _ in range(120):
+        story.after(60)
+        for job in list(story.state.stopping.values()):
+            story.obey(job)
+    assert max(len(job.attempts) for job in jobs) <= 3
 
 
 def test_a_preemption_for_a_job_that_cannot_give_way_is_not_in_vain():
