@@ -4,6 +4,7 @@ So no urgency, deadline or reported loss can win anyone more of the cluster.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mlsched.core.accounts import holding
 from mlsched.core.view import View
@@ -29,6 +30,13 @@ _SLACK = 1e-9
 _NOTHING, _NEWCOMER = Amount(), Standing()
 
 
+class _Claim(NamedTuple):
+    """The grounds on which one user may displace another's jobs."""
+
+    by_lead: bool
+    by_share: bool
+
+
 def _amount(job: Job) -> Amount:
     return holding(job) if job.attempt else job.spec.amount
 
@@ -42,7 +50,7 @@ class FairShare:
         users = {*self._held, *view.waiting_users()}
         self._equal = 1 / (len(users) or 1)
         self._loads = {user: self._load(user) for user in users}
-        self._verdicts: dict[tuple[str, Amount, str, bool], bool] = {}
+        self._claims: dict[tuple[str, str], _Claim] = {}
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -69,7 +77,7 @@ class FairShare:
     def _note(self, job: Job, sign: int) -> None:
         self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
         self._loads[job.user] = self._load(job.user)
-        self._verdicts.clear()
+        self._claims.clear()
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         queues = self._view.queued_by_user(closed)
@@ -103,24 +111,26 @@ class FairShare:
         """Between two users."""
         if waiting.spec.service or (self._due and waiting.id == self._due.id):
             return True
-        if self._loads[waiting.user] >= self._loads[running.user]:
+        if (claim := self._claims.get(users := (running.user, waiting.user))) is None:
+            claim = self._claims[users] = self._claim(*users)
+        if not any(claim):
             return False
-        case = (running.user, holding(running), waiting.id, is_outranked)
-        if (verdict := self._verdicts.get(case)) is None:
-            verdict = self._verdicts[case] = self._weigh(running, waiting, is_outranked)
-        return verdict
-
-    def _weigh(self, running: Job, waiting: Job, is_outranked: bool) -> bool:
-        theirs, ours = self._share(running.user), self._share(waiting.user)
+        theirs, ours = map(self._share, users)
         taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))
         moved = max(taken, wanted)
         if self._loads[waiting.user] >= self._load(running.user, less=moved):
             return False  # once it had stopped, its owner's turn would come first
-        lead = self._standing(running.user).lead - self._standing(waiting.user).lead
-        if lead > self._view.settings.turn_seconds * theirs:
-            return True
-        is_uneven = theirs > _UNEVEN * ours + _SLACK
-        return is_uneven and (is_outranked or theirs - moved + _SLACK >= ours + wanted)
+        return claim.by_lead or is_outranked or theirs - moved + _SLACK >= ours + wanted
+
+    def _claim(self, holder: str, waiter: str) -> _Claim:
+        theirs, lead = (
+            self._share(holder),
+            self._standing(holder).lead - self._standing(waiter).lead,
+        )
+        return _Claim(
+            by_lead=lead > self._view.settings.turn_seconds * theirs,
+            by_share=theirs > _UNEVEN * self._share(waiter) + _SLACK,
+        )
 
 
 def fair_order(view: View) -> Order:

@@ -32,16 +32,16 @@ class Clearance:
         leaving: list[Job],
     ) -> None:
         self._view, self._present, self._placement = view, room, placement
-        self._order, self._gives_way = order, gives_way or always
+        self._order, self._gives_way = order, gives_way
         self._leaving = leaving
         self._stale = view.stale_tasks()
         self._future: Room | None = None
         # The running jobs, weakest first, as far as they have been needed; their ranks; and the
-        # GPUs of the first so many. One that may not be preempted yet is None, and has no GPUs.
+        # GPUs of the first so many.
         self._unseen = order.weakest() if gives_way else iter(())
         if gone := {job.id for job in leaving}:
             self._unseen = (job for job in self._unseen if job.id not in gone)
-        self._weakest: list[Job | None] = []
+        self._weakest: list[Job] = []
         self._ranks: list[float] = []
         self._gpus_of_weakest = [0]
         self._claims: list[tuple[Job, tuple[Allocation, ...], Admits | None]] = []
@@ -68,7 +68,9 @@ class Clearance:
         candidates = [
             other
             for other in self._weakest[:behind]
-            if other and other.id not in self.evicted and self._gives_way(other, job, owed)
+            if self._gives_way
+            and self._gives_way(other, job, owed)
+            and other.id not in self.evicted
         ]
         if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
             return None
@@ -128,9 +130,8 @@ class Clearance:
         if not ranks or ranks[-1] < rank:
             weakest, totals = self._weakest, self._gpus_of_weakest
             for other in self._unseen:
-                is_free = self._view.may_preempt(other)
-                weakest.append(other if is_free else None)
-                totals.append(totals[-1] + other.spec.total_gpus * is_free)
+                weakest.append(other)
+                totals.append(totals[-1] + other.spec.total_gpus)
                 ranks.append(last := rank_of(other))
                 if last >= rank:
                     break
@@ -150,7 +151,7 @@ class Clearance:
     ) -> tuple[Allocation, ...] | None:
         """Evict the weakest until the job fits, and then spare whoever can stay."""
         room, victims = self._room(), list[Job]()
-        allowed = iter(candidates)
+        allowed = filter(self._view.may_preempt, candidates)
         while not (allocations := placing.place(job, room, self._placement, admits)):
             if (victim := next(allowed, None)) is None:
                 for victim in victims:

@@ -11,6 +11,7 @@ from mlsched.model import events
 from mlsched.model.job import State
 from mlsched.model.shares import Quota, by_day
 from mlsched.policies import POLICIES
+from mlsched.sim.trace import TraceJob, Work, gang, lasting
 from tests.scenario import Scenario, is_preempted, node_spec
 
 
@@ -137,17 +138,13 @@ def test_a_flooder_gets_no_more_than_a_tenth_over_an_equal_share(tactic):
 
 
 def test_busy_users_with_jobs_of_mixed_sizes_seldom_displace_each_other():
-    story, chance = Scenario(node_spec(cpus=48), min_run_seconds=0), random.Random(0)
-    jobs = [
-        story.submit(user=user, cpus=chance.choice((1, 1, 4, 8)), preemptible=True, urgency=urgency)
-        for urgency in range(1, 11)
-        for user in ("ann", "bob", "cat")
-    ]
-    for _ in range(120):
-        story.after(60)
-        for job in list(story.state.stopping.values()):
-            story.obey(job)
-    assert max(len(job.attempts) for job in jobs) <= 3
+    chance, jobs = random.Random(0), []
+    for number in range(300):
+        user, gpus = f"u{number % 3}", chance.choice((1, 1, 4, 8))
+        work = Work(lasting(600 * 200 ** chance.random()))
+        jobs.append(TraceJob(user, user, 60 * number, gang(user, user, gpus), work))
+    done = fair_share.simulate(jobs, 128, lambda now, _: now > 6 * fair_share.HOUR)
+    assert sum(len(job.attempts[1:]) for job in done) < len(jobs)
 
 
 def test_a_preemption_for_a_job_that_cannot_give_way_is_not_in_vain():
