@@ -14,7 +14,7 @@ test: $(VENV)/installed
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
 pytest: $(VENV)/installed
-	$(BIN)/pytest -n 5 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -14,12 +14,14 @@ def test_three_models_meet_their_rates_and_are_replanned_without_a_failed_reques
     assert plan.engine(device, "first") == plan.engine(device, "second")
     assert plan.engine(device, "stranger").nice() - plan.engine(device, "first").nice() == 3
 
+    def devices_at(cost):
+        status = plan.status()
+        return status["cost"] == len(status["device_jobs"]) == cost and set(status["device_jobs"])
+
     with plan.queried(*NAMES):
         plan.load(first=20, second=20, stranger=20)
-        until(lambda: plan.load(stranger=60) and plan.status()["cost"] == 2, 120)
-        jobs = plan.status()["device_jobs"]
-        until(lambda: plan.status()["cost"] == 1, 120)
-        (spare,) = set(jobs) - set(plan.status()["device_jobs"])
+        jobs = until(lambda: plan.load(stranger=60) and devices_at(cost=2), 120)
+        (spare,) = jobs - until(lambda: devices_at(cost=1), 120)
         assert cluster.client.job(spare).wait(60).state == "cancelled"
 
     assert "chooses its models' batch sizes" in cluster.run("tune", "first", status=2).stderr
