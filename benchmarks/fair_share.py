@@ -65,11 +65,9 @@ def workload(
     for user in HONEST:
         chance = random.Random(f"{seed} {user}")
         for at in _arrivals(chance, 0, days * DAY, 1.6 * mean_seconds / (load * gpus / 4)):
-            size, work = (
-                chance.choices((1, 2, 4), (6, 3, 1))[0],
-                lasting(600 * 24 ** chance.random()),
-            )
-            jobs.append(_job(user, at, size, Work(work), preemptible=chance.random() < 0.5))
+            size = chance.choices((1, 2, 4), (6, 3, 1))[0]
+            work = Work(lasting(600 * 24 ** chance.random()))
+            jobs.append(_job(user, at, size, work, preemptible=chance.random() < 0.5))
     gap = tactic.gpus * tactic.seconds / (2 * gpus)
     for at in _arrivals(random.Random(f"{seed} {FLOODER}"), DAY, days * DAY, gap):
         work, fields = Work(lasting(tactic.seconds)), {"urgency": 10, **tactic.fields}

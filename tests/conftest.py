@@ -7,16 +7,6 @@ from tests.cluster import MLSCHED, LiveCluster
 ISOLATED = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 
-def pytest_collection_modifyitems(items):
-    """Spread the live files, which mostly wait, among the others, which keep the cores busy."""
-    places = {}
-    for is_live in (True, False):
-        group = [item for item in items if (item.path.parent.name == "live") == is_live]
-        for place, item in enumerate(group):
-            places.setdefault(item.path, place / len(group))
-    items.sort(key=lambda item: places[item.path])
-
-
 @pytest.fixture
 def make_cluster(tmp_path):
     """Makes clusters that are not up yet, and takes them down afterwards."""
