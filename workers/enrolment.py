@@ -9,7 +9,8 @@ import structlog
 
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, Unreachable
-from mlsched.local.home import Home, host_name
+from mlsched.local.finding import host_name
+from mlsched.local.home import Home
 from mlsched.store import members, urls
 from mlsched.store.connection import Connection, Refused, connect
 

@@ -12,7 +12,8 @@ from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
 from mlsched.daemon.process import Daemon, hide_memory, machine_id
 from mlsched.errors import BadInput, MlschedError, NotAllowed
-from mlsched.local.home import Home, host_name
+from mlsched.local.finding import host_name
+from mlsched.local.home import Home
 from mlsched.local.roles import NodeOptions
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings

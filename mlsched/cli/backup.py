@@ -6,7 +6,8 @@ from pathlib import Path
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, say
 from mlsched.errors import BadInput, Unreachable
-from mlsched.local.home import Home, given_url
+from mlsched.local.finding import given_url
+from mlsched.local.home import Home
 from mlsched.local.offline import whole_store
 from mlsched.store import backup as backups
 

@@ -13,7 +13,8 @@ from mlsched.client.session import Session
 from mlsched.core.reasons import describe_node
 from mlsched.errors import BadInput
 from mlsched.local import control, listening
-from mlsched.local.home import Home, given_url, host_name
+from mlsched.local.finding import given_url, host_name
+from mlsched.local.home import Home
 from mlsched.local.layout import Layout
 from mlsched.local.shutdown import shut_down
 from mlsched.model import values

@@ -12,7 +12,8 @@ from mlsched.client.session import Session
 from mlsched.errors import MlschedError
 from mlsched.local import control, redis_server
 from mlsched.local.config import load_settings
-from mlsched.local.home import Home, given_url
+from mlsched.local.finding import given_url
+from mlsched.local.home import Home
 from mlsched.local.roles import Finding, node_findings
 from mlsched.model import wording
 from mlsched.model.node import NodeState

@@ -20,9 +20,21 @@ def job_rows(jobs: Iterable[Job], cluster: Overview) -> Iterator[list[object]]:
         is_plain = job.spec.element and not job.attempts
         return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else job.id
 
+    lanes: dict[object, list[object]] = {}
+
+    def row_of(job: Job) -> list[object]:
+        """In a long queue most rows differ only in their id, name and priority."""
+        wait = cluster.waits.get(job.lane or "")
+        if job.attempts or job.state is not State.QUEUED or not wait or wait.job == job.id:
+            return _row(job_view(job, cluster), label(job))
+        if (row := lanes.get(job.lane)) is None:
+            row = lanes[job.lane] = _row(job_view(job, cluster), "")
+        name = shorten(label(job), 40) if job.spec.element else shorten(job.spec.name, 30)
+        return [job.id, name, row[2], f"{job.priority.value:.3f}", *row[4:]]
+
     for _, group in groupby(jobs, fate):
         if len(alike := list(group)) <= _LISTED:
-            yield from (_row(job_view(job, cluster), label(job)) for job in alike)
+            yield from map(row_of, alike)
             continue
         row = _row(job_view(alike[0], cluster), alike[0].spec.name)
         row[0] = f"{ids.array_of(alike[0].id)}.[{alike[0].serial[2]}-{alike[-1].serial[2]}]"

@@ -1,5 +1,7 @@
 """Finding the command, and turning its errors into one line and an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -11,13 +13,15 @@ from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import discard_output, say
 from mlsched.errors import BadInput, MlschedError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 #: Each command's module and summary. Only the module that is needed gets imported.
 COMMANDS = {
     "up": ("cluster", "start Redis, the scheduler and nodes on this machine"),
     "down": ("cluster", "stop them; the queue and history stay"),
     "restart": ("cluster", "restart them, and leave jobs running"),
     "submit": ("submit", "queue a command, a sweep, a job file or a Slurm script"),
-    "run": ("submit", "submit, stream the output, and exit with the job's status"),
+    "run": ("run", "submit, stream the output, and exit with the job's status"),
     "status": ("jobs", "list jobs"),
     "top": ("top", "watch the nodes and the queue"),
     "show": ("jobs", "show one job"),
@@ -112,6 +116,10 @@ def _hide_password() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _hide_password()
+        # Looking for cycles among new modules and records, and again at exit, would take a fifth
+        # of a short command's time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     if not sys.stdout:  # closed by the caller
         discard_output()
         sys.stdout = os.fdopen(1, "w")

@@ -1,19 +1,30 @@
 """argparse, with errors of one line."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from mlsched.errors import BadInput
 
 T = TypeVar("T")
 
 
+class _Help(argparse.HelpFormatter):
+    """argparse makes one for each option, and would import `shutil` to measure the terminal."""
+
+    def __init__(self, prog: str, **options: Any) -> None:
+        columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
+        super().__init__(prog, width=(columns or 80) - 2, **options)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, summary: str, arguments: list[str]) -> None:
         description = f"{summary[0].upper()}{summary[1:]}."
-        super().__init__(f"mlsched {command}", description=description, allow_abbrev=False)
+        super().__init__(
+            f"mlsched {command}", description=description, allow_abbrev=False, formatter_class=_Help
+        )
         self.arguments = arguments
         #: For options that people bring from elsewhere, what they are called here.
         self.meant: dict[str, str] = {}

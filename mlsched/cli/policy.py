@@ -10,7 +10,7 @@ from mlsched.client.display import printable
 from mlsched.client.session import Session
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.local.control import wait_until
-from mlsched.local.home import given_url
+from mlsched.local.finding import given_url
 from mlsched.model import events
 from mlsched.policies import POLICIES, known_name
 from mlsched.store import learning, requests

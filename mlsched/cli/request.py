@@ -3,12 +3,10 @@
 import argparse
 import os
 import shlex
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from mlsched.cli import pty
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import say, shorten
 from mlsched.client.session import Request, Session, prepare
@@ -17,6 +15,7 @@ from mlsched.model import ids, values
 from mlsched.model.options import OPTIONS, flag
 
 _REPEATED = ("env", "require", "after", "sweep")
+_SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
 _MEANT = {
     "--gres": "--gpus",
     "--dependency": "--after",
@@ -51,8 +50,12 @@ def read_request(parser: Parser) -> Asked:
     fields: dict[str, Any] = {}
     words, singleton = arguments.words, False
     if getattr(arguments, "pty", False):
+        from mlsched.cli import pty
+
         fields["pty"] = pty.size()
         command = command or (None if words else [os.environ.get("SHELL", "bash")])
+    if words or (command and command[0].endswith(_SCRIPT_SUFFIXES)):
+        from pathlib import Path  # slow to import, and a plain command has no need of it
     if words and _is_job_file(words):
         from mlsched.client.jobfile import read_job_file
 
@@ -76,7 +79,7 @@ def read_request(parser: Parser) -> Asked:
         command, options = [*words, *(command or ())], _merge(script_options, options)
         for note in notes:
             say(f"{words[0]}: {note}")
-    elif command and command[0].endswith((".sh", ".sbatch", ".slurm")):
+    elif command and command[0].endswith(_SCRIPT_SUFFIXES):
         from mlsched.client.sbatch.reading import is_script
 
         if is_script(Path(command[0])):

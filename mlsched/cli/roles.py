@@ -8,7 +8,8 @@ from mlsched.cli.parser import Parser, checked
 from mlsched.errors import BadInput
 from mlsched.local import roles
 from mlsched.local.config import load_settings
-from mlsched.local.home import Home, find_url, read_password
+from mlsched.local.finding import find_url, read_password
+from mlsched.local.home import Home
 from mlsched.model import ids, values
 from mlsched.model.settings import Settings
 

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 from mlsched.client.display import printable
 from mlsched.model.wording import csv_cell
@@ -40,17 +41,19 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _cell(value: object) -> str:
-    if value is None:
-        return "-"
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
-    return printable(str(value))
+    return str(value)
 
 
 def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> list[str]:
-    table = [[_cell(value) for value in row] for row in ([header, *rows] if header else rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    columns = []
+    for column in zip(*([header, *rows] if header else rows), strict=True):
+        cells = [v if type(v) is str else "-" if v is None else _cell(v) for v in column]
+        if not "".join(cells).isprintable():
+            cells = list(map(printable, cells))
+        columns.append(map(str.ljust, cells, repeat(max(map(len, cells)))))
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def coloured(line: str) -> str:
@@ -65,7 +68,8 @@ def coloured(line: str) -> str:
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    print("\n".join(map(coloured, table_lines(header, rows))))
+    lines = table_lines(header, rows)
+    print("\n".join(map(coloured, lines) if sys.stdout.isatty() else lines))
 
 
 def clock(moment: float | None) -> str | None:

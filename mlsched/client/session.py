@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,9 +13,8 @@ from msgspec.structs import replace
 from mlsched.client import arrays
 from mlsched.client.patience import Patience
 from mlsched.core.reasons import impossible
-from mlsched.core.submissions import as_job
 from mlsched.errors import BadInput, NotAllowed, UnknownJob
-from mlsched.local.home import find_url
+from mlsched.local.finding import find_url
 from mlsched.model import events, ids, values
 from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable
 from mlsched.model.family import Family
@@ -25,6 +23,7 @@ from mlsched.model.members import Role
 from mlsched.model.node import NodeState
 from mlsched.model.options import parse_options
 from mlsched.model.spec import JobSpec, Snapshot, build_spec
+from mlsched.model.submission import as_job
 from mlsched.store import records, requests
 from mlsched.store.connection import connect
 
@@ -229,6 +228,8 @@ def _with_blobs(
     if not node_env:
         environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())
     if options.get("snapshot", cluster.settings.snapshot):
+        from pathlib import Path
+
         from mlsched.client.snapshot import freeze
 
         frozen = freeze(Path(spec.cwd), cluster.settings.snapshot_limit_mib)
@@ -247,6 +248,6 @@ def _with_blobs(
 
 def _umask() -> int | None:
     """Read without setting it, which other threads would notice."""
-    with suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+    with suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
+        return int(status.read().split(b"Umask:")[1].split()[0], 8)
     return None

@@ -16,7 +16,8 @@ from mlsched.errors import BadInput, MlschedError, Unreachable
 from mlsched.local import listening, redis_server
 from mlsched.local.children import end_with_parent
 from mlsched.local.config import load_settings
-from mlsched.local.home import Home, host_name
+from mlsched.local.finding import host_name
+from mlsched.local.home import Home
 from mlsched.local.layout import Layout
 from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import events

@@ -1,21 +1,15 @@
-"""The folder that holds a local cluster, and how a command finds its cluster."""
+"""The folder that holds a local cluster."""
 
 import json
 import os
 import secrets
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlsched.errors import BadInput, Unreachable
-from mlsched.model import ids
+from mlsched.errors import BadInput
+from mlsched.local.finding import home_folder, read_note
 from mlsched.model.settings import Settings
-from mlsched.store import urls
-
-
-def host_name() -> str:
-    return ids.tidy_name(socket.gethostname().partition(".")[0])
 
 
 @dataclass(frozen=True)
@@ -24,11 +18,7 @@ class Home:
 
     @classmethod
     def find(cls) -> "Home":
-        """One per host by default, since home folders are often shared over NFS."""
-        if given := os.environ.get("MLSCHED_HOME"):
-            return cls(Path(given).expanduser().absolute())
-        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-        return cls(Path(state, "mlsched", host_name()).absolute())
+        return cls(Path(home_folder()))
 
     def create(self) -> None:
         try:
@@ -52,12 +42,7 @@ class Home:
         return self.path / Path(settings.storage or "jobs").expanduser()
 
     def read(self, name: str) -> dict[str, Any] | None:
-        try:
-            return dict(json.loads((self.path / f"{name}.json").read_bytes()))
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        except OSError as error:
-            raise Unreachable(f"cannot read {error.filename}: {error.strerror}") from None
+        return read_note(str(self.path), name)
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         draft = self.path / f"{name}.json.new"
@@ -75,39 +60,3 @@ class Home:
 
     def remove(self, name: str) -> None:
         (self.path / f"{name}.json").unlink(missing_ok=True)
-
-
-def read_password(path: str | Path) -> str:
-    try:
-        password = Path(path).read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise BadInput(f"cannot read a password from {path}: {error}") from None
-    if not password:
-        raise BadInput(f"the password file {path} is empty")
-    return password
-
-
-def given_url(url: str | None) -> str | None:
-    """`url`, or else MLSCHED_URL, with the password from MLSCHED_PASSWORD_FILE if that is set."""
-    if not (url := url or os.environ.get("MLSCHED_URL")):
-        return None
-    user, password = urls.credentials(url)
-    if (path := os.environ.get("MLSCHED_PASSWORD_FILE")) and not password:
-        return urls.with_credentials(url, user, read_password(path))
-    return url
-
-
-def find_url(url: str | None) -> str:
-    home, url = Home.find(), given_url(url)
-    if url and (not url.startswith("unix:") or urls.credentials(url)[1]):
-        return url
-    # `info` shows the local socket without its password, and that should work as a URL too.
-    local = (home.read("running") or {}).get("url")
-    if local and url in (None, urls.public_url(local)):
-        return str(local)
-    if url:
-        return url
-    raise Unreachable(
-        f"no cluster is running from {home.path}; start one with `mlsched up --detach`, "
-        "or name one with MLSCHED_URL"
-    )

@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.local import control, redis_server
 from mlsched.local.children import end_with_parent
-from mlsched.local.home import Home, given_url
+from mlsched.local.finding import given_url
+from mlsched.local.home import Home
 from mlsched.local.locks import wait_for_lock
 from mlsched.model.settings import Settings
 from mlsched.store.connection import Connection, connect

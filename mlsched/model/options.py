@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
-from urllib.parse import urlsplit
 
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values, wording
@@ -59,6 +58,8 @@ def _job_ids(value: object) -> tuple[str, ...]:
 def _webhook(value: object) -> str:
     if not re.fullmatch(r"https?://[!-.0-~][!-~]*", url := values.text(2000)(value).strip(), re.I):
         raise ValueError("expected an http:// or https:// URL, in ASCII and without spaces")
+    from urllib.parse import urlsplit  # slow to import
+
     try:
         _ = urlsplit(url).port
     except ValueError:  # whose message may quote a password

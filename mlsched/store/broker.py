@@ -2,7 +2,7 @@
 
 import ssl
 from typing import Any, NamedTuple
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import quote
 
 from mlsched.model.addresses import with_port
 from mlsched.store import keys, urls
@@ -20,29 +20,35 @@ class Broker(NamedTuple):
 
 
 def broker(url: str) -> Broker:
-    if watched := urls.parse_sentinel(url):
-        return _through_sentinels(watched)
-    parts = urlsplit(url)
-    if parts.scheme == "unix":
-        login = parts.netloc if "@" in parts.netloc else ""
-        database = parse_qs(parts.query).get("db", ["0"])[0]
-        return Broker(f"redis+socket://{login}{parts.path}?virtual_host={database}", {})
-    if parts.scheme == "rediss" and "ssl_cert_reqs" not in parts.query:
-        # kombu would otherwise accept any certificate.
-        url += f"{'&' if parts.query else '?'}ssl_cert_reqs=required"
-    return Broker(url, {})
+    server, sentinels = urls.parse(url)
+
+    def spelled(scheme: str, address: str | tuple[str, int]) -> str:
+        if isinstance(address, str):
+            bare = f"redis+socket://{quote(address)}?virtual_host={server.db}"
+        else:
+            bare = f"{scheme}://{with_port(*address)}/{server.db}"
+        has_login = server.username or server.password
+        return (
+            urls.with_credentials(bare, server.username, server.password or "")
+            if has_login
+            else bare
+        )
+
+    tls = None if server.tls is None else _tls_options(server.tls)
+    if not sentinels:
+        return Broker(spelled("redis", server.address), {}, tls)
+    asking = {
+        "socket_timeout": 1,
+        "socket_connect_timeout": 1,
+        **({"ssl": True, **tls} if tls else {}),
+    }
+    login = {"username": sentinels[0].username, "password": sentinels[0].password}
+    options = {"master_name": server.address, "sentinel_kwargs": asking | login}
+    return Broker(";".join(spelled("sentinel", each.address) for each in sentinels), options, tls)
 
 
-def _through_sentinels(watched: urls.SentinelUrl) -> Broker:
-    master = watched.master_options
-    each = [f"sentinel://{with_port(*address)}/{master['db']}" for address in watched.sentinels]
-    if master["password"]:
-        each = [urls.with_credentials(url, master["username"], master["password"]) for url in each]
-    quick = {"socket_timeout": 1, "socket_connect_timeout": 1}
-    options = {"master_name": watched.name, "sentinel_kwargs": quick | watched.sentinel_options}
-    tls = {key: value for key, value in master.items() if key.startswith("ssl_")}
-    return Broker(
-        ";".join(each),
-        options,
-        {"ssl_cert_reqs": ssl.CERT_REQUIRED, **tls} if "ssl" in master else None,
-    )
+def _tls_options(given: dict[str, str]) -> dict[str, Any]:
+    """Left to itself, kombu would accept any certificate."""
+    checks, checks_name = urls.tls_checks(given)
+    mode = ssl.CERT_REQUIRED if checks else ssl.CERT_NONE
+    return given | {"ssl_cert_reqs": mode, "ssl_check_hostname": checks_name}

@@ -1,25 +1,23 @@
 """One narrow door to Redis: raw replies in, our own errors out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
-from urllib.parse import urlsplit
-
-import redis
-import redis.sentinel
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from mlsched.errors import BadInput, MlschedError, NotAllowed, Unreachable
 from mlsched.store import keys, urls
+from mlsched.store.link import Command as Command
+from mlsched.store.link import ErrorReply, Link, LoginRefused
 from mlsched.store.urls import public_url
-
-Command = tuple[str | bytes | int | float, ...]
 
 #: A cluster that does not answer a first question this fast is called unreachable.
 FIRST_CONTACT_SECONDS = 2.0
 #: After that, an answer may have to wait for a large upload or a slow disk.
 REPLY_SECONDS = 10.0
+_CONNECT_SECONDS = 1.0
+#: Short, so that a dead sentinel early in the list leaves time for the others.
+_SENTINEL_SECONDS = 0.6
 
 
 class Refused(Unreachable):
@@ -41,92 +39,140 @@ class FormatMismatch(MlschedError):
 
 
 class Connection:
+    """Any thread may use it. It never repeats a command: callers know what is safe to repeat."""
+
     def __init__(self, url: str, reply_seconds: float = REPLY_SECONDS) -> None:
         self.url = url
-        options: dict[str, Any] = {
-            "protocol": 2,
-            "socket_timeout": reply_seconds,
-            "socket_connect_timeout": 1.0,
-            # A blind retry could store an event twice. Callers know what is safe to repeat.
-            "retry": Retry(NoBackoff(), 0),
-            "driver_info": None,
-        }
+        self.reply_seconds = reply_seconds
         try:
-            if watched := urls.parse_sentinel(url):
-                self._redis = _through_sentinels(watched, options)
-            elif urlsplit(url).scheme in ("redis", "rediss", "unix"):
-                self._redis = redis.Redis.from_url(url, **options)
-            else:
-                raise ValueError
-        except (ValueError, TypeError):
-            raise BadInput(
-                f"cluster URL {public_url(url)!r}: expected redis://HOST:PORT, rediss://HOST:PORT, "
-                "unix://PATH or sentinel://HOST:PORT,HOST:PORT/NAME"
-            ) from None
-        self._redis.response_callbacks.clear()
+            self._server, self._sentinels = urls.parse(url)
+        except ValueError as error:
+            raise BadInput(f"cluster URL {public_url(url)!r}: {error}") from None
+        self._idle: list[Link] = []
+        self._pid = os.getpid()
 
     @property
     def username(self) -> str | None:
         """Whom Redis authenticates, unless it is the `default` user."""
-        name = self._redis.connection_pool.connection_kwargs.get("username")
-        return None if name in (None, "", "default") else str(name)
+        return None if self._server.username == "default" else self._server.username
 
     def call(self, *command: str | bytes | int | float) -> Any:
-        with self._errors():
-            return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+        return self._exchange([command])[0]
 
     def atomically(self, commands: Sequence[Command]) -> list[Any]:
         """Run commands in one round trip, with nothing in between them."""
-        with self._errors(), self._redis.pipeline(transaction=True) as pipeline:
-            for command in commands:
-                pipeline.execute_command(*command)  # type: ignore[no-untyped-call]
-            return list(pipeline.execute())
+        return self._checked(self._exchange([("MULTI",), *commands, ("EXEC",)])[-1])
 
     def script(
         self, source: str, key_names: Sequence[str], *args: str | bytes | int | float
     ) -> Any:
         return self.call("EVAL", source, len(key_names), *key_names, *args)
 
-    def close(self) -> None:
-        self._redis.connection_pool.disconnect()
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def subscribe(self, channel: str) -> "Subscription":
+        link = None
         try:
-            yield
-        except redis.AuthenticationError:
-            raise Refused(
-                f"the cluster at {public_url(self.url)} refused the credentials"
-            ) from None
-        except redis.exceptions.NoPermissionError:
-            raise NotAllowed(
+            link = self._new_link()
+            self._checked(link.exchange([("SUBSCRIBE", channel)], self.reply_seconds))
+        except BaseException as error:
+            raise self._failure(link, error) from None
+        return Subscription(self, link)
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for link in idle:
+            link.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_idle"):
+            self.close()
+
+    def _exchange(self, commands: Sequence[Command]) -> list[Any]:
+        link = None
+        try:
+            link = self._idle_link() or self._new_link()
+            replies = link.exchange(commands, self.reply_seconds)
+        except BaseException as error:
+            raise self._failure(link, error) from None
+        self._idle.append(link)
+        return self._checked(replies)
+
+    def _idle_link(self) -> Link | None:
+        if self._pid != os.getpid():  # those of a fork's parent are still in use there
+            self.close()
+            self._pid = os.getpid()
+        while True:
+            try:
+                link = self._idle.pop()
+            except IndexError:
+                return None
+            if not link.has_news():
+                return link
+            link.close()
+
+    def _new_link(self) -> Link:
+        if not self._sentinels:
+            return Link(self._server, _CONNECT_SECONDS, self.reply_seconds)
+        question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", str(self._server.address))
+        for sentinel in self._sentinels:
+            try:
+                with closing(Link(sentinel, _SENTINEL_SECONDS, _SENTINEL_SECONDS)) as link:
+                    (answer,) = link.exchange([question], _SENTINEL_SECONDS)
+            except (OSError, LoginRefused, ErrorReply):
+                continue
+            if isinstance(answer, list):
+                others = (each for each in self._sentinels if each is not sentinel)
+                self._sentinels = (sentinel, *others)
+                master = self._server._replace(address=(answer[0].decode(), int(answer[1])))
+                return Link(master, _CONNECT_SECONDS, self.reply_seconds)
+        raise ConnectionError("no sentinel names a master")
+
+    def _checked(self, replies: list[Any]) -> list[Any]:
+        for reply in replies:
+            if isinstance(reply, ErrorReply):
+                raise self._failure(None, reply)
+        return replies
+
+    def _failure(self, link: Link | None, error: BaseException) -> BaseException:
+        """Close the link, and give the error to raise."""
+        if link:
+            link.close()
+        cluster, kind = f"the cluster at {public_url(self.url)}", str(error).partition(" ")[0]
+        if isinstance(error, TimeoutError):
+            return NoAnswer(f"cannot reach {cluster}: no answer")
+        if isinstance(error, OSError | UnicodeError):
+            cause = getattr(error, "strerror", None) or str(error)
+            return Unreachable(f"cannot reach {cluster}: {cause.rstrip('.')}")
+        if not isinstance(error, LoginRefused | ErrorReply):
+            return error
+        if isinstance(error, LoginRefused) or kind in ("NOAUTH", "WRONGPASS"):
+            return Refused(f"{cluster} refused the credentials")
+        if kind == "NOPERM":
+            return NotAllowed(
                 f"the role of {self.username or 'this credential'} does not allow that"
-            ) from None
-        except redis.ResponseError as error:
-            # A pipeline's message quotes the command, and with it whatever was being stored.
-            cause = str(error).rpartition("caused error: ")[2]
-            raise Refused(f"the cluster at {public_url(self.url)} refused: {cause}") from None
-        except redis.TimeoutError:
-            raise NoAnswer(
-                f"cannot reach the cluster at {public_url(self.url)}: no answer"
-            ) from None
-        except (redis.RedisError, OSError) as error:
-            unknown_master = isinstance(error, redis.sentinel.MasterNotFoundError)
-            cause = (
-                "no sentinel names a master" if unknown_master else str(error).rpartition(". ")[2]
             )
-            raise Unreachable(
-                f"cannot reach the cluster at {public_url(self.url)}: {cause.rstrip('.')}"
-            ) from None
+        is_demoted = self._sentinels and kind in ("READONLY", "UNBLOCKED")
+        if is_demoted or kind == "LOADING" or "max number of clients" in str(error):
+            self.close()
+            return Unreachable(f"cannot reach {cluster}: {str(error).rstrip('.')}")
+        return Refused(f"{cluster} refused: {str(error).removeprefix('ERR ')}")
 
 
-def _through_sentinels(watched: urls.SentinelUrl, options: dict[str, Any]) -> redis.Redis:
-    # Short waits, so that a dead sentinel early in the list leaves time for the others.
-    quick = options | {"socket_timeout": 0.6, "socket_connect_timeout": 0.6}
-    sentinel: Any = redis.sentinel.Sentinel
-    sentinels = sentinel(watched.sentinels, sentinel_kwargs=quick | watched.sentinel_options)
-    master: redis.Redis = sentinels.master_for(watched.name, **options | watched.master_options)
-    return master
+class Subscription:
+    def __init__(self, connection: Connection, link: Link) -> None:
+        self._connection, self._link = connection, link
+
+    def fileno(self) -> int:
+        return self._link.fileno()
+
+    def messages(self) -> list[bytes]:
+        """Those that have come, without waiting."""
+        try:
+            return [message[-1] for message in self._link.messages()]
+        except OSError as error:
+            raise self._connection._failure(self._link, error) from None
+
+    def close(self) -> None:
+        self._link.close()
 
 
 def check_format(stored: bytes | None, *, older_too: bool = False) -> None:
@@ -138,15 +184,10 @@ def check_format(stored: bytes | None, *, older_too: bool = False) -> None:
 
 def connect(url: str, *, older_too: bool = False) -> Connection:
     """Connect, failing quickly if nobody answers or the data is of another format."""
-    probe = Connection(url, FIRST_CONTACT_SECONDS)
-    try:
-        stored = probe.call("HGET", keys.CLUSTER, "format")
-    except TypeError:
-        raise BadInput(f"cluster URL {public_url(url)!r}: unknown option after '?'") from None
-    finally:
-        probe.close()
-    check_format(stored, older_too=older_too)
-    return Connection(url)
+    connection = Connection(url, FIRST_CONTACT_SECONDS)
+    check_format(connection.call("HGET", keys.CLUSTER, "format"), older_too=older_too)
+    connection.reply_seconds = REPLY_SECONDS
+    return connection
 
 
 def as_dict(flat: Sequence[bytes]) -> dict[str, bytes]:

@@ -5,11 +5,10 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.json import decode
 
-from mlsched.core import submissions
 from mlsched.errors import NotAllowed
-from mlsched.model import ids
+from mlsched.model import ids, submission
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
@@ -21,16 +20,10 @@ from mlsched.model.shares import Quota, Standings
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
 
-JOB = msgspec.json.Decoder(Job)
-NODE = msgspec.json.Decoder(Node)
-MEMBER = msgspec.json.Decoder(Member)
-WAIT = msgspec.json.Decoder(Wait)
-ARRAY = msgspec.json.Decoder(ArrayRecord)
-QUOTA = msgspec.json.Decoder(Quota)
-
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
-_PAGE = 5000
+#: Redis answers nobody else while it reads a page.
+_PAGE = 500
 
 
 class Overview(NamedTuple):
@@ -63,35 +56,33 @@ def overview(connection: Connection) -> Overview:
     return Overview(
         now=server_seconds(now),
         scheduler_running=bool(lease),
-        settings=msgspec.json.decode(about.get("settings", b"{}"), type=Settings),
+        settings=decode(about.get("settings", b"{}"), type=Settings),
         version=about.get("version", b"").decode() or None,
         policy_error=about.get("policy_error", b"").decode() or None,
         model=about.get("model", b"").decode() or None,
-        nodes={name: NODE.decode(raw) for name, raw in sorted(as_dict(nodes).items())},
-        waits={lane: WAIT.decode(raw) for lane, raw in as_dict(waits).items()},
+        nodes={name: decode(raw, type=Node) for name, raw in sorted(as_dict(nodes).items())},
+        waits={lane: decode(raw, type=Wait) for lane, raw in as_dict(waits).items()},
         roster=Roster(
-            {name: MEMBER.decode(raw) for name, raw in sorted(as_dict(members).items())},
+            {name: decode(raw, type=Member) for name, raw in sorted(as_dict(members).items())},
             shared="shared" in about,
             machine=about.get("machine", b"").decode(),
-            quotas={name: QUOTA.decode(raw) for name, raw in as_dict(quotas).items()},
+            quotas={name: decode(raw, type=Quota) for name, raw in as_dict(quotas).items()},
         ),
-        standings=msgspec.json.decode(about.get("standings", b"{}"), type=Standings),
+        standings=decode(about.get("standings", b"{}"), type=Standings),
     )
 
 
 def stored_settings(connection: Connection) -> Settings:
-    return msgspec.json.decode(
-        connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings
-    )
+    return decode(connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings)
 
 
 def family(connection: Connection, name: str) -> Family:
-    return msgspec.json.decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
+    return decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
 
 
 def families(connection: Connection) -> dict[str, Family]:
     stored = as_dict(connection.call("HGETALL", keys.FAMILIES))
-    return {name: msgspec.json.decode(raw, type=Family) for name, raw in stored.items()}
+    return {name: decode(raw, type=Family) for name, raw in stored.items()}
 
 
 def has_submitted(connection: Connection, user: str) -> bool:
@@ -126,8 +117,8 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
     if raw is None:
         raw, whole = _stored_or_pending(connection, keys.JOBS, job_id)
         index = job_id.removeprefix(ids.array_of(job_id))[1:]
-        pending = submissions.expand(whole, int(index or -1)) if whole else []
-    job = JOB.decode(raw) if raw else next((job for job in pending if job.id == job_id), None)
+        pending = submission.expand(whole, int(index or -1)) if whole else []
+    job = decode(raw, type=Job) if raw else next((job for job in pending if job.id == job_id), None)
     return _as_cancelled(job) if job and any(cancelled) else job
 
 
@@ -152,11 +143,11 @@ def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list
     cancels = connection.call("SMEMBERS", keys.cancels(ids.owner(array_id)))
     raw, whole = _stored_or_pending(connection, keys.ARRAYS, array_id)
     if raw:
-        record = ARRAY.decode(raw)
+        record = decode(raw, type=ArrayRecord)
         jobs = load_jobs(connection, [ids.element_id(array_id, i) for i in record.indices])
     elif whole and whole.spec.expands:
-        record = submissions.first_record(whole.spec, whole.spec.expands)
-        jobs = submissions.expand(whole)
+        record = submission.first_record(whole.spec, whole.spec.expands)
+        jobs = submission.expand(whole)
     else:
         return None
     return (record, _with_cancels(jobs, cancels)) if jobs else None
@@ -164,7 +155,11 @@ def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list
 
 def array_records(connection: Connection, array_ids: Collection[str]) -> dict[str, ArrayRecord]:
     stored = connection.call("HMGET", keys.ARRAYS, *array_ids) if array_ids else []
-    return {name: ARRAY.decode(raw) for name, raw in zip(array_ids, stored, strict=True) if raw}
+    return {
+        name: decode(raw, type=ArrayRecord)
+        for name, raw in zip(array_ids, stored, strict=True)
+        if raw
+    }
 
 
 def read_jobs(
@@ -189,7 +184,7 @@ def read_jobs(
             ("SMEMBERS", keys.cancels(user)),
         ]
     )
-    jobs = {job.id: job for whole in _pending(user, entries) for job in submissions.expand(whole)}
+    jobs = {job.id: job for whole in _pending(user, entries) for job in submission.expand(whole)}
     finished = list(map(bytes.decode, finished))
     jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
     unknown = unfinished + [job_id for job_id in finished if job_id not in known]
@@ -212,7 +207,7 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
     return [
-        JOB.decode(raw)
+        decode(raw, type=Job)
         for start in range(0, len(job_ids), _PAGE)
         for raw in connection.call("HMGET", keys.JOBS, *job_ids[start : start + _PAGE])
         if raw is not None
@@ -224,8 +219,8 @@ def _pending(user: str, entries: Iterable[Any]) -> list[Job]:
     for entry_id, fields in entries:
         with suppress(ValueError):
             envelope = streams.decode(keys.user_events(user), entry_id, fields)
-            if envelope and isinstance(envelope.event, submissions.Submission):
-                jobs.append(submissions.as_job(envelope.event, user, envelope.at))
+            if envelope and isinstance(envelope.event, submission.Submission):
+                jobs.append(submission.as_job(envelope.event, user, envelope.at))
     return jobs
 
 

@@ -1,6 +1,6 @@
 """What clients write. None of it needs the scheduler to be running."""
 
-import uuid
+import os
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -70,7 +70,7 @@ def submit(
     token = (
         keys.submission_key(user, spec.key)
         if spec.key
-        else keys.submission_token(user, uuid.uuid4().hex)
+        else keys.submission_token(user, os.urandom(16).hex())
     )
     key_names = [keys.user_events(user), keys.job_counter(user), token, keys.blob_bytes(user)]
     key_names += (keys.blob(user, digest) for digest in blobs)

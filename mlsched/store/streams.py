@@ -1,7 +1,9 @@
 """Events as entries of Redis Streams."""
 
-import uuid
+import os
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import msgspec
 
@@ -10,13 +12,12 @@ from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
 
-_DECODERS: dict[str, msgspec.json.Decoder[events.Event]] = {
-    "user": msgspec.json.Decoder(events.UserRequest),
-    "node": msgspec.json.Decoder(events.NodeEvent),
-    "join": msgspec.json.Decoder(events.EnrolRequested),
-    "core": msgspec.json.Decoder(events.AdminEvent),
+_EVENTS: dict[str, Any] = {
+    "user": events.UserRequest,
+    "node": events.NodeEvent,
+    "join": events.EnrolRequested,
+    "core": events.AdminEvent,
 }
-_SPEC = msgspec.json.Decoder(JobSpec)
 
 #: Lua. Makes a stream known, and wakes the scheduler so that it starts to read it.
 REGISTER = f"""
@@ -27,6 +28,11 @@ local function register(stream)
   end
 end
 """
+
+
+@cache
+def _decoder(role: str) -> msgspec.json.Decoder[events.Event]:
+    return msgspec.json.Decoder(_EVENTS[role])
 
 
 def append(stream: str, event: events.Event) -> Command:
@@ -43,7 +49,7 @@ def cluster_id(connection: Connection) -> str:
         *_, known = connection.atomically(
             [
                 ("HSETNX", keys.CLUSTER, "format", keys.FORMAT),
-                ("HSETNX", keys.CLUSTER, "id", uuid.uuid4().hex[:8]),
+                ("HSETNX", keys.CLUSTER, "id", os.urandom(4).hex()),
                 ("HGET", keys.CLUSTER, "id"),
             ]
         )
@@ -65,12 +71,14 @@ def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelo
         try:
             if len(fields.get("spec", b"")) > MAX_SPEC_BYTES:
                 raise ValueError(f"larger than the limit of {MAX_SPEC_BYTES >> 20}M")
-            event = events.Submitted(number, _SPEC.decode(fields.get("spec", b"")))
+            event = events.Submitted(
+                number, msgspec.json.decode(fields.get("spec", b""), type=JobSpec)
+            )
         except (ValueError, RecursionError) as error:
             event = events.SubmittedUnreadable(number, f"unreadable submission: {error}"[:500])
     else:
         try:
-            event = _DECODERS[role].decode(fields.get("event", b""))
+            event = _decoder(role).decode(fields.get("event", b""))
         except RecursionError:
             raise ValueError("nested too deeply") from None
     return events.Envelope(event, sender, int(entry_id.partition(b"-")[0]) / 1000)

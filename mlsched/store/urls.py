@@ -1,18 +1,37 @@
-"""Cluster URLs."""
+"""Cluster URLs.
 
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+`urllib.parse` is imported only for a URL that needs it, as it would slow down every command.
+"""
+
+import re
+from typing import NamedTuple
 
 _SENTINEL_SCHEMES = ("sentinel", "redis+sentinel", "rediss+sentinel")
+_TLS_OPTIONS = (
+    *("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
+    *("ssl_cert_reqs", "ssl_check_hostname"),
+)
+_FORMS = (
+    "expected redis://HOST:PORT, rediss://HOST:PORT, unix://PATH or "
+    "sentinel://HOST:PORT,HOST:PORT/NAME"
+)
 
 
-class SentinelUrl(NamedTuple):
-    """`sentinel://[USER:PASSWORD@]HOST:PORT,.../NAME[/DB][?sentinel_password=...]`"""
+class Server(NamedTuple):
+    #: The path of a socket, or a host and a port.
+    address: str | tuple[str, int]
+    username: str | None = None
+    password: str | None = None
+    db: int = 0
+    #: The URL's `ssl_` options; None without TLS.
+    tls: dict[str, str] | None = None
 
-    sentinels: list[tuple[str, int]]
-    name: str
-    master_options: dict[str, Any]
-    sentinel_options: dict[str, Any]
+
+class Target(NamedTuple):
+    """With sentinels, the address of `server` is the name under which they know the master."""
+
+    server: Server
+    sentinels: tuple[Server, ...] = ()
 
 
 def _split(url: str) -> tuple[str, str, str, str]:
@@ -23,6 +42,14 @@ def _split(url: str) -> tuple[str, str, str, str]:
     return scheme, credentials, place, mark + query
 
 
+def _unquote(text: str) -> str:
+    if "%" not in text:
+        return text
+    from urllib.parse import unquote
+
+    return unquote(text)
+
+
 def public_url(url: str) -> str:
     """The URL without its secrets, fit for messages."""
     scheme, _, place, _ = _split(url)
@@ -31,38 +58,61 @@ def public_url(url: str) -> str:
 
 def credentials(url: str) -> tuple[str | None, str | None]:
     user, _, password = _split(url)[1].partition(":")
-    return unquote(user) or None, unquote(password) or None
+    return _unquote(user) or None, _unquote(password) or None
 
 
 def with_credentials(url: str, user: str | None, password: str) -> str:
+    from urllib.parse import quote
+
     scheme, _, place, query = _split(url)
     return f"{scheme}://{quote(user or '', safe='')}:{quote(password, safe='')}@{place}{query}"
 
 
-def parse_sentinel(url: str) -> SentinelUrl | None:
-    """None for a URL of another kind; ValueError for a malformed one."""
+def parse(url: str) -> Target:
+    """ValueError, with the cause, for a malformed one."""
     scheme, _, place, query = _split(url)
-    if scheme not in _SENTINEL_SCHEMES:
-        return None
-    hosts, name, *database = place.rstrip("/").split("/", 2)
-    addresses = [urlsplit(f"//{host}") for host in hosts.replace(";", ",").split(",")]
-    options = dict(parse_qsl(query[1:]))
-    tls: dict[str, Any] = {key: options.pop(key) for key in list(options) if key.startswith("ssl_")}
-    tls = {"ssl": True, **tls} if scheme.startswith("rediss") else {}
-    login = {part: options.pop(f"sentinel_{part}", None) for part in ("username", "password")}
+    pairs = (pair.partition("=") for pair in query[1:].split("&") if pair)
+    options = {name: _unquote(value) for name, _, value in pairs}
+    tls, sentinels = None, list[Server]()
+    if scheme.startswith("rediss"):
+        tls = {name: options.pop(name) for name in _TLS_OPTIONS if name in options}
+    address: str | tuple[str, int]
+    hosts, _, path = place.rstrip("/").partition("/")
+    if scheme == "unix" and place:
+        address, path = _unquote(place), ""
+    elif scheme in ("redis", "rediss"):
+        address = _address(hosts, 6379)
+    elif scheme in _SENTINEL_SCHEMES and path:
+        name, _, path = path.partition("/")
+        address = _unquote(name)
+        user, password = (options.pop(f"sentinel_{n}", None) for n in ("username", "password"))
+        for each in re.split("[,;]", hosts):
+            sentinels.append(Server(_address(each, 26379), user, password, tls=tls))
+    else:
+        raise ValueError(_FORMS)
+    if not re.fullmatch("[0-9]{1,9}", db := options.pop("db", path) or "0"):
+        raise ValueError(_FORMS)
     if options:
-        raise ValueError("unknown options")
-    user, password = credentials(url)
-    return SentinelUrl(
-        [(address.hostname or "localhost", address.port or 26379) for address in addresses],
-        unquote(name),
-        {"username": user, "password": password, "db": int(*database or "0"), **tls},
-        login | tls,
-    )
+        raise ValueError("unknown option after '?'")
+    return Target(Server(address, *credentials(url), int(db), tls), tuple(sentinels))
+
+
+def _address(text: str, default_port: int) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\[\]]*))(?::([0-9]{0,5}))?", text)
+    if not match or (port := int(match[3] or default_port)) > 65535:
+        raise ValueError(_FORMS)
+    return (match[1] or match[2] or "localhost").lower(), port
 
 
 def host(url: str) -> str | None:
     """Of Redis, or of its first Sentinel. None for a socket."""
-    scheme, _, place, _ = _split(url)
-    first = place.replace(";", ",").partition(",")[0]
-    return None if scheme == "unix" else urlsplit(f"//{first}").hostname
+    server, sentinels = parse(url)
+    address = (*sentinels, server)[0].address
+    return None if isinstance(address, str) else address[0]
+
+
+def tls_checks(options: dict[str, str]) -> tuple[bool, bool]:
+    """Whether the server's certificate is checked, and whether the name in it is."""
+    checks = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_") != "none"
+    checks_name = options.get("ssl_check_hostname", "true").lower() not in ("0", "false", "no")
+    return checks, checks and checks_name

@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from mlsched.core.cluster import Cluster
 from mlsched.core.invariants import violations
 from mlsched.core.state import Records
-from mlsched.core.submissions import as_job, expand
 from mlsched.core.tally import Tally
 from mlsched.model import events, ids
 from mlsched.model.arrays import Array, ArrayRecord
@@ -23,6 +22,7 @@ from mlsched.model.job import Job, Outcome, Reason
 from mlsched.model.node import Node, Reading
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
+from mlsched.model.submission import as_job, expand
 from mlsched.policies.auto import Auto
 from tests.scenario import SITE, flattened, job_spec, node_spec
 
