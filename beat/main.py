@@ -17,8 +17,7 @@ from mlsched.store.broker import SCHEDULER_QUEUE
 from mlsched.store.leader import LeaderStore
 from mlsched.store.records import stored_settings
 
-from .nudges import Nudges
-from .periodic import add_periodic_task, add_periodic_tasks, run_beat
+from .periodic import add_chores, add_periodic_task, run_beat
 from .replanning import REPLAN_SECONDS, Replanning
 from .scheduler import Scheduler
 from .webhooks import Webhooks
@@ -32,9 +31,10 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     store = LeaderStore(await_store(url, older_too=True))
     _stand_by(store, daemon, settings)
     app = make_app(url)
-    scheduler = Scheduler(store, settings, Nudges(app))
-    add_periodic_tasks(app, scheduler, daemon.show_health)
-    add_periodic_task(app, "replan", REPLAN_SECONDS, Replanning(url, scheduler.plan_jobs).tick)
+    scheduler = Scheduler(store, settings)
+    add_chores(app, scheduler, daemon.show_health)
+    replan = Replanning(url, scheduler.plan_jobs).tick
+    add_periodic_task(app, "replan", REPLAN_SECONDS, replan, lambda: scheduler.has_services)
     if every := settings.learn_every_seconds:
         from .retraining import PERIOD_SECONDS, Retraining
 

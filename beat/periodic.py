@@ -1,28 +1,51 @@
 """The beat schedule. Only the scheduler that holds the lease runs it."""
 
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
+from typing import Any
 
-from celery import Celery, beat
+from celery import Celery, beat, schedules
 
 from mlsched.daemon.celery_app import add_task
 from mlsched.store.broker import SCHEDULER_QUEUE
 
-from .scheduler import PERIODS, Scheduler
+from .chores import PERIODS, RESTING_SECONDS
+from .scheduler import Scheduler
 
 
-def add_periodic_tasks(app: Celery, scheduler: Scheduler, show_health: Callable[[], None]) -> None:
+class _Resting(schedules.schedule):
+    """Slows down while there is nothing for the task to do, to spare an idle cluster's CPU."""
+
+    def __init__(self, seconds: float, is_needed: Callable[[], bool]) -> None:
+        super().__init__(seconds)
+        self._is_needed = is_needed
+
+    def is_due(self, last_run_at: datetime) -> Any:
+        rested = (self.now() - last_run_at).total_seconds() >= RESTING_SECONDS
+        return super().is_due(last_run_at) if rested or self._is_needed() else (False, 1.0)
+
+
+def add_chores(app: Celery, scheduler: Scheduler, show_health: Callable[[], None]) -> None:
     def tick(name: str) -> None:
-        scheduler.tick(name)
-        show_health()
+        if scheduler.tick(name):
+            show_health()
 
     for name, seconds in PERIODS.items():
-        add_periodic_task(app, name, seconds, partial(tick, name))
+        is_needed = None if name == "check_nodes" else lambda: scheduler.has_jobs
+        add_periodic_task(app, name, seconds, partial(tick, name), is_needed)
 
 
-def add_periodic_task(app: Celery, name: str, seconds: float, run: Callable[[], None]) -> None:
+def add_periodic_task(
+    app: Celery,
+    name: str,
+    seconds: float,
+    run: Callable[[], None],
+    is_needed: Callable[[], bool] | None = None,
+) -> None:
     add_task(app, task := f"mlsched.beat.{name}", run)
-    entry = {"task": task, "schedule": seconds, "options": {"queue": SCHEDULER_QUEUE}}
+    schedule = _Resting(seconds, is_needed) if is_needed else seconds
+    entry = {"task": task, "schedule": schedule, "options": {"queue": SCHEDULER_QUEUE}}
     app.conf.beat_schedule = {**app.conf.beat_schedule, name: entry}
 
 

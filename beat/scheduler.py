@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
@@ -24,35 +25,34 @@ from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
 from mlsched.weights import choose, kind_of, make_policy
 
-from .nudges import Nudges
+from .chores import Chores
+from .nudges import nudges
 
 log = structlog.get_logger()
 
-#: The periodic work, by its method of `Cluster`, and how often beat asks for it.
-PERIODS = {"update_priorities": 1.0, "schedule": 1.0, "check_nodes": 2.0}
-_LATE_SECONDS = 2.0
 _RENEW_SECONDS = 1.0
+_STALLED_SECONDS = 5.0
 _POLICY_ERROR_SHOWN_SECONDS = 600
+#: What frees nothing and asks for nothing. The periodic round sees to any effect that it has.
+_CALM = (events.Reported, events.TaskStarted, events.NodeMeasured, events.OutputRequested)
 
 
 class Scheduler:
-    """One lock covers the core and its commit.
+    """Only the event loop touches the core. If a step fails, memory may be ahead of the store, and
+    the loop loads everything again."""
 
-    `_cluster` is None whenever memory may be ahead of the store. If a step fails it stays so, and
-    the event loop loads everything again.
-    """
-
-    def __init__(self, store: LeaderStore, settings: Settings, nudges: Nudges) -> None:
+    def __init__(self, store: LeaderStore, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._nudges = nudges
-        self._lock = threading.Lock()
-        self._cluster: Cluster | None = None
+        self._deciding = threading.Lock()
+        self._chores = Chores(store, self._now)
         self._clock_offset = 0.0
         self._renewed_at = 0.0
-        self._ticked_at: dict[str, float] = {}
         self._shown_error: str | None = None
         self._logged_states: dict[str, State] = {}
+        #: As of the last commit, for other threads. None while they are not known.
+        self._services: dict[str, JobSpec] | None = None
+        self.has_jobs = False
         #: Set when a commit has entered a webhook.
         self.webhooks_due = threading.Event()
 
@@ -60,25 +60,29 @@ class Scheduler:
         """Handle events as they come. Returns if another scheduler takes over."""
         while True:
             try:
-                self._serve()
+                with closing(Inbox(self._store.connection)) as inbox:
+                    self._serve(inbox)
             except Unreachable as error:
+                self._services = None
                 log.warning("Redis is away", error=str(error))
                 time.sleep(0.5)
             except NotLeader:
                 log.warning("another scheduler has taken over")
                 return
 
-    def tick(self, name: str) -> None:
-        """Do one kind of periodic work."""
-        with self._lock, suppress(Unreachable, NotLeader):  # the event loop meets those too
-            self._tick(name)
+    def tick(self, name: str) -> bool:
+        """Ask for a chore. Returns whether the event loop is turning."""
+        self._chores.ask(name)
+        return time.monotonic() - self._renewed_at < _STALLED_SECONDS
+
+    @property
+    def has_services(self) -> bool:
+        return bool(self._services)
 
     def plan_jobs(self) -> dict[str, JobSpec] | None:
         """The gateways and devices of deployed plans, with their whole specs, if that is known."""
-        with self._lock:
-            if self._cluster is None:
-                return None
-            specs = {job.id: job.spec for job in self._cluster.state.services.values()}
+        if (specs := self._services) is None:
+            return None
         return {
             i: s
             for i, s in specs.items()
@@ -86,7 +90,7 @@ class Scheduler:
         }
 
     def resign(self) -> None:
-        self._lock.acquire()  # for good: nothing is decided after this
+        self._deciding.acquire()  # for good: nothing is decided after this
         with suppress(NotLeader):
             self._store.release()
 
@@ -99,7 +103,7 @@ class Scheduler:
         self._renewed_at = time.monotonic()
 
     def _load(self) -> Cluster:
-        self._cluster = self._shown_error = None
+        self._services = self._shown_error = None
         settings = self._store.settings_in_force(self._settings, POLICIES)
         try:
             weights = learning.chosen_weights(self._store.connection)
@@ -115,12 +119,12 @@ class Scheduler:
             log.error("cannot apply the users' credentials", error=str(error))
         self._read_clock()
         self._logged_states = {job.id: job.state for job in stored.jobs}
-        self._ticked_at = dict.fromkeys(PERIODS, self._now())
+        self._chores.start_over()
         log.info("scheduling", policy=settings.policy, unfinished_jobs=len(stored.jobs))
-        self._cluster = Cluster(settings, policy, stored, self._now())
-        self._cluster.policy_error = (math.inf, problem) if problem else None
-        self._cluster.state.look_up = self._state_of
-        return self._cluster
+        cluster = Cluster(settings, policy, stored, self._now())
+        cluster.policy_error = (math.inf, problem) if problem else None
+        cluster.state.look_up = self._state_of
+        return cluster
 
     def _state_of(self, job_id: str) -> State | None:
         with suppress(ValueError):
@@ -132,49 +136,35 @@ class Scheduler:
             return array_state(array) if array else None
         return None
 
-    def _serve(self) -> None:
-        inbox = Inbox(self._store.connection)
-        with self._lock:
+    def _serve(self, inbox: Inbox) -> None:
+        with self._deciding:
             cluster = self._load()
         while True:
-            batch = inbox.read(wait_ms=1000)
-            with self._lock:
-                if self._cluster is not cluster:
-                    return
-                if batch.positions:
+            renew_in = self._renewed_at + _RENEW_SECONDS - time.monotonic()
+            is_busy = self._chores.are_pending or cluster.is_cut_short
+            inbox.wait(0 if is_busy else renew_in, self._chores.alarm)
+            with self._deciding:
+                if (batch := inbox.read()).positions or cluster.is_cut_short:
                     cluster = self._handle(cluster, batch)
-                if time.monotonic() - self._renewed_at > _RENEW_SECONDS:
-                    self._store.renew()
-                    self._read_clock()
-                    # Celery may still be reconnecting. The cluster must not wait for it.
-                    for name, period in PERIODS.items():
-                        if self._now() - self._ticked_at[name] > period + _LATE_SECONDS:
-                            self._tick(name)
+                self._chores.step(cluster, partial(self._commit, cluster, Batch()))
+                if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
+                    self._renew(cluster)
 
-    def _tick(self, name: str) -> None:
-        if (cluster := self._cluster) is None:
-            return
-        self._cluster = None
-        now = self._now()
-        since, self._ticked_at[name] = now - self._ticked_at[name], now
-        if name == "check_nodes":
-            if not 0 <= since < PERIODS[name] + 2 * _LATE_SECONDS:
-                cluster.watching_since = now  # this process, Redis or its clock has stalled
-            self._store.tidy(self._settings)
-        getattr(cluster, name)(now)
-        self._commit(cluster, Batch())
+    def _renew(self, cluster: Cluster) -> None:
+        seconds = self._chores.seconds
+        round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
+        self._store.renew({"running": len(cluster.state.active), "round_seconds": round_seconds})
+        self._read_clock()
+        self._chores.ask_for_late_ones(self.has_jobs)
 
     def _handle(self, cluster: Cluster, batch: Batch) -> Cluster:
-        self._cluster = None
         while spoiler := self._apply(cluster, batch):
             # It may have left half of its work behind, so all is read again and redone without it.
             batch.envelopes.remove(spoiler)
             cluster = self._load()
-            self._cluster = None
-        if not batch.envelopes or not all(
-            isinstance(e.event, events.Reported) for e in batch.envelopes
-        ):
-            cluster.schedule(self._now())
+        is_calm = all(isinstance(envelope.event, _CALM) for envelope in batch.envelopes)
+        if cluster.is_cut_short or not is_calm:
+            cluster.react(self._now())
         self._commit(cluster, batch)
         return cluster
 
@@ -206,9 +196,9 @@ class Scheduler:
 
     def _commit(self, cluster: Cluster, batch: Batch) -> None:
         changes = cluster.state.take_changes()
-        self._store.commit(changes, batch)
-        self._cluster = cluster
-        self._nudges.send(changes, batch, cluster.state.ledgers.keys())
+        self._store.commit(changes, batch, nudges(changes, batch, cluster.state.ledgers))
+        self._services = {job.id: job.spec for job in cluster.state.services.values()}
+        self.has_jobs = bool(cluster.state.jobs)
         if changes.announcements:
             self.webhooks_due.set()
         self._announce(cluster, changes, batch)

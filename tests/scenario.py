@@ -123,7 +123,8 @@ class Scenario:
 
     def after(self, seconds):
         self.now += seconds
-        self.cluster.update_priorities(self.now)
+        self.cluster.review_running()
+        self.cluster.rank_due(self.now)
         self.cluster.check_nodes(self.now)
         self._settle()
 

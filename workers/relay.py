@@ -34,6 +34,7 @@ class Relay:
         self.peak_gpu_mem_mib: dict[str, int] = {}
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
+        self._published_at = 0.0
         self._stop_sent: Reason | None = None
         self._controls_sent: dict[str, str] = {}
         self._shipped: dict[events.OutputKind, int] | None = (
@@ -76,7 +77,15 @@ class Relay:
             self._stop_sent = stop
 
     def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
-        key = self.assignment.key
+        key, spec = self.assignment.key, self.assignment.spec
+        has_news = with_end or (self.started and not self._start_published)
+        is_awaited = spec.pty or spec.service
+        # With a tenth to spare, so that the caller's own timer is not just missed.
+        is_due = time.monotonic() - self._published_at > 0.9 * self._store.shipping_seconds
+        if not (has_news or is_awaited or is_due):
+            return
+        if not has_news:
+            self._published_at = time.monotonic()
         # Unknown until the write is acknowledged: it may have happened though no reply came.
         shipped = self._shipped or {
             kind: self._store.shipped_bytes(key, kind) for kind in TAIL_BYTES
@@ -99,7 +108,7 @@ class Relay:
             self.end_published = True
 
     def _new_output(self, shipped: dict[events.OutputKind, int]) -> dict[events.OutputKind, Piece]:
-        path, tail = self.folder.path, TAIL_BYTES["log"]
+        path, tail = self.folder.path, self._store.tail_bytes("log")
         # Of a flood, only the tail is worth sending. Readers fetch the rest if they want it.
         log = segments.read(
             path, "log", max(shipped["log"], segments.size(path, "log") - tail), tail

@@ -14,3 +14,8 @@ def accepts(node: NodeSpec, user: str, roster: Roster) -> bool:
         return True
     # All of its jobs run as one account, so it cannot keep people apart.
     return node.account == (roster.account(user) or user)
+
+
+def door(node: NodeSpec, roster: Roster) -> tuple[object, ...]:
+    """All that `accepts` reads of a node."""
+    return node.owner, node.is_root, node.machine == roster.machine, node.trust_all, node.account

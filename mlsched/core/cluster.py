@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -15,8 +16,15 @@ from mlsched.model.job import Job, Priority, Reason
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.settings import Settings
 
-#: Jobs ranked afresh in one go, so that a long queue cannot hold up events.
-RANKED_AT_ONCE = 2000
+#: A cluster is large once its lanes, times its nodes and preemptible jobs, pass this. From there on
+#: a whole round would hold up events, so each round has a focus.
+LARGE = 2000
+#: The lanes in the focus of a periodic round, and of one that follows an event.
+_FOCUS_LANES, _JOINED_LANES = 24, 2
+#: Jobs ranked afresh before a round without a focus, and before one with.
+_RANKED_AT_ONCE, _RANKED_IN_HASTE = 2000, 8
+#: Running jobs that are ranked afresh, in turn, before their priority falls due.
+_RUNNING_REVIEWED = 50
 _RETRY_SECONDS = 10.0
 #: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
 _STANDINGS_SECONDS = 10.0
@@ -38,6 +46,9 @@ class Cluster:
         #: Since when it has been listening without a break. A driver that stalls moves it on.
         self.watching_since = now
         self._explains = explains
+        self._reviewed = 0
+        #: Whether the last round has left work to the next.
+        self.is_cut_short = False
         self._standings_saved_at = now
 
     def handle(self, envelope: Envelope) -> None:
@@ -52,9 +63,30 @@ class Cluster:
         self.policy, self.policy_error = policy, None
         self._rank(state.jobs.values(), now)
 
-    def schedule(self, now: float) -> None:
+    @property
+    def is_large(self) -> bool:
+        state = self.state
+        return len(state.queue.lanes) * (len(state.ledgers) + len(state.preemptible)) > LARGE
+
+    def react(self, now: float) -> None:
+        """The round that follows events."""
+        focus = list(islice(self.state.queue.joined, _JOINED_LANES)) if self.is_large else None
+        self.schedule(now, focus)
+
+    def foci(self) -> list[list[str] | None]:
+        """Rounds with these, one after another, do all that a whole round does."""
+        state = self.state
+        if not self.is_large:
+            return [None]
+        self._record_waits({}, state.waits.keys() - state.queue.lanes)
+        # Lanes of one demand wait for the same reasons, which a round works out once.
+        lanes = [lane for alike in state.queue.demands.values() for lane in sorted(alike)]
+        return [lanes[i : i + _FOCUS_LANES] for i in range(0, len(lanes), _FOCUS_LANES)]
+
+    def schedule(self, now: float, focus: list[str] | None = None) -> None:
         """One round: plan, check, carry out, and record why the rest wait."""
         state = self.state
+        self.is_cut_short = False
         if now < state.paused_until:
             return
         state.accounts.advance(now)
@@ -63,10 +95,16 @@ class Cluster:
         if state.services:
             services.adjust(state, now)
         plan = Plan()
+        if focus is None:
+            state.queue.joined.clear()
+        else:
+            focus = [lane for lane in focus if lane in state.queue.lanes]
+            for lane in focus:
+                state.queue.joined.pop(lane, None)
         if state.queue or state.contended or state.draining or state.elastic:
-            self.rank_due(now)
+            self.rank_due(now, _RANKED_AT_ONCE if focus is None else _RANKED_IN_HASTE)
             state.accounts.capacity = state.room(now).capacity
-            plan = self._checked_plan(now)
+            plan = self._checked_plan(now, focus)
         for job_id in plan.preemptions:
             lifecycle.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
         for job_id in plan.resizes:
@@ -76,7 +114,8 @@ class Cluster:
         for start in plan.starts:
             if self._within_quota(start):
                 lifecycle.start(state, start, now, plan.model)
-        self._record_waits(plan.waits)
+        self.is_cut_short = plan.is_cut_short
+        self._record_waits(plan.waits, state.waits if focus is None else focus)
         self._note_contention(plan, now)
 
     def _within_quota(self, start: Start) -> bool:
@@ -88,7 +127,7 @@ class Cluster:
         return spec.amount.within(self.state.accounts.allowances([(job.user, quota)])[job.user])
 
     def _note_contention(self, plan: Plan, now: float) -> None:
-        state, waits = self.state, plan.waits
+        state, waits = self.state, self.state.waits
         state.promised = plan.promised
         state.accounts.waiting = {
             user
@@ -104,23 +143,28 @@ class Cluster:
         if state.accounts.held and now - self._standings_saved_at >= _STANDINGS_SECONDS:
             state.changes.standings, self._standings_saved_at = state.accounts.standings, now
 
-    def update_priorities(self, now: float) -> None:
-        self._rank(self.state.active.values(), now)
-        self.rank_due(now)
+    def review_running(self) -> None:
+        """Have some running jobs ranked afresh, so that the figures which are shown stay recent."""
+        active = self.state.active
+        first = self._reviewed if self._reviewed < len(active) else 0
+        self._reviewed = first + _RUNNING_REVIEWED
+        for job_id in islice(active, first, self._reviewed):
+            self.state.reviews.ask(job_id)
 
-    def rank_due(self, now: float) -> None:
-        state = self.state
-        if due := state.reviews.take(now, RANKED_AT_ONCE):
-            self._rank(map(state.jobs.__getitem__, due), now)
+    def rank_due(self, now: float, limit: int = _RANKED_AT_ONCE) -> int:
+        """Returns how many jobs it has ranked."""
+        if due := self.state.reviews.take(now, limit):
+            self._rank(map(self.state.jobs.__getitem__, due), now)
+        return len(due)
 
     def check_nodes(self, now: float) -> None:
         """Mark silent nodes, and requeue those of their jobs that allow it."""
         nodes.check(self.state, now, self.watching_since)
         gangs.check(self.state, now, self.watching_since)
 
-    def _checked_plan(self, now: float) -> Plan:
+    def _checked_plan(self, now: float, focus: list[str] | None) -> Plan:
         try:
-            plan = self.policy.plan(View(self.state, now, self._explains))
+            plan = self.policy.plan(View(self.state, now, self._explains, focus))
             check_plan(self.state, plan, now)
         except Exception as error:
             self.policy_error = (
@@ -151,9 +195,11 @@ class Cluster:
                 elif job.id in state.active:
                     state.preemptible.file(job)
 
-    def _record_waits(self, waits: dict[str, Wait]) -> None:
-        state = self.state
-        for lane in state.waits.keys() | waits.keys():
-            if state.waits.get(lane) != waits.get(lane):
-                state.changes.waits[lane] = waits.get(lane)
-        state.waits = waits
+    def _record_waits(self, waits: dict[str, Wait], outdated: Iterable[str]) -> None:
+        known, changes = self.state.waits, self.state.changes.waits
+        for lane in [lane for lane in outdated if lane in known and lane not in waits]:
+            del known[lane]
+            changes[lane] = None
+        for lane, wait in waits.items():
+            if known.get(lane) != wait:
+                known[lane] = changes[lane] = wait

@@ -28,6 +28,7 @@ def hear(
         known = state.ledgers.setdefault(name, fresh)
         _change_hardware(state, known, event.spec)
         known.node.rests_until = 0.0
+        state.forget_room()
     if (ledger := state.ledgers.get(name)) is None:
         return
     ledger.node.seen_at = at

@@ -13,6 +13,8 @@ from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 
 Admits = Callable[[Allocation], bool]
+#: With more nodes, one that lacks GPUs or cores is explained like any other of its kind that does.
+_JUDGED_SINGLY = 32
 
 
 class Placement(NamedTuple):
@@ -110,7 +112,15 @@ def obstacles(
 ) -> dict[Obstacle, int]:
     """For a job that could not be placed: how many nodes each obstacle ruled out."""
     counts: Counter[Obstacle] = Counter()
-    for ledger in room:
+    spec, ledgers = job.spec, list(room)
+    minds_which = job.storage or spec.gpu_mem_mib or "node" in spec.require
+    if len(ledgers) > _JUDGED_SINGLY and not minds_which:
+        short, ledgers = room.alike(spec.gpus, spec.cpus or 1)
+        for example, count in short:
+            counts[
+                found if isinstance(found := fit(job, example), Obstacle) else Obstacle.CPUS
+            ] += count
+    for ledger in ledgers:
         if isinstance(found := fit(job, ledger), Allocation):
             is_shared = any(held.caches for held in ledger.holdings.values())
             plain = Obstacle.CACHE if is_shared else Obstacle.PARTIAL

@@ -7,6 +7,7 @@ of different requests makes it cost, however many jobs wait.
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Iterator
+from sys import intern
 
 from mlsched.model.job import Job
 
@@ -21,18 +22,17 @@ def _needs_idle_gpu(job: Job) -> bool:
     return bool(job.spec.gpus) and not job.spec.gpu_mem_mib
 
 
-def lane_of(job: Job) -> str:
+def demand_of(job: Job) -> str:
+    """All that decides whether it fits, but for its owner."""
     spec = job.spec
     return " ".join(
         str(part or "-")
         for part in (
-            job.user,
             spec.cpus,
             spec.gpus,
             spec.gpu_mem_mib,
             spec.mem_mib,
             spec.task_count > 1 and f"{spec.workers}+{spec.servers}",
-            spec.urgency,
             spec.preemptible and "preemptible",
             spec.time_seconds and "limited",
             job.storage,
@@ -41,6 +41,12 @@ def lane_of(job: Job) -> str:
             sorted(spec.require.items()),
         )
     )
+
+
+def split_lane(lane: str) -> tuple[str, str]:
+    """Its user and its demand."""
+    user, _, demand = lane.split(" ", 2)
+    return user, demand
 
 
 class Queue:
@@ -52,6 +58,10 @@ class Queue:
         self._families: dict[str, dict[str, None]] = {}
         #: The lanes of each user who has any.
         self.users: dict[str, set[str]] = {}
+        #: The same for each demand.
+        self.demands: dict[str, set[str]] = {}
+        #: The lanes that have had a job added since someone last took them from here.
+        self.joined: dict[str, None] = {}
         #: How many of the jobs could start although no GPU is idle.
         self.frugal = 0
 
@@ -62,9 +72,12 @@ class Queue:
         return job_id in self._entries
 
     def add(self, job: Job) -> None:
-        job.lane = lane_of(job)
+        demand = demand_of(job)
         if self._by_program:
-            job.lane += f" {job.spec.tolerance} {job.spec.family}"
+            demand += f" {job.spec.tolerance} {job.family}"
+        job.lane = intern(f"{job.user} {job.spec.urgency} {demand}")
+        self.demands.setdefault(demand, set()).add(job.lane)
+        self.joined[job.lane] = None
         insort(self._lanes.setdefault(job.lane, []), entry := _entry(job))
         self._entries[job.id] = (job.lane, entry, job)
         self.users.setdefault(job.user, set()).add(job.lane)
@@ -77,9 +90,11 @@ class Queue:
         del entries[bisect_left(entries, entry)]
         if not entries:
             del self._lanes[lane]
-            self.users[job.user].remove(lane)
-            if not self.users[job.user]:
-                del self.users[job.user]
+            self.joined.pop(lane, None)
+            for index, key in zip((self.users, self.demands), split_lane(lane), strict=True):
+                index[key].remove(lane)
+                if not index[key]:
+                    del index[key]
         job.lane = None
         del self._families[job.family][job.id]
         if not self._families[job.family]:
@@ -104,8 +119,12 @@ class Queue:
             self.remove(job)
             self.add(job)
 
-    def heads(self) -> list[Job]:
-        return [self._entries[entries[0][-1]][-1] for entries in self._lanes.values()]
+    @property
+    def lanes(self) -> Collection[str]:
+        return self._lanes.keys()
+
+    def head(self, lane: str) -> Job:
+        return self._entries[self._lanes[lane][0][-1]][-1]
 
     def in_order(
         self, closed: set[str], lanes: Iterable[str] | None = None
@@ -115,7 +134,8 @@ class Queue:
         heapq.heapify(heads)
         while heads:
             entry, lane, position = heapq.heappop(heads)
-            yield lane, self._entries[entry[-1]][-1]
+            if lane not in closed:
+                yield lane, self._entries[entry[-1]][-1]
             if lane not in closed and position + 1 < len(self._lanes[lane]):
                 heapq.heappush(heads, (self._lanes[lane][position + 1], lane, position + 1))
 
@@ -129,6 +149,9 @@ class Running:
         #: In the same order.
         self._jobs: dict[str | None, list[Job]] = {}
         self._entries: dict[str, _Entry] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def file(self, job: Job) -> None:
         self.discard(job)

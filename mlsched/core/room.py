@@ -4,8 +4,11 @@ Finding a node then costs what the number of different groups makes it cost, how
 there are. A copy is cheap, and bookings made in it leave the original as it was.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
+from mlsched.core.access import accepts, door
 from mlsched.core.ledger import Ledger
 from mlsched.model import ids
 from mlsched.model.job import Allocation
@@ -15,10 +18,33 @@ from mlsched.model.shares import Amount
 Group = tuple[bool, int, int]
 
 
+class _Kinds:
+    """Which nodes are the same, but for their names and devices. Worked out if it is needed."""
+
+    def __init__(self, ledgers: list[Ledger]) -> None:
+        self._ledgers = ledgers.copy()
+
+    @cached_property
+    def doors(self) -> list[Ledger]:
+        """One node for each different rule of whose jobs it takes."""
+        return list({door(one.node.spec, one.roster): one for one in self._ledgers}.values())
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        numbers: dict[object, int] = {}
+        kinds = (
+            (door(s, one.roster), len(s.cpus), len(s.gpus), s.mem_mib, *s.labels.items())
+            for one in self._ledgers
+            for s in (one.node.spec,)
+        )
+        return [numbers.setdefault(kind, len(numbers)) for kind in kinds]
+
+
 class Room:
     __slots__ = (
         "_group_of",
         "_index",
+        "_kinds",
         "_ledgers",
         "_members",
         "_own",
@@ -32,6 +58,7 @@ class Room:
         self._ledgers = sorted(ledgers, key=lambda ledger: ledger.name)
         self._index = {ledger.name: index for index, ledger in enumerate(self._ledgers)}
         self._group_of: list[Group] = [(False, 0, 0)] * len(self._ledgers)
+        self._kinds = _Kinds(self._ledgers)
         #: Each group's nodes, as the bits of their indices. Nodes without a free core are in none.
         self._members: dict[Group, int] = {}
         #: The ledgers that no other room refers to.
@@ -63,6 +90,7 @@ class Room:
         other._group_of, other._members = self._group_of.copy(), self._members.copy()
         other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
         other.capacity, other.allowances = self.capacity, self.allowances.copy()
+        other._kinds = self._kinds
         other._own, self._own = set(), set()
         return other
 
@@ -102,6 +130,26 @@ class Room:
                 lowest = members & -members
                 members ^= lowest
                 yield self._ledgers[lowest.bit_length() - 1]
+
+    def emptiest(self) -> Iterator[Ledger]:
+        """All nodes as they are now, from the most idle GPUs down, and then the most free cores."""
+        still = self.copy()
+        yield from still.nodes(sorted(still._members, key=lambda g: (g[0], -g[1], -g[2])))
+        yield from (
+            one for one, g in zip(still._ledgers, still._group_of, strict=True) if g[2] <= 0
+        )
+
+    def access(self, user: str) -> tuple[bool, ...]:
+        """Equal for users whom the same nodes admit, and all true for one whom all do."""
+        return tuple(accepts(one.node.spec, user, one.roster) for one in self._kinds.doors)
+
+    def alike(self, gpus: int, cores: int) -> tuple[list[tuple[Ledger, int]], list[Ledger]]:
+        """Of the nodes that lack so much, one of each kind with their number; and the others."""
+        lacks = {g: 1 if g[1] < gpus else 2 * (g[2] < cores) for g in set(self._group_of)}
+        keys = list(zip(self._kinds.numbers, map(lacks.__getitem__, self._group_of), strict=True))
+        examples = dict(zip(keys, self._ledgers, strict=True))
+        short = [(examples[key], count) for key, count in Counter(keys).items() if key[1]]
+        return short, list(self.nodes(self.groups(gpus, cores)))
 
     def _writable(self, index: int) -> Ledger:
         if index not in self._own:

@@ -114,7 +114,7 @@ class ClusterState:
                 if job.attempt:
                     array.enter(job)
         for job in oldest_first:
-            self.reviews.ask(job.id)
+            self.reviews.ask(job.id, 0.0)  # after those that arrive meanwhile
             if job.state is State.STOPPING:
                 self.stopping[job.id] = job
             if job.state is State.QUEUED:
@@ -183,6 +183,10 @@ class ClusterState:
             self._room = None
         elif ledger.name in self._room:
             self._room.refresh(ledger.name)
+
+    def forget_room(self) -> None:
+        """After a change to what a node is, or to whom it admits."""
+        self._room = None
 
     def drop_node(self, name: str) -> None:
         del self.ledgers[name]

@@ -1,13 +1,12 @@
 """What a policy sees, and what it must provide."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from mlsched.core import eviction
 from mlsched.core.ledger import Ledger
 from mlsched.core.room import Room
 from mlsched.core.state import ClusterState
-from mlsched.model import ids
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
@@ -23,13 +22,23 @@ class View:
     Nothing reached through a view may be changed, except a room.
     """
 
-    def __init__(self, state: ClusterState, now: float, explains: bool = True) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        now: float,
+        explains: bool = True,
+        focus: Sequence[str] | None = None,
+    ) -> None:
         self._state = state
         self.settings = state.settings
         self.accounts = state.accounts
         self.now = now
         #: Whether anyone will read why each job waits.
         self.explains = explains
+        #: In a large cluster a round starts what it can, and leaves all else that it might do for
+        #: a lane to a later round, unless the lane is among these: saying why it waits, preempting
+        #: for it, and looking behind its first job for one to backfill.
+        self.focus = focus
 
     def room(self) -> Room:
         """The nodes that take jobs, to try bookings in."""
@@ -63,8 +72,10 @@ class View:
         """By id, oldest first."""
         return self._state.jobs
 
-    def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
-        return self._state.queue.in_order(closed_lanes)
+    def queued(
+        self, closed_lanes: set[str], lanes: Sequence[str] | None = None
+    ) -> Iterator[tuple[str, Job]]:
+        return self._state.queue.in_order(closed_lanes, lanes)
 
     def waiting_users(self) -> Collection[str]:
         return self._state.queue.users
@@ -83,8 +94,15 @@ class View:
         is_kept = job_id in state.queue and self.now - state.reserved_since >= seconds
         return state.jobs[job_id] if is_kept else None
 
-    def first_of_each_lane(self) -> list[Job]:
-        return self._state.queue.heads()
+    def first_of_each_lane(self, user: str | None = None) -> list[Job]:
+        queue = self._state.queue
+        return [queue.head(lane) for lane in (sorted(queue.users[user]) if user else queue.lanes)]
+
+    def first_of(self, lane: str) -> Job:
+        return self._state.queue.head(lane)
+
+    def lanes_by_demand(self) -> Mapping[str, set[str]]:
+        return self._state.queue.demands
 
     def is_full(self, room: Room) -> bool:
         """Whether it is plain at a glance that no queued job fits."""
@@ -106,8 +124,7 @@ class View:
         """The job behind each holding; None for a stale task."""
         jobs, stale = self._state.jobs, ledger.node.stale
         return {
-            key: None if key in stale else jobs[ids.split_task_key(key)[0]]
-            for key in ledger.holdings
+            key: None if key in stale else jobs[key.rsplit(".", 2)[0]] for key in ledger.holdings
         }
 
     def family(self, job: Job) -> Family:

@@ -172,7 +172,10 @@ def _last_words(home: Home, name: str) -> str:
 
 
 def _retire(url: str, home: Home, layout: Layout) -> None:
-    """Local nodes of an earlier start would otherwise count as down for ever."""
+    """Local nodes of an earlier start would otherwise count as down for ever.
+
+    Returns once the scheduler is handling events.
+    """
     local = re.compile(re.escape(host_name()) + r"(-[0-9]+)?")
     with closing(connect(url)) as connection:
         for name, node in records.overview(connection).nodes.items():
@@ -180,6 +183,7 @@ def _retire(url: str, home: Home, layout: Layout) -> None:
             gone = not (name in layout.nodes or is_locked(home.node_folder(name) / "lock"))
             if ours and gone and not node.booked.tasks:
                 requests.administer(connection, events.NodeForgotten(name))
+        requests.knock(connection)
         wait_until(lambda: not requests.admin_events_pending(connection), 5)
 
 

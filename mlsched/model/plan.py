@@ -89,5 +89,7 @@ class Plan(Struct):
     promised: list[str] = []
     #: The job for which nodes are being kept.
     reserved_for: str | None = None
+    #: Whether more could start, and has been left to the next round.
+    is_cut_short: bool = False
     #: The trained model that decided it, if one did.
     model: str | None = None

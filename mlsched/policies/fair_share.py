@@ -3,6 +3,7 @@
 So no urgency, deadline or reported loss can win anyone more of the cluster.
 """
 
+from bisect import insort
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class FairShare:
         self._equal = 1 / (len(users) or 1)
         self._loads = {user: self._load(user) for user in users}
         self._claims: dict[tuple[str, str], _Claim] = {}
+        self._notes = 0
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -78,22 +80,28 @@ class FairShare:
         self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
         self._loads[job.user] = self._load(job.user)
         self._claims.clear()
+        self._notes += 1
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         queues = self._view.queued_by_user(closed)
-        heads = {user: next(queue) for user, queue in queues.items()}
+        heads = {user: head for user, queue in queues.items() if (head := next(queue, None))}
 
-        def turn(user: str) -> tuple[bool, float, float]:
+        def turn(user: str) -> tuple[bool, float, float, int, str]:
             job = heads[user][1]
-            return not job.spec.service, self._loads[user], -job.priority.value
+            return not job.spec.service, self._loads[user], -job.priority.value, seats[user], user
 
+        seats = {user: seat for seat, user in enumerate(heads)}
         if self._due:
             yield self._due.lane or "", self._due
+        turns, notes = [], -1
         while heads:
-            if heads[user := min(heads, key=turn)][1] is not self._due:
+            if notes != self._notes:  # loads have changed
+                turns, notes = sorted(map(turn, heads)), self._notes
+            if heads[user := turns.pop(0)[-1]][1] is not self._due:
                 yield heads[user]
             if following := next(queues[user], None):
                 heads[user] = following
+                insort(turns, turn(user))
             else:
                 del heads[user]
 

@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import islice, takewhile
 
 from mlsched.core import placing
+from mlsched.core.fit import barrier
 from mlsched.core.placing import Admits, Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
@@ -13,6 +15,8 @@ from mlsched.policies.order import Order
 
 #: Given a running job, one that is ahead of it, and whether that one is owed its reserved place.
 GivesWay = Callable[[Job, Job, bool], bool]
+#: A round with a focus tries the nodes of so many jobs, from among so many of the weakest.
+_SEEDS, _SEARCHED = 8, 1000
 
 
 def always(running: Job, waiting: Job, owed: bool) -> bool:
@@ -45,6 +49,7 @@ class Clearance:
         self._ranks: list[float] = []
         self._gpus_of_weakest = [0]
         self._claims: list[tuple[Job, tuple[Allocation, ...], Admits | None]] = []
+        self._known_seeds: dict[object, list[Job]] = {}
         self.evicted: dict[str, Job] = {}
         #: Victims whose own turn in the order has not come yet.
         self._pending: list[Job] = []
@@ -56,22 +61,19 @@ class Clearance:
 
     def might_help(self, job: Job) -> bool:
         """Whether anyone is leaving, or is behind the job."""
-        return bool(self._leaving or self._stale or self.evicted or self._count_behind(job))
+        if self._leaving or self._stale or self.evicted:
+            return True
+        weakest = self._nth_weakest(0)
+        return weakest is not None and self._order.rank(weakest) < self._order.rank(job)
 
     def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
         is_changing = self._leaving or self._stale or self.evicted
-        behind = self._count_behind(job)
         idle_gpus = (self._room() if is_changing else self._present).idle_gpus
         lacking = placing.idle_gpus_needed(job.spec) - idle_gpus
-        if not (behind or is_changing) or lacking > self._gpus_of_weakest[behind]:
-            return None
-        candidates = [
-            other
-            for other in self._weakest[:behind]
-            if self._gives_way
-            and self._gives_way(other, job, owed)
-            and other.id not in self.evicted
-        ]
+        if self._view.focus is None:
+            candidates = self._all_that_give_way(job, owed, lacking)
+        else:
+            candidates = self._some_that_give_way(job, owed)
         if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
             return None
         if not (allocations := self._clear(job, candidates, admits)):
@@ -123,18 +125,87 @@ class Clearance:
         self._future, self._claims = trial, moved
         return True
 
+    def _all_that_give_way(self, job: Job, owed: bool, lacking_gpus: int) -> list[Job]:
+        behind = self._count_behind(job)
+        if not self._gives_way or lacking_gpus > self._gpus_of_weakest[behind]:
+            return []
+        gives_way, evicted = self._gives_way, self.evicted
+        return [
+            o for o in self._weakest[:behind] if gives_way(o, job, owed) and o.id not in evicted
+        ]
+
+    def _some_that_give_way(self, job: Job, owed: bool) -> list[Job]:
+        """Node by node: on those of the weakest jobs, where enough would go to hold a task."""
+        if not (gives_way := self._gives_way):
+            return []
+        view, spec, rank_of = self._view, job.spec, self._order.rank
+        rank, gone = rank_of(job), {*self.evicted, *(other.id for other in self._leaving)}
+
+        def would_go(other: Job) -> bool:
+            could_go = other.spec.preemptible and not other.lane and other.id not in gone
+            return (
+                could_go
+                and rank_of(other) < rank
+                and gives_way(other, job, owed)
+                and view.may_preempt(other)
+            )
+
+        found: dict[str, Job] = {}
+        tried, roomy = set[str](), 0
+        for seed in filter(would_go, self._seeds(job)):
+            for node in {task.allocation.node for task in seed.attempts[-1].tasks} - tried:
+                tried.add(node)
+                if node not in self._present or barrier(job, ledger := self._present[node]):
+                    continue
+                gpus, cores = self._room()[node].spare()
+                going = {k: o for k, o in view.holders(ledger).items() if o and would_go(o)}
+                gpus += sum(len(ledger.holdings[key].gpu_slots) for key in going)
+                cores += sum(len(ledger.holdings[key].cpu_slots) for key in going)
+                if gpus >= spec.gpus and cores >= (spec.cpus or 1):
+                    found |= {other.id: other for other in sorted(going.values(), key=rank_of)}
+                    roomy += 1
+            if roomy > spec.task_count:
+                break
+        return list(found.values())
+
+    def _seeds(self, job: Job) -> list[Job]:
+        """The weakest that may be preempted and hold what the job needs; and its owner's own."""
+        spec, view = job.spec, self._view
+
+        def is_of_use(other: Job) -> bool:
+            if (spec.gpus and not other.spec.gpus) or not view.may_preempt(other):
+                return False
+            nodes = (task.allocation.node for task in other.attempts[-1].tasks)
+            return not is_choosy or any(
+                node in self._present and not barrier(job, self._present[node]) for node in nodes
+            )
+
+        is_choosy = spec.require or job.storage or not all(self._present.access(job.user))
+        count = _SEEDS + spec.task_count
+        case = job.lane if is_choosy else (bool(spec.gpus), count)
+        if case not in self._known_seeds:
+            weakest = takewhile(bool, map(self._nth_weakest, range(_SEARCHED)))
+            self._known_seeds[case] = list(islice(filter(is_of_use, filter(None, weakest)), count))
+        own = islice(view.weakest(job.user), count if self._order.by_user else 0)
+        return [*self._known_seeds[case], *own]
+
+    def _nth_weakest(self, n: int) -> Job | None:
+        while len(self._weakest) <= n and self._see_next():
+            pass
+        return self._weakest[n] if n < len(self._weakest) else None
+
+    def _see_next(self) -> bool:
+        if (other := next(self._unseen, None)) is not None:
+            self._weakest.append(other)
+            self._gpus_of_weakest.append(self._gpus_of_weakest[-1] + other.spec.total_gpus)
+            self._ranks.append(self._order.rank(other))
+        return other is not None
+
     def _count_behind(self, job: Job) -> int:
         """How many of the running jobs it is ahead of."""
-        rank_of, ranks = self._order.rank, self._ranks
-        rank = rank_of(job)
-        if not ranks or ranks[-1] < rank:
-            weakest, totals = self._weakest, self._gpus_of_weakest
-            for other in self._unseen:
-                weakest.append(other)
-                totals.append(totals[-1] + other.spec.total_gpus)
-                ranks.append(last := rank_of(other))
-                if last >= rank:
-                    break
+        rank, ranks = self._order.rank(job), self._ranks
+        while not (ranks and ranks[-1] >= rank) and self._see_next():
+            pass
         return bisect_left(ranks, rank)
 
     def _room(self) -> Room:

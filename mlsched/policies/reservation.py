@@ -1,14 +1,19 @@
 """Keeping nodes for the first job that cannot start, and what may use them meanwhile."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 from mlsched.core import eviction, placing
 from mlsched.core.fit import barrier
+from mlsched.core.ledger import Ledger
 from mlsched.core.placing import Placement
 from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
+
+_NODES_TO_SPARE = 2
 
 
 def is_overdue(job: Job, view: View) -> bool:
@@ -31,10 +36,21 @@ class Reservation:
 
     @cached_property
     def _outlook(self) -> tuple[float, tuple[str, ...]]:
+        if self._view.focus is None:
+            return self._outlook_on(self._future)
+        # A few nodes at a time, the emptiest first. Those that are kept grow emptier, so the
+        # choice holds from round to round.
+        nodes = (one for one in self._future.emptiest() if not barrier(self.job, one))
+        while some := list(islice(nodes, self.job.spec.task_count + _NODES_TO_SPARE)):
+            if (outlook := self._outlook_on(some))[1]:
+                return outlook
+        return math.inf, ()
+
+    def _outlook_on(self, nodes: Iterable[Ledger]) -> tuple[float, tuple[str, ...]]:
         """Let tasks end, the soonest first, until the job fits."""
         job, view, future = self.job, self._view, self._future
         ends = []
-        for ledger in future:
+        for ledger in nodes:
             if ledger.holdings and not barrier(job, ledger):
                 # Among jobs of unknown length, count on the node with the fewest, and there on
                 # those that hold what is scarce.

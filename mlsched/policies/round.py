@@ -2,9 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 
 from mlsched.core import placing
 from mlsched.core.placing import Placement
+from mlsched.core.queue import split_lane
 from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
@@ -14,7 +17,9 @@ from mlsched.policies.preemption import Clearance, GivesWay
 from mlsched.policies.reservation import Reservation, could_run, gives_back, is_overdue
 
 #: How far down a lane to look for a job that is short enough to backfill.
-BACKFILL_DEPTH = 100
+BACKFILL_DEPTH, _DEPTH_IN_FOCUS = 100, 10
+#: After so many starts, a round with a focus leaves the rest to the next.
+_STARTS_IN_HASTE = 16
 
 
 def _size(job: Job) -> tuple[int, int, int]:
@@ -62,20 +67,31 @@ class Round:
         self._clearance = Clearance(view, self._room, placement, self._order, gives_way, leaving)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
+        self._obstacles: dict[object, dict[Obstacle, int]] = {}
 
     def run(self) -> Plan:
-        closed: set[str] = set()
-        passed_over: Counter[str] = Counter()
         # The end of their victims may have moved a reservation onto the place that was cleared.
         for job in self._view.promised() if self._reserves else ():
             if job.id not in self._served:
                 self._serve(job.lane or "", job)
                 self._served.add(job.id)
-        for lane, job in self._order.waiting(closed):
+        closed: set[str] = set()
+        if (focus := self._view.focus) is None:
+            self._pass(self._order.waiting(closed), closed)
+        else:
+            self._start_what_fits()
+            heads = map(self._view.first_of, () if self._plan.is_cut_short else focus)
+            for head in sorted(heads, key=self._order.rank, reverse=True):
+                self._pass(self._view.queued(closed, [head.lane or ""]), closed)
+        self._clearance.reconsider(-math.inf)
+        self._plan.preemptions += self._clearance.evicted
+        return self._plan
+
+    def _pass(self, waiting: Iterator[tuple[str, Job]], closed: set[str]) -> None:
+        passed_over: Counter[str] = Counter()
+        for lane, job in waiting if self._view.focus is None else islice(waiting, _DEPTH_IN_FOCUS):
             self._clearance.reconsider(self._order.rank(job))
-            if elder := self._elder(job):
-                self._serve(elder.lane or "", elder)
-                self._served.add(elder.id)
+            self._serve_elder(job)
             if job.id in self._served or self._serve(lane, job):
                 continue
             passed_over[lane] += 1
@@ -83,22 +99,67 @@ class Round:
                 closed.add(lane)
             if not self._view.explains and self._is_over(job):
                 break
-        self._clearance.reconsider(-math.inf)
-        self._plan.preemptions += self._clearance.evicted
-        return self._plan
 
-    def _serve(self, lane: str, job: Job) -> bool:
+    def _start_what_fits(self) -> None:
+        """Go through the order only as far as something may start. A job that does not speaks for
+        the lanes of its demand, whoever's they are."""
+        view, room, closed = self._view, self._room, set[str]()
+        demands = view.lanes_by_demand()
+        lanes, has_sifted = sum(map(len, demands.values())), False
+        for lane, job in self._order.waiting(closed):
+            if lane in closed:
+                continue
+            self._serve_elder(job)
+            if job.id in self._served:
+                continue
+            if self._serve(lane, job, in_haste=True):
+                if len(self._plan.starts) >= _STARTS_IN_HASTE:
+                    self._plan.is_cut_short = True
+                    return
+                has_sifted = False
+                continue
+            closed.add(lane)
+            if placing.within_quota(self._as_tried(job), room):
+                closed |= self._no_better_off(job.user, demands[split_lane(lane)[1]])
+            # Until someone has a reservation, the next in the order may be owed it.
+            if not has_sifted and (self._reservation or not (self._reserves or self._strict)):
+                has_sifted = True
+                for alike in demands.values():
+                    spec = self._as_tried(view.first_of(next(iter(alike)))).spec
+                    if not (placing.might_fit(spec, room) and placing.roomy_groups(spec, 0, room)):
+                        closed |= alike
+            if self._blocker or len(closed) == lanes:
+                return
+
+    def _no_better_off(self, user: str, lanes: set[str]) -> set[str]:
+        access = self._room.access
+        if all(own := access(user)):
+            return lanes
+        return {lane for lane in lanes if access(split_lane(lane)[0]) == own}
+
+    def _as_tried(self, job: Job) -> Job:
+        return job.shaped(job.spec.least) if self._sizes and job.spec.is_elastic else job
+
+    def _serve_elder(self, job: Job) -> None:
+        if elder := self._elder(job):
+            self._serve(elder.lane or "", elder)
+            self._served.add(elder.id)
+
+    def _serve(self, lane: str, job: Job, in_haste: bool = False) -> bool:
         """Whether the job starts, or will once others have stopped."""
-        if self._sizes and job.spec.is_elastic:
-            job = job.shaped(job.spec.least)
+        job = self._as_tried(job)
         if not placing.within_quota(job, self._room):
             self._plan.waits.setdefault(lane, Wait(job.id, over_quota=True))
             return False
-        if not self._blocker and self._start(job):
+        has_failed = self._reservation is not None and self._reservation.job.id == job.id
+        if not (self._blocker or has_failed) and self._start(job):
             self._served.add(job.id)
             return True
+        if in_haste:
+            self._take_precedence(job)
+            return False
         claim = None if self._blocker else self._claim(job)
-        self._plan.waits.setdefault(lane, self._blocker or claim or self._wait(job))
+        self._plan.waits.setdefault(lane, self._blocker or claim or self._wait(lane, job))
         if claim:
             self._served.add(job.id)
             # Between users, the victims' owner may well be first again by the next round.
@@ -114,9 +175,8 @@ class Round:
             return None
         rivals = [
             other
-            for other in self._view.first_of_each_lane()
+            for other in self._view.first_of_each_lane(job.user if self._order.by_user else None)
             if other.spec.urgency >= job.spec.urgency
-            and not (self._order.by_user and other.user != job.user)
         ]
         if self._order.by_user and (kept := self._view.reserved_for()) and kept.user != job.user:
             rivals.append(kept)  # its owner's turn had come, and it keeps that
@@ -136,7 +196,8 @@ class Round:
         return bool(self._blocker) or (full and not self._clearance.might_help(job))
 
     def _refusal(self, job: Job, allocation: Allocation) -> Obstacle | None:
-        if self._reservation and not self._reservation.admits(job, allocation):
+        kept = self._reservation
+        if kept and kept.job.id != job.id and not kept.admits(job, allocation):
             return Obstacle.RESERVED
         return None
 
@@ -162,7 +223,7 @@ class Round:
     def _claim(self, job: Job) -> Wait | None:
         """Claim the place of jobs that are stopping or can be made to."""
         reservation = self._reservation
-        if reservation is None:
+        if reservation is None or reservation.job.id == job.id:
             return self._clearance.claim(job, self._reserves and is_overdue(job, self._view))
         if reservation.is_harmless(job):
             return self._clearance.claim(job)
@@ -172,28 +233,41 @@ class Round:
         limited = self._reservation is not None and job.spec.time_seconds is not None
         return limited and placing.might_fit(job.spec, self._room)
 
-    def _wait(self, job: Job) -> Wait:
-        view, room, earlier = self._view, self._room, self._reservation
-        obstacles: dict[Obstacle, int] = {}
-        if view.explains:
-            obstacles = placing.obstacles(job, room, lambda found: self._refusal(job, found))
-            if view.absent_nodes:
-                obstacles[Obstacle.NODE_DOWN] = view.absent_nodes
-        if earlier:
-            holder = earlier.job.id if Obstacle.RESERVED in obstacles else None
-            return Wait(job.id, obstacles, reserved_for=holder)
-        wait = Wait(job.id, obstacles)
-        if not (self._reserves or self._strict) or not could_run(job, room):
-            return wait
+    def _take_precedence(self, job: Job) -> None:
+        """If it is the first that cannot start, keep nodes for it, or hold up the rest."""
+        view, room = self._view, self._room
+        if self._reservation or self._blocker or not (self._reserves or self._strict):
+            return
+        if not could_run(job, room):
+            return
         if self._strict:
-            self._blocker = wait
-            return wait
-        self._reservation = mine = Reservation(job, view, room.copy(), self._placement)
+            self._blocker = Wait(
+                job.id, self._explain(job.lane or "", job) if view.explains else {}
+            )
+            return
+        self._reservation = Reservation(job, view, room.copy(), self._placement)
         self._plan.reserved_for = job.id
-        if not view.explains:
-            return wait
-        if not mine.nodes:
+        if view.explains and view.focus is None and not self._reservation.nodes:
             self._reservation = self._plan.reserved_for = None
-            return wait
-        start_at = math.ceil(mine.start_at) if mine.start_at < math.inf else None
-        return Wait(job.id, obstacles, ", ".join(mine.nodes), start_at)
+
+    def _wait(self, lane: str, job: Job) -> Wait:
+        if lane in self._plan.waits and (self._reservation or not self._reserves):
+            return self._plan.waits[lane]
+        obstacles = self._explain(lane, job) if self._view.explains else {}
+        self._take_precedence(job)
+        if not ((kept := self._reservation) and self._view.explains):
+            return Wait(job.id, obstacles)
+        if kept.job.id != job.id:
+            holder = kept.job.id if Obstacle.RESERVED in obstacles else None
+            return Wait(job.id, obstacles, reserved_for=holder)
+        start_at = math.ceil(kept.start_at) if kept.start_at < math.inf else None
+        return Wait(job.id, obstacles, ", ".join(kept.nodes) or None, start_at)
+
+    def _explain(self, lane: str, job: Job) -> dict[Obstacle, int]:
+        view, room = self._view, self._room
+        case = lane if view.focus is None else (split_lane(lane)[1], room.access(job.user))
+        if view.focus is None or case not in self._obstacles:
+            found = placing.obstacles(job, room, lambda allocation: self._refusal(job, allocation))
+            absent = {Obstacle.NODE_DOWN: view.absent_nodes} if view.absent_nodes else {}
+            self._obstacles[case] = found | absent
+        return self._obstacles[case]

@@ -87,7 +87,7 @@ def rules(name: str, role: Role, hashed_password: str) -> list[str]:
     if role is Role.ADMIN:
         return [*login, "~*", "&*", "+@all"]
     selectors = {Role.USER: _user, Role.NODE: _node, Role.JOIN: _join}[role](name)
-    return [*login, "resetchannels", *_SESSION.split(), *selectors]
+    return [*login, "resetchannels", *_SESSION.split(), f"(+publish &{keys.BELL})", *selectors]
 
 
 def first_acl_file(password: str) -> str:

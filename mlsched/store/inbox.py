@@ -1,13 +1,25 @@
-"""Reading the streams for the scheduler. A commit trims what was read, so reads start at zero."""
+"""Reading the streams for the scheduler. A commit trims what was read, so reads start at zero.
 
+To block on every stream would cost each event a pass over all nodes. So a sender rings a bell with
+its stream's name, and only those streams are read. A ring can be lost, so all are read in turn too.
+"""
+
+import select
+import time
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from mlsched.model import events
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection
 
-#: Per stream and read. Reports have streams of their own, so a flood cannot delay a completion.
+#: Per stream and read.
 BATCH = 200
+#: Streams per read. Reports have streams of their own, so a flood cannot delay a completion.
+_EVENT_STREAMS, _REPORT_STREAMS = 16, 4
+#: Of those that have not rung, so many are read so often.
+_SILENT_STREAMS, _SILENT_SECONDS = 200, 1.0
 
 
 @dataclass
@@ -21,44 +33,78 @@ class Batch:
 
 def _order(envelope: events.Envelope) -> int:
     """Starts, then reports, then the rest: a task's last reports count before its end does."""
-    event = envelope.event
-    return (
-        0
-        if isinstance(event, events.TaskStarted)
-        else 1
-        if isinstance(event, events.Reported)
-        else 2
-    )
+    return {events.TaskStarted: 0, events.Reported: 1}.get(type(envelope.event), 2)
 
 
 class Inbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._streams: list[str] = []
+        self._bell = connection.subscribe(keys.BELL)
+        #: Each stream, with the other one of its node.
+        self._known: dict[str, str | None] = {}
+        self._turns: deque[str] = deque()
+        self._turn_at = 0.0
+        #: The streams that may have entries, in the order of ringing.
+        self._events: dict[str, None] = {}
+        self._reports: dict[str, None] = {}
+        self._learn_streams()
 
-    def read(self, wait_ms: int) -> Batch:
-        if not self._streams:
-            known = self._connection.call("SMEMBERS", keys.STREAMS)
-            self._streams = [
-                keys.ADMIN_EVENTS,
-                keys.JOIN_EVENTS,
-                *(name.decode() for name in known),
-            ]
-        starts = ["0"] * len(self._streams)
-        reply = self._connection.call(
-            "XREAD", "COUNT", BATCH, "BLOCK", wait_ms, "STREAMS", *self._streams, *starts
-        )
+    def close(self) -> None:
+        self._bell.close()
+
+    def wait(self, seconds: float, also: int) -> None:
+        """Until there may be something to read, here or on that descriptor."""
+        if not (self._events or self._reports):
+            select.select([self._bell.fileno(), also], [], [], max(0.0, seconds))
+
+    def read(self) -> Batch:
+        for name in self._bell.messages():
+            self._ring(name.decode(errors="replace"))
+        names = self._next_streams()
         batch = Batch()
+        if not names:
+            return batch
+        reply = self._connection.call("XREAD", "COUNT", BATCH, "STREAMS", *names, *"0" * len(names))
         for raw_name, entries in reply or ():
             name = raw_name.decode()
             batch.positions[name] = entries[-1][0]
+            if len(entries) == BATCH:
+                self._ring(name)
+            has_news_of_streams = False
             for entry_id, fields in entries:
                 try:
                     if envelope := streams.decode(name, entry_id, fields):
                         batch.envelopes.append(envelope)
                     else:
-                        self._streams = []
+                        has_news_of_streams = True
                 except ValueError as error:
                     batch.set_aside.append(f"{name} {entry_id.decode()}: {error}"[:500])
+            if has_news_of_streams:
+                self._learn_streams()
         batch.envelopes.sort(key=_order)
         return batch
+
+    def _next_streams(self) -> list[str]:
+        names = [*islice(self._events, _EVENT_STREAMS), *islice(self._reports, _REPORT_STREAMS)]
+        if time.monotonic() >= self._turn_at:
+            names += islice(self._turns, _SILENT_STREAMS)
+            self._turns.rotate(-_SILENT_STREAMS)
+            self._turn_at = time.monotonic() + _SILENT_SECONDS
+        # A node's two streams are read together, for the sake of their order.
+        names = list(dict.fromkeys(names + [other for n in names if (other := self._known[n])]))
+        for name in names:
+            self._events.pop(name, None)
+            self._reports.pop(name, None)
+        return names
+
+    def _ring(self, name: str) -> None:
+        if name in self._known:
+            (self._reports if keys.holds_reports(name) else self._events)[name] = None
+
+    def _learn_streams(self) -> None:
+        stored = (name.decode() for name in self._connection.call("SMEMBERS", keys.STREAMS))
+        for name in (keys.ADMIN_EVENTS, keys.JOIN_EVENTS, *stored):
+            if name not in self._known:
+                self._known[name] = keys.twin(name)
+                self._turns.append(name)
+                self._ring(name)

@@ -45,6 +45,9 @@ TAIL_BYTES = "mlsched:core:tail-bytes"
 
 JOIN_EVENTS = "mlsched:join:nodes:events"
 
+#: A channel. Each message names a stream that has a new entry.
+BELL = "mlsched:bell"
+
 SCHEDULER_QUEUE = "mlsched.scheduler"
 
 
@@ -90,6 +93,18 @@ def node_events(node: str) -> str:
 
 def node_reports(node: str) -> str:
     return f"mlsched:node:{node}:reports"
+
+
+def holds_reports(stream: str) -> bool:
+    return stream.endswith(":reports")
+
+
+def twin(stream: str) -> str | None:
+    """For one of a node's two streams, the other."""
+    role, sender = role_and_sender(stream)
+    if role != "node":
+        return None
+    return node_events(sender) if holds_reports(stream) else node_reports(sender)
 
 
 def node_claim(node: str) -> str:

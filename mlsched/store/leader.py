@@ -1,7 +1,7 @@
 """The one writer of records. Each commit is a single step that first checks who leads."""
 
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
-from mlsched.store import keys, migrations, private, records, streams, use, webhooks
+from mlsched.store import broker, keys, migrations, private, records, streams, use, webhooks
 from mlsched.store.connection import Command, Connection, as_dict, check_format, server_seconds
 from mlsched.store.inbox import Batch
 from mlsched.store.node import NodeStore
@@ -62,6 +62,7 @@ class LeaderStore:
         self._token = uuid.uuid4().hex
         self._commits = 0
         self._configured_policy = ""
+        self._unfinished: set[str] = set()
         self._retention = Retention(connection)
 
     def now(self) -> float:
@@ -73,8 +74,10 @@ class LeaderStore:
         key_names = [keys.LEADER, keys.LEASE]
         return bool(self.connection.script(_ACQUIRE, key_names, self._token, LEASE_MS))
 
-    def renew(self) -> None:
-        self._write([("SET", keys.LEASE, self._token, "PX", LEASE_MS)])
+    def renew(self, about: Mapping[str, float] | None = None) -> None:
+        """`about` has figures for nodes and clients to read."""
+        figures = (("HSET", keys.CLUSTER, *each) for each in (about or {}).items())
+        self._write([("SET", keys.LEASE, self._token, "PX", LEASE_MS), *figures])
 
     def release(self) -> None:
         self._write([("DEL", keys.LEASE), ("DEL", keys.LEADER)], in_step=False)
@@ -111,6 +114,7 @@ class LeaderStore:
         parts = as_dict(hidden)
         for job in jobs:
             job.spec = private.restore(job.spec, parts.get(job.id))
+        self._unfinished = {job.id for job in jobs}
         self._retention.reset(jobs, as_dict(tallies))
         arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}
         return Records(
@@ -138,18 +142,23 @@ class LeaderStore:
             for key, order in NodeStore(self.connection, name).orders().wanted.items():
                 yield _put(keys.assigned(name), key, replace(order, started=True))
 
-    def commit(self, changes: Changes, consumed: Batch) -> None:
+    def commit(
+        self, changes: Changes, consumed: Batch, nudges: Iterable[broker.Nudge] = ()
+    ) -> None:
         commands = [*self._record_commands(changes), *_consume_commands(consumed, changes)]
+        commands += map(broker.send, nudges)
         if commands:
             self._write(commands)
 
     def show_policy_error(self, message: str | None) -> None:
         self._write([("HSET", keys.CLUSTER, "policy_error", message or "")])
 
-    def tidy(self, settings: Settings) -> None:
+    def tidy(self, settings: Settings) -> bool:
+        """Drop a little of what is past its bounds. Returns whether there may be more."""
         if commands := self._retention.overdue(settings):
             self._write(commands)
         self._retention.drop_unused_blobs(settings, f"{self._token}:{self._commits}")
+        return bool(commands)
 
     def _write(self, commands: Sequence[Command], in_step: bool = True) -> None:
         flat = [word for command in commands for word in (len(command), *command)]
@@ -195,9 +204,13 @@ class LeaderStore:
     def _job_commands(self, job: Job) -> Iterator[Command]:
         yield _put(keys.JOBS, job.id, replace(job, spec=private.restore(job.spec, None)))
         if job.finished_at is None:
+            if job.id in self._unfinished:
+                return
+            self._unfinished.add(job.id)
             yield ("HSET", keys.PRIVATE, job.id, private.encode(job.spec))
             yield ("SADD", keys.UNFINISHED, job.id)
         else:
+            self._unfinished.discard(job.id)
             yield ("HDEL", keys.PRIVATE, job.id)
             if job.reason is not Reason.REJECTED:
                 yield ("HSET", keys.finished_private(job.user), job.id, private.encode(job.spec))

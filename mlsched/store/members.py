@@ -90,7 +90,7 @@ def _store(connection: Connection, name: str, member: Member, hashed: str) -> No
     commands: list[Command] = [
         ("HSET", keys.CREDENTIALS, name, msgspec.json.encode(credential)),
         ("HSET", keys.MEMBERS, name, msgspec.json.encode(member)),
-        streams.append(keys.ADMIN_EVENTS, events.MemberChanged(name, member)),
+        *streams.append(keys.ADMIN_EVENTS, events.MemberChanged(name, member)),
     ]
     if member.is_person:
         commands.append(("HSET", keys.CLUSTER, "shared", 1))
@@ -107,7 +107,7 @@ def remove(connection: Connection, name: str) -> None:
         [
             ("HSET", keys.CREDENTIALS, name, msgspec.json.encode(_Credential())),
             ("HDEL", keys.MEMBERS, name),
-            streams.append(keys.ADMIN_EVENTS, events.MemberChanged(name, None)),
+            *streams.append(keys.ADMIN_EVENTS, events.MemberChanged(name, None)),
         ]
     )
     _apply(connection, {name: _Credential()})
@@ -119,7 +119,7 @@ def name_is_free(connection: Connection, name: str) -> bool:
 
 def request_enrolment(connection: Connection, name: str, password: str) -> None:
     request = events.EnrolRequested(name, acl.password_hash(password))
-    connection.call(*streams.append(keys.JOIN_EVENTS, request))
+    connection.atomically(streams.append(keys.JOIN_EVENTS, request))
 
 
 def enrol(connection: Connection, request: events.EnrolRequested) -> None:

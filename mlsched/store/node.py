@@ -15,6 +15,11 @@ CLAIM_SECONDS = 15
 #: With this many events unread no scheduler is listening, and measurements would only pile up.
 _BACKLOG = 50
 
+#: With more jobs running, tasks publish less often and keep shorter tails, in proportion. So the
+#: store's work and memory for their output stay what they are with this many.
+UNCROWDED_JOBS = 200
+_SHIPPING_SECONDS = 0.2
+
 _CLAIM = """
 local holder = redis.call('GET', KEYS[1])
 if holder and holder ~= ARGV[1] then return 0 end
@@ -40,6 +45,15 @@ class NodeStore:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
+        self._crowding = 1.0
+
+    @property
+    def shipping_seconds(self) -> float:
+        """How often to publish a task's output and reports."""
+        return _SHIPPING_SECONDS * self._crowding
+
+    def tail_bytes(self, kind: events.OutputKind) -> int:
+        return int(output.TAIL_BYTES[kind] / self._crowding)
 
     def claim_name(self, identity: str) -> bool:
         """Two machines under one name would each run the other's jobs."""
@@ -52,14 +66,15 @@ class NodeStore:
         return streams.cluster_id(self.connection)
 
     def orders(self) -> Orders:
-        (stored_format, cluster, restored), flat, unread = self.connection.atomically(
+        (stored_format, cluster, restored, running), flat, unread = self.connection.atomically(
             [
-                ("HMGET", keys.CLUSTER, "format", "id", "restored"),
+                ("HMGET", keys.CLUSTER, "format", "id", "restored", "running"),
                 ("HGETALL", keys.assigned(self.name)),
                 ("XLEN", keys.node_events(self.name)),
             ]
         )
         check_format(stored_format)
+        self._crowding = max(1.0, int(running or 0) / UNCROWDED_JOBS)
         wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
         return Orders((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
 
@@ -94,12 +109,14 @@ class NodeStore:
     ) -> None:
         """Write a task's new output and the events that go with it, in one step."""
         commands: list[Command] = [
-            output.append_tail(self.name, task, kind, piece)
+            output.append_tail(self.name, task, kind, piece, self.tail_bytes(kind))
             for kind, piece in (pieces or {}).items()
         ]
-        for event in happened:
-            stream = keys.node_reports if isinstance(event, events.Reported) else keys.node_events
-            commands.append(streams.append(stream(self.name), event))
+        reports = [event for event in happened if isinstance(event, events.Reported)]
+        others = [event for event in happened if not isinstance(event, events.Reported)]
+        commands += streams.append(keys.node_reports(self.name), *reports)
+        commands += streams.append(keys.node_events(self.name), *others)
+        for event in others:
             if isinstance(event, events.TaskEnded) and event.outcome.reason is Reason.NODE_LOST:
                 tails = (keys.output(self.name, task, kind) for kind in output.TAIL_BYTES)
                 commands += [("EXPIRE", key, output.STALE_TAIL_SECONDS) for key in tails]
@@ -107,4 +124,4 @@ class NodeStore:
 
     def leave(self) -> None:
         left = streams.append(keys.node_events(self.name), events.NodeLeft())
-        self.connection.atomically([left, ("DEL", keys.node_claim(self.name))])
+        self.connection.atomically([*left, ("DEL", keys.node_claim(self.name))])

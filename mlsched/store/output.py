@@ -29,10 +29,10 @@ class OutputUnavailable(MlschedError):
     pass
 
 
-def append_tail(node: str, task: str, kind: OutputKind, piece: Piece) -> Command:
+def append_tail(node: str, task: str, kind: OutputKind, piece: Piece, kept_bytes: int) -> Command:
     start, data = piece
     end = start + len(data)
-    oldest = max(0, end - TAIL_BYTES[kind] + 1)
+    oldest = max(0, end - kept_bytes + 1)
     return ("XADD", keys.output(node, task, kind), "MINID", oldest, f"{end}-0", "data", data)
 
 
@@ -68,7 +68,7 @@ def fetch_chunk(connection: Connection, request: OutputRequested) -> Piece:
         if not connection.call("EXISTS", keys.LEASE):
             raise OutputUnavailable("the scheduler is not running")
         if now >= ask_at:
-            connection.call(*streams.append(keys.user_events(user), request))
+            connection.atomically(streams.append(keys.user_events(user), request))
             ask_at = now + 2
         time.sleep(pause := min(0.05, pause * 1.5))
     return _OFFSET.unpack_from(stored)[0], stored[_OFFSET.size :]

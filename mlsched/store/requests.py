@@ -45,6 +45,7 @@ for key, content in pairs(new) do redis.call('SET', key, content) end
 if size > 0 then redis.call('INCRBY', KEYS[4], size) end
 local number = redis.call('INCR', KEYS[2])
 redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[2])
+redis.call('PUBLISH', '{keys.BELL}', KEYS[1])
 if ARGV[3] == '0' then redis.call('SET', KEYS[3], number)
 else redis.call('SET', KEYS[3], number, 'EX', ARGV[3]) end
 return {{'queued', number}}
@@ -124,12 +125,12 @@ def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
 def cancel(connection: Connection, job: str) -> None:
     """Nodes consult the set before a launch, so a job cancelled while queued never starts."""
     user = ids.owner(job)
-    event = streams.append(keys.user_events(user), events.CancelRequested(job))
-    connection.atomically([("SADD", keys.cancels(user), job), event])
+    entry = streams.append(keys.user_events(user), events.CancelRequested(job))
+    connection.atomically([("SADD", keys.cancels(user), job), *entry])
 
 
 def amend(connection: Connection, event: events.Amended) -> None:
-    connection.call(*streams.append(keys.user_events(ids.owner(event.job)), event))
+    connection.atomically(streams.append(keys.user_events(ids.owner(event.job)), event))
 
 
 def last_unread(connection: Connection, user: str) -> bytes | None:
@@ -143,20 +144,27 @@ def is_unread(connection: Connection, user: str, entry: bytes) -> bool:
 
 def set_quota(connection: Connection, user: str, quota: Quota | None) -> None:
     stored = ("HSET", keys.QUOTAS, user, msgspec.json.encode(quota))
-    event = streams.append(keys.ADMIN_EVENTS, events.QuotaChanged(user, quota))
-    connection.atomically([stored if quota else ("HDEL", keys.QUOTAS, user), event])
+    entry = streams.append(keys.ADMIN_EVENTS, events.QuotaChanged(user, quota))
+    connection.atomically([stored if quota else ("HDEL", keys.QUOTAS, user), *entry])
 
 
 def tune(connection: Connection, job: str, tuning: Tuning) -> None:
-    connection.call(*streams.append(keys.user_events(ids.owner(job)), events.Tuned(job, tuning)))
+    connection.atomically(
+        streams.append(keys.user_events(ids.owner(job)), events.Tuned(job, tuning))
+    )
 
 
 def redeploy(connection: Connection, event: events.Redeployed) -> None:
-    connection.call(*streams.append(keys.user_events(ids.owner(event.job)), event))
+    connection.atomically(streams.append(keys.user_events(ids.owner(event.job)), event))
 
 
 def administer(connection: Connection, event: events.AdminEvent) -> None:
-    connection.call(*streams.append(keys.ADMIN_EVENTS, event))
+    connection.atomically(streams.append(keys.ADMIN_EVENTS, event))
+
+
+def knock(connection: Connection) -> None:
+    """Send what changes nothing. Once it is no longer pending, the scheduler is at work."""
+    connection.script(streams.ANNOUNCE + "announce(KEYS[1])", [keys.ADMIN_EVENTS])
 
 
 def admin_events_pending(connection: Connection) -> bool:

@@ -11,7 +11,7 @@ from mlsched.model.settings import Settings
 from mlsched.store import keys, output, records
 from mlsched.store.connection import Command, Connection, server_seconds
 
-_AT_ONCE = 500
+_AT_ONCE, _BLOBS_AT_ONCE = 50, 500
 #: An unused blob stays at least this long, so that the next job of a series need not upload it
 #: again. For `rerun` it stays longer, while its owner's blobs are within a share of their limit.
 BLOB_SECONDS = 60
@@ -25,7 +25,7 @@ _TAIL_OVERHEAD_BYTES = 2048
 # KEYS: the leader, the stream, the unused blobs, the bytes stored.
 # ARGV: the leader's token, the time before which a blob may go, and must, and the bytes to keep.
 _DROP_BLOBS = f"""
-for _ = 1, {_AT_ONCE} do
+for _ = 1, {_BLOBS_AT_ONCE} do
   local blob, since = unpack(redis.call('ZRANGE', KEYS[3], 0, 0, 'WITHSCORES'))
   if not blob or redis.call('GET', KEYS[1]) ~= ARGV[1] or redis.call('XLEN', KEYS[2]) > 0 then
     break

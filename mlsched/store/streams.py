@@ -19,12 +19,19 @@ _EVENTS: dict[str, Any] = {
     "core": events.AdminEvent,
 }
 
-#: Lua. Makes a stream known, and wakes the scheduler so that it starts to read it.
-REGISTER = f"""
+#: Lua. Has the scheduler look for new streams.
+ANNOUNCE = f"""
+local function announce(stream)
+  redis.call('XADD', '{keys.ADMIN_EVENTS}', '*', 'v', '{keys.FORMAT}', 'stream', stream)
+  redis.call('PUBLISH', '{keys.BELL}', '{keys.ADMIN_EVENTS}')
+end
+"""
+#: Lua. Makes a stream known.
+REGISTER = f"""{ANNOUNCE}
 local function register(stream)
   if redis.call('SISMEMBER', '{keys.STREAMS}', stream) == 0 then
     redis.call('SADD', '{keys.STREAMS}', stream)
-    redis.call('XADD', '{keys.ADMIN_EVENTS}', '*', 'v', '{keys.FORMAT}', 'stream', stream)
+    announce(stream)
   end
 end
 """
@@ -35,8 +42,13 @@ def _decoder(role: str) -> msgspec.json.Decoder[events.Event]:
     return msgspec.json.Decoder(_EVENTS[role])
 
 
-def append(stream: str, event: events.Event) -> Command:
-    return ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
+def append(stream: str, *happened: events.Event) -> list[Command]:
+    """With the ring that wakes the scheduler."""
+    entries: list[Command] = [
+        ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
+        for event in happened
+    ]
+    return [*entries, ("PUBLISH", keys.BELL, stream)] if entries else []
 
 
 def register(connection: Connection, *stream_names: str) -> None:

@@ -133,7 +133,8 @@ class FaultyCluster(RuleBasedStateMachine):
         for name in sorted(heard):
             self.heartbeat(name)
             self.deliver(-1, again=False)
-        self.cluster.update_priorities(self.now)
+        self.cluster.review_running()
+        self.cluster.rank_due(self.now)
         self.cluster.check_nodes(self.now)
         self.commit()
 

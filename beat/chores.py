@@ -1,0 +1,95 @@
+"""The periodic work. Beat asks for it, and the event loop does it in steps between events."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from mlsched.core.cluster import Cluster
+from mlsched.store.leader import LeaderStore
+
+#: Each chore, and how often beat asks for it.
+PERIODS = {"update_priorities": 1.0, "schedule": 1.0, "check_nodes": 2.0}
+#: While there is no job, those that are about jobs are asked for only this often.
+RESTING_SECONDS = 10.0
+#: After this, Celery is taken to be reconnecting, and the cluster does not wait for it.
+_LATE_SECONDS = 2.0
+_RANKED_IN_A_STEP, _RANKING_STEPS = 25, 80
+
+
+class Chores:
+    def __init__(self, store: LeaderStore, now: Callable[[], float]) -> None:
+        self._store, self._now = store, now
+        #: Readable once a chore has been asked for.
+        self.alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._asked: set[str] = set()
+        self._began_at: dict[str, float] = {}
+        self._under_way: dict[str, Iterator[None]] = {}
+        #: The time that the steps of each took, the last time that it was done.
+        self.seconds: dict[str, float] = {}
+        self._seconds_so_far: dict[str, float] = {}
+
+    def ask(self, name: str) -> None:
+        """From any thread."""
+        self._asked.add(name)
+        os.eventfd_write(self.alarm, 1)
+
+    def start_over(self) -> None:
+        self._under_way.clear()
+        self._began_at = dict.fromkeys(PERIODS, self._now())
+
+    def ask_for_late_ones(self, has_jobs: bool) -> None:
+        for name, period in PERIODS.items():
+            is_late = self._now() - self._began_at[name] > period + _LATE_SECONDS
+            if is_late and (has_jobs or name == "check_nodes"):
+                self.ask(name)
+
+    @property
+    def are_pending(self) -> bool:
+        return bool(self._under_way or self._asked)
+
+    def step(self, cluster: Cluster, commit: Callable[[], None]) -> None:
+        """Do a little of the chore whose turn it is, if there is one."""
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.alarm)
+        for name in PERIODS:
+            if name in self._asked and name not in self._under_way:
+                self._asked.discard(name)
+                self._under_way[name] = getattr(self, f"_{name}")(cluster)
+                self._seconds_so_far[name] = 0.0
+        if not self._under_way:
+            return
+        name, began = next(iter(self._under_way)), time.perf_counter()
+        steps = self._under_way.pop(name)
+        goes_on = next(steps, False) is None
+        commit()
+        self._seconds_so_far[name] += time.perf_counter() - began
+        if goes_on:
+            self._under_way[name] = steps
+        else:
+            self.seconds[name] = self._seconds_so_far[name]
+
+    def _update_priorities(self, cluster: Cluster) -> Iterator[None]:
+        self._began_at["update_priorities"] = self._now()
+        cluster.review_running()
+        for _ in range(_RANKING_STEPS):
+            if cluster.rank_due(self._now(), _RANKED_IN_A_STEP) < _RANKED_IN_A_STEP:
+                return
+            yield
+
+    def _schedule(self, cluster: Cluster) -> Iterator[None]:
+        self._began_at["schedule"] = self._now()
+        for position, focus in enumerate(cluster.foci()):
+            if position:
+                yield
+            cluster.schedule(self._now(), focus)
+
+    def _check_nodes(self, cluster: Cluster) -> Iterator[None]:
+        now = self._now()
+        since, self._began_at["check_nodes"] = now - self._began_at["check_nodes"], now
+        if not 0 <= since < PERIODS["check_nodes"] + 2 * _LATE_SECONDS:
+            cluster.watching_since = now  # this process, Redis or its clock has stalled
+        cluster.check_nodes(now)
+        yield
+        while self._store.tidy(cluster.state.settings):
+            yield
