@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -14,14 +15,20 @@ PERIODS = {"update_priorities": 1.0, "schedule": 1.0, "check_nodes": 2.0}
 RESTING_SECONDS = 10.0
 #: After this, Celery is taken to be reconnecting, and the cluster does not wait for it.
 _LATE_SECONDS = 2.0
-_RANKED_IN_A_STEP, _RANKING_STEPS = 25, 80
+_STARVED_SECONDS = 0.05
+#: Reports wait for a step this long at most. Other events end it.
+_LONGEST_STEP_SECONDS = 0.02
+_RANKED_IN_A_STEP, _RANKING_STEPS = 30, 30
 
 
 class Chores:
-    def __init__(self, store: LeaderStore, now: Callable[[], float]) -> None:
-        self._store, self._now = store, now
+    def __init__(
+        self, store: LeaderStore, now: Callable[[], float], has_events: Callable[[], bool]
+    ) -> None:
+        self._store, self._now, self._has_events = store, now, has_events
         #: Readable once a chore has been asked for.
         self.alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stepped_at = 0.0
         self._asked: set[str] = set()
         self._began_at: dict[str, float] = {}
         self._under_way: dict[str, Iterator[None]] = {}
@@ -48,12 +55,17 @@ class Chores:
     def are_pending(self) -> bool:
         return bool(self._under_way or self._asked)
 
+    @property
+    def are_starved(self) -> bool:
+        return time.monotonic() - self._stepped_at > _STARVED_SECONDS
+
     def step(self, cluster: Cluster, commit: Callable[[], None]) -> None:
         """Do a little of the chore whose turn it is, if there is one."""
+        self._stepped_at = time.monotonic()
         with suppress(BlockingIOError):
             os.eventfd_read(self.alarm)
-        for name in PERIODS:
-            if name in self._asked and name not in self._under_way:
+        for name in list(self._asked):
+            if name not in self._under_way:
                 self._asked.discard(name)
                 self._under_way[name] = getattr(self, f"_{name}")(cluster)
                 self._seconds_so_far[name] = 0.0
@@ -62,7 +74,8 @@ class Chores:
         name, began = next(iter(self._under_way)), time.perf_counter()
         steps = self._under_way.pop(name)
         goes_on = next(steps, False) is None
-        commit()
+        if not (goes_on and self._has_events()):  # else their commit takes this along
+            commit()
         self._seconds_so_far[name] += time.perf_counter() - began
         if goes_on:
             self._under_way[name] = steps
@@ -79,10 +92,32 @@ class Chores:
 
     def _schedule(self, cluster: Cluster) -> Iterator[None]:
         self._began_at["schedule"] = self._now()
-        for position, focus in enumerate(cluster.foci()):
-            if position:
-                yield
-            cluster.schedule(self._now(), focus)
+        if cluster.is_large:
+            yield from self._look_into(cluster, cluster.survey(self._now()))
+        else:
+            cluster.schedule(self._now())
+
+    def _explain(self, cluster: Cluster) -> Iterator[None]:
+        """Lanes that are new need not wait for their turn in a periodic round."""
+        return self._look_into(cluster, list(cluster.state.queue.new))
+
+    def _look_into(self, cluster: Cluster, lanes: list[str]) -> Iterator[None]:
+        left = deque(lanes)
+
+        def until_interrupted() -> Iterator[str]:
+            give_way_at = time.monotonic() + _LONGEST_STEP_SECONDS
+            while left:
+                yield left.popleft()
+                if self._has_events() or time.monotonic() > give_way_at:
+                    return
+
+        while count := len(left):
+            cluster.schedule(self._now(), until_interrupted())
+            if len(left) == count:
+                break  # the cluster is paused, or the policy takes no notice of a focus
+            yield
+        while cluster.state.changes.waits:
+            yield
 
     def _check_nodes(self, cluster: Cluster) -> Iterator[None]:
         now = self._now()

@@ -1,6 +1,8 @@
 """`mlsched scheduler`: the event loop, Celery beat and its worker, in one process."""
 
+import os
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app, run_worker
 from mlsched.daemon.process import Daemon, await_store
 from mlsched.errors import Unreachable
+from mlsched.local.roles import SEAT_VARIABLE
 from mlsched.model.settings import KEYS, Settings
 from mlsched.store import learning
 from mlsched.store.broker import SCHEDULER_QUEUE
@@ -28,8 +31,9 @@ log = structlog.get_logger()
 def run(url: str, settings: Settings, health_file: Path | None) -> None:
     logs.configure("scheduler")
     daemon = Daemon(health_file)
-    store = LeaderStore(await_store(url, older_too=True))
+    store = LeaderStore(await_store(url, older_too=True), os.environ.get(SEAT_VARIABLE))
     _stand_by(store, daemon, settings)
+    sys.setswitchinterval(0.001)  # or each wait for Redis could end 5 ms late, behind Celery
     app = make_app(url)
     scheduler = Scheduler(store, settings)
     add_chores(app, scheduler, daemon.show_health)

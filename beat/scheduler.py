@@ -16,6 +16,7 @@ from mlsched.daemon.process import machine_id
 from mlsched.errors import BadInput, NotAllowed, Unreachable
 from mlsched.model import events, ids
 from mlsched.model.job import State
+from mlsched.model.pace import pace_for
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
 from mlsched.policies import POLICIES
@@ -26,12 +27,14 @@ from mlsched.store.leader import LeaderStore, NotLeader
 from mlsched.weights import choose, kind_of, make_policy
 
 from .chores import Chores
+from .garbage import Garbage
 from .nudges import nudges
 
 log = structlog.get_logger()
 
 _RENEW_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
+_WAITS_IN_A_COMMIT = 100
 _POLICY_ERROR_SHOWN_SECONDS = 600
 #: What frees nothing and asks for nothing. The periodic round sees to any effect that it has.
 _CALM = (events.Reported, events.TaskStarted, events.NodeMeasured, events.OutputRequested)
@@ -45,7 +48,8 @@ class Scheduler:
         self._store = store
         self._settings = settings
         self._deciding = threading.Lock()
-        self._chores = Chores(store, self._now)
+        self._chores = Chores(store, self._now, lambda: self._inbox.has_events())
+        self._garbage = Garbage()
         self._clock_offset = 0.0
         self._renewed_at = 0.0
         self._shown_error: str | None = None
@@ -60,12 +64,14 @@ class Scheduler:
         """Handle events as they come. Returns if another scheduler takes over."""
         while True:
             try:
-                with closing(Inbox(self._store.connection)) as inbox:
-                    self._serve(inbox)
+                self._inbox: Inbox = Inbox(self._store.connection)
+                with closing(self._inbox):
+                    self._serve(self._inbox)
             except Unreachable as error:
                 self._services = None
                 log.warning("Redis is away", error=str(error))
                 time.sleep(0.5)
+                self._garbage.collect()
             except NotLeader:
                 log.warning("another scheduler has taken over")
                 return
@@ -124,6 +130,7 @@ class Scheduler:
         cluster = Cluster(settings, policy, stored, self._now())
         cluster.policy_error = (math.inf, problem) if problem else None
         cluster.state.look_up = self._state_of
+        self._garbage.keep_all()
         return cluster
 
     def _state_of(self, job_id: str) -> State | None:
@@ -146,14 +153,19 @@ class Scheduler:
             with self._deciding:
                 if (batch := inbox.read()).positions or cluster.is_cut_short:
                     cluster = self._handle(cluster, batch)
-                self._chores.step(cluster, partial(self._commit, cluster, Batch()))
+                # Events go first, and even a flood of them leaves chores a turn now and then.
+                if not inbox.has_events() or self._chores.are_starved:
+                    self._chores.step(cluster, partial(self._commit, cluster, Batch()))
                 if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
                     self._renew(cluster)
 
     def _renew(self, cluster: Cluster) -> None:
         seconds = self._chores.seconds
         round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
-        self._store.renew({"running": len(cluster.state.active), "round_seconds": round_seconds})
+        running, timeout = len(cluster.state.active), self._settings.node_timeout_seconds
+        pace = pace_for(running, len(cluster.state.ledgers), timeout)
+        self._store.renew({"running": running, "round_seconds": round_seconds, "pace": pace})
+        self._garbage.collect()
         self._read_clock()
         self._chores.ask_for_late_ones(self.has_jobs)
 
@@ -165,6 +177,8 @@ class Scheduler:
         is_calm = all(isinstance(envelope.event, _CALM) for envelope in batch.envelopes)
         if cluster.is_cut_short or not is_calm:
             cluster.react(self._now())
+            if cluster.state.queue.new:
+                self._chores.ask("explain")
         self._commit(cluster, batch)
         return cluster
 
@@ -195,7 +209,7 @@ class Scheduler:
             cluster.use(chosen.name, policy, self._now(), chosen.weights)
 
     def _commit(self, cluster: Cluster, batch: Batch) -> None:
-        changes = cluster.state.take_changes()
+        changes = cluster.state.take_changes(_WAITS_IN_A_COMMIT)
         self._store.commit(changes, batch, nudges(changes, batch, cluster.state.ledgers))
         self._services = {job.id: job.spec for job in cluster.state.services.values()}
         self.has_jobs = bool(cluster.state.jobs)

@@ -47,7 +47,7 @@ def _options(draws: random.Random) -> dict[str, object]:
     each = min(gpus, GPUS)
     options: dict[str, object] = {
         "gpus": each,
-        "cpus": each * CORES_PER_GPU or draws.choice((1, 2, 4)),
+        "cpus": each * CORES_PER_GPU or draws.choice((2, 4, 8)),
         "preemptible": draws.random() < PREEMPTIBLE,
     }
     optional = (

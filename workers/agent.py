@@ -13,6 +13,7 @@ from mlsched.errors import MlschedError, Unreachable
 from mlsched.model import events
 from mlsched.model.job import Assignment, Outcome, Reason
 from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.pace import MONITOR_SECONDS
 from mlsched.store import output
 from mlsched.store.node import NodeStore
 
@@ -55,6 +56,7 @@ class Agent:
         self._relays: dict[str, Relay] = {}
         self._wake = open_pipe(disk.wake_pipe)
         self._identity = identity
+        self._reading_sent_at = 0.0
         self._joined = self._caught_up = False
         #: The tasks that were assigned before this process began.
         self._inherited: set[str] | None = None
@@ -117,7 +119,12 @@ class Agent:
                 self._joined = True
             elif not backlog:
                 measured = events.NodeMeasured(self._measure())
-                self._store.publish([measured, *self._caches.profile(self._relays)])
+                news = list[events.NodeEvent](self._caches.profile(self._relays))
+                # Half a tick early, as ticks are not exact.
+                pause = self._store.pace.reading_seconds - MONITOR_SECONDS / 2
+                if news or time.monotonic() - self._reading_sent_at >= pause:
+                    self._store.publish([measured, *news])
+                    self._reading_sent_at = time.monotonic()
 
     def fetch_output(self, task: str, kind: events.OutputKind, offset: int) -> None:
         piece = segments.read(self._disk.task_folder(task).path, kind, offset, output.CHUNK_BYTES)

@@ -81,7 +81,7 @@ class Relay:
         has_news = with_end or (self.started and not self._start_published)
         is_awaited = spec.pty or spec.service
         # With a tenth to spare, so that the caller's own timer is not just missed.
-        is_due = time.monotonic() - self._published_at > 0.9 * self._store.shipping_seconds
+        is_due = time.monotonic() - self._published_at > 0.9 * self._store.pace.shipping_seconds
         if not (has_news or is_awaited or is_due):
             return
         if not has_news:

@@ -10,12 +10,12 @@ from celery import Celery
 
 from mlsched.daemon import celery_app
 from mlsched.errors import MlschedError, Unreachable
+from mlsched.model.pace import MONITOR_SECONDS
 
 from .agent import Agent
 
 log = structlog.get_logger()
 
-MONITOR_SECONDS = 2.0
 _CELERY_SECONDS = 1.5
 
 

@@ -13,8 +13,6 @@ from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import discard_output, say
 from mlsched.errors import BadInput, MlschedError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
 #: Each command's module and summary. Only the module that is needed gets imported.
 COMMANDS = {
     "up": ("cluster", "start Redis, the scheduler and nodes on this machine"),
@@ -118,8 +116,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _hide_password()
         # Looking for cycles among new modules and records, and again at exit, would take a fifth
         # of a short command's time.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+        if sys.argv[1:2] in (["submit"], ["status"]):
+            gc.disable()
     if not sys.stdout:  # closed by the caller
         discard_output()
         sys.stdout = os.fdopen(1, "w")

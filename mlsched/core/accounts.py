@@ -34,6 +34,8 @@ class Accounts:
         #: The GPUs and cores of the cluster, and who was left waiting for them, in the last round.
         self.capacity = (0, 0)
         self.waiting: Collection[str] = ()
+        #: A shorter time is added to the next, since each advance costs a pass over all users.
+        self.grain_seconds = 0.0
 
     def add(self, job: Job, sign: int) -> None:
         """The job's latest attempt takes its hardware, or with -1 gives it back."""
@@ -55,12 +57,13 @@ class Accounts:
     def share(self, amount: Amount) -> float:
         """Its part of the cluster's GPUs or of its cores, whichever is larger."""
         gpus, cores = self.capacity
-        return max(amount.gpus / gpus if gpus else 0, amount.cpus / cores if cores else 0)
+        of_gpus, of_cores = gpus and amount.gpus / gpus, cores and amount.cpus / cores
+        return of_gpus if of_gpus > of_cores else of_cores
 
     def advance(self, now: float) -> None:
         """Account for the time up to now. It must come before each change to what is held."""
         users, seconds = self.standings.users, now - self.standings.at
-        if seconds <= 0 or not self._mean_life:
+        if seconds <= self.grain_seconds or not self._mean_life:
             return
         is_first, self.standings.at = not self.standings.at and not users, now
         faded = 0.0 if is_first else -math.expm1(-seconds / self._mean_life)

@@ -1,7 +1,7 @@
 """The core as its drivers use it: events, rounds, priority updates and node checks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -19,15 +19,22 @@ from mlsched.model.settings import Settings
 #: A cluster is large once its lanes, times its nodes and preemptible jobs, pass this. From there on
 #: a whole round would hold up events, so each round has a focus.
 LARGE = 2000
-#: The lanes in the focus of a periodic round, and of one that follows an event.
-_FOCUS_LANES, _JOINED_LANES = 24, 2
-#: Jobs ranked afresh before a round without a focus, and before one with.
-_RANKED_AT_ONCE, _RANKED_IN_HASTE = 2000, 8
+#: How long such rounds go on what one of them has found.
+_FINDINGS_SECONDS = 10.0
+#: Jobs ranked afresh before a round without a focus.
+_RANKED_AT_ONCE = 2000
 #: Running jobs that are ranked afresh, in turn, before their priority falls due.
 _RUNNING_REVIEWED = 50
 _RETRY_SECONDS = 10.0
 #: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
 _STANDINGS_SECONDS = 10.0
+
+
+def _are_twins(one: Job, other: Job) -> bool:
+    """Jobs of one array that have not run, and so have one priority."""
+    if one.number != other.number or one.user != other.user or one.attempts or other.attempts:
+        return False
+    return (one.spec.urgency, one.spec.deadline_at) == (other.spec.urgency, other.spec.deadline_at)
 
 
 class Cluster:
@@ -46,14 +53,14 @@ class Cluster:
         #: Since when it has been listening without a break. A driver that stalls moves it on.
         self.watching_since = now
         self._explains = explains
-        self._reviewed = 0
+        self._reviewed, self._found_at = 0, now
         #: Whether the last round has left work to the next.
         self.is_cut_short = False
         self._standings_saved_at = now
 
     def handle(self, envelope: Envelope) -> None:
         if queued := intake.apply(self.state, envelope):
-            self._rank([queued], envelope.at)
+            self._rank(queued, envelope.at)
 
     def use(self, name: str, policy: Policy, now: float, weights: bytes = b"") -> None:
         """Change the policy. All jobs are ranked at once, as two policies' figures do not mix."""
@@ -70,39 +77,43 @@ class Cluster:
 
     def react(self, now: float) -> None:
         """The round that follows events."""
-        focus = list(islice(self.state.queue.joined, _JOINED_LANES)) if self.is_large else None
-        self.schedule(now, focus)
+        self.schedule(now, [] if self.is_large else None)
 
-    def foci(self) -> list[list[str] | None]:
-        """Rounds with these, one after another, do all that a whole round does."""
+    def survey(self, now: float) -> list[str]:
+        """The lanes of a large cluster. Rounds that have them in focus, one after another, do
+        what a whole round would."""
         state = self.state
-        if not self.is_large:
-            return [None]
         self._record_waits({}, state.waits.keys() - state.queue.lanes)
-        # Lanes of one demand wait for the same reasons, which a round works out once.
-        lanes = [lane for alike in state.queue.demands.values() for lane in sorted(alike)]
-        return [lanes[i : i + _FOCUS_LANES] for i in range(0, len(lanes), _FOCUS_LANES)]
+        self._note_who_waits()
+        if not 0 <= now - self._found_at < _FINDINGS_SECONDS:
+            state.findings.clear()
+            self._found_at = now
+        return sorted(state.queue.lanes, key=state.queue.first_entry)
 
-    def schedule(self, now: float, focus: list[str] | None = None) -> None:
-        """One round: plan, check, carry out, and record why the rest wait."""
+    def schedule(self, now: float, focus: Iterable[str] | None = None) -> None:
+        """One round: plan, check, carry out, and record why the rest wait.
+
+        The lanes of `focus` are taken one by one, so a driver can end the round at any of them.
+        """
         state = self.state
         self.is_cut_short = False
         if now < state.paused_until:
             return
+        state.accounts.grain_seconds = 0.0 if focus is None else 1.0
         state.accounts.advance(now)
         if state.delayed:
             self._rank(lifecycle.release_delayed(state, now), now)
         if state.services:
             services.adjust(state, now)
         plan = Plan()
+        seen: list[str] = []
         if focus is None:
-            state.queue.joined.clear()
+            state.queue.new.clear()
         else:
-            focus = [lane for lane in focus if lane in state.queue.lanes]
-            for lane in focus:
-                state.queue.joined.pop(lane, None)
+            focus = self._still_queued(focus, seen)
         if state.queue or state.contended or state.draining or state.elastic:
-            self.rank_due(now, _RANKED_AT_ONCE if focus is None else _RANKED_IN_HASTE)
+            if focus is None:
+                self.rank_due(now)
             state.accounts.capacity = state.room(now).capacity
             plan = self._checked_plan(now, focus)
         for job_id in plan.preemptions:
@@ -115,8 +126,17 @@ class Cluster:
             if self._within_quota(start):
                 lifecycle.start(state, start, now, plan.model)
         self.is_cut_short = plan.is_cut_short
-        self._record_waits(plan.waits, state.waits if focus is None else focus)
+        self._record_waits(plan.waits, state.waits if focus is None else seen)
+        if focus is None:
+            self._note_who_waits()
         self._note_contention(plan, now)
+
+    def _still_queued(self, lanes: Iterable[str], seen: list[str]) -> Iterator[str]:
+        queue = self.state.queue
+        for lane in filter(queue.lanes.__contains__, lanes):
+            queue.new.pop(lane, None)
+            seen.append(lane)
+            yield lane
 
     def _within_quota(self, start: Start) -> bool:
         """A start may have counted on the end of a job that is only stopping."""
@@ -126,14 +146,17 @@ class Cluster:
         spec = job.spec.shaped(start.shape) if start.shape else job.spec
         return spec.amount.within(self.state.accounts.allowances([(job.user, quota)])[job.user])
 
-    def _note_contention(self, plan: Plan, now: float) -> None:
-        state, waits = self.state, self.state.waits
-        state.promised = plan.promised
-        state.accounts.waiting = {
+    def _note_who_waits(self) -> None:
+        waits = self.state.waits
+        self.state.accounts.waiting = {
             user
-            for user, lanes in state.queue.users.items()
+            for user, lanes in self.state.queue.users.items()
             if any(lane not in waits or waits[lane].is_for_others for lane in lanes)
         }
+
+    def _note_contention(self, plan: Plan, now: float) -> None:
+        state = self.state
+        state.promised = plan.promised
         if any(start.job == state.reserved_for for start in plan.starts):
             state.reserved_for = None  # if it is preempted, it has to earn that again
         if plan.reserved_for and plan.reserved_for != state.reserved_for:
@@ -162,7 +185,7 @@ class Cluster:
         nodes.check(self.state, now, self.watching_since)
         gangs.check(self.state, now, self.watching_since)
 
-    def _checked_plan(self, now: float, focus: list[str] | None) -> Plan:
+    def _checked_plan(self, now: float, focus: Iterable[str] | None) -> Plan:
         try:
             plan = self.policy.plan(View(self.state, now, self._explains, focus))
             check_plan(self.state, plan, now)
@@ -176,9 +199,11 @@ class Cluster:
 
     def _rank(self, jobs: Iterable[Job], now: float) -> None:
         state, view = self.state, View(self.state, now)
+        before, new = None, Priority()
         for job in jobs:
             try:
-                new = self.policy.priority(job, view)
+                if not (before and _are_twins(before, job)):
+                    before, new = job, self.policy.priority(job, view)
                 if not math.isfinite(new.value):
                     raise ValueError(f"the priority of {job.id} is {new.value}")
             except Exception as error:

@@ -24,8 +24,8 @@ from mlsched.predict.progress import absorb
 _NO_RULE = ("never", None)
 
 
-def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
-    """Apply one event. Return the job that it put in the queue, if any, to be ranked."""
+def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
+    """Apply one event. Return the jobs that it put in the queue, to be ranked."""
     event, sender, at = envelope
     match event:
         case events.Submitted() | events.SubmittedUnreadable():
@@ -47,7 +47,8 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
             | events.Reported()
             | events.Profiled()
         ):
-            return _task_event(state, event, sender, at)
+            requeued = _task_event(state, event, sender, at)
+            return [requeued] if requeued else []
         case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
             nodes.hear(state, event, sender, at)
         case events.NodeDrained(node, reason):
@@ -65,7 +66,7 @@ def apply(state: ClusterState, envelope: events.Envelope) -> Job | None:
             state.roster.quotas[user] = quota
         case events.Paused(seconds):
             state.paused_until = at + seconds
-    return None
+    return []
 
 
 def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: float) -> Job | None:

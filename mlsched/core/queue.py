@@ -7,6 +7,7 @@ of different requests makes it cost, however many jobs wait.
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from sys import intern
 
 from mlsched.model.job import Job
@@ -25,22 +26,24 @@ def _needs_idle_gpu(job: Job) -> bool:
 def demand_of(job: Job) -> str:
     """All that decides whether it fits, but for its owner."""
     spec = job.spec
-    return " ".join(
-        str(part or "-")
-        for part in (
-            spec.cpus,
-            spec.gpus,
-            spec.gpu_mem_mib,
-            spec.mem_mib,
-            spec.task_count > 1 and f"{spec.workers}+{spec.servers}",
-            spec.preemptible and "preemptible",
-            spec.time_seconds and "limited",
-            job.storage,
-            sorted(job.task_storage.items()),
-            spec.is_elastic and spec.ranges,
-            sorted(spec.require.items()),
-        )
+    return _spelled(
+        spec.cpus,
+        spec.gpus,
+        spec.gpu_mem_mib,
+        spec.mem_mib,
+        spec.task_count > 1 and f"{spec.workers}+{spec.servers}",
+        spec.preemptible and "preemptible",
+        spec.time_seconds and "limited",
+        job.storage,
+        tuple(sorted(job.task_storage.items())),
+        spec.is_elastic and spec.ranges,
+        tuple(sorted(spec.require.items())),
     )
+
+
+@lru_cache(4096)
+def _spelled(*parts: object) -> str:
+    return " ".join(str(part or "-") for part in parts)
 
 
 def split_lane(lane: str) -> tuple[str, str]:
@@ -60,8 +63,8 @@ class Queue:
         self.users: dict[str, set[str]] = {}
         #: The same for each demand.
         self.demands: dict[str, set[str]] = {}
-        #: The lanes that have had a job added since someone last took them from here.
-        self.joined: dict[str, None] = {}
+        #: The lanes that no round has looked into yet.
+        self.new: dict[str, None] = {}
         #: How many of the jobs could start although no GPU is idle.
         self.frugal = 0
 
@@ -76,11 +79,12 @@ class Queue:
         if self._by_program:
             demand += f" {job.spec.tolerance} {job.family}"
         job.lane = intern(f"{job.user} {job.spec.urgency} {demand}")
-        self.demands.setdefault(demand, set()).add(job.lane)
-        self.joined[job.lane] = None
+        if job.lane not in self._lanes:
+            self.demands.setdefault(demand, set()).add(job.lane)
+            self.users.setdefault(job.user, set()).add(job.lane)
+            self.new[job.lane] = None
         insort(self._lanes.setdefault(job.lane, []), entry := _entry(job))
         self._entries[job.id] = (job.lane, entry, job)
-        self.users.setdefault(job.user, set()).add(job.lane)
         self._families.setdefault(job.family, {})[job.id] = None
         self.frugal += not _needs_idle_gpu(job)
 
@@ -90,7 +94,7 @@ class Queue:
         del entries[bisect_left(entries, entry)]
         if not entries:
             del self._lanes[lane]
-            self.joined.pop(lane, None)
+            self.new.pop(lane, None)
             for index, key in zip((self.users, self.demands), split_lane(lane), strict=True):
                 index[key].remove(lane)
                 if not index[key]:
@@ -123,14 +127,23 @@ class Queue:
     def lanes(self) -> Collection[str]:
         return self._lanes.keys()
 
+    def first_entry(self, lane: str) -> _Entry:
+        """For sorting lanes by their first jobs."""
+        return self._lanes[lane][0]
+
     def head(self, lane: str) -> Job:
         return self._entries[self._lanes[lane][0][-1]][-1]
+
+    def in_lane(self, lane: str) -> Iterator[tuple[str, Job]]:
+        return ((lane, self._entries[entry[-1]][-1]) for entry in self._lanes[lane])
 
     def in_order(
         self, closed: set[str], lanes: Iterable[str] | None = None
     ) -> Iterator[tuple[str, Job]]:
         """Lanes and jobs, highest priority first. Adding a lane to `closed` skips its rest."""
-        heads = [(self._lanes[lane][0], lane, 0) for lane in lanes or self._lanes]
+        heads = [
+            (self._lanes[lane][0], lane, 0) for lane in lanes or self._lanes if lane not in closed
+        ]
         heapq.heapify(heads)
         while heads:
             entry, lane, position = heapq.heappop(heads)

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlsched.core.accounts import Accounts
 from mlsched.core.arrays import LiveArray
@@ -18,7 +19,7 @@ from mlsched.model.family import Family
 from mlsched.model.job import Assignment, Job, State, Task
 from mlsched.model.members import Roster
 from mlsched.model.node import Node, NodeState
-from mlsched.model.plan import Wait
+from mlsched.model.plan import Promise, Wait
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Amount, Standings
 
@@ -79,7 +80,9 @@ class ClusterState:
         self.reserved_for: str | None = None
         self.reserved_since = 0.0
         #: The jobs to which the last round has promised a place.
-        self.promised: list[str] = []
+        self.promised: dict[str, Promise] = {}
+        #: What rounds with a focus have found out and may reuse for a while.
+        self.findings: dict[object, Any] = {}
         self.queue = Queue(by_program=settings.placement == "sns")
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
@@ -142,8 +145,6 @@ class ClusterState:
             heapq.heappush(self.delayed, (job.not_before, job.id))
         elif not job.held and ((array := self.array_of(job)) is None or array.enter(job)):
             self.queue.add(job)
-            if array:
-                self.reviews.ask(job.id)
 
     def withdraw(self, job: Job) -> None:
         """Take it out of the queue, and let the next job of its array have its place."""
@@ -152,6 +153,7 @@ class ClusterState:
         if (array := self.array_of(job)) and (successor := array.leave(job)):
             self.enqueue(successor)
             self.touch_job(successor)
+            self.reviews.ask(successor.id)
 
     def live_task(self, key: str, node: str) -> tuple[Job, Task] | None:
         """The task that `node` is running under `key`. Keys of earlier attempts find none."""
@@ -166,8 +168,10 @@ class ClusterState:
         self.changes.tallies[user] = self.tallies.setdefault(user, Tally())
         return self.tallies[user]
 
-    def take_changes(self) -> Changes:
+    def take_changes(self, most_waits: int | None = None) -> Changes:
         changes, self.changes = self.changes, Changes()
+        for lane in list(changes.waits)[most_waits:] if most_waits else ():
+            self.changes.waits[lane] = changes.waits.pop(lane)
         return changes
 
     def touch_job(self, job: Job) -> None:

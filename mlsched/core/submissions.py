@@ -12,10 +12,10 @@ from mlsched.model.spec import validate
 from mlsched.model.submission import Submission, as_job, expand, first_record
 
 
-def take(state: ClusterState, event: Submission, user: str, at: float) -> Job | None:
-    """Returns the job if it is to be ranked now. Those of an array are, as they join the queue."""
+def take(state: ClusterState, event: Submission, user: str, at: float) -> list[Job]:
+    """Returns the jobs that are to be ranked."""
     if not state.tally(user).take(event.number):
-        return None
+        return []
     job = as_job(event, user, at)
     try:
         if isinstance(event, events.SubmittedUnreadable):
@@ -25,15 +25,15 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> Job | 
         # An array that is refused leaves one record, under its own id.
         job.spec = replace(job.spec, expands=None, element=None)
         lifecycle.finish(state, job, Reason.REJECTED, at, str(error))
-        return None
+        return []
     job.awaits = list(ends)
     if array := job.spec.expands:
         record = state.changes.arrays[job.id] = first_record(job.spec, array)
         state.arrays[job.id] = LiveArray(record)
-    for each in expand(job):
+    for each in (jobs := expand(job)):
         lifecycle.admit(state, each)
     lifecycle.release_dependants(state, {e: end for e, end in ends.items() if end.finished}, at)
-    return None if array or job.state.finished else job
+    return [each for each in jobs if not each.state.finished]
 
 
 def _check(state: ClusterState, job: Job) -> dict[str, State]:

@@ -1,6 +1,6 @@
 """What a policy sees, and what it must provide."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from mlsched.core import eviction
@@ -9,7 +9,7 @@ from mlsched.core.room import Room
 from mlsched.core.state import ClusterState
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Priority
-from mlsched.model.plan import Plan
+from mlsched.model.plan import Plan, Promise
 from mlsched.model.spec import Shape
 from mlsched.predict.remaining import remaining_seconds
 
@@ -19,7 +19,7 @@ _NO_HISTORY = Family()
 class View:
     """The cluster at one moment: specs, reports so far, and the history of finished jobs.
 
-    Nothing reached through a view may be changed, except a room.
+    Nothing reached through a view may be changed, except a room and `findings`.
     """
 
     def __init__(
@@ -27,7 +27,7 @@ class View:
         state: ClusterState,
         now: float,
         explains: bool = True,
-        focus: Sequence[str] | None = None,
+        focus: Iterable[str] | None = None,
     ) -> None:
         self._state = state
         self.settings = state.settings
@@ -39,6 +39,7 @@ class View:
         #: a lane to a later round, unless the lane is among these: saying why it waits, preempting
         #: for it, and looking behind its first job for one to backfill.
         self.focus = focus
+        self.findings = state.findings
 
     def room(self) -> Room:
         """The nodes that take jobs, to try bookings in."""
@@ -72,21 +73,26 @@ class View:
         """By id, oldest first."""
         return self._state.jobs
 
-    def queued(
-        self, closed_lanes: set[str], lanes: Sequence[str] | None = None
-    ) -> Iterator[tuple[str, Job]]:
-        return self._state.queue.in_order(closed_lanes, lanes)
+    def queued(self, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
+        return self._state.queue.in_order(closed_lanes)
+
+    def queued_in(self, lane: str) -> Iterator[tuple[str, Job]]:
+        return self._state.queue.in_lane(lane)
 
     def waiting_users(self) -> Collection[str]:
         return self._state.queue.users
 
-    def queued_by_user(self, closed_lanes: set[str]) -> dict[str, Iterator[tuple[str, Job]]]:
-        queue = self._state.queue
-        return {user: queue.in_order(closed_lanes, lanes) for user, lanes in queue.users.items()}
+    def queued_of(self, user: str, closed_lanes: set[str]) -> Iterator[tuple[str, Job]]:
+        return self._state.queue.in_order(closed_lanes, self._state.queue.users[user])
 
-    def promised(self) -> list[Job]:
+    def users_with_waiting_services(self) -> set[str]:
+        return {job.user for job in self._state.services.values() if job.lane}
+
+    def promised(self) -> list[tuple[Job, Promise]]:
         state = self._state
-        return [state.jobs[job_id] for job_id in state.promised if job_id in state.queue]
+        return [
+            (state.jobs[i], promise) for i, promise in state.promised.items() if i in state.queue
+        ]
 
     def reserved_for(self, seconds: float = 0.0) -> Job | None:
         """The largest queued job for which earlier rounds have kept nodes, if for so long."""

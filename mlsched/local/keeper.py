@@ -24,6 +24,7 @@ from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
 from mlsched.local.locks import wait_for_lock
+from mlsched.local.roles import SEAT_VARIABLE
 
 log = structlog.get_logger()
 
@@ -91,6 +92,7 @@ class Keeper:
         # -P keeps the current folder off the import path. The URL stays out of the process list.
         command = [sys.executable, "-P", "-m", "mlsched", role, *arguments]
         env = {**os.environ, "MLSCHED_HOME": str(self._home.path), "MLSCHED_URL": self._url}
+        env[SEAT_VARIABLE] = self._start_id
         log_file = self._home.logs / f"{name}.log" if self._to_files else None
         return Child(role, name, command, self._home.path, env, log_file)
 

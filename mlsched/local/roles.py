@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 
 from mlsched.model.settings import Settings
 
+#: Equal for the schedulers that one keeper starts, one after another.
+SEAT_VARIABLE = "MLSCHED_SEAT"
+
 
 class NodeOptions(NamedTuple):
     #: None takes that of its credential, or else of its host.

@@ -74,6 +74,13 @@ class Start(Struct, frozen=True):
     shape: Shape | None = None
 
 
+class Promise(Struct, frozen=True):
+    """A place that a job is to have once others have stopped."""
+
+    allocations: tuple[Allocation, ...]
+    wait: Wait
+
+
 class Plan(Struct):
     starts: list[Start] = []
     preemptions: list[str] = []
@@ -86,7 +93,7 @@ class Plan(Struct):
     #: By lane.
     waits: dict[str, Wait] = {}
     #: The jobs for which others are stopping, and which the next round is to serve first.
-    promised: list[str] = []
+    promised: dict[str, Promise] = {}
     #: The job for which nodes are being kept.
     reserved_for: str | None = None
     #: Whether more could start, and has been left to the next round.

@@ -3,6 +3,7 @@
 So no urgency, deadline or reported loss can win anyone more of the cluster.
 """
 
+import math
 from bisect import insort
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class FairShare:
 
     def __init__(self, view: View) -> None:
         self._view, self._accounts = view, view.accounts
+        self._standings = self._accounts.standings.users
         self._held = dict(self._accounts.held)
         users = {*self._held, *view.waiting_users()}
         self._equal = 1 / (len(users) or 1)
@@ -56,8 +58,8 @@ class FairShare:
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
-        by_load = sorted(self._loads, key=lambda user: (self._loads[user], user))
-        self._places = {user: place for place, user in enumerate(by_load)}
+        by_load = sorted(zip(self._loads.values(), self._loads, strict=True))
+        self._places = {user: place for place, (_, user) in enumerate(by_load)}
 
     @property
     def order(self) -> Order:
@@ -66,14 +68,14 @@ class FairShare:
         return Order(self._waiting, self._weakest, self._rank, self._note, by_user=True)
 
     def _standing(self, user: str) -> Standing:
-        return self._accounts.standings.users.get(user, _NEWCOMER)
+        return self._standings.get(user, _NEWCOMER)
 
     def _share(self, user: str) -> float:
         return self._accounts.share(self._held.get(user, _NOTHING))
 
     def _load(self, user: str, less: float = 0.0) -> float:
-        standing, share = self._standing(user), self._share(user) - less
-        surplus = CATCH_UP_SECONDS * max(0.0, share - self._equal)
+        standing, share = self._standings.get(user, _NEWCOMER), self._share(user) - less
+        surplus = CATCH_UP_SECONDS * (share - self._equal) if share > self._equal else 0.0
         return standing.lead + LOOKAHEAD_SECONDS * (standing.use + share) + surplus
 
     def _note(self, job: Job, sign: int) -> None:
@@ -83,27 +85,33 @@ class FairShare:
         self._notes += 1
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
-        queues = self._view.queued_by_user(closed)
-        heads = {user: head for user, queue in queues.items() if (head := next(queue, None))}
+        """A user's lanes are looked into only once their load has brought them to the front."""
+        view = self._view
+        seats = {user: seat for seat, user in enumerate(view.waiting_users())}
+        queues: dict[str, Iterator[tuple[str, Job]]] = {}
+        heads: dict[str, tuple[str, Job]] = {}
 
         def turn(user: str) -> tuple[bool, float, float, int, str]:
+            if user not in heads:
+                return user not in serving, self._loads[user], -math.inf, seats[user], user
             job = heads[user][1]
             return not job.spec.service, self._loads[user], -job.priority.value, seats[user], user
 
-        seats = {user: seat for seat, user in enumerate(heads)}
         if self._due:
             yield self._due.lane or "", self._due
-        turns, notes = [], -1
-        while heads:
+        serving, turns, notes = view.users_with_waiting_services(), [], -1
+        while seats:
             if notes != self._notes:  # loads have changed
-                turns, notes = sorted(map(turn, heads)), self._notes
-            if heads[user := turns.pop(0)[-1]][1] is not self._due:
+                turns, notes = sorted(map(turn, seats)), self._notes
+            if (user := turns.pop(0)[-1]) not in queues:
+                queues[user] = view.queued_of(user, closed)
+            elif heads[user][1] is not self._due:
                 yield heads[user]
             if following := next(queues[user], None):
                 heads[user] = following
                 insort(turns, turn(user))
             else:
-                del heads[user]
+                del seats[user]
 
     def _weakest(self) -> Iterator[Job]:
         return (job for user in reversed(self._places) for job in self._view.weakest(user))

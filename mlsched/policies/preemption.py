@@ -43,7 +43,8 @@ class Clearance:
         # The running jobs, weakest first, as far as they have been needed; their ranks; and the
         # GPUs of the first so many.
         self._unseen = order.weakest() if gives_way else iter(())
-        if gone := {job.id for job in leaving}:
+        self._gone = gone = {job.id for job in leaving}
+        if gone:
             self._unseen = (job for job in self._unseen if job.id not in gone)
         self._weakest: list[Job] = []
         self._ranks: list[float] = []
@@ -89,6 +90,15 @@ class Clearance:
             if any(task.allocation.node in nodes for task in other.attempts[-1].tasks)
         )
         return Wait(job.id, node=", ".join(nodes), replaces=tuple(replaces) or ("a stale attempt",))
+
+    def claimed_by(self, job: Job) -> tuple[Allocation, ...]:
+        return next(place for other, place, _ in reversed(self._claims) if other.id == job.id)
+
+    def nodes_being_cleared(self) -> set[str]:
+        tasks = (task for job in self._leaving for task in job.attempts[-1].tasks)
+        return {task.allocation.node for task in tasks if task.outcome is None} | {
+            node for _, node in self._stale
+        }
 
     def reconsider(self, rank: float) -> None:
         """Give the victims that are ahead of `rank` their turn: to stay after all, or to move."""
@@ -139,7 +149,7 @@ class Clearance:
         if not (gives_way := self._gives_way):
             return []
         view, spec, rank_of = self._view, job.spec, self._order.rank
-        rank, gone = rank_of(job), {*self.evicted, *(other.id for other in self._leaving)}
+        rank, gone = rank_of(job), self._gone.union(self.evicted) if self.evicted else self._gone
 
         def would_go(other: Job) -> bool:
             could_go = other.spec.preemptible and not other.lane and other.id not in gone
@@ -151,8 +161,14 @@ class Clearance:
             )
 
         found: dict[str, Job] = {}
-        tried, roomy = set[str](), 0
-        for seed in filter(would_go, self._seeds(job)):
+        tried, unmoved, roomy = set[str](), set[str](), 0
+        for seed in self._seeds(job):
+            if seed.user in unmoved or seed.id in gone:
+                continue
+            if not would_go(seed):
+                if not owed and view.may_preempt(seed):
+                    unmoved.add(seed.user)  # its owner's next jobs are stronger still
+                continue
             for node in {task.allocation.node for task in seed.attempts[-1].tasks} - tried:
                 tried.add(node)
                 if node not in self._present or barrier(job, ledger := self._present[node]):
@@ -183,11 +199,13 @@ class Clearance:
         is_choosy = spec.require or job.storage or not all(self._present.access(job.user))
         count = _SEEDS + spec.task_count
         case = job.lane if is_choosy else (bool(spec.gpus), count)
-        if case not in self._known_seeds:
+        if (known := self._known_seeds.get(case)) is None:
             weakest = takewhile(bool, map(self._nth_weakest, range(_SEARCHED)))
-            self._known_seeds[case] = list(islice(filter(is_of_use, filter(None, weakest)), count))
+            known = self._known_seeds[case] = list(
+                islice(filter(is_of_use, filter(None, weakest)), count)
+            )
         own = islice(view.weakest(job.user), count if self._order.by_user else 0)
-        return [*self._known_seeds[case], *own]
+        return [*known, *own]
 
     def _nth_weakest(self, n: int) -> Job | None:
         while len(self._weakest) <= n and self._see_next():

@@ -1,7 +1,6 @@
 """One pass over the queue: start what fits, preempt or reserve for what does not, and backfill."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,7 +10,7 @@ from mlsched.core.queue import split_lane
 from mlsched.core.room import Room
 from mlsched.core.view import View
 from mlsched.model.job import Allocation, Job
-from mlsched.model.plan import Obstacle, Plan, Start, Wait
+from mlsched.model.plan import Obstacle, Plan, Promise, Start, Wait
 from mlsched.policies.order import Order, by_priority
 from mlsched.policies.preemption import Clearance, GivesWay
 from mlsched.policies.reservation import Reservation, could_run, gives_back, is_overdue
@@ -20,6 +19,8 @@ from mlsched.policies.reservation import Reservation, could_run, gives_back, is_
 BACKFILL_DEPTH, _DEPTH_IN_FOCUS = 100, 10
 #: After so many starts, a round with a focus leaves the rest to the next.
 _STARTS_IN_HASTE = 16
+#: While so many jobs wait for others to stop, it preempts no more.
+_PROMISES_IN_FOCUS = 32
 
 
 def _size(job: Job) -> tuple[int, int, int]:
@@ -67,36 +68,58 @@ class Round:
         self._clearance = Clearance(view, self._room, placement, self._order, gives_way, leaving)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
-        self._obstacles: dict[object, dict[Obstacle, int]] = {}
 
     def run(self) -> Plan:
-        # The end of their victims may have moved a reservation onto the place that was cleared.
-        for job in self._view.promised() if self._reserves else ():
-            if job.id not in self._served:
-                self._serve(job.lane or "", job)
-                self._served.add(job.id)
+        promised = self._view.promised()
+        if self._view.focus is not None:
+            self._keep_promises(promised)
+        elif self._reserves:
+            # The end of their victims may have moved a reservation onto the place that was cleared.
+            for job, _ in promised:
+                if job.id not in self._served:
+                    self._serve(job.lane or "", job)
+                    self._served.add(job.id)
         closed: set[str] = set()
         if (focus := self._view.focus) is None:
             self._pass(self._order.waiting(closed), closed)
         else:
             self._start_what_fits()
-            heads = map(self._view.first_of, () if self._plan.is_cut_short else focus)
-            for head in sorted(heads, key=self._order.rank, reverse=True):
-                self._pass(self._view.queued(closed, [head.lane or ""]), closed)
+            for lane in () if self._plan.is_cut_short else focus:
+                self._pass(islice(self._view.queued_in(lane), _DEPTH_IN_FOCUS), closed)
         self._clearance.reconsider(-math.inf)
         self._plan.preemptions += self._clearance.evicted
         return self._plan
 
+    def _keep_promises(self, promised: list[tuple[Job, Promise]]) -> None:
+        """As they were made. One lapses if its job cannot start once the others have gone."""
+        clearing, due = self._clearance.nodes_being_cleared() if promised else (), []
+        for job, promise in promised:
+            if job.id in self._served:
+                continue
+            if not any(each.node in clearing for each in promise.allocations):
+                due.append(job)
+                continue
+            placing.book(job, promise.allocations, self._room)
+            self._order.note(job, 1)
+            self._served.add(job.id)
+            self._plan.promised[job.id] = promise
+            self._plan.waits.setdefault(job.lane or "", promise.wait)
+        for job in due:
+            if self._start(self._as_tried(job)):
+                self._served.add(job.id)
+
     def _pass(self, waiting: Iterator[tuple[str, Job]], closed: set[str]) -> None:
-        passed_over: Counter[str] = Counter()
-        for lane, job in waiting if self._view.focus is None else islice(waiting, _DEPTH_IN_FOCUS):
+        passed_over: dict[str, int] = {}
+        for lane, job in waiting:
             self._clearance.reconsider(self._order.rank(job))
             self._serve_elder(job)
             if job.id in self._served or self._serve(lane, job):
                 continue
-            passed_over[lane] += 1
+            passed_over[lane] = passed_over.get(lane, 0) + 1
             if not self._shorter_may_fit(job) or passed_over[lane] >= BACKFILL_DEPTH:
                 closed.add(lane)
+                if self._view.focus is not None:
+                    break
             if not self._view.explains and self._is_over(job):
                 break
 
@@ -163,8 +186,8 @@ class Round:
         if claim:
             self._served.add(job.id)
             # Between users, the victims' owner may well be first again by the next round.
-            if self._order.by_user or not gives_back(job):
-                self._plan.promised.append(job.id)
+            if self._order.by_user or not gives_back(job) or self._view.focus is not None:
+                self._plan.promised[job.id] = Promise(self._clearance.claimed_by(job), claim)
         return claim is not None
 
     def _elder(self, job: Job) -> Job | None:
@@ -222,6 +245,8 @@ class Round:
 
     def _claim(self, job: Job) -> Wait | None:
         """Claim the place of jobs that are stopping or can be made to."""
+        if self._view.focus is not None and len(self._plan.promised) >= _PROMISES_IN_FOCUS:
+            return None
         reservation = self._reservation
         if reservation is None or reservation.job.id == job.id:
             return self._clearance.claim(job, self._reserves and is_overdue(job, self._view))
@@ -241,9 +266,7 @@ class Round:
         if not could_run(job, room):
             return
         if self._strict:
-            self._blocker = Wait(
-                job.id, self._explain(job.lane or "", job) if view.explains else {}
-            )
+            self._blocker = self._explain(job.lane or "", job) if view.explains else Wait(job.id)
             return
         self._reservation = Reservation(job, view, room.copy(), self._placement)
         self._plan.reserved_for = job.id
@@ -253,21 +276,24 @@ class Round:
     def _wait(self, lane: str, job: Job) -> Wait:
         if lane in self._plan.waits and (self._reservation or not self._reserves):
             return self._plan.waits[lane]
-        obstacles = self._explain(lane, job) if self._view.explains else {}
+        why = self._explain(lane, job) if self._view.explains else Wait(job.id)
         self._take_precedence(job)
-        if not ((kept := self._reservation) and self._view.explains):
-            return Wait(job.id, obstacles)
-        if kept.job.id != job.id:
-            holder = kept.job.id if Obstacle.RESERVED in obstacles else None
-            return Wait(job.id, obstacles, reserved_for=holder)
+        if not (self._view.explains and (kept := self._reservation) and kept.job.id == job.id):
+            return why
         start_at = math.ceil(kept.start_at) if kept.start_at < math.inf else None
-        return Wait(job.id, obstacles, ", ".join(kept.nodes) or None, start_at)
+        return Wait(job.id, why.obstacles, ", ".join(kept.nodes) or None, start_at)
 
-    def _explain(self, lane: str, job: Job) -> dict[Obstacle, int]:
-        view, room = self._view, self._room
-        case = lane if view.focus is None else (split_lane(lane)[1], room.access(job.user))
-        if view.focus is None or case not in self._obstacles:
-            found = placing.obstacles(job, room, lambda allocation: self._refusal(job, allocation))
+    def _explain(self, lane: str, job: Job) -> Wait:
+        view, room, kept = self._view, self._room, self._reservation
+        is_unusual = view.focus is None or (kept and kept.job.id == job.id)
+        found = {} if is_unusual else view.findings
+        case = ("obstacles", split_lane(lane)[1], room.access(job.user))
+        if case not in found:
+            counts = placing.obstacles(job, room, lambda allocation: self._refusal(job, allocation))
             absent = {Obstacle.NODE_DOWN: view.absent_nodes} if view.absent_nodes else {}
-            self._obstacles[case] = found | absent
-        return self._obstacles[case]
+            found[case] = (
+                counts | absent,
+                kept.job.id if kept and Obstacle.RESERVED in counts else None,
+            )
+        obstacles, holder = found[case]
+        return Wait(job.id, obstacles, reserved_for=holder)

@@ -3,6 +3,7 @@
 No forecast from the curve so far can see one coming. Earlier runs of the family can.
 """
 
+from itertools import accumulate
 from statistics import median
 
 from mlsched.model.family import Family, Jump
@@ -25,15 +26,18 @@ def last_jump(spec: JobSpec, progress: Progress) -> Jump | None:
     width = max(2, round(_WINDOW * count))
     if progress.step is None or count < 4 * width:
         return None
-    least = _OF_VALUE * abs(min(points))
+    lowest = list(accumulate(points, min))
+    least = _OF_VALUE * abs(lowest[-1])
     for index in range(count - width, 2 * width - 1, -1):
+        if max(after := points[index : index + width]) >= lowest[index - 1]:
+            continue
         before = median(points[index - width : index])
         earlier = median(points[index - 2 * width : index - width])
-        after = points[index : index + width]
         leap = min(before, earlier) - median(after)
-        lasts = max(after) < min(points[:index]) and median(points[index:]) < before - leap / 2
+        if leap <= max(least, 3 * (earlier - before)):
+            continue
         noise = curves.noise(points[max(0, index - 4 * width) : index])
-        if lasts and leap > max(least, _OF_NOISE * noise, 3 * (earlier - before)):
+        if leap > _OF_NOISE * noise and median(points[index:]) < before - leap / 2:
             return Jump(spec.metric, progress.step * (index + 1) / count, spec.steps)
     return None
 

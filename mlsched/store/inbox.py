@@ -8,7 +8,7 @@ import select
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 
 from mlsched.model import events
 from mlsched.store import keys, streams
@@ -18,8 +18,12 @@ from mlsched.store.connection import Connection
 BATCH = 200
 #: Streams per read. Reports have streams of their own, so a flood cannot delay a completion.
 _EVENT_STREAMS, _REPORT_STREAMS = 16, 4
+#: Reports wait up to this long for others to share their commit.
+_GATHERING_SECONDS = 0.02
+#: While events keep coming.
+_READS_FOR_ONE_OF_REPORTS = 8
 #: Of those that have not rung, so many are read so often.
-_SILENT_STREAMS, _SILENT_SECONDS = 200, 1.0
+_SILENT_STREAMS, _SILENT_SECONDS = 100, 1.0
 
 
 @dataclass
@@ -43,7 +47,8 @@ class Inbox:
         #: Each stream, with the other one of its node.
         self._known: dict[str, str | None] = {}
         self._turns: deque[str] = deque()
-        self._turn_at = 0.0
+        self._turn_at = self._reports_read_at = 0.0
+        self._reads = 0
         #: The streams that may have entries, in the order of ringing.
         self._events: dict[str, None] = {}
         self._reports: dict[str, None] = {}
@@ -54,12 +59,18 @@ class Inbox:
 
     def wait(self, seconds: float, also: int) -> None:
         """Until there may be something to read, here or on that descriptor."""
-        if not (self._events or self._reports):
+        if self._reports:
+            seconds = min(seconds, self._reports_due_in())
+        if not self._events:
             select.select([self._bell.fileno(), also], [], [], max(0.0, seconds))
 
-    def read(self) -> Batch:
+    def has_events(self) -> bool:
+        """Other than reports and readings, which can wait."""
         for name in self._bell.messages():
             self._ring(name.decode(errors="replace"))
+        return bool(self._events)
+
+    def read(self) -> Batch:
         names = self._next_streams()
         batch = Batch()
         if not names:
@@ -85,9 +96,17 @@ class Inbox:
         return batch
 
     def _next_streams(self) -> list[str]:
-        names = [*islice(self._events, _EVENT_STREAMS), *islice(self._reports, _REPORT_STREAMS)]
+        self._reads += 1
+        names = list(islice(self._events, _EVENT_STREAMS)) if self.has_events() else []
+        has_turn = not names or not self._reads % _READS_FOR_ONE_OF_REPORTS
+        if has_turn and self._reports and self._reports_due_in() <= 0:
+            names += islice(self._reports, _REPORT_STREAMS)
+            self._reports_read_at = time.monotonic()
         if time.monotonic() >= self._turn_at:
-            names += islice(self._turns, _SILENT_STREAMS)
+            silent = list(islice(self._turns, _SILENT_STREAMS))
+            lengths = self._connection.atomically([("XLEN", name) for name in silent])
+            for name in compress(silent, lengths):
+                self._ring(name)
             self._turns.rotate(-_SILENT_STREAMS)
             self._turn_at = time.monotonic() + _SILENT_SECONDS
         # A node's two streams are read together, for the sake of their order.
@@ -97,12 +116,19 @@ class Inbox:
             self._reports.pop(name, None)
         return names
 
+    def _reports_due_in(self) -> float:
+        if len(self._reports) >= _REPORT_STREAMS:
+            return 0.0
+        return self._reports_read_at + _GATHERING_SECONDS - time.monotonic()
+
     def _ring(self, name: str) -> None:
         if name in self._known:
             (self._reports if keys.holds_reports(name) else self._events)[name] = None
 
     def _learn_streams(self) -> None:
-        stored = (name.decode() for name in self._connection.call("SMEMBERS", keys.STREAMS))
+        stored = [name.decode() for name in self._connection.call("SMEMBERS", keys.STREAMS)]
+        stored = [name for name in stored if name not in self._known]
+        stored.sort(key=lambda name: keys.twin(name) is not None)  # users first, who are waiting
         for name in (keys.ADMIN_EVENTS, keys.JOIN_EVENTS, *stored):
             if name not in self._known:
                 self._known[name] = keys.twin(name)

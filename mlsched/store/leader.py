@@ -29,7 +29,7 @@ _SET_ASIDE_KEPT = 100
 # arrives late, or at a replica that lacks the one before, is refused.
 _ACQUIRE = """
 local holder = redis.call('GET', KEYS[2])
-if holder and holder ~= ARGV[1] then return 0 end
+if holder and string.sub(holder, 1, #ARGV[3]) ~= ARGV[3] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1] .. ':0')
 redis.call('SET', KEYS[2], ARGV[1], 'PX', ARGV[2])
 return 1
@@ -57,9 +57,12 @@ class NotLeader(Exception):
 
 
 class LeaderStore:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, seat: str | None = None) -> None:
+        """Of those with one `seat`, each is started only once the one before has ended. So it
+        need not wait for that one's lease to run out."""
         self.connection = connection
-        self._token = uuid.uuid4().hex
+        self._seat = f"{seat or uuid.uuid4().hex}/"
+        self._token = self._seat + uuid.uuid4().hex
         self._commits = 0
         self._configured_policy = ""
         self._unfinished: set[str] = set()
@@ -72,11 +75,11 @@ class LeaderStore:
         streams.cluster_id(self.connection)
         check_format(self.connection.call("HGET", keys.CLUSTER, "format"), older_too=True)
         key_names = [keys.LEADER, keys.LEASE]
-        return bool(self.connection.script(_ACQUIRE, key_names, self._token, LEASE_MS))
+        return bool(self.connection.script(_ACQUIRE, key_names, self._token, LEASE_MS, self._seat))
 
-    def renew(self, about: Mapping[str, float] | None = None) -> None:
+    def renew(self, about: Mapping[str, object] | None = None) -> None:
         """`about` has figures for nodes and clients to read."""
-        figures = (("HSET", keys.CLUSTER, *each) for each in (about or {}).items())
+        figures = (_put(keys.CLUSTER, *each) for each in (about or {}).items())
         self._write([("SET", keys.LEASE, self._token, "PX", LEASE_MS), *figures])
 
     def release(self) -> None:
@@ -102,18 +105,11 @@ class LeaderStore:
         migrations.upgrade(self.connection)
         if self.connection.call("HEXISTS", keys.CLUSTER, "restored"):
             self._write([*self._outdate(), ("HDEL", keys.CLUSTER, "restored")])
-        families, tallies, hidden = self.connection.atomically(
-            [
-                ("HGETALL", keys.FAMILIES),
-                ("HGETALL", keys.TALLIES),
-                ("HGETALL", keys.PRIVATE),
-            ]
+        families, tallies = self.connection.atomically(
+            [("HGETALL", keys.FAMILIES), ("HGETALL", keys.TALLIES)]
         )
         public = records.overview(self.connection)
-        jobs = records.unfinished_jobs(self.connection)
-        parts = as_dict(hidden)
-        for job in jobs:
-            job.spec = private.restore(job.spec, parts.get(job.id))
+        jobs = list(private.whole_unfinished_jobs(self.connection))
         self._unfinished = {job.id for job in jobs}
         self._retention.reset(jobs, as_dict(tallies))
         arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}

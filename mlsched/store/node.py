@@ -7,18 +7,15 @@ import msgspec
 
 from mlsched.model import events, ids
 from mlsched.model.job import Assignment, Reason
+from mlsched.model.pace import Pace
 from mlsched.store import keys, output, streams
 from mlsched.store.connection import Command, Connection, as_dict, check_format
 
 _ASSIGNMENT = msgspec.json.Decoder(Assignment)
+_UNHURRIED = (events.NodeMeasured, events.TaskStarted)
 CLAIM_SECONDS = 15
 #: With this many events unread no scheduler is listening, and measurements would only pile up.
 _BACKLOG = 50
-
-#: With more jobs running, tasks publish less often and keep shorter tails, in proportion. So the
-#: store's work and memory for their output stay what they are with this many.
-UNCROWDED_JOBS = 200
-_SHIPPING_SECONDS = 0.2
 
 _CLAIM = """
 local holder = redis.call('GET', KEYS[1])
@@ -45,15 +42,10 @@ class NodeStore:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
-        self._crowding = 1.0
-
-    @property
-    def shipping_seconds(self) -> float:
-        """How often to publish a task's output and reports."""
-        return _SHIPPING_SECONDS * self._crowding
+        self.pace = Pace()
 
     def tail_bytes(self, kind: events.OutputKind) -> int:
-        return int(output.TAIL_BYTES[kind] / self._crowding)
+        return int(output.TAIL_BYTES[kind] * self.pace.tail_share)
 
     def claim_name(self, identity: str) -> bool:
         """Two machines under one name would each run the other's jobs."""
@@ -66,15 +58,15 @@ class NodeStore:
         return streams.cluster_id(self.connection)
 
     def orders(self) -> Orders:
-        (stored_format, cluster, restored, running), flat, unread = self.connection.atomically(
+        (stored_format, cluster, restored, pace), flat, unread = self.connection.atomically(
             [
-                ("HMGET", keys.CLUSTER, "format", "id", "restored", "running"),
+                ("HMGET", keys.CLUSTER, "format", "id", "restored", "pace"),
                 ("HGETALL", keys.assigned(self.name)),
                 ("XLEN", keys.node_events(self.name)),
             ]
         )
         check_format(stored_format)
-        self._crowding = max(1.0, int(running or 0) / UNCROWDED_JOBS)
+        self.pace = msgspec.json.decode(pace or b"{}", type=Pace)
         wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
         return Orders((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
 
@@ -115,7 +107,10 @@ class NodeStore:
         reports = [event for event in happened if isinstance(event, events.Reported)]
         others = [event for event in happened if not isinstance(event, events.Reported)]
         commands += streams.append(keys.node_reports(self.name), *reports)
-        commands += streams.append(keys.node_events(self.name), *others)
+        # The scheduler reads both streams on either ring, and on that for reports when it has time.
+        can_wait = all(isinstance(event, _UNHURRIED) for event in others)
+        ring = keys.node_reports(self.name) if can_wait else None
+        commands += streams.append(keys.node_events(self.name), *others, ring=ring)
         for event in others:
             if isinstance(event, events.TaskEnded) and event.outcome.reason is Reason.NODE_LOST:
                 tails = (keys.output(self.name, task, kind) for kind in output.TAIL_BYTES)

@@ -3,12 +3,15 @@
 Whoever knows a blob's name and has a node can read the blob, and a webhook's URL is a credential.
 """
 
+import sys
+from collections.abc import Iterator
+
 import msgspec
 from msgspec.structs import replace
 
 from mlsched.model.job import Job
 from mlsched.model.spec import JobSpec
-from mlsched.store import keys
+from mlsched.store import keys, records
 from mlsched.store.connection import Connection
 
 
@@ -38,3 +41,25 @@ def whole_spec(connection: Connection, job: Job) -> JobSpec | None:
     """Of a finished job, for its owner. None if only its public record is left."""
     encoded = connection.call("HGET", keys.finished_private(job.user), job.id)
     return restore(job.spec, encoded) if encoded else None
+
+
+def whole_unfinished_jobs(connection: Connection) -> Iterator[Job]:
+    """The jobs of an array share what they have in common, as they did when they were made."""
+    job_ids = sorted(connection.call("SMEMBERS", keys.UNFINISHED))
+    before: tuple[JobSpec, bytes | None, Job] | None = None
+    for start in range(0, len(job_ids), records.PAGE):
+        page = job_ids[start : start + records.PAGE]
+        stored = connection.atomically([("HMGET", key, *page) for key in (keys.JOBS, keys.PRIVATE)])
+        for raw, parts in zip(*stored, strict=True):
+            if raw is None:
+                continue
+            job = msgspec.json.decode(raw, type=Job)
+            public = replace(job.spec, element=None)
+            if before and before[:2] == (public, parts):
+                job.spec = replace(before[2].spec, element=job.spec.element)
+            else:
+                job.spec = restore(job.spec, parts)
+            if before and before[2].priority == job.priority:
+                job.priority = before[2].priority
+            job.user, before = sys.intern(job.user), (public, parts, job)
+            yield job

@@ -23,7 +23,7 @@ from mlsched.store.connection import Connection, Refused, as_dict, server_second
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
 #: Redis answers nobody else while it reads a page.
-_PAGE = 500
+PAGE = 500
 
 
 class Overview(NamedTuple):
@@ -208,8 +208,8 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
     return [
         decode(raw, type=Job)
-        for start in range(0, len(job_ids), _PAGE)
-        for raw in connection.call("HMGET", keys.JOBS, *job_ids[start : start + _PAGE])
+        for start in range(0, len(job_ids), PAGE)
+        for raw in connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE])
         if raw is not None
     ]
 

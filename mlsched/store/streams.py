@@ -42,13 +42,13 @@ def _decoder(role: str) -> msgspec.json.Decoder[events.Event]:
     return msgspec.json.Decoder(_EVENTS[role])
 
 
-def append(stream: str, *happened: events.Event) -> list[Command]:
+def append(stream: str, *happened: events.Event, ring: str | None = None) -> list[Command]:
     """With the ring that wakes the scheduler."""
     entries: list[Command] = [
         ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
         for event in happened
     ]
-    return [*entries, ("PUBLISH", keys.BELL, stream)] if entries else []
+    return [*entries, ("PUBLISH", keys.BELL, ring or stream)] if entries else []
 
 
 def register(connection: Connection, *stream_names: str) -> None:
