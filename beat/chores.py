@@ -18,7 +18,7 @@ _LATE_SECONDS = 2.0
 _STARVED_SECONDS = 0.05
 #: Reports wait for a step this long at most. Other events end it.
 _LONGEST_STEP_SECONDS = 0.02
-_RANKED_IN_A_STEP, _RANKING_STEPS = 30, 30
+_RANKED_IN_A_STEP, _RANKING_STEPS = 20, 45
 
 
 class Chores:

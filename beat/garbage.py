@@ -8,15 +8,19 @@ of them only rarely.
 import gc
 import time
 
-_THOROUGH_SECONDS = 3600.0
+_SECONDS, _THOROUGH_SECONDS = 0.05, 3600.0
 
 
 class Garbage:
     def __init__(self) -> None:
         gc.disable()
-        self._thorough_at = time.monotonic()
+        self._collected_at = self._thorough_at = time.monotonic()
 
     def collect(self) -> None:
+        """Call it often, so that it has little to do each time."""
+        if time.monotonic() - self._collected_at < _SECONDS:
+            return
+        self._collected_at = time.monotonic()
         if time.monotonic() - self._thorough_at > _THOROUGH_SECONDS:
             gc.unfreeze()
             self._thorough_at = time.monotonic()

@@ -15,6 +15,7 @@ from mlsched.core.state import Changes
 from mlsched.daemon.process import machine_id
 from mlsched.errors import BadInput, NotAllowed, Unreachable
 from mlsched.model import events, ids
+from mlsched.model.effort import Effort
 from mlsched.model.job import State
 from mlsched.model.pace import pace_for
 from mlsched.model.settings import Settings
@@ -36,8 +37,6 @@ _RENEW_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
 _WAITS_IN_A_COMMIT = 100
 _POLICY_ERROR_SHOWN_SECONDS = 600
-#: What frees nothing and asks for nothing. The periodic round sees to any effect that it has.
-_CALM = (events.Reported, events.TaskStarted, events.NodeMeasured, events.OutputRequested)
 
 
 class Scheduler:
@@ -50,6 +49,7 @@ class Scheduler:
         self._deciding = threading.Lock()
         self._chores = Chores(store, self._now, lambda: self._inbox.has_events())
         self._garbage = Garbage()
+        self._effort = Effort()
         self._clock_offset = 0.0
         self._renewed_at = 0.0
         self._shown_error: str | None = None
@@ -151,21 +151,24 @@ class Scheduler:
             is_busy = self._chores.are_pending or cluster.is_cut_short
             inbox.wait(0 if is_busy else renew_in, self._chores.alarm)
             with self._deciding:
+                began = time.perf_counter()
                 if (batch := inbox.read()).positions or cluster.is_cut_short:
                     cluster = self._handle(cluster, batch)
+                    if not batch.is_calm:
+                        self._effort.note_decision(time.perf_counter() - began)
                 # Events go first, and even a flood of them leaves chores a turn now and then.
                 if not inbox.has_events() or self._chores.are_starved:
                     self._chores.step(cluster, partial(self._commit, cluster, Batch()))
+                    self._garbage.collect()
                 if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
                     self._renew(cluster)
 
     def _renew(self, cluster: Cluster) -> None:
-        seconds = self._chores.seconds
-        round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
-        running, timeout = len(cluster.state.active), self._settings.node_timeout_seconds
-        pace = pace_for(running, len(cluster.state.ledgers), timeout)
-        self._store.renew({"running": running, "round_seconds": round_seconds, "pace": pace})
-        self._garbage.collect()
+        effort, seconds, state = self._effort, self._chores.seconds, cluster.state
+        effort.round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
+        effort.running = len(state.active)
+        pace = pace_for(effort.running, len(state.ledgers), self._settings.node_timeout_seconds)
+        self._store.renew({"effort": effort, "pace": pace})
         self._read_clock()
         self._chores.ask_for_late_ones(self.has_jobs)
 
@@ -174,8 +177,7 @@ class Scheduler:
             # It may have left half of its work behind, so all is read again and redone without it.
             batch.envelopes.remove(spoiler)
             cluster = self._load()
-        is_calm = all(isinstance(envelope.event, _CALM) for envelope in batch.envelopes)
-        if cluster.is_cut_short or not is_calm:
+        if cluster.is_cut_short or not batch.is_calm:
             cluster.react(self._now())
             if cluster.state.queue.new:
                 self._chores.ask("explain")

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from multiprocessing.sharedctypes import Synchronized
+from operator import sub
 from statistics import median
 
 import psutil
@@ -24,6 +26,7 @@ from mlsched.local import control
 from mlsched.local.finding import find_url
 from mlsched.local.home import Home
 from mlsched.model import events
+from mlsched.model.effort import BOUNDS_SECONDS, Effort
 from mlsched.model.environment import Environment
 from mlsched.model.job import Outcome
 from mlsched.model.node import NodeSpec
@@ -50,12 +53,12 @@ class Rig:
     def is_read(self, stream: str) -> bool:
         return not self.connection.call("XLEN", stream)
 
-    def figure(self, name: str) -> float:
-        return float(self.connection.call("HGET", keys.CLUSTER, name) or 0)
+    def effort(self) -> Effort:
+        return records.effort(self.connection)
 
     def counts(self) -> tuple[int, int]:
         """Running and queued."""
-        running = int(self.figure("running"))
+        running = self.effort().running
         return running, self.connection.call("SCARD", keys.UNFINISHED) - running
 
     def steps(self) -> dict[str, float]:
@@ -123,7 +126,7 @@ def watch(rig: Rig, seconds: float, arrivals: Iterator[Submission]) -> None:
     draws, processes = random.Random(0), daemons()
     names = [node.name for node in draws.sample(rig.nodes, len(rig.nodes))]
     timings: dict[str, list[Future[float | None]]] = {"arrival": [], "completion": []}
-    rounds, peak = [], 0
+    rounds, peak, earlier = [], 0, rig.effort().decisions
     before = {role: sum(each.cpu_times()[:2]) for role, each in processes.items()}
     with closing(Probe(rig.connection.url)) as probe, ThreadPoolExecutor(32) as pool:
         began = sampled_at = time.monotonic()
@@ -135,11 +138,17 @@ def watch(rig: Rig, seconds: float, arrivals: Iterator[Submission]) -> None:
                 node = names[len(timings["completion"]) % len(names)]
                 timings["completion"].append(pool.submit(_completion, rig, probe, node))
             if time.monotonic() - sampled_at > 1:
-                rounds.append(rig.figure("round_seconds"))
+                rounds.append(rig.effort().round_seconds)
                 peak, sampled_at = max(peak, _resident(processes)), time.monotonic()
     for kind, futures in timings.items():
         if done := [s for future in futures if (s := future.result()) is not None]:
-            print(f"  {kind}: {spread(done)}")
+            print(f"  {kind}, from being stored to its decision being stored: {spread(done)}")
+    within = list(accumulate(map(sub, rig.effort().decisions, earlier)))
+    shares = (
+        f"{n / within[-1]:.1%} in {1000 * s:g} ms"
+        for n, s in zip(within, BOUNDS_SECONDS[:8], strict=False)
+    )
+    print(f"  from reading events to the decision being stored: {', '.join(shares)}")
     print(f"  periodic round: {spread(rounds)}")
     for role, each in processes.items():
         busy = (sum(each.cpu_times()[:2]) - before[role]) / seconds
@@ -196,7 +205,7 @@ def mlfs(seconds: float, policy: str) -> None:
         rounds = []
         for _ in range(int(seconds)):
             time.sleep(1)
-            rounds.append(one.figure("round_seconds"))
+            rounds.append(one.effort().round_seconds)
         print(f"  periodic round: {spread(rounds)}")
         print("  {} running, {} queued".format(*one.counts()))
 

@@ -69,7 +69,7 @@ def submissions(seed: int, jobs_each: int) -> Iterator[Submission]:
 
 
 def mlfs_submissions(now: float) -> Iterator[Submission]:
-    """The simulator's workload of that name, all at once."""
+    """The simulator's workload of that name, all at once, and with no rule that would thin it."""
     for job in mlfs.generate(MLFS_JOBS, 0, None).jobs:
         allowed = (job.spec.deadline_at or 0) - job.submitted_at
-        yield job.user, replace(job.spec, deadline_at=now + allowed)
+        yield job.user, replace(job.spec, deadline_at=now + allowed, stop="never", under_load=None)

@@ -6,12 +6,12 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from mlsched.core import gangs, intake, lifecycle, nodes, services
+from mlsched.core import gangs, intake, lifecycle, nodes, placing, services
 from mlsched.core.checks import check_plan
 from mlsched.core.fallback import plain_plan
 from mlsched.core.state import ClusterState, Records
 from mlsched.core.view import Policy, View
-from mlsched.model.events import Envelope
+from mlsched.model.events import CALM_EVENTS, Envelope, Submitted
 from mlsched.model.job import Job, Priority, Reason
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.settings import Settings
@@ -24,7 +24,7 @@ _FINDINGS_SECONDS = 10.0
 #: Jobs ranked afresh before a round without a focus.
 _RANKED_AT_ONCE = 2000
 #: Running jobs that are ranked afresh, in turn, before their priority falls due.
-_RUNNING_REVIEWED = 50
+_RUNNING_REVIEWED = 20
 _RETRY_SECONDS = 10.0
 #: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
 _STANDINGS_SECONDS = 10.0
@@ -53,6 +53,7 @@ class Cluster:
         #: Since when it has been listening without a break. A driver that stalls moves it on.
         self.watching_since = now
         self._explains = explains
+        self._may_start = False
         self._reviewed, self._found_at = 0, now
         #: Whether the last round has left work to the next.
         self.is_cut_short = False
@@ -61,6 +62,10 @@ class Cluster:
     def handle(self, envelope: Envelope) -> None:
         if queued := intake.apply(self.state, envelope):
             self._rank(queued, envelope.at)
+        if isinstance(envelope.event, Submitted) and queued and not queued[0].spec.is_elastic:
+            self._may_start |= placing.could_fit(queued[0].spec, self.state.room(envelope.at))
+        elif not isinstance(envelope.event, CALM_EVENTS):
+            self._may_start = True
 
     def use(self, name: str, policy: Policy, now: float, weights: bytes = b"") -> None:
         """Change the policy. All jobs are ranked at once, as two policies' figures do not mix."""
@@ -77,7 +82,10 @@ class Cluster:
 
     def react(self, now: float) -> None:
         """The round that follows events."""
-        self.schedule(now, [] if self.is_large else None)
+        if not self.is_large:
+            self.schedule(now)
+        elif self.is_cut_short or self._may_start:
+            self.schedule(now, [])
 
     def survey(self, now: float) -> list[str]:
         """The lanes of a large cluster. Rounds that have them in focus, one after another, do
@@ -96,7 +104,7 @@ class Cluster:
         The lanes of `focus` are taken one by one, so a driver can end the round at any of them.
         """
         state = self.state
-        self.is_cut_short = False
+        self.is_cut_short = self._may_start = False
         if now < state.paused_until:
             return
         state.accounts.grain_seconds = 0.0 if focus is None else 1.0

@@ -25,7 +25,7 @@ def task_ready(state: ClusterState, job: Job, task: Task) -> None:
 
 def check(state: ClusterState, now: float, watching_since: float) -> None:
     timeout = state.settings.gang_timeout_seconds
-    for job in [job for job in state.active.values() if job.spec.task_count > 1]:
+    for job in list(state.gangs.values()):
         attempt = job.attempts[-1]
         waited = now - max(attempt.placed_at, watching_since)
         if attempt.held:

@@ -170,9 +170,7 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
         ledger.book(task.key, allocation)
         state.touch_node(ledger)
     job.attempts.append(attempt)
-    state.active[job.id] = job
-    state.accounts.add(job, 1)
-    state.preemptible.file(job)
+    state.activate(job)
     state.reviews.ask(job.id)
     _move(state, job, State.STARTING)
     assign(state, job, attempt.tasks)
@@ -252,6 +250,7 @@ def charge(state: ClusterState, job: Job, at: float) -> None:
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
     del state.active[job.id]
+    state.gangs.pop(job.id, None)
     charge(state, job, at)
     state.preemptible.discard(job)
     state.ports.difference_update(ports.of(attempt.port, job.spec))

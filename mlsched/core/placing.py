@@ -49,6 +49,11 @@ def might_fit(spec: JobSpec, room: Room) -> bool:
     return idle_gpus_needed(spec) <= room.idle_gpus and cores <= room.free_cores
 
 
+def could_fit(spec: JobSpec, room: Room) -> bool:
+    """A closer look than `might_fit`, and still none at any one node."""
+    return might_fit(spec, room) and bool(roomy_groups(spec, 0, room))
+
+
 def within_quota(job: Job, room: Room) -> bool:
     left = room.allowances.get(job.user)
     return left is None or job.spec.amount.within(left)

@@ -86,6 +86,8 @@ class ClusterState:
         self.queue = Queue(by_program=settings.placement == "sns")
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
+        #: Those of them that have several tasks.
+        self.gangs: dict[str, Job] = {}
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
         self.reviews = Reviews()
@@ -123,9 +125,7 @@ class ClusterState:
             if job.state is State.QUEUED:
                 self.enqueue(job)
             elif job.attempt:
-                self.active[job.id] = job
-                self.preemptible.file(job)
-                self.accounts.add(job, 1)
+                self.activate(job)
                 self.ports.update(ports.of(job.attempt.port, job.spec))
                 for task in job.attempt.tasks:
                     if task.outcome is None:
@@ -136,6 +136,14 @@ class ClusterState:
 
     def array_of(self, job: Job) -> LiveArray | None:
         return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
+
+    def activate(self, job: Job) -> None:
+        """Its latest attempt holds resources."""
+        self.active[job.id] = job
+        if job.spec.task_count > 1:
+            self.gangs[job.id] = job
+        self.preemptible.file(job)
+        self.accounts.add(job, 1)
 
     def enqueue(self, job: Job) -> None:
         if job.awaits:

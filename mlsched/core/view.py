@@ -49,6 +49,10 @@ class View:
         return room
 
     @property
+    def queue_length(self) -> int:
+        return len(self._state.queue)
+
+    @property
     def absent_nodes(self) -> int:
         return len(self._state.ledgers) - len(self._state.room(self.now))
 

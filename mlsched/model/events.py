@@ -181,6 +181,8 @@ TaskEvent = TaskReady | TaskStarted | TaskEnded | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
+#: These free nothing and ask for nothing. The periodic round sees to any effect that they have.
+CALM_EVENTS = (Reported, TaskStarted, NodeMeasured, OutputRequested)
 
 
 class Envelope(NamedTuple):

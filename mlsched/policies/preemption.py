@@ -62,8 +62,9 @@ class Clearance:
 
     def might_help(self, job: Job) -> bool:
         """Whether anyone is leaving, or is behind the job."""
-        if self._leaving or self._stale or self.evicted:
-            return True
+        return bool(self._leaving or self._stale or self.evicted) or self._is_ahead_of_any(job)
+
+    def _is_ahead_of_any(self, job: Job) -> bool:
         weakest = self._nth_weakest(0)
         return weakest is not None and self._order.rank(weakest) < self._order.rank(job)
 
@@ -146,7 +147,7 @@ class Clearance:
 
     def _some_that_give_way(self, job: Job, owed: bool) -> list[Job]:
         """Node by node: on those of the weakest jobs, where enough would go to hold a task."""
-        if not (gives_way := self._gives_way):
+        if not ((gives_way := self._gives_way) and self._is_ahead_of_any(job)):
             return []
         view, spec, rank_of = self._view, job.spec, self._order.rank
         rank, gone = rank_of(job), self._gone.union(self.evicted) if self.evicted else self._gone

@@ -149,7 +149,7 @@ class Round:
                 has_sifted = True
                 for alike in demands.values():
                     spec = self._as_tried(view.first_of(next(iter(alike)))).spec
-                    if not (placing.might_fit(spec, room) and placing.roomy_groups(spec, 0, room)):
+                    if not placing.could_fit(spec, room):
                         closed |= alike
             if self._blocker or len(closed) == lanes:
                 return

@@ -22,6 +22,8 @@ FLAT_GAIN = 0.1
 DEADLINE_PEAK = 5.0
 #: Times count in steps of this ratio, so that a long queue is not ranked afresh every second.
 _STEP = 1.25
+#: Nor are more of its jobs than about this, while their steps are still short.
+_RANKED_PER_SECOND = 100
 _STEPS = [_STEP**power for power in range(200)]
 
 
@@ -65,6 +67,8 @@ def next_step(job: Job, view: View, waited: float, slack: float | None) -> float
     soonest = max(1.0, _STEP * stepped(passed)) - passed
     if running:
         soonest = max(soonest, HORIZON_SECONDS / 60)
+    elif view.queue_length > _RANKED_PER_SECOND:
+        soonest = max(soonest, min(view.queue_length / _RANKED_PER_SECOND, HORIZON_SECONDS / 6))
     if slack is not None and job.spec.deadline_at is not None:
         shrunk = max(1.0, (1 - 1 / _STEP) * slack) if slack > 0 else math.inf
         soonest = min(soonest, shrunk, job.spec.deadline_at - view.now + 1e-3)

@@ -34,6 +34,10 @@ class Batch:
     #: What could not be used, in words.
     set_aside: list[str] = field(default_factory=list)
 
+    @property
+    def is_calm(self) -> bool:
+        return all(isinstance(each.event, events.CALM_EVENTS) for each in self.envelopes)
+
 
 def _order(envelope: events.Envelope) -> int:
     """Starts, then reports, then the rest: a task's last reports count before its end does."""

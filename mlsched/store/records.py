@@ -10,6 +10,7 @@ from msgspec.json import decode
 from mlsched.errors import NotAllowed
 from mlsched.model import ids, submission
 from mlsched.model.arrays import ArrayRecord
+from mlsched.model.effort import Effort
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.members import Member, Roster
@@ -74,6 +75,10 @@ def overview(connection: Connection) -> Overview:
 
 def stored_settings(connection: Connection) -> Settings:
     return decode(connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings)
+
+
+def effort(connection: Connection) -> Effort:
+    return decode(connection.call("HGET", keys.CLUSTER, "effort") or b"{}", type=Effort)
 
 
 def family(connection: Connection, name: str) -> Family:

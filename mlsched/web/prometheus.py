@@ -2,17 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from mlsched.client import views
 from mlsched.client.display import printable
 from mlsched.client.session import Session
 from mlsched.client.usage import usage_views
+from mlsched.model.effort import BOUNDS_SECONDS
 from mlsched.model.job import State
-from mlsched.store import use
+from mlsched.store import records, use
 from mlsched.web.picture import Picture
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,7 +46,19 @@ class _Collector:
         yield _family(
             "scheduler_up", "Whether a scheduler leads.", "", [(self._cluster.scheduler_running,)]
         )
-        yield from (*self._jobs(), *self._users(), *self._nodes())
+        yield from (*self._effort(), *self._jobs(), *self._users(), *self._nodes())
+
+    def _effort(self) -> Iterator[Metric]:
+        effort = records.effort(self._session.connection)
+        text = "The work of the last periodic round."
+        yield _family("round_seconds", text, "", [(effort.round_seconds,)])
+        bounds = [*map(str, BOUNDS_SECONDS), "+Inf"]
+        yield HistogramMetricFamily(
+            "mlsched_decision_seconds",
+            "From reading events to having the decision on disk.",
+            buckets=list(zip(bounds, accumulate(effort.decisions), strict=True)),
+            sum_value=effort.decision_seconds,
+        )
 
     def _jobs(self) -> Iterator[Metric]:
         now, unfinished = self._cluster.now, self._picture.unfinished

@@ -56,7 +56,7 @@ def test_prometheus_accepts_the_metrics(lab):
     assert samples["mlsched_job_value"].labels["name"] == 'a"b\\c\\nd\\x1b}'
     assert samples["mlsched_node_booked_gpus"].value == samples["mlsched_scheduler_up"].value == 1
     assert samples["mlsched_user_core_seconds_total"].value > 0
-    assert "mlsched_gpu_memory_used_bytes" in samples
+    assert {"mlsched_gpu_memory_used_bytes", "mlsched_decision_seconds_count"} <= samples.keys()
     assert "web" in [each["role"] for each in lab.json("info")["processes"]]
 
 
