@@ -180,7 +180,7 @@ def large(node_count: int, seconds: float, policy: str) -> None:
         arrivals = scale_load.submissions(1, 1)
         print("without reports:")
         watch(one, seconds, arrivals)
-        one.reports_per_task.value = 21 * node_count / one.counts()[0]
+        one.reports_per_task.value = 22 * node_count / one.counts()[0]
         time.sleep(seconds / 2)
         print("with reports:")
         began, before = time.monotonic(), one.steps()

@@ -25,7 +25,7 @@ from .launcher import Launcher, NotLaunched
 from .orphans import end_orphans
 from .relay import Relay, request_stop
 from .supervisor import segments
-from .supervisor.family import boot_id
+from .supervisor.family import BOOT_ID
 from .supervisor.folder import TaskFolder, open_pipe, read_json, send_line
 
 log = structlog.get_logger()
@@ -279,7 +279,7 @@ def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:
 def _lost(relay: Relay) -> dict[str, object]:
     """The result of a task that has none, and no supervisor either."""
     if os.path.exists(relay.folder.claimed):
-        rebooted = (read_json(relay.folder.claimed) or {}).get("boot", boot_id()) != boot_id()
+        rebooted = (read_json(relay.folder.claimed) or {}).get("boot", BOOT_ID) != BOOT_ID
         reason = Reason.NODE_LOST if rebooted else Reason.SUPERVISOR_LOST
         message = "its machine restarted" if rebooted else "its supervisor was killed"
     elif relay.assignment.started:

@@ -118,7 +118,7 @@ class Launcher:
             os.makedirs(folder.path, mode=0o700, exist_ok=True)
             if assignment.spec.tree:
                 Path(folder.snapshot).write_bytes(files.snapshot or b"")
-            write_json(folder.launch, vars(self._describe(assignment, files)))
+            write_json(folder.launch, self._describe(assignment, files)._asdict())
             if self._forker.poll() is not None:
                 self._requests.close()
                 self._start_forker()

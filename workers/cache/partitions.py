@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mlsched.model.cache import share_out
 
-from ..supervisor.family import boot_id
+from ..supervisor.family import BOOT_ID
 from ..supervisor.folder import read_json, write_json
 from .resctrl import DEFAULT_GROUP, Resctrl, Schemata
 
@@ -47,7 +47,7 @@ class Partitions:
 
     def _recorded(self) -> Schemata | None:
         saved = read_json(str(self._record))
-        if not saved or saved["boot"] != boot_id():  # a reboot has put everything back
+        if not saved or saved["boot"] != BOOT_ID:  # a reboot has put everything back
             return None
         return {name: {int(c): m for c, m in masks.items()} for name, masks in saved["was"].items()}
 
@@ -137,7 +137,7 @@ class Partitions:
         resctrl = self.resctrl
         if was is None:
             was = resctrl.schemata(DEFAULT_GROUP)
-            write_json(str(self._record), {"boot": boot_id(), "was": was}, durable=True)
+            write_json(str(self._record), {"boot": BOOT_ID, "was": was}, durable=True)
         masks = {group: resctrl.uniform({}) for group in (*made, DEFAULT_GROUP)}
         for cache, area in areas.items():
             here = {g: p for g, p in made.items() if cache in p.ways}

@@ -5,9 +5,12 @@ import os
 import time
 from contextlib import suppress
 
+from .folder import read_bytes
+
 _PR_SET_CHILD_SUBREAPER = 36
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
+BOOT_ID = read_bytes("/proc/sys/kernel/random/boot_id").decode().strip()
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -18,8 +21,7 @@ def adopt_orphans() -> None:
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        return read_bytes(path)
     except OSError:
         return b""
 
@@ -94,8 +96,4 @@ def birth(pid: int) -> str | None:
     if not (stat := _read(f"/proc/{pid}/stat")):
         return None
     ticks = stat.rpartition(b")")[2].split()[19]
-    return f"{boot_id()}/{ticks.decode()}"
-
-
-def boot_id() -> str:
-    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return f"{BOOT_ID}/{ticks.decode()}"

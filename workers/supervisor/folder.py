@@ -29,11 +29,14 @@ class TaskFolder:
 def write_json(path: str, content: dict[str, Any], durable: bool = False) -> None:
     """Replace a file in one step, readable by this account alone."""
     descriptor = os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    with open(descriptor, "w") as file:
-        file.write(json.dumps({"format": FORMAT, **content}))
+    try:
+        data = json.dumps({"format": FORMAT, **content}).encode()
+        while data:
+            data = data[os.write(descriptor, data) :]
         if durable:
-            file.flush()
             os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
     os.replace(path + ".new", path)
 
 
@@ -54,11 +57,21 @@ def claim(folder: TaskFolder, content: dict[str, Any]) -> bool:
     return True
 
 
+def read_bytes(path: str) -> bytes:
+    """With half the system calls of `open`."""
+    descriptor, parts = os.open(path, os.O_RDONLY), []
+    try:
+        while part := os.read(descriptor, 65536):
+            parts.append(part)
+    finally:
+        os.close(descriptor)
+    return b"".join(parts)
+
+
 def read_json(path: str) -> dict[str, Any] | None:
     """None if the file is absent, or was cut short by a loss of power."""
     try:
-        with open(path, "rb") as file:
-            return dict(json.loads(file.read()))
+        return dict(json.loads(read_bytes(path)))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
@@ -66,11 +79,13 @@ def read_json(path: str) -> dict[str, Any] | None:
 def remove_control(path: str) -> None:
     """Only what is ours. The job may have put anything there, however deep."""
     launchers = ("mpi-agent", "script", "steps", "srun", "scontrol", "module", "ml")
-    for name in ("reports", "stop", "batch", "listening", "heard", *launchers):
+    for names in ("reports",), ("stop", "batch", "listening", "heard", *launchers):
+        for name in names:
+            with suppress(OSError):
+                os.unlink(f"{path}/{name}")
         with suppress(OSError):
-            os.unlink(f"{path}/{name}")
-    with suppress(OSError):
-        os.rmdir(path)
+            os.rmdir(path)
+            return
 
 
 def send_line(pipe: str, line: str) -> bool:

@@ -3,10 +3,10 @@
 A fork takes a millisecond, where a new interpreter would take forty.
 """
 
+import gc
 import os
 import signal
 import socket
-import traceback
 from contextlib import suppress
 
 from .supervise import supervise
@@ -17,6 +17,7 @@ def serve() -> None:
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nothing need be reaped
+    gc.freeze()  # or each supervisor would copy the pages that a collection touches
     while True:
         path, locks, _, _ = socket.recv_fds(requests, 8192, 1)
         if not path:
@@ -37,6 +38,8 @@ def _become_supervisor(path: str) -> None:
         os.dup2(0, 2)
         supervise(path)
     except BaseException:
+        import traceback
+
         with open(f"{path}/supervisor.error", "w") as file:
             traceback.print_exc(file=file)
     finally:

@@ -1,10 +1,9 @@
 """What a node tells a supervisor, and the two ways in which that can come to nothing."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     command: list[str]
     env: dict[str, str]
     umask: int | None

@@ -4,11 +4,12 @@ import os
 from contextlib import suppress
 
 from . import family
+from .folder import read_bytes
 
 
 def _counter(path: str, name: str) -> int:
-    with suppress(OSError), open(path) as file:
-        return next((int(line.split()[1]) for line in file if line.split()[0] == name), 0)
+    with suppress(OSError, IndexError):
+        return int((b"\n" + read_bytes(path)).partition(f"\n{name} ".encode())[2].split(None, 1)[0])
     return 0
 
 

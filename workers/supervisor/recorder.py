@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from dataclasses import dataclass
 
 from .phrases import Values
 from .segments import SegmentWriter
@@ -20,7 +19,6 @@ _HOLD_SECONDS = 0.15
 _POSITION = ("step", "epoch", "time")
 
 
-@dataclass
 class _Series:
     seen: int = 0
     kept: int = 0

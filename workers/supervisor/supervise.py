@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import resource
 import select
@@ -37,6 +38,7 @@ _READ_BYTES = 64 * 1024
 _PIPE_BYTES = 1024 * 1024
 _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
 _REMEMBERED_PIDS = 1000
+_BRIEF_SECONDS = 0.02
 
 
 def supervise(path: str) -> None:
@@ -46,7 +48,7 @@ def supervise(path: str) -> None:
     launch = Launch(**fields)
     os.unlink(folder.launch)
     terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
-    if not claim(folder, {**terms, "boot": family.boot_id()}):
+    if not claim(folder, {**terms, "boot": family.BOOT_ID}):
         return
     workspace = Workspace(launch, folder.snapshot)
     result = _Supervisor(launch, folder).run(workspace)
@@ -80,7 +82,7 @@ class _Supervisor:
         self._status: int | None = None
         self._ended_at = self._run_seconds = 0.0
         self._started: dict[str, Any] = {}
-        self._announced = False
+        self._announced = self._has_woken_node = False
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         try:
@@ -139,7 +141,11 @@ class _Supervisor:
             with suppress(OSError):
                 write_json(self._folder.started, self._started)
                 self._announced = True
-                send_line(self._launch.wake_pipe, self._folder.key)
+        # The start of a job that ends at once goes with its end, which saves a commit.
+        is_worth_it = self._terminal or time.monotonic() - self._began >= _BRIEF_SECONDS
+        if self._announced and is_worth_it and not self._has_woken_node:
+            self._has_woken_node = True
+            send_line(self._launch.wake_pipe, self._folder.key)
 
     def _watch(self) -> None:
         readers = {
@@ -150,16 +156,20 @@ class _Supervisor:
         }
         poll_seconds = 0.2 if self._launch.mem_mib or self._launch.time_seconds else 1.0
         poll_at = self._began + 0.2
+        announce_at = self._began + _BRIEF_SECONDS
         while self._reap():
             self._ending.enforce()
             busy = self._ending.under_way or self._recorder.is_holding
             if self._terminal and self._terminal.has_pending:
                 self._terminal.type()
                 busy = True
-            timeout = 0.05 if busy else max(0.0, poll_at - time.monotonic())
+            timeout = 0.05 if busy else max(0.0, min(poll_at, announce_at) - time.monotonic())
             for descriptor in select.select(list(readers), [], [], timeout)[0]:
                 readers[descriptor](_read(descriptor))
             self._recorder.flush()
+            if time.monotonic() >= announce_at:
+                self._announce()
+                announce_at = math.inf
             if time.monotonic() >= poll_at:
                 self._check_limits()
                 self._announce()
