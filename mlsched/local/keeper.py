@@ -33,10 +33,12 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
 
 
-def _free_port(preferred: int) -> int:
+def _free_port(preferred: int, claim: socket.socket) -> int:
+    """`claim` takes a name that keeps other keepers off the port, also while nobody listens."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
+            claim.bind(f"\0mlsched-port-{preferred}")
             probe.bind(("127.0.0.1", preferred))
         except OSError:
             probe.bind(("127.0.0.1", 0))
@@ -52,6 +54,7 @@ class Keeper:
         self._url = redis_server.admin_url(home, socket_path) if socket_path else str(layout.url)
         self._start_id = uuid.uuid4().hex
         self._pages: dict[str, str] = {}
+        self._port_claims: list[socket.socket] = []
         self._described = False
         self._redis = [self._redis_child(socket_path)] if socket_path else []
         sets = [f"--set={override}" for override in layout.overrides]
@@ -64,7 +67,8 @@ class Keeper:
         self._children = self._redis + self._scheduler + self._rest
 
     def _add_page(self, role: str, preferred_port: int) -> None:
-        port = _free_port(preferred_port)
+        self._port_claims.append(socket.socket(socket.AF_UNIX))
+        port = _free_port(preferred_port, self._port_claims[-1])
         self._pages[f"{role}_url"] = f"http://127.0.0.1:{port}"
         self._rest.append(self._role(role, role, f"--port={port}"))
 
