@@ -21,10 +21,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	MYPYPATH=examples:benchmarks $(BIN)/mypy --explicit-package-bases examples/[a-z]*.py benchmarks/*.py
+	$(BIN)/mypy benchmarks/peers
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed
-	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/peers/measure.py hyperqueue celery slurm mlsched
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py

@@ -40,6 +40,15 @@ def flattened(count):
     return [max(0.5, 3 - 0.5 * step) for step in range(count)]
 
 
+def decide(cluster, now, surveys=True):
+    """As the live scheduler does after events, and then at its tick."""
+    cluster.react(now)
+    while cluster.is_cut_short:
+        cluster.react(now)
+    if surveys and cluster.is_large:
+        cluster.schedule(now, cluster.survey(now))
+
+
 class Scenario:
     """Nodes here start their tasks at once, and end them when the story says so."""
 
@@ -53,6 +62,8 @@ class Scenario:
         self.broken = set()
         #: Nodes that answer nothing.
         self.silent = set()
+        #: Whether a large cluster has a periodic round after each event.
+        self.surveys = True
         self.expects_policy_error = policy is not None
         for node in nodes or [node_spec()]:
             self.join(node)
@@ -84,7 +95,7 @@ class Scenario:
 
     def _settle(self):
         while True:
-            self.cluster.schedule(self.now)
+            decide(self.cluster, self.now, self.surveys)
             tasks = [
                 task
                 for job in self.state.active.values()

@@ -7,11 +7,19 @@ what the store does not reflect. The checks are made on what they really run.
 from collections import Counter
 
 import msgspec
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from msgspec.structs import replace
 
+from mlsched.core import cluster
 from mlsched.core.cluster import Cluster
 from mlsched.core.invariants import violations
 from mlsched.core.state import Records
@@ -24,7 +32,7 @@ from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
 from mlsched.model.submission import as_job, expand
 from mlsched.policies.auto import Auto
-from tests.scenario import SITE, flattened, job_spec, node_spec
+from tests.scenario import SITE, decide, flattened, job_spec, node_spec
 
 NODES = {
     "n1": node_spec("n1", cpus=2, gpus=1, storage="a"),
@@ -70,7 +78,7 @@ class FaultyCluster(RuleBasedStateMachine):
         self.in_flight.append(events.Envelope(event, sender, self.now))
 
     def commit(self):
-        self.cluster.schedule(self.now)
+        decide(self.cluster, self.now)
         changes = self.cluster.state.take_changes()
         for job in changes.jobs.values():
             earlier = self.store["jobs"].get(job.id)
@@ -246,12 +254,15 @@ class FaultyCluster(RuleBasedStateMachine):
         assert not any(ledger.holdings for ledger in self.cluster.state.ledgers.values())
 
 
-TestFaultyCluster = FaultyCluster.TestCase
-TestFaultyCluster.settings = settings(
-    max_examples=120,
-    stateful_step_count=80,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize(("large", "examples"), [(cluster.LARGE, 120), (0, 60)])
+def test_no_order_of_faults_breaks_a_guarantee(monkeypatch, large, examples):
+    monkeypatch.setattr(cluster, "LARGE", large)
+    effort = settings(
+        max_examples=examples,
+        stateful_step_count=80,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(FaultyCluster, settings=effort)
