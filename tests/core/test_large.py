@@ -97,7 +97,7 @@ def test_nobody_is_preempted_where_that_would_not_make_room():
 
 
 @pytest.mark.parametrize("policy", ["auto", "mlf-h", "fifo", "tiresias", "drf", "dl2"])
-def test_a_mixed_load_runs_to_its_end_and_the_cluster_never_idles_while_jobs_wait(policy):
+def test_a_mixed_load_runs_to_its_end(policy):
     chance, story = random.Random(0), Scenario(*nodes(6, cpus=4, gpus=2), min_run_seconds=5)
     story.use(policy)
     for _ in range(80):

@@ -19,9 +19,8 @@ def test_threads_and_a_forked_child_each_get_their_own_replies(cluster):
     connection = connect(cluster.url)
 
     def echoes(name):
-        return all(
-            connection.call("ECHO", f"{name}{n}") == f"{name}{n}".encode() for n in range(300)
-        )
+        words = [f"{name}{number}".encode() for number in range(300)]
+        return [connection.call("ECHO", word) for word in words] == words
 
     if (child := os.fork()) == 0:
         try:
@@ -64,9 +63,5 @@ def test_only_the_successor_in_a_leaders_seat_skips_the_wait_for_its_lease(make_
         cluster.redis.delete(keys.LEASE)
         assert LeaderStore(connect(cluster.url), "a").acquire()
         cluster.redis.persist(keys.LEASE)
-        seats = (None, "b", "a")
-        assert [LeaderStore(connect(cluster.url), s).acquire() for s in seats] == [
-            False,
-            False,
-            True,
-        ]
+        rivals = [LeaderStore(connect(cluster.url), seat) for seat in (None, "b", "a")]
+        assert [rival.acquire() for rival in rivals] == [False, False, True]
