@@ -1,12 +1,13 @@
 """The table of jobs that `status`, `wait` and `top` show."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from mlsched.cli.terminal import shorten
 from mlsched.client.views import job_note, job_view, label
 from mlsched.model import ids, wording
+from mlsched.model.brief import Brief, whole
 from mlsched.model.job import Job, State
 from mlsched.store.records import Overview
 
@@ -15,30 +16,32 @@ HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "N
 _LISTED = 3
 
 
-def job_rows(jobs: Iterable[Job], cluster: Overview) -> Iterator[list[object]]:
-    def fate(job: Job) -> object:
+def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[Sequence[object]]:
+    def fate(job: Job | Brief) -> object:
         is_plain = job.spec.element and not job.attempts
-        return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else job.id
+        return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else None
 
-    lanes: dict[object, list[object]] = {}
+    heads, notes = {wait.job for wait in cluster.waits.values()}, dict[object, object]()
 
-    def row_of(job: Job) -> list[object]:
+    def row_of(job: Job | Brief) -> Sequence[object]:
         """In a long queue most rows differ only in their id, name and priority."""
-        wait = cluster.waits.get(job.lane or "")
-        if job.attempts or job.state is not State.QUEUED or not wait or wait.job == job.id:
-            return _row(job_view(job, cluster), label(job))
-        if (row := lanes.get(job.lane)) is None:
-            row = lanes[job.lane] = _row(job_view(job, cluster), "")
-        name = shorten(label(job), 40) if job.spec.element else shorten(job.spec.name, 30)
-        return [job.id, name, row[2], f"{job.priority.value:.3f}", *row[4:]]
+        is_plain = job.state == "queued" and not (job.attempts or job.spec.element)
+        if not is_plain or job.lane not in cluster.waits or job.id in heads:
+            return _row(job_view(job := whole(job), cluster), label(job))
+        if (note := notes.get(job.lane)) is None:
+            note = notes[job.lane] = job_note(job_view(whole(job), cluster))
+        name, priority = shorten(job.spec.name, 30), f"{job.priority.value:.3f}"
+        return job.id, name, "queued", priority, "-", "-", "-", "-", note
 
-    for _, group in groupby(jobs, fate):
-        if len(alike := list(group)) <= _LISTED:
-            yield from map(row_of, alike)
+    for shared, neighbours in groupby(jobs, fate):
+        group = list(neighbours)
+        if not shared or len(group) <= _LISTED:
+            yield from map(row_of, group)
             continue
-        row = _row(job_view(alike[0], cluster), alike[0].spec.name)
-        row[0] = f"{ids.array_of(alike[0].id)}.[{alike[0].serial[2]}-{alike[-1].serial[2]}]"
-        row[-1] = f"{len(alike)} jobs; {row[-1]}".removesuffix("; ")
+        first, last = whole(group[0]), group[-1]
+        row = _row(job_view(first, cluster), first.spec.name)
+        row[0] = f"{ids.array_of(first.id)}.[{first.serial[2]}-{last.serial[2]}]"
+        row[-1] = f"{len(group)} jobs; {row[-1]}".removesuffix("; ")
         yield row
 
 

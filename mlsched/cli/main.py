@@ -22,8 +22,8 @@ COMMANDS = {
     "run": ("run", "submit, stream the output, and exit with the job's status"),
     "status": ("jobs", "list jobs"),
     "top": ("top", "watch the nodes and the queue"),
-    "show": ("jobs", "show one job"),
-    "why": ("jobs", "say why a job waits, and how its priority is made up"),
+    "show": ("show", "show one job"),
+    "why": ("why", "say why a job waits, and how its priority is made up"),
     "logs": ("logs", "print a job's output"),
     "metrics": ("logs", "print what a job has reported"),
     "profile": ("profile", "show how programs depend on cache and memory bandwidth"),
@@ -111,14 +111,22 @@ def _hide_password() -> None:
             os.execve(sys.executable, [sys.executable, *rest], {**os.environ, "MLSCHED_URL": url})
 
 
+def _hurry() -> None:
+    """Leave out what would take a third of a short command's time."""
+    gc.set_threshold(200_000)
+    # msgspec loads it if it is there, and needs it only before Python 3.11.
+    if (optional := "typing_extensions") not in sys.modules:
+        sys.modules[optional] = None  # type: ignore[assignment]
+        import_module("msgspec")
+        del sys.modules[optional]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _hide_password()
-        # Looking for cycles among new modules and records, and again at exit, would take a fifth
-        # of a short command's time.
-        atexit.register(gc.freeze)
-        if sys.argv[1:2] in (["submit"], ["status"]):
-            gc.disable()
+        atexit.register(gc.freeze)  # or the exit would look through everything for cycles
+        if sys.argv[1:2] in (["submit"], ["status"], ["wait"]):
+            _hurry()
     if not sys.stdout:  # closed by the caller
         discard_output()
         sys.stdout = os.fdopen(1, "w")

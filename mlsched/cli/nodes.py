@@ -5,8 +5,8 @@ from typing import Any
 
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
+from mlsched.client.nodes import node_view
 from mlsched.client.session import Session
-from mlsched.client.views import node_view
 from mlsched.errors import BadInput
 from mlsched.local.control import wait_until
 from mlsched.model import events, values, wording

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from itertools import repeat
 
 from mlsched.client.display import printable
 from mlsched.model.wording import csv_cell
@@ -50,10 +49,9 @@ def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
     columns = []
     for column in zip(*([header, *rows] if header else rows), strict=True):
         cells = [v if type(v) is str else "-" if v is None else _cell(v) for v in column]
-        if not "".join(cells).isprintable():
-            cells = list(map(printable, cells))
-        columns.append(map(str.ljust, cells, repeat(max(map(len, cells)))))
-    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+        columns.append(cells if "".join(cells).isprintable() else list(map(printable, cells)))
+    line = "  ".join(f"%-{max(map(len, set(cells)))}s" for cells in columns)
+    return [(line % row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def coloured(line: str) -> str:

@@ -18,8 +18,9 @@ from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import coloured, print_json, table_lines
 from mlsched.client import arrays
 from mlsched.client.display import printable
+from mlsched.client.nodes import node_view
 from mlsched.client.session import Session
-from mlsched.client.views import by_interest, job_view, node_view
+from mlsched.client.views import by_interest, job_view
 from mlsched.errors import Unreachable
 from mlsched.model import values, wording
 from mlsched.model.node import Node

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 from mlsched.client.job import Job
+from mlsched.client.nodes import node_view
 from mlsched.client.session import Session, prepare
-from mlsched.client.views import node_view
 from mlsched.model.options import JobOptions
 
 

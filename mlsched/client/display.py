@@ -1,16 +1,14 @@
 """Making a job's output, and any other text of a user's, safe and tidy to show."""
 
 import codecs
-import re
 
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])"
-)
+from mlsched.model.patterns import lazy
+
+_ESCAPE = lazy(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])")
 #: tqdm draws an inner bar by going down some lines, and then up again.
-_NESTED_BAR = re.compile(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-#: Compiled on first use, since its large ranges take milliseconds.
-_UNPRINTABLE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+_NESTED_BAR = lazy(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
+_CONTROL = lazy(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_UNPRINTABLE = lazy(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 #: A line longer than this is shown in parts, without waiting for its end.
 _MAX_HELD = 64 * 1024
 
@@ -19,7 +17,7 @@ def printable(text: str) -> str:
     """One line in which every control character is spelled out."""
     if text.isprintable():
         return text
-    return re.sub(_UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def _plain(text: str) -> str:

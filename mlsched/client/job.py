@@ -8,6 +8,7 @@ from typing import Any, Self
 from mlsched.client import amending, arrays, output, views
 from mlsched.client.display import Display
 from mlsched.client.session import Session
+from mlsched.client.why import why_view
 from mlsched.errors import BadInput
 from mlsched.model import job as model
 from mlsched.model import values
@@ -145,4 +146,4 @@ class Job:
         """What `mlsched why --json` gives: why it waits, and each term of its priority."""
         session = self._session
         record = session.next_in_line(self.id)
-        return views.why_view(record, session.overview(), session.family(record))
+        return why_view(record, session.overview(), session.family(record))

@@ -1,7 +1,6 @@
 """One user's connection to a cluster. The Python client and the command line both stand on it."""
 
 import getpass
-import hmac
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -208,6 +207,8 @@ class Session:
 def _with_blobs(
     request: Request, cluster: records.Overview, secret: str
 ) -> tuple[JobSpec, dict[str, bytes]]:
+    import hmac  # slow to load, and `status` has no need of it
+
     spec, options = request
     blobs: dict[str, bytes] = {}
 

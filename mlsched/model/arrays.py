@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from mlsched.errors import BadInput
 from mlsched.model import values
+from mlsched.model.patterns import lazy
 
 MAX_JOBS = 10_000
 MAX_HALVED_JOBS = 1000
@@ -15,10 +16,10 @@ MAX_INDEX = 999_999
 MAX_NAMES = 30
 _NAME = r"[A-Za-z_][\w.-]{0,63}"
 #: `${NAME}` is the shell's.
-_BLANK = re.compile(rf"(?<!\$)\{{({_NAME})\}}")
-_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
-_DRAW = re.compile(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
-_MISTYPED_DRAW = re.compile(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
+_BLANK = lazy(rf"(?<!\$)\{{({_NAME})\}}")
+_RANGE = lazy(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+_DRAW = lazy(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
+_MISTYPED_DRAW = lazy(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
 
 
 class Array(Struct, frozen=True, omit_defaults=True):

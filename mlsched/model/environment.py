@@ -1,12 +1,13 @@
 """A job's variables. They are stored apart from its public record, and never displayed."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mlsched.model.patterns import lazy
+
 #: What describes the submitter's own process, cluster or credentials, and would mislead a job.
-_NOT_INHERITED = re.compile(
+_NOT_INHERITED = lazy(
     r"MLSCHED_(?!HOME$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|(PET|TORCHELASTIC|SLURMD?|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"

@@ -7,18 +7,20 @@ from typing import Literal
 
 import msgspec
 
+from mlsched.model.patterns import lazy
+
 #: Marks a stored report whose step is only a count of reports.
 COUNTED = "_counted"
 _REPORT = msgspec.json.Decoder(dict[str, float | None])
 TRAINING_PREFIXES = ("", "train_", "training_")
 #: In order of preference: a test score stands in only where there is no other.
 VALIDATION_PREFIXES = ("val_", "valid_", "validation_", "eval_", "dev_", "test_")
-_HIGHER_IS_BETTER = re.compile(
+_HIGHER_IS_BETTER = lazy(
     r"(^|_)(acc|auc|auroc|auprc|f1|m?ap|m?iou|dice|bleu|rouge\w*|meteor|reward|return|score|em|"
     r"exact_match|precision|recall|r2|psnr|ssim|ndcg|mrr|hits?|top_?\d+|win|success|pass|"
     r"spearman\w*|pearson\w*|corr\w*|mcc|kappa|likelihood|elbo)(\d*)($|[_@])"
 )
-_LOWER_IS_BETTER = re.compile(
+_LOWER_IS_BETTER = lazy(
     r"loss|err|(^|_)(r?mse|mae|mape|nll|ppl|perplexity|wer|cer|fid|bpc|cost)($|_)"
 )
 

@@ -13,6 +13,7 @@ from mlsched.errors import BadInput
 from mlsched.model import arrays, metrics, mpirun, values
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.options import OPTIONS, parse_options
+from mlsched.model.patterns import lazy
 from mlsched.model.service import Service
 from mlsched.model.shares import Amount
 
@@ -21,7 +22,7 @@ MAX_COMMAND_CHARACTERS = 256 * 1024
 MAX_SPEC_BYTES = 1024 * 1024
 #: The specs of all the jobs of an array.
 MAX_ARRAY_BYTES = 32 * 1024 * 1024
-_SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
+_SCRIPT = lazy(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
 class Snapshot(Struct, frozen=True):

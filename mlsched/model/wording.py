@@ -1,10 +1,10 @@
 """Quantities as people read them."""
 
-import re
+from mlsched.model.patterns import lazy
 
 #: Before a cell that a spreadsheet would take for a formula.
 CSV_GUARD = "'"
-_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
+_NEGATIVE = lazy(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
 
 
 def size(mib: float) -> str:

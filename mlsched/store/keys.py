@@ -9,8 +9,6 @@ out:U@N/      node N writes, user U reads
 in:U@N/       user U writes, node N reads
 """
 
-import hashlib
-
 from mlsched.model import ids
 
 FORMAT = 1
@@ -64,6 +62,8 @@ def submission_token(user: str, token: str) -> str:
 
 
 def submission_key(user: str, key: str) -> str:
+    import hashlib  # slow to load, and `status` has no need of it
+
     return f"mlsched:user:{user}:key:{hashlib.sha256(key.encode()).hexdigest()}"
 
 

@@ -1,15 +1,16 @@
 """What clients read: the scheduler's records, with unconsumed requests laid over them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.json import decode
 
 from mlsched.errors import NotAllowed
-from mlsched.model import ids, submission
+from mlsched.model import brief, ids, submission
 from mlsched.model.arrays import ArrayRecord
+from mlsched.model.brief import Brief
 from mlsched.model.effort import Effort
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
@@ -25,6 +26,7 @@ RECENT_SECONDS = 86400
 RECENT_JOBS = 50
 #: Redis answers nobody else while it reads a page.
 PAGE = 500
+_Listed = TypeVar("_Listed", bound=Job | Brief)
 
 
 class Overview(NamedTuple):
@@ -179,6 +181,30 @@ def read_jobs(
 
     `latest` limits their number, and those that are `known` are not read again.
     """
+    pending, unfinished, finished, cancels = _index(connection, user, everything, latest)
+    jobs = {job.id: job for job in pending}
+    jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
+    unknown: list[bytes | str] = [
+        *unfinished,
+        *(job_id for job_id in finished if job_id not in known),
+    ]
+    jobs.update((job.id, job) for job in load_jobs(connection, unknown))
+    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+
+
+def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | Brief]:
+    """The same jobs, with the stored ones in brief."""
+    pending, unfinished, finished, cancels = _index(connection, user, everything, None)
+    jobs: dict[str, Job | Brief] = {job.id: job for job in pending}
+    stored = map(brief.decode, _records(connection, [*unfinished, *finished]))
+    jobs |= {job.id: job for job in stored}
+    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+
+
+def _index(
+    connection: Connection, user: str, everything: bool, latest: int | None
+) -> tuple[list[Job], list[bytes], list[str], list[bytes]]:
+    """The user's unread submissions, the ids of unfinished and of finished jobs, and cancels."""
     since = "-inf" if everything else server_seconds(connection.call("TIME")) - RECENT_SECONDS
     limit = latest or (-1 if everything else RECENT_JOBS)
     unfinished, finished, entries, cancels = connection.atomically(
@@ -189,18 +215,16 @@ def read_jobs(
             ("SMEMBERS", keys.cancels(user)),
         ]
     )
-    jobs = {job.id: job for whole in _pending(user, entries) for job in submission.expand(whole)}
-    finished = list(map(bytes.decode, finished))
-    jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
-    unknown = unfinished + [job_id for job_id in finished if job_id not in known]
-    jobs.update((job.id, job) for job in load_jobs(connection, unknown))
-    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+    pending = [job for array in _pending(user, entries) for job in submission.expand(array)]
+    return pending, unfinished, list(map(bytes.decode, finished)), cancels
 
 
-def _with_cancels(jobs: Iterable[Job], cancels: Iterable[bytes]) -> list[Job]:
+def _with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Listed | Job]:
     asked = {raw_id.decode(errors="replace") for raw_id in cancels}
     return [
-        _as_cancelled(job) if asked and (job.id in asked or ids.array_of(job.id) in asked) else job
+        _as_cancelled(brief.whole(job))
+        if asked and (job.id in asked or ids.array_of(job.id) in asked)
+        else job
         for job in jobs
     ]
 
@@ -211,12 +235,12 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 
 
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
-    return [
-        decode(raw, type=Job)
-        for start in range(0, len(job_ids), PAGE)
-        for raw in connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE])
-        if raw is not None
-    ]
+    return [decode(raw, type=Job) for raw in _records(connection, job_ids)]
+
+
+def _records(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[bytes]:
+    for start in range(0, len(job_ids), PAGE):
+        yield from filter(None, connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE]))
 
 
 def _pending(user: str, entries: Iterable[Any]) -> list[Job]:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mlsched.client import arrays, output, views
+from mlsched.client.nodes import node_view
 from mlsched.client.session import Session
 from mlsched.client.usage import usage_views
+from mlsched.client.why import term_sources, why_view
 from mlsched.core.reasons import describe_request
 from mlsched.errors import BadInput
 from mlsched.model import metrics, values
@@ -83,7 +85,7 @@ def nodes(visit: Visit) -> Data:
                 for device in devices:
                     holders[task.allocation.node, kind, device].append(job.id)
     shown, paging = visit.page_of(list(cluster.nodes.values()), NODES)
-    cards = [views.node_view(node, cluster.now) for node in shown]
+    cards = [node_view(node, cluster.now) for node in shown]
     for card in cards:
         card["cores"] = [
             {"index": core, "percent": card["core_percent"].get(str(core))}
@@ -129,9 +131,9 @@ def job(visit: Visit) -> Data:
     record = session.load(visit.query.get("id", ""))
     if record.spec.expands:
         return {"array": record.id, "is_array": True}
-    why = views.why_view(record, cluster, session.family(record))
+    why = why_view(record, cluster, session.family(record))
     data = visit.row(record) | views.job_view(record, cluster) | {"why": why}
-    data |= {"history": views.history_view(record), "sources": views.term_sources(why["factors"])}
+    data |= {"history": views.history_view(record), "sources": term_sources(why["factors"])}
     if not session.may_act_for(record.user):
         return data | {"series": None, "log": None}
     up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]

@@ -1,0 +1,110 @@
+"""`show`."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from mlsched.cli.job_table import HEADER, job_rows
+from mlsched.cli.parser import Parser
+from mlsched.cli.terminal import clock, print_json, print_table, shorten
+from mlsched.client.display import printable
+from mlsched.client.output import last_lines
+from mlsched.client.session import Session
+from mlsched.client.views import history_view, job_view
+from mlsched.core.reasons import describe_request
+from mlsched.model import wording
+from mlsched.model.job import Job
+from mlsched.model.node import NodeState
+
+Row = tuple[str, object]
+
+
+def show(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    job = session.load(arguments.id)
+    cluster = session.overview()
+    if job.spec.expands:
+        _show_array(session, job, arguments.json)
+        return
+    nodes_up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
+    tail = last_lines(session.connection, job, nodes_up) if session.may_act_for(job.user) else []
+    view: dict[str, Any] = job_view(job, cluster)
+    view |= {"history": history_view(job), "log_tail": tail}
+    if arguments.json:
+        print_json(view)
+        return
+    print_table(None, (row for row in _details(job, view) if row[1] not in (None, "")))
+    if view["log_tail"]:
+        print(
+            "\nlast output:",
+            *(f"  {printable(line.expandtabs())}" for line in view["log_tail"]),
+            sep="\n",
+        )
+
+
+def _show_array(session: Session, array: Job, as_json: bool) -> None:
+    cluster, jobs = session.overview(), session.expand(array)
+    if as_json:
+        print_json(job_view(array, cluster) | {"jobs": [job_view(job, cluster) for job in jobs]})
+        return
+    print(printable(f"{array.id} ({array.spec.name}): {array.message}"), end="\n\n")
+    print_table(HEADER, job_rows(jobs, cluster))
+
+
+def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
+    yield from (
+        (name, view[name]) for name in ("id", "name", "state", "reason", "message", "waiting")
+    )
+    yield "note", "its node is unreachable; it may well be running" if view["unreachable"] else None
+    yield "exit code", job.exit_code
+    yield "command", shorten(shlex.join(view["command"]), 2000)
+    values_given = (view["array"] or {}).get("parameters", {}).items()
+    yield "values", " ".join(f"{name}={value}" for name, value in values_given)
+    yield "asked for", describe_request(job.spec)
+    yield from (("urgency", job.spec.urgency), ("deadline", clock(job.spec.deadline_at)))
+    yield "priority", None if job.state.finished else job.priority.value
+    earlier = ", ".join(str(each["reason"]) for each in view["history"][:-1][-10:])
+    yield "attempts", f"{len(job.attempts)} (before: {earlier})" if earlier else len(job.attempts)
+    yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
+    yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
+    if view["value"] is not None:
+        kind = " (validation)" if job.progress.decisive is job.progress.validation else ""
+        yield (
+            job.spec.metric,
+            f"{view['value']:.4g} at step {view['step']:.15g}, best {view['best']:.4g}{kind}",
+        )
+    yield "batch size", job.spec.batch
+    if service := view["service"]:
+        yield "url", service["url"]
+        yield "target", f"p95 within {service['slo_seconds'] * 1000:g} ms"
+        yield "engines", "{engines} of {least} to {most}; it asks for {wanted}".format(**service)
+        yield from (("batch size", service["batch_size"]), ("threshold", service["threshold"]))
+    for rank, task in enumerate(view["tasks"]):
+        gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
+        label = f"rank {rank}" if job.spec.worker_range else "node"
+        name = f" ({job.spec.graph[rank].name})" if job.spec.graph else ""
+        yield label + name, f"{task['node']}, cores {task['cpus']}{gpus}"
+    yield "cache", view["cache"] and _cache(view["cache"])
+    for task in view["tasks"][:1]:
+        yield "workdir", task["workdir"]
+        yield (
+            "checkpoints",
+            task["checkpoint_dir"] if job.storage or not job.state.finished else None,
+        )
+        yield "memory limit", task["mem_enforcement"] and f"enforced by {task['mem_enforcement']}"
+        yield "usage", _usage(task["usage"]) if task["usage"] and task["pid"] else None
+
+
+def _cache(cache: dict[str, Any]) -> str:
+    ways = wording.count(cache["ways"], "way") if cache["ways"] else "the common ways"
+    bandwidth = f" and {cache['bandwidth_gb_s']:.1f} GB/s" if cache["bandwidth_gb_s"] else ""
+    note = ", alone while it is profiled" if cache["profiling"] else ", alone" * cache["alone"]
+    return f"{ways}{bandwidth}{note}; {cache['enforcement']}"
+
+
+def _usage(usage: dict[str, Any]) -> str:
+    cpu, memory = wording.duration(usage["cpu_seconds"]), wording.size(usage["mem_mib"])
+    gpu = f", {wording.size(usage['gpu_mem_mib'])} on GPUs" if usage["gpu_mem_mib"] else ""
+    return f"{cpu} of CPU, {memory} of memory{gpu}"
