@@ -56,7 +56,7 @@ class Faults:
         ]
         for _ in range({"forker": 1, "supervisor": 2}.get(role, 0)):
             found = [child for parent in found for child in parent.children()]
-        return found
+        return [each for each in found if role != "supervisor" or each.children()]
 
     def _await_candidates(self, role: str) -> list[psutil.Process]:
         """A supervisor exists only while a job runs, so one more job may be needed."""

@@ -28,8 +28,7 @@ def main() -> None:
         flood = client.submit([sys.executable, "-c", FLOOD])
         while not (flood.refresh().tasks and flood.tasks[0]["pid"]):
             time.sleep(0.01)
-        (forker,) = processes["node"].children()
-        (processes["supervisor"],) = forker.children()
+        processes["supervisor"] = psutil.Process(psutil.Process(flood.tasks[0]["pid"]).ppid())
         before["supervisor"] = processes["supervisor"].memory_info().rss
         peaks, done = dict(before), threading.Event()
 

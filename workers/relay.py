@@ -56,10 +56,9 @@ class Relay:
     def watched(self) -> Watched:
         supervisor = self.started["supervisor"] if self.started and not self.result else None
         former = frozenset((self.result or {}).get("pids", ()))
-        order = self.assignment
-        return Watched(
-            order.key, order.gpu_uuids, supervisor, former, order.cpus, order.spec.gpu_mem_mib
-        )
+        order, before = self.assignment, (self.started or {}).get("cpu_seconds_before", 0.0)
+        booked = order.spec.gpu_mem_mib
+        return Watched(order.key, order.gpu_uuids, supervisor, former, order.cpus, booked, before)
 
     def forward_orders(self) -> None:
         """A stop, a new batch size, or a service's cores and tuning."""

@@ -2,10 +2,12 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from celery.worker.consumer import Consumer
 from kombu import Connection
 
 from mlsched.store.broker import broker
@@ -16,6 +18,8 @@ STOP = "mlsched.node.stop"
 MONITOR = "mlsched.node.monitor"
 FETCH_OUTPUT = "mlsched.node.fetch_output"
 
+#: Task events, which are for Flower, wait this long for others to be sent with.
+_GATHERING_SECONDS = 0.25
 
 #: A peer that has vanished is noticed in half a minute, not in two hours.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
@@ -91,6 +95,17 @@ def add_task(app: Celery, name: str, function: Callable[..., object]) -> None:
     app.task(name=name, shared=False, lazy=False)(run)
 
 
+class _GatheringConsumer(Consumer):
+    """Celery would send each of a task's three events by itself, in the way of the task."""
+
+    _flush_at = 0.0
+
+    def on_send_event_buffered(self: Any) -> Any:
+        if (now := time.monotonic()) >= self._flush_at:
+            self._flush_at = now + _GATHERING_SECONDS
+            self.hub.call_later(_GATHERING_SECONDS, self._flush_events)
+
+
 def run_worker(app: Celery, hostname: str, queue: str, threads: int) -> None:
     """Consume one queue, for ever. Signals stay with the caller."""
     controller: Any = app.WorkController
@@ -98,6 +113,7 @@ def run_worker(app: Celery, hostname: str, queue: str, threads: int) -> None:
         hostname=hostname,
         queues=[queue],
         pool_cls="threads",
+        consumer_cls=_GatheringConsumer,
         concurrency=threads,
         without_gossip=True,
         without_mingle=True,

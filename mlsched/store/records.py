@@ -184,11 +184,8 @@ def read_jobs(
     pending, unfinished, finished, cancels = _index(connection, user, everything, latest)
     jobs = {job.id: job for job in pending}
     jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
-    unknown: list[bytes | str] = [
-        *unfinished,
-        *(job_id for job_id in finished if job_id not in known),
-    ]
-    jobs.update((job.id, job) for job in load_jobs(connection, unknown))
+    unknown = [job_id for job_id in finished if job_id not in known]
+    jobs.update((job.id, job) for job in load_jobs(connection, [*unfinished, *unknown]))
     return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 

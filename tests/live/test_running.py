@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mlsched_workers.hardware import cgroups
-from tests.cluster import gate, is_alive, printed, python, reaches
+from tests.cluster import gate, is_alive, printed, python, reaches, until
 
 PRINT_SETTING = (
     "import json, os; print(json.dumps([sorted(os.sched_getaffinity(0)), os.getcwd(), "
@@ -159,3 +159,18 @@ def test_a_memory_limit_ends_a_greedy_job_and_spares_one_that_shares(make_cluste
     sharing = cluster.submit(python(hold.format(60, 1)), mem="150M").wait(60)
     assert (greedy.reason, greedy.tasks[0]["mem_enforcement"]) == ("out_of_memory", enforcement)
     assert sharing.state == "succeeded"
+
+
+def test_a_job_gets_nothing_of_the_one_that_its_supervisor_had_before(cluster):
+    heavy = "import time; kept = b'x' * 200_000_000\nwhile time.process_time() < 0.5: pass"
+    light = ["sh", "-c", "echo $PPID $(ls /proc/$PPID/fd | wc -l) $(ls /proc/$$/fd) $SECRET"]
+    first = cluster.submit(python(heavy), cpus=2, env={"SECRET": "x"})
+    later = [cluster.submit(light, cpus=2) for _ in range(8)]
+    assert first.wait(60).tasks[0]["usage"]["mem_mib"] > 150
+    usages = [job.wait(60).tasks[0]["usage"] for job in later]
+    assert all(usage["mem_mib"] < 100 and usage["cpu_seconds"] < 0.4 for usage in usages)
+    supervisors, descriptors, *rest = zip(*(job.logs().split() for job in later), strict=True)
+    assert len(set(supervisors)) < len(later)
+    assert max(map(int, descriptors)) - min(map(int, descriptors)) <= 4
+    assert all(int(word) <= 3 for words in rest for word in words)
+    until(lambda: not any(map(is_alive, supervisors)))

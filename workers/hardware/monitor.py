@@ -27,6 +27,8 @@ class Watched(NamedTuple):
     cpus: tuple[int, ...] = ()
     #: What it booked on each of its GPUs, if it shares them.
     gpu_mem_mib: int | None = None
+    #: That of its supervisor's earlier tasks.
+    cpu_seconds_before: float = 0.0
 
 
 class Monitor:
@@ -112,6 +114,7 @@ class Monitor:
                 if pid != task.supervisor:
                     seconds += times.user + times.system
                     resident += process.memory_info().rss
+        seconds = max(0.0, seconds - task.cpu_seconds_before)
         if len(pids) > 1:  # forked processes share most of their pages
             resident = self._footprints[task.key].read(pids, resident)
         now = time.monotonic()

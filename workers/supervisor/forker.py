@@ -1,46 +1,95 @@
-"""A small resident process that forks a detached supervisor for each request of its node.
+"""A small resident process that finds a detached supervisor for each request of its node.
 
-A fork takes a millisecond, where a new interpreter would take forty.
+It forks one, which takes a millisecond where a new interpreter would take forty. But then the copy
+pays for each page that it touches, so a supervisor that has just finished a task gets the next.
 """
 
 import gc
 import os
+import select
 import signal
 import socket
 from contextlib import suppress
+from typing import NamedTuple
 
 from .supervise import supervise
+
+#: How long a supervisor waits for another task.
+_LINGER_SECONDS = 1.0
+
+
+class _Request(NamedTuple):
+    folder: bytes
+    #: It stays open until the task has ended, which is how a node knows that it is supervised.
+    lock: int
+
+
+def _receive(line: socket.socket) -> _Request | None:
+    folder, locks, _, _ = socket.recv_fds(line, 8192, 1)
+    return _Request(folder, locks[0]) if folder else None
 
 
 def serve() -> None:
     """Each request on standard input is a task's folder, with the task's lock attached."""
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    offers, offering = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nothing need be reaped
     gc.freeze()  # or each supervisor would copy the pages that a collection touches
-    while True:
-        path, locks, _, _ = socket.recv_fds(requests, 8192, 1)
-        if not path:
-            return
+    while request := _receive(requests):
         with suppress(OSError):  # the node then finds the lock free and the task unclaimed
-            if os.fork() == 0:
+            if not _hand_over(request, offers) and os.fork() == 0:
                 requests.close()
-                _become_supervisor(os.fsdecode(path))
-        os.close(locks[0])
+                offers.close()
+                _become_supervisor(request, offering)
+        os.close(request.lock)
 
 
-def _become_supervisor(path: str) -> None:
-    """The lock stays open until this process ends, which is how a node knows that it lives."""
+def _hand_over(request: _Request, offers: socket.socket) -> bool:
+    """Each offer is a line to a supervisor, which may have stopped waiting."""
+    while True:
+        try:
+            (descriptor,) = socket.recv_fds(offers, 1, 1)[1]
+        except BlockingIOError:
+            return False
+        with socket.socket(fileno=descriptor) as line, suppress(OSError):
+            socket.send_fds(line, [request.folder], [request.lock])
+            return True
+
+
+def _await_request(offering: socket.socket) -> _Request | None:
+    own, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with own, suppress(OSError):
+        with theirs:
+            socket.send_fds(offering, [b"+"], [theirs.fileno()])
+        select.select([own], [], [], _LINGER_SECONDS)
+        own.shutdown(socket.SHUT_RD)  # a request has either come by now, or fails to be sent
+        return _receive(own)
+    return None
+
+
+def _become_supervisor(first: _Request, offering: socket.socket) -> None:
+    request: _Request | None = first
+    folder = ""
     try:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # The node's own stderr may be a pipe, whose reader would wait for this process.
         os.dup2(0, 2)
-        supervise(path)
+        while request and supervise(folder := os.fsdecode(request.folder)):
+            _close_all_but(offering.fileno())
+            request = _await_request(offering)
     except BaseException:
         import traceback
 
-        with open(f"{path}/supervisor.error", "w") as file:
+        with open(f"{folder}/supervisor.error", "w") as file:
             traceback.print_exc(file=file)
     finally:
         os._exit(0)
+
+
+def _close_all_but(kept: int) -> None:
+    signal.set_wakeup_fd(-1)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, kept}:
+        with suppress(OSError):  # one was the listing's own
+            os.close(descriptor)

@@ -41,7 +41,8 @@ _REMEMBERED_PIDS = 1000
 _BRIEF_SECONDS = 0.02
 
 
-def supervise(path: str) -> None:
+def supervise(path: str) -> bool:
+    """Returns whether this process may take another task, once it has closed its descriptors."""
     folder = TaskFolder(path)
     fields = read_json(folder.launch) or {}
     del fields["format"]
@@ -49,7 +50,7 @@ def supervise(path: str) -> None:
     os.unlink(folder.launch)
     terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
     if not claim(folder, {**terms, "boot": family.BOOT_ID}):
-        return
+        return False
     workspace = Workspace(launch, folder.snapshot)
     result = _Supervisor(launch, folder).run(workspace)
     result["saved_state"] = workspace.tidy()
@@ -58,13 +59,16 @@ def supervise(path: str) -> None:
         os.unlink(folder.snapshot)
     while True:
         try:
-            write_json(folder.result, result, durable=True)
+            write_json(folder.result, result)
             break
         except FileNotFoundError:
-            return  # someone has removed the node's folder
+            return False  # someone has removed the node's folder
         except OSError:
             time.sleep(0.5)  # the disk is full, and the result is worth waiting for
     send_line(launch.wake_pipe, folder.key)
+    with suppress(OSError):  # the node need not wait for the disk
+        os.fsync(os.open(folder.result, os.O_RDONLY))
+    return not launch.tree  # its archive is an open file
 
 
 class _Supervisor:
@@ -83,6 +87,7 @@ class _Supervisor:
         self._ended_at = self._run_seconds = 0.0
         self._started: dict[str, Any] = {}
         self._announced = self._has_woken_node = False
+        self._cpu_seconds_before, self._peak_kib = _reaped_cpu_seconds(), 0
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         try:
@@ -133,6 +138,7 @@ class _Supervisor:
         }
         self._started = {"at": time.time(), "supervisor": os.getpid(), "birth": family.birth(pid)}
         self._started |= {"cgroup": self._memory.cgroup, "site": site}
+        self._started["cpu_seconds_before"] = self._cpu_seconds_before
         self._announce()
 
     def _announce(self) -> None:
@@ -187,13 +193,15 @@ class _Supervisor:
         """Collect the dead, and say whether any process of the job is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self._peak_kib = max(self._peak_kib, used.ru_maxrss)
             if pid == self._process.pid and self._status is None:
                 self._status, self._ended_at = os.waitstatus_to_exitcode(status), time.time()
+                self._process.returncode = self._status
                 self._run_seconds = time.monotonic() - self._began
                 self._ending.leader_exited()
 
@@ -237,7 +245,6 @@ class _Supervisor:
         status = self._status or 0
         reason, message = judge(status, self._ending, self._memory, self._launch, self._last_output)
         self._memory.close()
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
         return {
             "at": self._ended_at,
             "run_seconds": self._run_seconds,
@@ -245,10 +252,15 @@ class _Supervisor:
             "reason": reason,
             "message": message,
             "exit_code": status if status >= 0 else 128 - status,
-            "cpu_seconds": round(used.ru_utime + used.ru_stime, 3),
-            "mem_mib": max(self._memory.peak_bytes >> 20, used.ru_maxrss >> 10),
+            "cpu_seconds": round(_reaped_cpu_seconds() - self._cpu_seconds_before, 3),
+            "mem_mib": max(self._memory.peak_bytes >> 20, self._peak_kib >> 10),
             "pids": list(self._pids),
         }
+
+
+def _reaped_cpu_seconds() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
 
 
 def _read(descriptor: int) -> bytes:
