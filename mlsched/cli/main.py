@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import mlsched
@@ -122,18 +123,27 @@ def _hurry() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:
-        _hide_password()
-        atexit.register(gc.freeze)  # or the exit would look through everything for cycles
-        if sys.argv[1:2] in (["submit"], ["status"], ["wait"]):
-            _hurry()
+    if arguments is not None:
+        return _run(list(arguments))
+    _hide_password()
+    if sys.argv[1:2] in (["submit"], ["status"], ["wait"]):
+        _hurry()
+        status = _run(sys.argv[1:])
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # they leave nothing to tidy
+    atexit.register(gc.freeze)  # or the exit would look through everything for cycles
+    return _run(sys.argv[1:])
+
+
+def _run(arguments: list[str]) -> int:
     if not sys.stdout:  # closed by the caller
         discard_output()
         sys.stdout = os.fdopen(1, "w")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(arguments)
         sys.stdout.flush()
     except MlschedError as error:
         say(f"mlsched: {error}")
