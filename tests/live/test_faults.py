@@ -154,7 +154,7 @@ def test_malformed_events_are_set_aside_and_shown_and_block_nothing(make_cluster
     cluster.redis.xadd(keys.user_events(user), {"v": 1, "number": 900, "spec": "not json"})
     reaches(cluster.submit(["true"]), "succeeded")
     assert cluster.client.job(900).reason == "rejected"
-    assert len(cluster.json("info")["set_aside"]) == 21
+    until(lambda: len(cluster.json("info")["set_aside"]) == 21)
     assert "21 could not be used" in cluster.run("doctor").stdout
 
 
