@@ -163,7 +163,7 @@ def test_a_memory_limit_ends_a_greedy_job_and_spares_one_that_shares(make_cluste
 
 def test_a_job_gets_nothing_of_the_one_that_its_supervisor_had_before(cluster):
     heavy = "import time; kept = b'x' * 200_000_000\nwhile time.process_time() < 0.5: pass"
-    light = ["sh", "-c", "echo $PPID $(ls /proc/$PPID/fd | wc -l) $(ls /proc/$$/fd) $SECRET"]
+    light = ["sh", "-c", "echo $PPID $(ls /proc/$PPID/fd | wc -l) $SECRET; ls /proc/$$/fd"]
     first = cluster.submit(python(heavy), cpus=2, env={"SECRET": "x"})
     later = [cluster.submit(light, cpus=2) for _ in range(8)]
     assert first.wait(60).tasks[0]["usage"]["mem_mib"] > 150
