@@ -1,14 +1,14 @@
 """The table of jobs that `status`, `wait` and `top` show."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 from mlsched.cli.terminal import shorten
 from mlsched.client.views import job_note, job_view, label
 from mlsched.model import ids, wording
-from mlsched.model.brief import Brief, whole
 from mlsched.model.job import Job, State
+from mlsched.store.brief import Brief, whole
 from mlsched.store.records import Overview
 
 HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "NOTE")
@@ -16,22 +16,22 @@ HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "N
 _LISTED = 3
 
 
-def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[Sequence[object]]:
+def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[list[object]]:
     def fate(job: Job | Brief) -> object:
         is_plain = job.spec.element and not job.attempts
         return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else None
 
-    heads, notes = {wait.job for wait in cluster.waits.values()}, dict[object, object]()
+    lanes: dict[object, list[object]] = {}
 
-    def row_of(job: Job | Brief) -> Sequence[object]:
+    def row_of(job: Job | Brief) -> list[object]:
         """In a long queue most rows differ only in their id, name and priority."""
-        is_plain = job.state == "queued" and not (job.attempts or job.spec.element)
-        if not is_plain or job.lane not in cluster.waits or job.id in heads:
+        wait = cluster.waits.get(job.lane or "")
+        if job.attempts or job.state != "queued" or not wait or wait.job == job.id:
             return _row(job_view(job := whole(job), cluster), label(job))
-        if (note := notes.get(job.lane)) is None:
-            note = notes[job.lane] = job_note(job_view(whole(job), cluster))
-        name, priority = shorten(job.spec.name, 30), f"{job.priority.value:.3f}"
-        return job.id, name, "queued", priority, "-", "-", "-", "-", note
+        if (row := lanes.get(job.lane)) is None:
+            row = lanes[job.lane] = _row(job_view(whole(job), cluster), "")
+        name = shorten(label(whole(job)), 40) if job.spec.element else shorten(job.spec.name, 30)
+        return [job.id, name, row[2], f"{job.priority.value:.3f}", *row[4:]]
 
     for shared, neighbours in groupby(jobs, fate):
         group = list(neighbours)

@@ -8,9 +8,9 @@ from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.session import Session
 from mlsched.client.views import job_view
 from mlsched.model import values
-from mlsched.model.brief import Brief, whole
 from mlsched.model.job import Job, State
 from mlsched.store import records
+from mlsched.store.brief import Brief, whole
 
 
 def _print_jobs(session: Session, jobs: Sequence[Job | Brief], as_json: bool) -> None:
@@ -31,7 +31,8 @@ def status(parser: Parser) -> None:
     parser.add_argument("--all", action="store_true", help="the whole history too")
     arguments = parser.read()
     session = Session(arguments.url)
-    jobs = records.list_jobs(session.connection, session.user, arguments.all)
+    read = records.read_jobs if arguments.json else records.list_jobs
+    jobs = read(session.connection, session.user, arguments.all)
     _print_jobs(session, jobs, arguments.json)
 
 

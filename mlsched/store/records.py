@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.json import decode
 
 from mlsched.errors import NotAllowed
-from mlsched.model import brief, ids, submission
+from mlsched.model import ids, submission
 from mlsched.model.arrays import ArrayRecord
-from mlsched.model.brief import Brief
 from mlsched.model.effort import Effort
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
@@ -19,7 +18,8 @@ from mlsched.model.node import Node
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota, Standings
-from mlsched.store import keys, streams
+from mlsched.store import brief, keys, streams
+from mlsched.store.brief import Brief
 from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
 
 RECENT_SECONDS = 86400
@@ -190,11 +190,12 @@ def read_jobs(
 
 
 def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | Brief]:
-    """The same jobs, with the stored ones in brief."""
+    """The same jobs, with the unfinished ones in brief."""
     pending, unfinished, finished, cancels = _index(connection, user, everything, None)
     jobs: dict[str, Job | Brief] = {job.id: job for job in pending}
-    stored = map(brief.decode, _records(connection, [*unfinished, *finished]))
+    stored = map(brief.decode, _records(connection, unfinished))
     jobs |= {job.id: job for job in stored}
+    jobs |= {job.id: job for job in load_jobs(connection, finished)}
     return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 
