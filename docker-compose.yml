@@ -1,4 +1,4 @@
-# `docker compose up` needs no edits. docs/compose.md says how to submit to this cluster.
+# `docker compose up` needs no edits. docs/cluster/compose.md says how to submit to this cluster.
 name: mlsched
 
 x-image: &image

@@ -1,4 +1,4 @@
-"""Whether a plan keeps the rules in docs/packing.md. This shares no code with the planner."""
+"""Whether a plan keeps the rules in docs/serving/packing.md. It shares no planner code."""
 
 import math
 from collections import Counter, defaultdict

@@ -58,7 +58,7 @@ class _Caller(Agent):
 
 
 class SchedulingEnv(gymnasium.Env[Observation, int]):
-    """A step is one choice among up to 256 candidates. docs/learning.md has the details."""
+    """A step is one choice among up to 256 candidates. See docs/policies/learning.md."""
 
     def __init__(
         self,
