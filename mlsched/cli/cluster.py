@@ -7,6 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 import mlsched
+from mlsched.cli.extras import need_linux
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.session import Session
@@ -20,13 +21,6 @@ from mlsched.local.shutdown import shut_down
 from mlsched.model import values
 from mlsched.store import records
 from mlsched.store.urls import public_url
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise BadInput(
-            "nodes and the scheduler need Linux; from here, use a cluster through MLSCHED_URL"
-        )
 
 
 def overrides(arguments: Namespace) -> tuple[str, ...]:
@@ -77,7 +71,7 @@ def up(parser: Parser) -> int:
     parser.add_argument("--web", action="store_true", help="start the dashboard too, on loopback")
     parser.add_settings()
     arguments = parser.read()
-    require_linux()
+    need_linux()
     home, host = Home.find(), host_name()
     layout = Layout(
         nodes=tuple(host if n == 1 else f"{host}-{n}" for n in range(1, arguments.nodes + 1)),

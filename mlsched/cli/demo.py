@@ -5,16 +5,15 @@ import sys
 import tempfile
 import time
 from importlib import resources
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlsched.cli.cluster import require_linux
+from mlsched.cli.extras import need, need_linux
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client import output
 from mlsched.client.session import Session, prepare
-from mlsched.errors import BadInput, MlschedError
+from mlsched.errors import MlschedError
 from mlsched.local import control
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
@@ -41,16 +40,12 @@ _LAYOUT = Layout(
     ("node-1", "node-2"), cpus=1, gpus=0, overrides=("min_run=3s", "min_run_startups=1")
 )
 _GIVE_UP_SECONDS = 900
-_NEEDS = ("torch", "sklearn", "rich")
 
 
 def demo(parser: Parser) -> int:
     arguments = parser.read(url=False)
-    require_linux()
-    if missing := [name for name in _NEEDS if not find_spec(name)]:
-        raise BadInput(
-            f"the demo needs {', '.join(missing)}, which come with: pip install '.[all]'"
-        )
+    need_linux()
+    need("the demo", "torch", "sklearn", "rich")
     began = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

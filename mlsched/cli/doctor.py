@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from mlsched.cli.extras import INSTALL
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table
 from mlsched.client.session import Session
@@ -69,12 +70,8 @@ def _machine(home: Home, needs_server: bool) -> Iterator[Finding]:
         yield Finding("home", "ok", detail)
     yield from node_findings()
     if not find_spec("torch"):
-        yield Finding(
-            "torch",
-            "note",
-            "not installed; only the demo and `policy train` need it",
-            "install mlsched with its [all] extra",
-        )
+        detail = "not installed; the demo, `policy train`, serving and estimates need it"
+        yield Finding("torch", "note", detail, f"it comes with: {INSTALL}")
 
 
 def _cluster(home: Home, url: str | None) -> Iterator[Finding]:
@@ -103,11 +100,8 @@ def _cluster(home: Home, url: str | None) -> Iterator[Finding]:
         )
         yield Finding("events", "note", detail, "`mlsched info` lists more")
     for name, node in cluster.nodes.items():
-        if (
-            trouble := node.state.value
-            if node.state is not NodeState.UP
-            else node.trouble(cluster.now)
-        ):
+        is_up = node.state is NodeState.UP
+        if trouble := node.trouble(cluster.now) if is_up else node.state.value:
             yield Finding(
                 f"node {name}", "problem", trouble, f"look at its log on {node.spec.host}"
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from mlsched.cli.extras import need
+from mlsched.cli.extras import need_estimator
 from mlsched.cli.files import replacing
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.progress import progress_bar
@@ -23,10 +23,6 @@ from mlsched.serving.estimating.estimator import Estimate
 from mlsched.serving.latency import doublings
 
 _MOST_BATCH_SIZES = 100
-
-
-def need_torch(purpose: str) -> None:
-    need(purpose, "torch", "scipy")
 
 
 def _batches(value: object) -> list[int]:
@@ -54,7 +50,7 @@ def estimate(parser: Parser) -> None:
     add("--batch", type=checked(_batches), metavar="N,N,...", help="default: 1, 2, 4 up to 128")
     arguments = parser.read(url=False)
     source, device = parse_source(arguments.model), devices.find(arguments.device, {})
-    need_torch("estimating")
+    need_estimator("estimating")
     from mlsched.serving.engine import sources
     from mlsched.serving.estimating.subject import Subject
 
@@ -94,7 +90,7 @@ def calibrate(parser: Parser) -> None:
     add("--name", type=checked(values.text(64)), help="in plan files (default: cpu, or the card's)")
     add("--duration", type=duration, default=60.0, help="default 60s")
     arguments = parser.read(url=False)
-    need_torch("calibrating")
+    need_estimator("calibrating")
     from mlsched.serving.engine.sources import check_device
     from mlsched.serving.estimating import calibration
 

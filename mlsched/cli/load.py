@@ -3,9 +3,10 @@
 import math
 from argparse import Namespace
 
+from mlsched.cli.gateways import given_token
 from mlsched.cli.parser import Parser, checked
-from mlsched.cli.serve import find_service, given_token
 from mlsched.cli.terminal import print_json, print_table, say
+from mlsched.client.services import find_service
 from mlsched.client.session import Session
 from mlsched.errors import BadInput
 from mlsched.model import values, wording

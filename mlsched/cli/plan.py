@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from mlsched.cli import plan_view
-from mlsched.cli.estimate import need_torch
+from mlsched.cli.extras import need_estimator
 from mlsched.cli.files import replacing
+from mlsched.cli.gateways import add_gateway_options
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.plots import check_picture
-from mlsched.cli.serve import add_gateway_options
 from mlsched.cli.terminal import print_json, say
 from mlsched.errors import BadInput
 from mlsched.model import values
@@ -41,7 +41,7 @@ def _read(parser: Parser) -> Namespace:
 def _problem(file: PlanFile, arguments: Namespace, to_deploy: bool) -> tuple[Problem, list[str]]:
     models, rooflines = file.models, list[str]()
     if to_deploy or not all(demand.profile for demand in models):
-        need_torch("a model's source")
+        need_estimator("a model's source")
         from mlsched.cli.plan_models import examine
 
         models, rooflines = examine(file, arguments.file.parent, to_deploy)

@@ -6,9 +6,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from mlsched.cli import plan_view, serve
+from mlsched.cli import gateways, plan_view
+from mlsched.cli.extras import need_serving
 from mlsched.cli.terminal import say
 from mlsched.client.patience import Patience
+from mlsched.client.services import own_service
 from mlsched.client.session import Session
 from mlsched.client.views import job_view, service_url
 from mlsched.errors import BadInput, MlschedError
@@ -33,7 +35,7 @@ class Target:
         self._arguments, self._session = arguments, Session(arguments.url)
         self._options = {option: getattr(arguments, option) for option in job_options}
         self._name = ids.check_name(arguments.name or ids.tidy_name(arguments.file.stem), "plan")
-        self._job = serve.own_service(self._session, self._name)
+        self._job = own_service(self._session, self._name)
         self._service = self._job.spec.service if self._job else None
         if self._job and not (self._service and self._service.deployment):
             raise BadInput(f"{self._job.id} is called {self._name} already; give another --name")
@@ -118,14 +120,14 @@ class Target:
             }
             slo_seconds = min(1e9, max(demand.slo_ms for demand in problem.models) / 1000)
             service = Service(slo_seconds, 1, deployment=deployment)
-            request, made_up = serve.gateway_request(arguments, self._name, service, options, [])
+            request, made_up = gateways.gateway_request(arguments, self._name, service, options, [])
             if self.runs_as_here:
-                serve.check_packages()
+                need_serving()
             job = session.submit(request)[0]
         say(f"{job.id} ({self._name}): waiting for its replicas")
-        with serve.cancelling(session, job, is_new=not self._job):
+        with gateways.cancelling(session, job, is_new=not self._job):
             began = time.monotonic()
-            job = serve.await_answer(session, job, arguments.timeout)
+            job = gateways.await_answer(session, job, arguments.timeout)
             state = self._await_replicas(job, deployment.revision, began)
         if made_up:
             say(f"its token, shown only now: {made_up}")

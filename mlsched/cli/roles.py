@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from mlsched.cli.cluster import add_node_options, overrides, require_linux
+from mlsched.cli.cluster import add_node_options, overrides
+from mlsched.cli.extras import need_linux
 from mlsched.cli.parser import Parser, checked
 from mlsched.errors import BadInput
 from mlsched.local import roles
@@ -27,7 +28,7 @@ def _add_daemon_options(parser: Parser) -> None:
 def scheduler(parser: Parser) -> None:
     _add_daemon_options(parser)
     arguments = parser.read(json=False)
-    require_linux()
+    need_linux()
     settings = load_settings(Home.find(), arguments.set)
     roles.run_scheduler(find_url(arguments.url), settings, arguments.health_file)
 
@@ -60,7 +61,7 @@ def node(parser: Parser) -> None:
     )
     _add_daemon_options(parser)
     arguments = parser.read(json=False)
-    require_linux()
+    need_linux()
     try:
         labels = values.pairs(arguments.label)
     except ValueError as error:

@@ -17,10 +17,10 @@ from mlsched.local.config import parse_overrides
 from mlsched.model import values, wording
 from mlsched.policies import POLICIES, known_name
 from mlsched.policies.placement import PLACEMENTS
-from mlsched.sim import comparison, engine, export
+from mlsched.sim import comparison, engine
 from mlsched.sim.machines import choose_machines
 from mlsched.sim.readers import read_trace
-from mlsched.sim.results import Result
+from mlsched.sim.results import Result, write_jobs
 from mlsched.sim.setup import POOL, describe_job, prepare
 from mlsched.sim.trace import Machine, Trace
 from mlsched.sim.workloads import dl2, mlfs, uberun
@@ -163,7 +163,7 @@ def simulate(parser: Parser) -> None:
             for policy, placement in product(policies, placements)
         ]
         if per_job:
-            export.write_jobs(per_job, results)
+            write_jobs(per_job, results)
         if report:
             from mlsched.sim.report import render
 

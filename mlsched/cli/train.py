@@ -4,11 +4,11 @@ import shlex
 import tempfile
 from argparse import Namespace
 from contextlib import ExitStack, closing
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mlsched import weights
+from mlsched.cli.extras import need
 from mlsched.cli.files import replacing
 from mlsched.cli.history import export
 from mlsched.cli.parser import Parser, checked
@@ -67,8 +67,7 @@ def train(parser: Parser) -> None:
     arguments = _read(parser)
     if not (kind := weights.kind_of(arguments.name)):
         raise BadInput(f"{arguments.name} is not a learned policy; train mlf-rl, mlfs or dl2")
-    if not (find_spec("torch") and find_spec("matplotlib")):
-        raise BadInput("training needs torch and matplotlib, which come with: pip install '.[all]'")
+    need("training", "torch", "matplotlib")
     from mlsched.learn import plot
     from mlsched.learn.episodes import Source
     from mlsched.learn.training import Training, usual_teacher

@@ -1,0 +1,100 @@
+"""Submitting a gateway and waiting for it to answer, for `serve` and `plan --apply`."""
+
+import os
+import secrets
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from mlsched.cli.parser import Parser, checked
+from mlsched.cli.request import add_option
+from mlsched.cli.terminal import say
+from mlsched.client.output import last_lines
+from mlsched.client.patience import Patience
+from mlsched.client.session import Request, Session, prepare
+from mlsched.client.views import job_view
+from mlsched.errors import BadInput, MlschedError
+from mlsched.local import listening
+from mlsched.model import values
+from mlsched.model.addresses import LOOPBACK, is_loopback
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.service import RESTARTS, TOKEN_VARIABLE, Service
+
+
+def add_gateway_options(parser: Parser, job_options: Iterable[str]) -> None:
+    add, duration = parser.add_argument, checked(values.positive_seconds)
+    listen = checked(listening.parse)
+    add("--listen", type=listen, metavar="HOST:PORT", help="default: a free port on loopback")
+    add("--cool-down", type=duration, default=60.0, help="before spare hardware goes (default 60s)")
+    add("--timeout", type=duration, help="cancel it unless it answers within this time")
+    for name in job_options:
+        add_option(parser, name)
+
+
+def gateway_request(
+    arguments: Namespace, name: str, service: Service, options: dict[str, Any], words: list[str]
+) -> tuple[Request, str | None]:
+    """With its token, if one had to be made up."""
+    host, port = arguments.listen or (LOOPBACK, 0)
+    token = given_token(arguments.env)
+    made_up = None if token or is_loopback(host) else secrets.token_urlsafe(32)
+    secret = [f"{TOKEN_VARIABLE}={token or made_up}"] if token or made_up else []
+    options = options | {"env": [*(arguments.env or ()), *secret], "name": name}
+    options |= {"urgency": 10, "retries": RESTARTS}
+    options |= {"metric": "p95_ms", "mode": "min", "family": f"service:{name}"}
+    request = prepare([sys.executable, "-P", "-m", "mlsched.serving.gateway", *words], options)
+    service = replace(service, host=host, port=port, cool_down_seconds=arguments.cool_down)
+    return request._replace(spec=replace(request.spec, service=service)), made_up
+
+
+@contextmanager
+def cancelling(session: Session, job: Job, is_new: bool = True) -> Iterator[None]:
+    """A new job is cancelled when the user or the time gives up on it."""
+    try:
+        yield
+    except (KeyboardInterrupt, TimeoutError) as cause:
+        if is_new:
+            session.cancel(session.load(job.id))
+        if isinstance(cause, KeyboardInterrupt):
+            raise
+        fate = "was cancelled" if is_new else "goes on trying"
+        raise MlschedError(f"{job.id} did not answer in time, and {fate}") from None
+
+
+def given_token(variables: list[str] | None = None) -> str:
+    given = dict(pair.partition("=")[::2] for pair in variables or ())
+    token = given.get(TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "")).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise BadInput(f"{TOKEN_VARIABLE} must be printable ASCII")
+    return token
+
+
+def await_answer(session: Session, job: Job, timeout_seconds: float | None) -> Job:
+    patience, began, said = Patience(), time.monotonic(), None
+    while not (job.attempt and job.attempt.wants):
+        waited = time.monotonic() - began
+        if job.state.finished:
+            raise _failure(session, job)
+        if timeout_seconds and waited > timeout_seconds:
+            raise TimeoutError
+        patience.pause()
+        with patience:
+            job = session.load(job.id)
+            if job.state is State.QUEUED and waited > 1 and not said:
+                said = job_view(job, session.overview(max_age_seconds=1))["waiting"]
+                if said:
+                    say(f"{job.id} waits: {said}")
+    return job
+
+
+def _failure(session: Session, job: Job) -> MlschedError:
+    if job.reason is not Reason.EXIT_CODE:
+        return MlschedError(f"{job.id} {job.state}: {job.message or job.reason}")
+    cause = (last_lines(session.connection, job) or [str(job.message)])[-1]
+    kind = BadInput if job.exit_code == BadInput.exit_status else MlschedError
+    return kind(f"{cause} (see `mlsched logs {job.id}`)")
