@@ -1,0 +1,3 @@
+import sys
+
+print("fold", int(sys.argv[1]))
