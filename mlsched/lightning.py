@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from mlsched.runtime.callbacks import Run, job_folder, newest
+from mlsched.runtime.callbacks import Run
 from mlsched.runtime.reporting import report
+from mlsched.runtime.step_folders import job_folder, newest
 
 __all__ = ["Callback", "resume_from"]
 

@@ -29,7 +29,6 @@ __all__ = ["Loop"]
 #: Where the batch size may change, every so many steps is split in two to measure the noise.
 _MEASURE_EVERY = 4
 _REPORT_SECONDS = 0.2
-#: After these the job has ended well, so the code after the loop runs.
 
 
 @dataclass

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 
-from mlsched.runtime.callbacks import Run, job_folder, newest
+from mlsched.runtime.callbacks import Run
 from mlsched.runtime.reporting import report
+from mlsched.runtime.step_folders import job_folder, newest
 
 __all__ = ["Callback", "resume_from"]
 

@@ -1,85 +1,19 @@
-"""What the trainers' callbacks share: when ranks agree, and folders that are whole or absent."""
+"""What the trainers' callbacks share: how ranks agree to save and to stop."""
 
-import json
-import os
-import re
 import shutil
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mlsched.runtime.reporting import CONTROL_VARIABLE, read_control, should_stop
+from mlsched.runtime.reporting import read_control, should_stop
+from mlsched.runtime.step_folders import commit, newest_first
 
 #: After these the job has ended well, so the code after the training runs.
 FINAL_STOPS = ("converged", "target", "halved")
 #: An exchange waits for the device, so fast steps share one.
 _EXCHANGE_SECONDS = 0.2
 _LONGEST_STRIDE = 32
-_NAME = re.compile(r"step-(\d+)")
-_SIZES = "sizes.json"
-
-
-def job_folder() -> Path | None:
-    """None outside mlsched."""
-    folder = os.environ.get("MLSCHED_CHECKPOINT_DIR")
-    return Path(folder) if folder and os.environ.get(CONTROL_VARIABLE) else None
-
-
-def _newest_first(folder: Path) -> dict[int, Path]:
-    found = {int(m[1]): path for path in folder.glob("step-*") if (m := _NAME.fullmatch(path.name))}
-    return dict(sorted(found.items(), reverse=True))
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        sizes = json.loads((path / _SIZES).read_bytes())
-        return all((path / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
-
-
-def newest(name: str) -> str | None:
-    """The path of `name`, with `{step}` filled in, in the newest whole checkpoint.
-
-    Every rank calls this, so it changes nothing. If all are damaged, a fresh start would hide that.
-    """
-    folder = job_folder()
-    found = _newest_first(folder) if folder else {}
-    for step, path in found.items():
-        if _is_whole(path):
-            return str(path / name.format(step=step))
-        print(f"mlsched: passing over {path}, which is damaged", file=sys.stderr)
-    if found:
-        raise RuntimeError(f"no checkpoint in {folder} is whole; remove them to start afresh")
-    return None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _commit(draft: Path, step: int) -> None:
-    files = (path for path in draft.rglob("*") if path.is_file())
-    sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
-    if not sizes:
-        raise RuntimeError(f"the trainer wrote no checkpoint to {draft}")
-    (draft / _SIZES).write_text(json.dumps(sizes))
-    for path in (*draft.rglob("*"), draft):
-        _sync(path)
-    others = _newest_first(draft.parent)
-    if step in others:
-        shutil.rmtree(others.pop(step))
-    draft.rename(draft.with_name(f"step-{step}"))
-    _sync(draft.parent)
-    previous = next((path for at, path in others.items() if at < step and _is_whole(path)), None)
-    for path in others.values():
-        if path != previous:
-            shutil.rmtree(path, ignore_errors=True)
 
 
 class Run:
@@ -111,7 +45,7 @@ class Run:
                 "the ranks resumed at different steps; each must call resume_from(), and their "
                 "nodes must share one `storage` folder"
             )
-        if self._is_first and not step and _newest_first(folder):
+        if self._is_first and not step and newest_first(folder):
             print("mlsched: starting from step 0; use resume_from() to resume", file=sys.stderr)
         self._saved_at = self._agreed_at = time.monotonic()
 
@@ -149,7 +83,7 @@ class Run:
         self._write(draft)
         self._wait_for_all()
         if self._is_first:
-            _commit(draft, step)
+            commit(draft, step)
         self._wait_for_all()
         self._saved_step = step
         self._saved_at = self._agreed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent. The one before the latest is kept too."""
+"""The torch loop's checkpoints, each whole or absent. The one before the latest is kept too."""
 
 import copy
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from mlsched.runtime.step_folders import sync
 
 KEPT = 2
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")
@@ -56,11 +58,7 @@ def save(folder: Path, number: int, state: dict[str, Any]) -> None:
     if not _newest_first(folder):
         _check(draft)
     draft.replace(folder / f"checkpoint-{number}.pt")
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(folder)
     for old in _newest_first(folder)[KEPT:]:
         old.unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mlsched.runtime import callbacks
+from mlsched.runtime import callbacks, step_folders
 from tests.cluster import gate, reaches, until
 
 SCRIPTS = Path(__file__).with_name("callbacks")
@@ -216,9 +216,9 @@ def test_a_stop_that_only_another_rank_heard_counts_and_damage_is_not_hidden(sta
     assert run.agree()
     with pytest.raises(SystemExit):
         run.act(7)
-    Path(callbacks.newest("state")).unlink()
+    Path(step_folders.newest("state")).unlink()
     with pytest.raises(RuntimeError, match="remove them to start afresh"):
-        callbacks.newest("state")
+        step_folders.newest("state")
 
 
 def test_ranks_that_resumed_at_different_steps_fail(start):
