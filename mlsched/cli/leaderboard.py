@@ -18,10 +18,8 @@ def leaderboard(parser: Parser) -> None:
     jobs = {j.id: j for given in arguments.ids for j in session.trials(session.load(given))}
     if len(goals := {(job.spec.metric, job.spec.mode) for job in jobs.values()}) > 1:
         parser.error("these jobs differ in their --metric or --mode, so they cannot be ranked")
-    (metric, mode), everyone = (
-        goals.pop(),
-        arrays.leaderboard(jobs.values(), session.overview().now),
-    )
+    metric, mode = goals.pop()
+    everyone = arrays.leaderboard(jobs.values(), session.overview().now)
     rows = everyone[: arguments.top]
     names = list(dict.fromkeys(name for row in rows for name in row["parameters"]))
     if arguments.json:

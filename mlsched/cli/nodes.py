@@ -3,22 +3,20 @@
 from argparse import Namespace
 from typing import Any
 
+from mlsched.cli.orders import order
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
-from mlsched.client.nodes import node_view
+from mlsched.client.nodes import node_view, node_views
 from mlsched.client.session import Session
 from mlsched.errors import BadInput
-from mlsched.local.control import wait_until
 from mlsched.model import events, values, wording
 from mlsched.model.node import Node, NodeState
 from mlsched.model.wording import size
-from mlsched.store import requests
 
 
 def nodes(parser: Parser) -> None:
     arguments = parser.read()
-    cluster = Session(arguments.url).overview()
-    views = [node_view(node, cluster.now) for node in cluster.nodes.values()]
+    views = node_views(Session(arguments.url).overview())
     if arguments.json:
         print_json(views)
         return
@@ -82,11 +80,8 @@ def _read_node(parser: Parser) -> tuple[Namespace, Session, Node]:
 
 
 def _order(session: Session, arguments: Namespace, event: events.AdminEvent, effect: str) -> None:
-    requests.administer(session.connection, event)
-    if wait_until(lambda: not requests.admin_events_pending(session.connection), 2):
+    if order(session, event):
         say(f"{arguments.node} {effect}")
-    else:
-        say("the scheduler has not answered; the order is stored, and it will be carried out")
     if arguments.json:
         cluster = session.overview()
         node = cluster.nodes.get(arguments.node)

@@ -4,16 +4,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlsched import weights
+from mlsched.cli.orders import order
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.display import printable
 from mlsched.client.session import Session
 from mlsched.errors import MlschedError, Unreachable
-from mlsched.local.control import wait_until
 from mlsched.local.finding import given_url
 from mlsched.model import events
 from mlsched.policies import POLICIES, known_name
-from mlsched.store import learning, requests
+from mlsched.store import learning
 
 
 def policy(parser: Parser) -> None:
@@ -71,15 +71,12 @@ def _list(url: str | None, as_json: bool) -> None:
 def _use(chosen: events.PolicyChosen, model: str | None, url: str | None, as_json: bool) -> None:
     session = Session(url)
     session.require_admin("mlsched policy use")
-    requests.administer(session.connection, chosen)
-    answered = wait_until(lambda: not requests.admin_events_pending(session.connection), 2)
+    answered = order(session, chosen)
     cluster = session.overview()
     current = cluster.settings.policy
     if answered and (current != chosen.name or (chosen.weights and cluster.model != model)):
         raise MlschedError(f"the scheduler keeps {current}; `mlsched info` may say why")
     if answered:
         say(f"the policy is now {current}" + (f", with model {cluster.model}" if model else ""))
-    else:
-        say("the scheduler has not answered; the order is stored, and it will be carried out")
     if as_json:
         print_json({"policy": current, "model": cluster.model})

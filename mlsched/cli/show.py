@@ -8,13 +8,13 @@ from mlsched.cli.job_table import HEADER, job_rows
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, print_table, shorten
 from mlsched.client.display import printable
+from mlsched.client.nodes import nodes_up
 from mlsched.client.output import last_lines
 from mlsched.client.session import Session
 from mlsched.client.views import history_view, job_view
 from mlsched.core.reasons import describe_request
 from mlsched.model import wording
 from mlsched.model.job import Job
-from mlsched.model.node import NodeState
 
 Row = tuple[str, object]
 
@@ -28,8 +28,8 @@ def show(parser: Parser) -> None:
     if job.spec.expands:
         _show_array(session, job, arguments.json)
         return
-    nodes_up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
-    tail = last_lines(session.connection, job, nodes_up) if session.may_act_for(job.user) else []
+    may_read = session.may_act_for(job.user)
+    tail = last_lines(session.connection, job, nodes_up(cluster)) if may_read else []
     view: dict[str, Any] = job_view(job, cluster)
     view |= {"history": history_view(job), "log_tail": tail}
     if arguments.json:

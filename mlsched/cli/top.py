@@ -18,7 +18,7 @@ from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import coloured, print_json, table_lines
 from mlsched.client import arrays
 from mlsched.client.display import printable
-from mlsched.client.nodes import node_view
+from mlsched.client.nodes import node_view, node_views
 from mlsched.client.session import Session
 from mlsched.client.views import by_interest, job_view
 from mlsched.errors import Unreachable
@@ -53,9 +53,8 @@ def top(parser: Parser) -> None:
     arguments = parser.read()
     screen = _Screen(Session(arguments.url))
     if arguments.json:
-        cluster = screen.cluster
-        nodes = [node_view(node, cluster.now) for node in cluster.nodes.values()]
-        print_json({"nodes": nodes, "jobs": [job_view(job, cluster) for job in screen.jobs]})
+        jobs = [job_view(job, screen.cluster) for job in screen.jobs]
+        print_json({"nodes": node_views(screen.cluster), "jobs": jobs})
     elif arguments.once or not (sys.stdout.isatty() and sys.stdin.isatty()):
         print("\n".join(screen.lines(sys.maxsize)))
     else:

@@ -1,6 +1,5 @@
 """`tune`."""
 
-import time
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from mlsched.cli.plots import Panel, check_picture, save_lines
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client.session import Session
 from mlsched.errors import BadInput
+from mlsched.local.waiting import wait_until
 from mlsched.model import values
 from mlsched.model.job import Job
 from mlsched.model.service import Tuning
@@ -131,13 +131,9 @@ def _apply(session: Session, job: Job, service: LiveService, best: Setting) -> b
     """Through the job's record, so that it outlasts restarts. Whether it has arrived."""
     threshold = best.threshold if service.status.accelerators else None
     requests.tune(session.connection, job.id, Tuning(best.batch, threshold))
-    give_up = time.monotonic() + _APPLY_SECONDS
-    while service.read_status().setting != best:
-        if time.monotonic() > give_up:
-            say("the setting is stored, and takes effect once the scheduler passes it on")
-            return False
-        time.sleep(0.05)
-    return True
+    if not (arrived := wait_until(lambda: service.read_status().setting == best, _APPLY_SECONDS)):
+        say("the setting is stored, and takes effect once the scheduler passes it on")
+    return arrived
 
 
 def _verdict(view: dict[str, Any]) -> str:

@@ -62,7 +62,10 @@ def _add(session: Session, arguments: Namespace) -> None:
     members.add(session.connection, name, member, password)
     url = urls.with_credentials(_address(session), name, password)
     say(f"added {name} as {role}; this is their MLSCHED_URL, and it is shown only once:")
-    print_json(_view(name, member) | {"url": url}) if arguments.json else print(url, flush=True)
+    if arguments.json:
+        print_json(_view(name, member) | {"url": url})
+    else:
+        print(url, flush=True)
     if member.is_person and (
         name == session.user or records.has_submitted(session.connection, name)
     ):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 from mlsched.client.job import Job
-from mlsched.client.nodes import node_view
+from mlsched.client.nodes import node_views
 from mlsched.client.session import Session, prepare
 from mlsched.model.options import JobOptions
 
@@ -45,5 +45,4 @@ class Client:
 
     def nodes(self) -> list[dict[str, Any]]:
         """What `mlsched nodes --json` gives."""
-        cluster = self._session.overview()
-        return [node_view(node, cluster.now) for node in cluster.nodes.values()]
+        return node_views(self._session.overview())

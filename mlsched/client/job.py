@@ -17,7 +17,8 @@ from mlsched.model import values
 class Job:
     """A job as it was when last read. `refresh`, `wait` and `cancel` read it again.
 
-    With the id of an array it stands for all its jobs, and has succeeded only if they all have.
+    Only a `Client` makes one. With the id of an array it stands for all its jobs, and has
+    succeeded only if they all have.
     """
 
     id: str
@@ -53,10 +54,7 @@ class Job:
     @property
     def tasks(self) -> list[dict[str, Any]]:
         """Those of the latest attempt, each with its `node`, `cpus`, `gpus` and `usage`."""
-        tasks: list[dict[str, Any]] = views.job_view(self._record, self._session.overview())[
-            "tasks"
-        ]
-        return tasks
+        return list(views.job_view(self._record, self._session.overview())["tasks"])
 
     @property
     def parameters(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from mlsched.model.node import GpuReading, Node, NodeState
+from mlsched.store.records import Overview
 
 
 def _condition(node: Node, now: float) -> tuple[str, str | None]:
@@ -14,6 +15,14 @@ def _condition(node: Node, now: float) -> tuple[str, str | None]:
         "drained" if node.drained and node.state is NodeState.UP else node.state.value,
         node.drained,
     )
+
+
+def nodes_up(cluster: Overview) -> list[str]:
+    return [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
+
+
+def node_views(cluster: Overview) -> list[dict[str, Any]]:
+    return [node_view(node, cluster.now) for node in cluster.nodes.values()]
 
 
 def node_view(node: Node, now: float) -> dict[str, Any]:

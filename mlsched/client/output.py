@@ -66,10 +66,6 @@ class _Cursor:
                 yield data
 
 
-def _task(job: Job, attempt: int, index: int) -> Task:
-    return job.attempts[attempt].tasks[index]
-
-
 def stream_logs(session: Session, job_id: str, index: int, follow: bool) -> Iterator[bytes | Note]:
     """The log of a job, or those of an array's jobs in turn, each under a heading."""
     whole, ends_line = session.load_for_output(job_id), True
@@ -89,10 +85,9 @@ def _stream_log(
 ) -> Iterator[bytes | Note]:
     """One task's output over all attempts. With `follow`, until the job has finished."""
     job = load()
-    spec = job.spec
-    tasks = (spec.worker_range or (0, spec.workers))[1] + (spec.server_range or (0, spec.servers))[
-        1
-    ]
+    workers = job.spec.worker_range or (0, job.spec.workers)
+    servers = job.spec.server_range or (0, job.spec.servers)
+    tasks = workers[1] + servers[1]
     if not 0 <= index < tasks:
         raise BadInput(
             f"--task {index}: {job.id} has {wording.count(tasks, 'task')}, counted from 0"
@@ -104,7 +99,7 @@ def _stream_log(
                 attempt += 1  # it ran with fewer tasks
                 continue
             if attempt < len(job.attempts) and not (follow and job.attempts[attempt].held):
-                task = _task(job, attempt, index)
+                task = job.attempts[attempt].tasks[index]
                 waits = follow and task.outcome is None
                 yield from cursor.advance(task, _FOLLOW_MS if waits else 0)
                 if not waits:

@@ -51,6 +51,7 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
     nodes = [node.spec for node in cluster.nodes.values()]
     if waiting and nodes and (never := impossible(job.spec, job.user, nodes, cluster.roster)):
         waiting = f"no node can run it: {never}"
+    has_started = job.attempts and job.state is not State.QUEUED
     return {
         "id": job.id,
         "state": job.state.value,
@@ -58,9 +59,7 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "obstacles": {kind.value: count for kind, count in wait.obstacles.items()} if wait else {},
         "expected_start": wait.expected_start if wait and wait.job == job.id else job.not_before,
         "policy": cluster.settings.policy,
-        "model": cluster.model
-        if job.state is State.QUEUED or not job.attempts
-        else job.attempts[-1].model,
+        "model": job.attempts[-1].model if has_started else cluster.model,
         "priority": job.priority.value,
         "terms": job.priority.terms,
         "factors": job.priority.factors,

@@ -6,6 +6,7 @@ import secrets
 import stat
 from pathlib import Path
 
+from mlsched.local.files import write_private
 from mlsched.local.redis_server import ACL_FILE, DURABILITY
 from mlsched.store.acl import first_acl_file
 
@@ -13,13 +14,13 @@ from mlsched.store.acl import first_acl_file
 def prepare(secrets_folder: Path, data: Path, outputs: Path, owner: int) -> None:
     for name in ("redis-password", "flower-password"):
         if not (secrets_folder / name).exists():
-            _write(secrets_folder / name, secrets.token_hex(24), owner)
+            write_private(secrets_folder / name, secrets.token_hex(24), owner)
     if not (data / ACL_FILE).exists():
-        _write(
+        write_private(
             data / ACL_FILE, first_acl_file((secrets_folder / "redis-password").read_text()), owner
         )
     options = {"aclfile": data / ACL_FILE, **DURABILITY}
-    _write(
+    write_private(
         secrets_folder / "redis.conf", "".join(f'{k} "{v}"\n' for k, v in options.items()), owner
     )
     if os.geteuid() != 0:
@@ -29,17 +30,6 @@ def prepare(secrets_folder: Path, data: Path, outputs: Path, owner: int) -> None
     # The outputs are a folder of the host's. It keeps its owner, and the jobs' group may write.
     os.chown(outputs, -1, owner)
     outputs.chmod(outputs.stat().st_mode | stat.S_IRWXG)
-
-
-def _write(path: Path, text: str, owner: int) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    if os.geteuid() == 0:
-        os.chown(draft, owner, owner)
-    draft.replace(path)
 
 
 if __name__ == "__main__":

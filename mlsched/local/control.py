@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -19,7 +18,8 @@ from mlsched.local.config import load_settings
 from mlsched.local.finding import host_name
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
-from mlsched.local.locks import is_locked, try_lock
+from mlsched.local.locks import KEEPER_LOCK_VARIABLE, is_locked, try_lock
+from mlsched.local.waiting import scheduler_answers, wait_until
 from mlsched.model import events
 from mlsched.model.node import NodeState
 from mlsched.store import records, requests
@@ -30,7 +30,7 @@ START_SECONDS = 60
 
 def running(home: Home) -> dict[str, Any] | None:
     """What the keeper last said of itself, if it lives."""
-    return home.read("running") if is_locked(home.path / "keeper.lock") else None
+    return home.read("running") if is_locked(home.keeper_lock) else None
 
 
 def start(
@@ -70,7 +70,7 @@ def start(
 
 def _take_lock(home: Home) -> int | None:
     for _ in range(5):  # someone who only looks holds it for an instant
-        if (lock := try_lock(home.path / "keeper.lock")) is not None:
+        if (lock := try_lock(home.keeper_lock)) is not None:
             return lock
         time.sleep(0.01)
     return None
@@ -78,11 +78,7 @@ def _take_lock(home: Home) -> int | None:
 
 def _check_running_jobs(home: Home, earlier: Layout | None, layout: Layout) -> None:
     """Jobs outlive their daemons, and only the nodes that started them can take them back."""
-    if earlier is None or (earlier.nodes, earlier.cpus, earlier.gpus) == (
-        layout.nodes,
-        layout.cpus,
-        layout.gpus,
-    ):
+    if earlier is None or earlier.division == layout.division:
         return
     for name in earlier.nodes:
         locks = list(home.node_folder(name).glob("*/locks/*"))
@@ -103,7 +99,7 @@ def _spawn_keeper(
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "mlsched.local.keeper", *["--to-files"] * to_files],
             cwd=home.path,
-            env={**os.environ, "MLSCHED_HOME": str(home.path), "MLSCHED_KEEPER_LOCK": str(lock)},
+            env={**os.environ, "MLSCHED_HOME": str(home.path), KEEPER_LOCK_VARIABLE: str(lock)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -119,7 +115,7 @@ def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) ->
         child["name"]: child["exits"] for child in (running(home) or {}).get("children", ())
     }
     while time.monotonic() < give_up:
-        if not is_locked(home.path / "keeper.lock"):
+        if not is_locked(home.keeper_lock):
             raise MlschedError(f"the cluster did not start: {_last_words(home, 'keeper')}")
         state = home.read("running")
         if state and state["start"] != unless_start:
@@ -137,11 +133,8 @@ def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) ->
 
 def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
     """A node's record names its process only once Celery, Redis and the scheduler all work."""
-    connection = connect(state["url"])
-    try:
+    with closing(connect(state["url"])) as connection:
         cluster = records.overview(connection)
-    finally:
-        connection.close()
     pids = {child["pid"] for child in state["children"]}
     ours = [
         node
@@ -184,7 +177,7 @@ def _retire(url: str, home: Home, layout: Layout) -> None:
             if ours and gone and not node.booked.tasks:
                 requests.administer(connection, events.NodeForgotten(name))
         requests.knock(connection)
-        wait_until(lambda: not requests.admin_events_pending(connection), 5)
+        scheduler_answers(connection, 5)
 
 
 def restart(home: Home) -> Layout:
@@ -200,14 +193,5 @@ def restart(home: Home) -> Layout:
 def stop(home: Home) -> None:
     if state := running(home):
         os.kill(state["pid"], signal.SIGTERM)
-        if not wait_until(lambda: not is_locked(home.path / "keeper.lock"), 60):
+        if not wait_until(lambda: not is_locked(home.keeper_lock), 60):
             raise MlschedError(f"the cluster is still stopping; see {home.logs}")
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    give_up = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > give_up:
-            return False
-        time.sleep(0.02)
-    return True

@@ -1,13 +1,13 @@
 """The folder that holds a local cluster."""
 
 import json
-import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlsched.errors import BadInput
+from mlsched.local.files import write_private
 from mlsched.local.finding import home_folder, read_note
 from mlsched.model.settings import Settings
 
@@ -35,6 +35,10 @@ class Home:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def keeper_lock(self) -> Path:
+        return self.path / "keeper.lock"
+
     def node_folder(self, name: str) -> Path:
         return self.path / "nodes" / name
 
@@ -45,12 +49,7 @@ class Home:
         return read_note(str(self.path), name)
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        draft = self.path / f"{name}.json.new"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump({"format": 1, **content}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / f"{name}.json")
+        write_private(self.path / f"{name}.json", json.dumps({"format": 1, **content}))
 
     def secret(self, name: str) -> str:
         """A random password that is made on first use."""

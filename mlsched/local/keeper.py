@@ -23,14 +23,12 @@ from mlsched.local.children import Child, stop_all
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
-from mlsched.local.locks import wait_for_lock
+from mlsched.local.locks import KEEPER_LOCK_VARIABLE, wait_for_lock
 from mlsched.local.roles import SEAT_VARIABLE
 
 log = structlog.get_logger()
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-#: Carries the keeper's lock through a restart.
-_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
 
 
 def _free_port(preferred: int, claim: socket.socket) -> int:
@@ -77,7 +75,7 @@ class Keeper:
         command = redis_server.server_command(socket_path, self._layout.listen, self._settings)
         # Redis holds this too, so that two can never write one file, even after a keeper's death.
         lock = wait_for_lock(data / "lock", 20)
-        env = {**os.environ, "LC_ALL": "C"}  # it refuses to start under a locale that is missing
+        env = redis_server.server_environment()
         return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
 
     def _node(self, position: int, sets: list[str]) -> Child:
@@ -162,7 +160,7 @@ def main() -> int:
     for number in (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    lock = int(os.environ.pop(_LOCK_VARIABLE))
+    lock = int(os.environ.pop(KEEPER_LOCK_VARIABLE))
     layout = Layout.load(home)
     assert layout is not None
     socket_path = None if layout.url else _socket_for(home, restarting="--again" in sys.argv)
@@ -170,7 +168,7 @@ def main() -> int:
         if Keeper(home, layout, "--to-files" in sys.argv, socket_path).run(signals):
             signal.pthread_sigmask(signal.SIG_BLOCK, {*_STOP_SIGNALS, signal.SIGUSR1})
             arguments = [sys.executable, *dict.fromkeys([*sys.orig_argv[1:], "--again"])]
-            os.execve(sys.executable, arguments, {**os.environ, _LOCK_VARIABLE: str(lock)})
+            os.execve(sys.executable, arguments, {**os.environ, KEEPER_LOCK_VARIABLE: str(lock)})
     except (MlschedError, OSError) as error:
         log.error(str(error))
         return 1

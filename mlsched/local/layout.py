@@ -17,6 +17,11 @@ class Layout(msgspec.Struct, frozen=True):
     #: A Redis that someone else runs.
     url: str | None = None
 
+    @property
+    def division(self) -> tuple[object, ...]:
+        """What decides each node's part of the machine."""
+        return self.nodes, self.cpus, self.gpus
+
     @classmethod
     def load(cls, home: Home) -> "Layout | None":
         stored = home.read("layout")

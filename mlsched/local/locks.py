@@ -7,6 +7,9 @@ from pathlib import Path
 
 from mlsched.errors import MlschedError
 
+#: Names the descriptor of the keeper's lock, as it is handed over and kept through a restart.
+KEEPER_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
+
 
 def try_lock(path: Path) -> int | None:
     """An open descriptor that holds the file's lock, or None if another holds it."""

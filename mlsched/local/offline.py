@@ -11,6 +11,7 @@ from mlsched.local.children import end_with_parent
 from mlsched.local.finding import given_url
 from mlsched.local.home import Home
 from mlsched.local.locks import wait_for_lock
+from mlsched.local.waiting import wait_until
 from mlsched.model.settings import Settings
 from mlsched.store.connection import Connection, connect
 
@@ -40,7 +41,7 @@ def _temporary_server(home: Home) -> Iterator[str]:
         server = subprocess.Popen(
             redis_server.server_command(socket, None, Settings()),
             cwd=data,
-            env={**os.environ, "LC_ALL": "C"},
+            env=redis_server.server_environment(),
             stdout=stack.enter_context((home.logs / "redis.log").open("ab")),
             stderr=subprocess.STDOUT,
             pass_fds=[lock],
@@ -57,5 +58,5 @@ def _temporary_server(home: Home) -> Iterator[str]:
                 return True
             return False
 
-        control.wait_until(answers, _REPLY_SECONDS)
+        wait_until(answers, _REPLY_SECONDS)
         yield url

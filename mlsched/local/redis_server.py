@@ -1,5 +1,6 @@
 """Finding a Redis or Valkey server, and the way that a local cluster runs it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mlsched.errors import MlschedError
+from mlsched.local.files import write_private
 from mlsched.local.home import Home
 from mlsched.model.settings import Settings
 from mlsched.store import acl, urls
@@ -60,8 +62,7 @@ def prepare(home: Home) -> Path:
     data = home.path / "redis"
     data.mkdir(mode=0o700, exist_ok=True)
     if not (data / ACL_FILE).exists():
-        (data / "first.acl").write_text(acl.first_acl_file(home.secret("admin")))
-        (data / "first.acl").replace(data / ACL_FILE)
+        write_private(data / ACL_FILE, acl.first_acl_file(home.secret("admin")))
     return data
 
 
@@ -72,6 +73,10 @@ def remove_socket_folder(home: Home, socket: Path) -> None:
 
 def admin_url(home: Home, socket: Path) -> str:
     return urls.with_credentials(f"unix://{socket}", None, home.secret("admin"))
+
+
+def server_environment() -> dict[str, str]:
+    return {**os.environ, "LC_ALL": "C"}  # it refuses to start under a locale that is missing
 
 
 def server_command(socket: Path, listen: tuple[str, int] | None, settings: Settings) -> list[str]:

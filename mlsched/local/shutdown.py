@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.local import control
 from mlsched.local.home import Home
+from mlsched.local.waiting import scheduler_answers, wait_until
 from mlsched.model import events
 from mlsched.model.job import Job
 from mlsched.model.node import NodeState
@@ -38,9 +39,7 @@ def shut_down(home: Home, cancel: bool, say: Callable[[str], None]) -> list[str]
 def _pause(connection: Connection) -> None:
     """Otherwise each job that ends would make room for a queued one."""
     requests.administer(connection, events.Paused(_PAUSE_SECONDS))
-    if not control.wait_until(
-        lambda: not requests.admin_events_pending(connection), _PATIENCE_SECONDS
-    ):
+    if not scheduler_answers(connection, _PATIENCE_SECONDS):
         raise Unreachable("the scheduler does not answer")
 
 
@@ -69,6 +68,6 @@ def _clear(connection: Connection, cancel: bool, say: Callable[[str], None]) -> 
         tasks = (task for job in _holding(connection) for task in job.attempts[-1].tasks)
         return any(nodes[task.allocation.node].state is NodeState.UP for task in tasks)
 
-    while job_ids and not control.wait_until(lambda: not within_reach(), _PAUSE_SECONDS / 3):
+    while job_ids and not wait_until(lambda: not within_reach(), _PAUSE_SECONDS / 3):
         _pause(connection)
     return job_ids

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mlsched.client import arrays, output, views
-from mlsched.client.nodes import node_view
+from mlsched.client.nodes import node_view, nodes_up
 from mlsched.client.session import Session
 from mlsched.client.usage import usage_views
 from mlsched.client.why import term_sources, why_view
@@ -14,7 +14,6 @@ from mlsched.core.reasons import describe_request
 from mlsched.errors import BadInput
 from mlsched.model import metrics, values
 from mlsched.model.job import Job, State
-from mlsched.model.node import NodeState
 from mlsched.web.picture import Picture
 
 T = TypeVar("T")
@@ -136,9 +135,8 @@ def job(visit: Visit) -> Data:
     data |= {"history": views.history_view(record), "sources": term_sources(why["factors"])}
     if not session.may_act_for(record.user):
         return data | {"series": None, "log": None}
-    up = [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
     rank = visit.number("task", 0) if visit.query.get("task") else None
-    log = output.log_end(session.connection, record, up, rank)
+    log = output.log_end(session.connection, record, nodes_up(cluster), rank)
     points = output.read_metrics(session.connection, record, lambda note: None)
     return data | {"series": _series(points, record.spec.metric), "log": log}
 

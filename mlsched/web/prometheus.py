@@ -14,7 +14,7 @@ from prometheus_client.metrics_core import (
 )
 
 from mlsched.client.display import printable
-from mlsched.client.nodes import node_view
+from mlsched.client.nodes import node_views
 from mlsched.client.session import Session
 from mlsched.client.usage import usage_views
 from mlsched.model.effort import BOUNDS_SECONDS
@@ -114,7 +114,7 @@ class _Collector:
             yield _family(f"user_{name}_seconds_total", text, "user", totals.items())
 
     def _nodes(self) -> Iterator[Metric]:
-        nodes = [node_view(node, self._cluster.now) for node in self._cluster.nodes.values()]
+        nodes = node_views(self._cluster)
         up = [node for node in nodes if node["state"] not in ("down", "unreachable")]
         gpus = [(node["name"], gpu["index"], gpu) for node in up for gpu in node["devices"]]
         for name, text, samples in (

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from pathlib import Path
+from typing import Any
 
 import structlog
 from tornado import web
@@ -31,22 +32,24 @@ def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
     return context
 
 
+def routes(site: Site) -> list[Any]:
+    given = {"site": site}
+    files = {"path": Path(__file__).with_name("static"), "default_filename": "index.html"}
+    return [
+        (f"/api/({'|'.join(PAGES)})", Pages, given),
+        ("/api/(cancel|login|logout)", Actions, given),
+        ("/metrics", Metrics, given),
+        (r"/(\w+\.\w+|)", Files, files),
+    ]
+
+
 def run(url: str, host: str, port: int, always_login: bool, tls: ssl.SSLContext | None) -> None:
     logs.configure("web")
     await_store(url).close()
     own, is_exposed = Session(url), not is_loopback(host)
-    site = {"site": Site(own, Camera(own), Visitors(url), always_login or is_exposed)}
-    files = {"path": Path(__file__).with_name("static"), "default_filename": "index.html"}
+    site = Site(own, Camera(own), Visitors(url), always_login or is_exposed)
     application = web.Application(
-        [
-            (f"/api/({'|'.join(PAGES)})", Pages, site),
-            ("/api/(cancel|login|logout)", Actions, site),
-            ("/metrics", Metrics, site),
-            (r"/(\w+\.\w+|)", Files, files),
-        ],
-        port=port,
-        compress_response=True,
-        log_function=lambda handler: None,
+        routes(site), port=port, compress_response=True, log_function=lambda handler: None
     )
     if is_exposed and not tls:
         log.warning("without --tls-cert, passwords and logs cross the network unencrypted")
