@@ -2,28 +2,23 @@
 
 import hashlib
 import json
-import multiprocessing
-import os
-import sys
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 
 from mlsched import weights
-from mlsched.errors import BadInput, MlschedError
+from mlsched.errors import BadInput
 from mlsched.learn.dl2 import Dl2Learner
 from mlsched.learn.episodes import Part, Score, Source, mean_score, read_once
-from mlsched.learn.helpers import follow_parent
 from mlsched.learn.mlf_rl import MlfRlLearner
 from mlsched.learn.networks import Learner, under
+from mlsched.learn.players import Players
 from mlsched.policies import POLICIES
 from mlsched.policies.learned import FEATURE_VERSION
 from mlsched.policies.learned.model import Model
@@ -32,8 +27,6 @@ LEARNERS: dict[str, Callable[[], Learner]] = {"mlf-rl": MlfRlLearner, "dl2": Dl2
 _EPISODES = {"validation": 8, "held-out": 8}
 #: How often, in a run, the weights are tried on the validation episodes.
 _VALIDATIONS = 8
-_MOST_PROCESSES = 8
-T = TypeVar("T")
 
 
 def usual_teacher(kind: str, wished: str = "") -> str:
@@ -76,20 +69,15 @@ class Training:
         self.done = -1
         #: The weights at the start, and those that did best on the validation episodes.
         self.first = self.best = self._learner.model()
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._pool = ProcessPoolExecutor(
-            min(_MOST_PROCESSES, cores),
-            multiprocessing.get_context("spawn"),
-            follow_parent,
-        )
+        self._players = Players()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._players.close()
 
     def score(self, part: Part, policy: str, model: Model | None = None) -> Score:
         numbers = range(self.source.count(part, _EPISODES[part]))
         return mean_score(
-            self._map(partial(self.source.score, part, policy=policy, agent=model), numbers)
+            self._players.map(partial(self.source.score, part, policy=policy, agent=model), numbers)
         )
 
     def run(self, progress: Callable[[int], None] = lambda done: None) -> None:
@@ -114,15 +102,7 @@ class Training:
     def _gather(
         self, run: Callable[..., object], numbers: Iterable[int], who: object
     ) -> list[object]:
-        return self._map(partial(run, self.source), numbers, repeat(who))
-
-    def _map(self, run: Callable[..., T], *arguments: Iterable[object]) -> list[T]:
-        try:
-            return list(self._pool.map(run, *arguments))
-        except BrokenProcessPool:
-            raise MlschedError(
-                "a process that plays episodes was killed, perhaps for memory; --resume goes on"
-            ) from None
+        return self._players.map(partial(run, self.source), numbers, repeat(who))
 
     def _validate(self, iteration: int) -> None:
         model = self._learner.model()
