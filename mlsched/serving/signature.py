@@ -43,9 +43,14 @@ class Signature(Struct, frozen=True):
     def resized(self, inputs: Sequence[Array], size: int) -> list[Array]:
         """The same items, repeated or cut off."""
         return [
-            array[np.arange(size) % len(array)] if tensor.has_items else array
+            repeated(array, size) if tensor.has_items else array
             for tensor, array in zip(self.inputs, inputs, strict=True)
         ]
+
+
+def repeated(array: Array, size: int) -> Array:
+    """A copy with so many items."""
+    return array[np.arange(size) % len(array)]
 
 
 def raw(array: Array) -> memoryview:

@@ -14,12 +14,12 @@ from contextlib import suppress
 
 import torch
 
-from mlsched.errors import BadInput
 from mlsched.serving import wire
 from mlsched.serving.catalogue import parse_source
 from mlsched.serving.engine import sources
 from mlsched.serving.engine.answers import answer
-from mlsched.serving.engine.runner import Runner, describe
+from mlsched.serving.engine.failures import cause
+from mlsched.serving.engine.runner import Runner
 
 #: Engines give way to the gateway, which shares their cores and has every query to pass on.
 NICENESS = 5
@@ -56,7 +56,7 @@ def main(link: socket.socket, device: str, model: str, scale: str, max_size: str
         runner = Runner(sources.load(parse_source(model), float(scale), place))
         profile = runner.measure(int(max_size))
     except Exception as error:
-        wire.send(link, wire.Failed(str(error) if isinstance(error, BadInput) else describe(error)))
+        wire.send(link, wire.Failed(cause(error)))
         return
     wire.send(link, wire.Loaded(runner.signature, profile), runner.example)
     if device == "cores":

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from mlsched.serving import wire
-from mlsched.serving.engine.runner import Runner, describe
+from mlsched.serving.engine.failures import describe
+from mlsched.serving.engine.runner import Runner
 from mlsched.serving.signature import Array
 
 

@@ -13,21 +13,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
+from mlsched.serving.engine.arrays import is_within, to_array, varied
+from mlsched.serving.engine.failures import describe
 from mlsched.serving.engine.sources import Model
 from mlsched.serving.latency import Profile, doublings
-from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor
+from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor, repeated
 
 #: Larger sizes are not timed once one takes this long.
 _LONGEST_TIMED_SECONDS = 0.1
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    """NumPy has no bfloat16, so that travels as FP32."""
-    wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
-    array = wide.detach().cpu().numpy()
-    if array.dtype not in DATATYPES:
-        raise BadInput(f"tensors of type {tensor.dtype} cannot be served")
-    return array
 
 
 def _named(tree: object, default: str) -> dict[str, torch.Tensor]:
@@ -104,7 +97,7 @@ class Runner:
             chunks = ([array[at : at + high] for array in inputs] for at in range(0, size, high))
             results = [self._run_within(chunk, low, high) for chunk in chunks]
             return [np.concatenate(parts) for parts in zip(*results, strict=True)]
-        given = [array[np.arange(low) % size] for array in inputs] if size < low else inputs
+        given = [repeated(array, low) for array in inputs] if size < low else inputs
         outputs = self._run_whole(given)
         if any(array.shape[:1] != (len(given[0]),) for array in outputs):
             raise ValueError("an output does not have one row for each item")
@@ -127,7 +120,7 @@ class Runner:
         return None, shapes
 
     def _items(self, size: int) -> list[Array]:
-        return [array[np.arange(size) % len(array)] for array in self.example]
+        return [repeated(array, size) for array in self.example]
 
     def _runs_within(self, bounds: tuple[int, int]) -> bool:
         try:
@@ -175,27 +168,6 @@ def _output(name: str, example: Array, splits: bool, is_loose: bool) -> Tensor:
     return Tensor(name, DATATYPES[example.dtype], tuple(shape))
 
 
-def varied(array: Array) -> Array:
-    """Examples are often alike in every item, which would hide a mean over the batch."""
-    if array.dtype.kind == "f":
-        array += np.random.default_rng(0).uniform(0, 0.5, array.shape).astype(array.dtype)
-    elif array.dtype.kind != "b":
-        array[1::2] = array[1::2] // 2 if array.any() else 1
-    return array
-
-
-def is_within(one: Array, other: Array, tolerance: float, least_scale: float = 0) -> bool:
-    """`tolerance` is relative to the largest value of the first. Only floats may differ."""
-    if one.shape != other.shape or one.dtype.kind != "f":
-        return np.array_equal(one, other)
-    scale = float(np.abs(one[np.isfinite(one)]).max(initial=least_scale))
-    return np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True)
-
-
 def _is_close(one: Array, other: Array) -> bool:
     """Up to the rounding by which matrix products of different shapes differ."""
     return is_within(one, other, 1e-2 if one.dtype == np.float16 else 1e-4)
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"

@@ -22,6 +22,7 @@ from mlsched.model import values
 from mlsched.model.service import MAX_SIZE
 from mlsched.serving import models
 from mlsched.serving.catalogue import DEFAULT_SCALE, Source
+from mlsched.serving.engine import programs
 from mlsched.serving.signature import ANY
 
 _INSTALLED = tuple(os.path.join(p, "") for p in (sysconfig.get_path("stdlib"), *mlsched.__path__))
@@ -132,9 +133,7 @@ def _from_export(path: str, device: str) -> Model:
     if not program.example_inputs:
         raise BadInput(f"{path} was saved without its example inputs")
     args, kwargs = program.example_inputs
-    names = set(program.graph_signature.user_inputs)
-    traced = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
-    lengths = [tuple(value.shape) for value in traced if isinstance(value, torch.Tensor)]
+    lengths = [tuple(node.meta["val"].shape) for node in programs.inputs(program)]
     shapes = [tuple(n if isinstance(n, int) else ANY for n in shape) for shape in lengths]
     low, high = 1, MAX_SIZE
     for first in (shape[0] for shape in lengths if shape):

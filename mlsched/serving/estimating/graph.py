@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from mlsched.serving.engine import tracing
+from mlsched.serving.engine import programs
 from mlsched.serving.estimating import calls
 from mlsched.serving.estimating.work import VIEW, Call, Operand, Work, guess, work_of
 
@@ -56,9 +56,9 @@ class Graph:
     """`is_eager` if what will run is the Python that the graph was traced from."""
 
     def __init__(self, program: ExportedProgram, is_eager: bool) -> None:
-        self._symbols, self._inputs = tracing.item_symbols(program), tracing.inputs(program)
-        self._weights = tracing.weights(program)
-        self._weight_bytes = tracing.held_bytes(self._weights.values())
+        self._symbols, self._inputs = programs.item_symbols(program), programs.inputs(program)
+        self._weights = programs.weights(program)
+        self._weight_bytes = programs.held_bytes(self._weights.values())
         self._hints = self._example_sizes(program)
         #: The number of items, if it takes no other.
         self.fixed_items = None if self._symbols else self._first_length()

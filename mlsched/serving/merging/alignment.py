@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from mlsched.serving.engine import tracing
+from mlsched.serving.engine import programs
 from mlsched.serving.merging.weights import identity
 
 ITEMS = sympy.Symbol("items", integer=True, positive=True)
@@ -70,11 +70,11 @@ class _Aligner:
         self.outputs: list[list[Step]] = []
 
     def add(self, model: int, program: ExportedProgram) -> None:
-        if not (symbols := tracing.item_symbols(program)):
+        if not (symbols := programs.item_symbols(program)):
             raise NotJoinable("one takes a fixed number of items")
         self._symbols, self._seen = dict.fromkeys(symbols, ITEMS), Counter[Hashable]()
         values: dict[Node, Any] = {}
-        weights, inputs, earlier = tracing.weights(program), tracing.inputs(program), ()
+        weights, inputs, earlier = programs.weights(program), programs.inputs(program), ()
         for node in program.graph.nodes:
             if node.name in weights:
                 formula = Formula(weight := weights[node.name], has_weights=True)
@@ -184,8 +184,8 @@ def _typed(value: Any) -> tuple[Any, Any]:
     return type(value), value
 
 
-def align(programs: Sequence[ExportedProgram]) -> Alignment:
+def align(exported: Sequence[ExportedProgram]) -> Alignment:
     aligner = _Aligner()
-    for model, program in enumerate(programs):
+    for model, program in enumerate(exported):
         aligner.add(model, program)
     return Alignment(aligner.steps(), aligner.inputs, aligner.outputs)

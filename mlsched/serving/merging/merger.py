@@ -7,8 +7,10 @@ from itertools import chain
 
 import torch
 
-from mlsched.serving.engine import tracing
-from mlsched.serving.engine.runner import Runner, describe, is_within, to_array, varied
+from mlsched.serving.engine import programs, tracing
+from mlsched.serving.engine.arrays import is_within, to_array, varied
+from mlsched.serving.engine.failures import describe
+from mlsched.serving.engine.runner import Runner
 from mlsched.serving.engine.sources import Model
 from mlsched.serving.merging import weights
 from mlsched.serving.merging.alignment import NotJoinable, align
@@ -42,7 +44,7 @@ class Merged:
         versions = [[tensor._version for tensor in own] for own in tensors]
         self.runners = [Runner(model) for model in models]
         self.joint: Joint | None = None
-        self.bytes_apart = self.bytes_held = tracing.held_bytes(chain(*tensors))
+        self.bytes_apart = self.bytes_held = programs.held_bytes(chain(*tensors))
         #: Of joined batches over separate ones, if that was measured.
         self.speedup: float | None = None
         self.why_not_joined: str | None = None
@@ -56,7 +58,7 @@ class Merged:
                 for pair in zip(tensors, versions, strict=True)
             ]
             self._tie(steady)
-            self.bytes_held = tracing.held_bytes(chain(*tensors))
+            self.bytes_held = programs.held_bytes(chain(*tensors))
             try:
                 self._join(models, sizes)
             except Exception as error:  # whatever went wrong, each still runs by itself

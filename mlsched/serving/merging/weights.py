@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from mlsched.serving.engine import tracing
+from mlsched.serving.engine import programs
 from mlsched.serving.engine.sources import Model
 
 #: Weights that differ by no more than this are one, as in Usher.
@@ -19,7 +19,7 @@ Sketch = dict[Hashable, list[tuple[int, Tensor]]]
 
 
 def tensors_of(model: Model) -> list[Tensor]:
-    found = list(tracing.weights(model.program).values()) if model.program else []
+    found = list(programs.weights(model.program).values()) if model.program else []
     if isinstance(model.module, torch.nn.Module):
         found += [*model.module.parameters(), *model.module.buffers()]
     return [tensor for tensor in found if tensor.layout is torch.strided and tensor.numel()]

@@ -21,7 +21,7 @@ from mlsched.serving import wire
 from mlsched.serving.catalogue import parse_source
 from mlsched.serving.engine import sources
 from mlsched.serving.engine.answers import answer
-from mlsched.serving.engine.runner import describe
+from mlsched.serving.engine.failures import cause, describe
 from mlsched.serving.merging.merger import Merged
 from mlsched.serving.replicas import door
 
@@ -86,8 +86,8 @@ def run(
     try:
         merged = _load(order, device, float(memory_percent))
     except Exception as error:
-        cause = str(error) if isinstance(error, BadInput) else describe(error)
-        print(f"cannot load {', '.join(m.name for m in order.models)}: {cause}", file=sys.stderr)
+        names = ", ".join(hosted.name for hosted in order.models)
+        print(f"cannot load {names}: {cause(error)}", file=sys.stderr)
         return BadInput.exit_status
     try:
         links = _enter(url, order, merged)
