@@ -1,4 +1,4 @@
-"""Writing tables: a cluster's past as a trace, and the jobs of simulations."""
+"""Writing a cluster's past as a trace, which `readers/history.py` reads."""
 
 import csv
 import json
@@ -13,7 +13,6 @@ from mlsched.model.spec import Shape
 from mlsched.model.wording import csv_cell
 from mlsched.predict.speed import SpeedModel
 from mlsched.sim.readers.history import FORMAT
-from mlsched.sim.results import Finished, Result
 
 _COLUMNS = (
     *("record", "id", "user", "name", "family", "state", "submitted_at", "started_at"),
@@ -121,11 +120,3 @@ def _sizes(job: Job, family: Callable[[Job], Family]) -> dict[str, object]:
 
 def _series(numbers: Sequence[float] | None) -> str | None:
     return f"[{' '.join(f'{number:.5g}' for number in numbers)}]" if numbers else None
-
-
-def write_jobs(file: TextIO, results: Sequence[Result]) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(("policy", "placement", *Finished._fields))
-    for result in results:
-        for job in sorted(result.jobs, key=lambda job: job.submitted_at):
-            writer.writerow(map(csv_cell, (result.policy, result.placement, *job)))

@@ -6,8 +6,7 @@ from pathlib import Path
 from mlsched.errors import BadInput
 from mlsched.model import wording
 from mlsched.sim.readers import read_machines
-from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS, MAX_NODES, alike
-from mlsched.sim.trace import GPU_MEM_MIB, Machine, Trace
+from mlsched.sim.trace import GPU_MEM_MIB, MAX_CORES, MAX_GPUS, MAX_NODES, Machine, Trace, alike
 
 _SHAPE = re.compile(r"(\+?)(\d{1,9})\s*[x*]\s*(\d{1,9})(?:\s*[x*]\s*(\d{1,9}))?", re.IGNORECASE)
 #: What a node gets for each GPU if jobs ask for cores or memory and nothing says what nodes have.

@@ -1,13 +1,15 @@
 """What a simulation measures."""
 
+import csv
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from mlsched.model.cache import DEFAULT_TOLERANCE
 from mlsched.model.job import Job
+from mlsched.model.wording import csv_cell
 from mlsched.sim.execution import DIGITS, Execution
 from mlsched.sim.setup import Setup
 
@@ -155,3 +157,12 @@ class Recorder:
 
     def result(self) -> Result:
         return self._result
+
+
+def write_jobs(file: TextIO, results: Sequence[Result]) -> None:
+    """As CSV, with a row for each job of each run."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(("policy", "placement", *Finished._fields))
+    for result in results:
+        for job in sorted(result.jobs, key=lambda job: job.submitted_at):
+            writer.writerow(map(csv_cell, (result.policy, result.placement, *job)))

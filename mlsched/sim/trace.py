@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from mlsched.model.cache import CacheDomain
 from mlsched.model.spec import JobSpec, Shape
 
+#: The largest cluster, and the most that one of its nodes may have.
+MAX_NODES, MAX_GPUS, MAX_CORES = 20_000, 4096, 4096
 #: The memory of a GPU whose size nothing states.
 GPU_MEM_MIB = 16_000
 
@@ -89,6 +91,10 @@ class Trace:
     earlier: list[TraceJob] = field(default_factory=list)
     #: What was left out or assumed, for the user to read.
     notes: list[str] = field(default_factory=list)
+
+
+def alike(model: Machine, count: int, prefix: str = "node") -> list[Machine]:
+    return [model._replace(name=f"{prefix}-{index:05}") for index in range(count)]
 
 
 def lasting(seconds: float, epochs: int = 1) -> PaceOf:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from mlsched.model import wording
 from mlsched.model.values import MAX_MIB
-from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS
 from mlsched.sim.readers.table import Table
-from mlsched.sim.trace import GPU_MEM_MIB, Trace, TraceJob, Work, gang, lasting
+from mlsched.sim.trace import GPU_MEM_MIB, MAX_CORES, MAX_GPUS, Trace, TraceJob, Work, gang, lasting
 
 COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "creation_time", "deletion_time")
 

@@ -2,11 +2,8 @@
 
 from mlsched.model.values import MAX_MIB
 from mlsched.sim.readers.table import Table
-from mlsched.sim.trace import Machine
+from mlsched.sim.trace import MAX_CORES, MAX_GPUS, MAX_NODES, Machine, alike
 
-MAX_NODES = 20_000
-MAX_GPUS = 4096
-MAX_CORES = 4096
 UNIFORM_COLUMNS = (
     "num_switch",
     "num_node_p_switch",
@@ -15,10 +12,6 @@ UNIFORM_COLUMNS = (
     "mem_p_node",
 )
 LIST_COLUMNS = ("cpu_milli", "memory_mib", "gpu")
-
-
-def alike(model: Machine, count: int, prefix: str = "node") -> list[Machine]:
-    return [model._replace(name=f"{prefix}-{index:05}") for index in range(count)]
 
 
 def read_uniform(table: Table) -> list[Machine]:

@@ -16,9 +16,19 @@ from mlsched.model.settings import parse_settings
 from mlsched.model.spec import Shape, validate
 from mlsched.model.wording import CSV_GUARD
 from mlsched.predict.speed import SPEEDS_KEPT, SpeedModel
-from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS, MAX_NODES
 from mlsched.sim.readers.table import Row, Table
-from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, gang, lasting
+from mlsched.sim.trace import (
+    MAX_CORES,
+    MAX_GPUS,
+    MAX_NODES,
+    Machine,
+    Pace,
+    Trace,
+    TraceJob,
+    Work,
+    gang,
+    lasting,
+)
 
 FORMAT = 1
 COLUMNS = ("record", "id", "submitted_at", "run_seconds", "cpus", "gpus")

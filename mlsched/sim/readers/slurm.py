@@ -6,9 +6,8 @@ from pathlib import Path
 
 from mlsched.model import ids, values, wording
 from mlsched.model.graph import MAX_TASKS
-from mlsched.sim.readers.clusters import MAX_CORES, MAX_GPUS
 from mlsched.sim.readers.table import Row, Table
-from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
+from mlsched.sim.trace import MAX_CORES, MAX_GPUS, Trace, TraceJob, Work, gang, lasting
 
 COLUMNS = ("JobID", "Submit")
 RAW_COLUMNS = ("JobIDRaw", "Submit")

@@ -10,8 +10,7 @@ from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
-from mlsched.sim.readers.clusters import alike
-from mlsched.sim.trace import Machine, Trace, TraceJob, Work, gang
+from mlsched.sim.trace import Machine, Trace, TraceJob, Work, alike, gang
 from mlsched.sim.workloads.dl2_speeds import TYPES, pace, read_measurements
 
 JOBS = 200  # [code]

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from mlsched.model.spec import JobSpec, Shape, TaskSpec
 from mlsched.sim.network import LINK_MB_PER_SECOND
-from mlsched.sim.readers.clusters import alike
-from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, gang, packed
+from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, alike, gang, packed
 from mlsched.sim.workloads.curves import Measured, measured_curves
 
 JOBS = 620  # [paper] the middle of its five loads

@@ -11,8 +11,7 @@ import random
 from typing import NamedTuple
 
 from mlsched.model.cache import CacheDomain
-from mlsched.sim.readers.clusters import alike
-from mlsched.sim.trace import Appetite, Machine, Trace, TraceJob, Work, gang, lasting
+from mlsched.sim.trace import Appetite, Machine, Trace, TraceJob, Work, alike, gang, lasting
 
 #: [code] 20 jobs of 16 processes, all submitted at once, with at most one Spark job among them.
 JOBS, PROCESSES = 20, 16
@@ -29,34 +28,29 @@ class Program(NamedTuple):
     framework: str
     #: [code] When compact and alone.
     seconds: float
-    #: The share of its time that it waits if nothing is cached, and its MB/s then.
-    waiting: float
-    bandwidth: float
-    #: [synthetic] As in `Appetite`.
-    hot_mib: float
-    floor: float
-    spread_cost: float
+    #: [synthetic], but for the waiting and bandwidth that are marked below.
+    appetite: Appetite
 
 
 HUNGRY = (
     # [measured] Waiting and bandwidth are those of `stencil`, `gather`, `stencil` and `triad`.
-    Program("MG", "mpi", 97.86, 0.75, 20_500, 2.0, 0.8, 0.03),
-    Program("CG", "mpi", 665.39, 0.90, 4_300, 2.0, 0.3, 0.08),
-    Program("LU", "mpi", 1118.29, 0.75, 20_500, 1.5, 0.3, 0.04),
-    Program("bwaves", "mpi", 405.83, 0.74, 22_300, 2.0, 0.9, 0.0),
+    Program("MG", "mpi", 97.86, Appetite(0.75, 20_500, 2.0, 0.8, 0.03)),
+    Program("CG", "mpi", 665.39, Appetite(0.90, 4_300, 2.0, 0.3, 0.08)),
+    Program("LU", "mpi", 1118.29, Appetite(0.75, 20_500, 1.5, 0.3, 0.04)),
+    Program("bwaves", "mpi", 405.83, Appetite(0.74, 22_300, 2.0, 0.9, 0.0)),
     # [synthetic]
-    Program("GAN", "tensorflow", 419.26, 0.5, 8_000, 1.5, 0.3, 0.0),
-    Program("TS", "spark", 431.89, 0.5, 8_000, 2.0, 0.5, 0.10),
-    Program("NW", "spark", 111.94, 0.6, 6_000, 3.0, 0.3, 0.10),
+    Program("GAN", "tensorflow", 419.26, Appetite(0.5, 8_000, 1.5, 0.3, 0.0)),
+    Program("TS", "spark", 431.89, Appetite(0.5, 8_000, 2.0, 0.5, 0.10)),
+    Program("NW", "spark", 111.94, Appetite(0.6, 6_000, 3.0, 0.3, 0.10)),
 )
 LIGHT = (
     # [measured] Those of `normals` and `matmul`.
-    Program("EP", "mpi", 341.19, 0.07, 1_030, 0.1, 0.1, 0.01),
-    Program("RNN", "tensorflow", 313.83, 0.19, 2_540, 0.2, 0.1, 0.0),
+    Program("EP", "mpi", 341.19, Appetite(0.07, 1_030, 0.1, 0.1, 0.01)),
+    Program("RNN", "tensorflow", 313.83, Appetite(0.19, 2_540, 0.2, 0.1, 0.0)),
     # [synthetic]
-    Program("BFS", "mpi", 452.94, 0.2, 1_500, 0.3, 0.5, 0.15),
-    Program("h264", "mpi", 482.33, 0.1, 1_000, 0.3, 0.1, 0.0),
-    Program("WC", "spark", 216.83, 0.15, 2_000, 0.3, 0.4, 0.05),
+    Program("BFS", "mpi", 452.94, Appetite(0.2, 1_500, 0.3, 0.5, 0.15)),
+    Program("h264", "mpi", 482.33, Appetite(0.1, 1_000, 0.3, 0.1, 0.0)),
+    Program("WC", "spark", 216.83, Appetite(0.15, 2_000, 0.3, 0.4, 0.05)),
 )
 
 
@@ -66,13 +60,8 @@ def _job(program: Program, name: str, at: float, hunger: float) -> TraceJob:
     shape = {"workers": workers, "cpus": PROCESSES // workers}
     spec = gang(name, program.name, 0, preemptible=False, **shape)  # [code] nothing is preempted
     scale = hunger if program in HUNGRY else 1.0
-    appetite = Appetite(
-        program.waiting,
-        program.bandwidth * _SLOWER * scale,
-        program.hot_mib * scale,
-        program.floor,
-        program.spread_cost,
-    )
+    own = program.appetite
+    appetite = own._replace(bandwidth=own.bandwidth * _SLOWER * scale, hot_mib=own.hot_mib * scale)
     return TraceJob(name, "user", at, spec, Work(lasting(program.seconds), appetite=appetite))
 
 
