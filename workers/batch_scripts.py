@@ -13,7 +13,7 @@ from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
 from mlsched.model.spec import BatchScript
 
-from .launchers.slurm import FILES_VARIABLE
+from .launchers.given import FILES_VARIABLE
 from .launchers.steps import spread
 
 #: What Slurm puts for the index of a job that is in no array.

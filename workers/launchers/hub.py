@@ -7,9 +7,12 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
+
+from .given import SECRET_VARIABLE
 
 _MEETING_SECONDS = 120.0
 _MAX_MESSAGE_BYTES = 1 << 22
@@ -26,7 +29,7 @@ class Gang(NamedTuple):
     def take(cls) -> "Gang":
         """From the environment, which the job's own processes then get without the secret."""
         variables = os.environ
-        if not (secret := variables.pop("MLSCHED_LAUNCHER_SECRET", "")):
+        if not (secret := variables.pop(SECRET_VARIABLE, "")):
             raise OSError("the job has no secret for its launcher; submit it again")
         rank, size, port = (int(variables[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
         return cls(rank, size, variables["MASTER_ADDR"], port, f"{secret}:{port}".encode())
@@ -49,14 +52,18 @@ class Link:
         return json.loads(self._connection.recv_bytes(_MAX_MESSAGE_BYTES))
 
 
+def family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 def gather(gang: Gang) -> dict[int, tuple[Link, str]]:
     """For the first task: by rank, a link to every other, and its node."""
-    family = socket.AF_INET6 if ":" in gang.host else socket.AF_INET
+    listen = partial(socket.create_server, family=family(gang.host), backlog=gang.size)
     try:
-        server = socket.create_server((gang.host, gang.port), family=family, backlog=gang.size)
+        server = listen((gang.host, gang.port))
     except OSError:
         # The address at which others reach it need not be one of its own.
-        server = socket.create_server(("", gang.port), family=family, backlog=gang.size)
+        server = listen(("", gang.port))
     arrivals: queue.Queue[tuple[int, Link, str]] = queue.Queue()
 
     def greet(connected: socket.socket) -> None:

@@ -1,9 +1,7 @@
-"""What the processes of a launcher share on one machine: sockets, children and their statuses."""
+"""A launcher's children on this machine: their scripts, signals, output and statuses."""
 
 import os
 import signal
-import socket
-import struct
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -42,29 +40,6 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _is_own(connected: socket.socket) -> bool:
-    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
-
-
-def listen(name: str) -> socket.socket:
-    """In the abstract namespace, so that it leaves nothing behind."""
-    server = socket.socket(socket.AF_UNIX)
-    server.bind(f"\0{name}")
-    server.listen(128)
-    return server
-
-
-def accept(server: socket.socket) -> socket.socket:
-    """The next connection from this account."""
-    while not _is_own(connected := server.accept()[0]):
-        connected.close()
-    return connected
-
-
-def connect(name: str) -> socket.socket:
-    connected = socket.socket(socket.AF_UNIX)
-    connected.connect(f"\0{name}")
-    if not _is_own(connected):
-        raise OSError("another account has taken the launcher's socket")
-    return connected
+def write_file(path: str, text: str, mode: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(os.fsencode(text))

@@ -19,13 +19,17 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from . import hub, local
+from . import hub, local, mpi_sockets
+from .given import CONTROL_VARIABLE
 from .mpi_rank import Rank
 from .mpi_standin import NAME_VARIABLE
 
 #: The first task to end is named as the cause. So after another's failure the first waits this
 #: long to be stopped, and the rest longer.
 _FIRST_WAITS, _OTHERS_WAIT = 3.0, 10.0
+_STANDIN = shlex.join([*local.PROGRAM, "mpi_standin"])
+#: Each node has its own Python, so a variable of its daemon says how a rank's stand-in is run.
+_RANK_VARIABLE = "MLSCHED_MPI_RANK"
 
 
 def _label(index: int) -> str:
@@ -42,7 +46,6 @@ class Task:
         #: mpirun, or the daemon of this node.
         self._daemon: subprocess.Popen[bytes] | None = None
         self._rank: Rank | None = None
-        self._others: dict[int, tuple[hub.Link, str]] = {}
 
     def run(self) -> int:
         try:
@@ -58,11 +61,11 @@ class Task:
 
     def _run(self) -> int:
         is_first = self._gang.rank == 0
-        server = self._follow() if not is_first else self._lead()
+        server = self._lead() if is_first else self._follow()
         while not select.select([server], [], [], 0.1)[0]:
             if is_first and self._daemon and self._daemon.poll() is not None:
                 return local.status_of(self._daemon) or 1
-        standin = local.accept(server)
+        standin = mpi_sockets.accept(server)
         self._rank = Rank(self._program, standin, self._own_parameters(), own_log=not is_first)
         status = self._rank.wait()
         if status and not self._rank.aborted:
@@ -103,14 +106,15 @@ class Task:
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             **os.environ,
             NAME_VARIABLE: self._prefix,
+            _RANK_VARIABLE: f"{_STANDIN} rank",
         }
 
     def _listen(self, rank: int) -> socket.socket:
         os.environ["RANK"] = str(rank)
-        return local.listen(f"{self._prefix}-{rank}")
+        return mpi_sockets.listen(f"{self._prefix}-{rank}")
 
     def _lead(self) -> socket.socket:
-        others = self._others = hub.gather(self._gang)
+        others = hub.gather(self._gang)
         own = os.environ["MLSCHED_NODE"]
         counts = Counter([own, *(node for _, node in others.values())])
         labels = {node: _label(index) for index, node in enumerate(counts)}
@@ -122,7 +126,7 @@ class Task:
             hosts.setdefault(labels[node], link)
         for link, _ in in_order:
             link.receive()
-        server, ssh = self._listen(0), local.listen(f"{self._prefix}-ssh")
+        server, ssh = self._listen(0), mpi_sockets.listen(f"{self._prefix}-ssh")
         threading.Thread(target=self._play_ssh, args=(ssh, hosts), daemon=True).start()
         slots = ",".join(f"{labels[node]}:{count}" for node, count in counts.items())
         variables = self._variables(self._gang.host)
@@ -130,22 +134,18 @@ class Task:
         return server
 
     def _mpirun(self, slots: str, variables: dict[str, str]) -> list[str]:
-        standin = [*local.PROGRAM, "mpi_standin"]
         asked = local.spawn([self._launcher[0], "--version"], stdout=subprocess.PIPE, env=variables)
         # A script on the PATH, since neither takes a command with spaces in it.
-        agent, folder = "mpi-agent", os.environ["MLSCHED_CONTROL_DIR"]
+        agent, folder = "mpi-agent", os.environ[CONTROL_VARIABLE]
         variables["PATH"] = f"{variables.get('PATH', os.defpath)}:{folder}"
-        with open(os.open(f"{folder}/{agent}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
-            script.write(f'#!/bin/sh\nexec {shlex.join(standin)} ssh "$@"\n')
+        local.write_file(f"{folder}/{agent}", f'#!/bin/sh\nexec {_STANDIN} ssh "$@"\n', 0o700)
         if b"HYDRA" in asked.communicate()[0]:
             options = ["-hosts", slots, "-launcher", "rsh", "-launcher-exec", agent, "-genvnone"]
             options += ["-localhost", self._gang.host]
         else:
             options = ["--host", slots, "--bind-to", "none", "--map-by", "slot"]
             variables["OMPI_MCA_plm_rsh_agent"] = variables["PRTE_MCA_plm_ssh_agent"] = agent
-        # Each node has its own Python, so the daemon's variable says where that is.
-        variables["MLSCHED_MPI_RANK"] = shlex.join([*standin, "rank"])
-        rank = ["/bin/sh", "-c", 'eval "exec $MLSCHED_MPI_RANK"']
+        rank = ["/bin/sh", "-c", f'eval "exec ${_RANK_VARIABLE}"']
         return [*self._launcher, *options, "-np", str(self._gang.size), *rank]
 
     def _play_ssh(self, server: socket.socket, hosts: dict[str, hub.Link]) -> None:
@@ -156,12 +156,11 @@ class Task:
                 standin.sendall(str(hosts[host].receive()).encode())
 
         while True:
-            threading.Thread(target=relay, args=(local.accept(server),), daemon=True).start()
+            threading.Thread(target=relay, args=(mpi_sockets.accept(server),), daemon=True).start()
 
     def _follow(self) -> socket.socket:
         link = hub.join(self._gang)
         server, variables = self._listen(link.receive()), self._variables(link.address)
-        variables["MLSCHED_MPI_RANK"] = shlex.join([*local.PROGRAM, "mpi_standin", "rank"])
         link.send("ready")
 
         def serve_as_host() -> None:

@@ -50,9 +50,7 @@ class Rank:
         while data := os.read(self.process.stdout.fileno(), 65536):
             for sink in reversed(sinks):
                 with suppress(OSError):
-                    rest = data
-                    while rest:
-                        rest = rest[os.write(sink, rest) :]
+                    local.write_all(sink, data)
         os.close(sinks[0])
 
     def _watch(self) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 
-from . import local
+from . import mpi_sockets
 
 #: Where each implementation puts a rank's number, and a descriptor that the rank is to use.
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
@@ -16,11 +16,11 @@ def main(arguments: list[str]) -> int:
     prefix = os.environ[NAME_VARIABLE]
     if arguments[0] == "ssh":
         host, *command = arguments[next(i for i, w in enumerate(arguments) if i and w[0] != "-") :]
-        connected = local.connect(f"{prefix}-ssh")
+        connected = mpi_sockets.connect(f"{prefix}-ssh")
         connected.sendall(json.dumps([host, " ".join(command)]).encode() + b"\n")
     else:
         rank = next(os.environ[name] for name in _RANK_VARIABLES if name in os.environ)
-        connected = local.connect(f"{prefix}-{rank}")
+        connected = mpi_sockets.connect(f"{prefix}-{rank}")
         own = [int(os.environ[DESCRIPTOR_VARIABLE])] if DESCRIPTOR_VARIABLE in os.environ else []
         socket.send_fds(connected, [b"."], [1, *own])
         for descriptor in own:

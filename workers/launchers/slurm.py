@@ -11,8 +11,8 @@ import tempfile
 from contextlib import suppress
 
 from . import hub, local, steps
+from .given import CONTROL_VARIABLE, FILES_VARIABLE, SCRIPT_VARIABLE
 
-FILES_VARIABLE = "MLSCHED_SCRIPT_FILES"
 #: Under Slurm a script sets these itself, and libraries take them to mean that torchrun is about.
 _NOT_SLURMS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TF_CONFIG")
 #: The commands that a script may call. Each is a role of this package.
@@ -21,8 +21,8 @@ _NO_MODULES = 'echo "mlsched: this node has no modules; ignored: module $*" >&2'
 
 
 def main(arguments: list[str]) -> int:
-    variables, control = os.environ, os.environ["MLSCHED_CONTROL_DIR"]
-    text, files = variables.pop("MLSCHED_SCRIPT", ""), json.loads(variables.pop(FILES_VARIABLE))
+    variables, control = os.environ, os.environ[CONTROL_VARIABLE]
+    text, files = variables.pop(SCRIPT_VARIABLE, ""), json.loads(variables.pop(FILES_VARIABLE))
     gang = hub.Gang.take() if variables["SLURM_NNODES"] != "1" else None
     for name in [name for name in variables if name in _NOT_SLURMS or name.startswith("PET_")]:
         del variables[name]
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
             return steps.serve(gang)
         peers = steps.meet(gang, control) if gang else []
         _install_commands(control)
-        _write(path := f"{control}/script", text)
+        local.write_file(path := f"{control}/script", text, 0o700)
         _attend(sinks, scratch)
         del peers  # the attendant holds them from here on
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -54,18 +54,14 @@ def _interpreter(text: str) -> list[str]:
     return words or ["bash"]
 
 
-def _write(path: str, text: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
-        file.write(os.fsencode(text))
-
-
 def _install_commands(folder: str) -> None:
     """As programs, and as functions too, since `bash -l` starts with a PATH of its own."""
     bodies = {name: f'{shlex.join([*local.PROGRAM, name])} "$@"' for name in _COMMANDS}
     if not (shutil.which("module") or "BASH_FUNC_module%%" in os.environ):
         bodies |= dict.fromkeys(("module", "ml"), _NO_MODULES)
     for name, body in bodies.items():
-        _write(f"{folder}/{name}", f"#!/bin/sh\n{'exec ' * (name in _COMMANDS)}{body}\n")
+        text = f"#!/bin/sh\n{'exec ' * (name in _COMMANDS)}{body}\n"
+        local.write_file(f"{folder}/{name}", text, 0o700)
         os.environ[f"BASH_FUNC_{name}%%"] = f"() {{ {body}\n}}"
     os.environ["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
 

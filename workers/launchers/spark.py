@@ -93,8 +93,7 @@ class Task:
 
     def _lead(self) -> int:
         others, host = hub.gather(self._gang), self._gang.host
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, 0), family=family) as probe:
+        with socket.create_server((host, 0), family=hub.family(host)) as probe:
             port = probe.getsockname()[1]
         master = f"spark://{f'[{host}]' if ':' in host else host}:{port}"
         self._configure(master, host)

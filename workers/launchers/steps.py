@@ -11,10 +11,11 @@ from multiprocessing import AuthenticationError
 from typing import IO, Any
 
 from . import hub, local
+from .given import CONTROL_VARIABLE
 
 #: What differs between workers, whatever the script has made of it on the first.
 _OWN = (
-    *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", "MLSCHED_CONTROL_DIR", "MLSCHED_CHECKPOINT_DIR"),
+    *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", CONTROL_VARIABLE, "MLSCHED_CHECKPOINT_DIR"),
     *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR", "GLOO_SOCKET_IFNAME"),
 )
 
@@ -39,13 +40,12 @@ def meet(gang: hub.Gang, control: str) -> list[hub.Link]:
     """For the first worker: note where the others listen. They stay while the links are open."""
     links = [link for link, _ in hub.gather(gang).values()]
     about = {"secret": gang.secret.decode(), "addresses": [link.receive() for link in links]}
-    with open(os.open(f"{control}/steps", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        json.dump(about, file)
+    local.write_file(f"{control}/steps", json.dumps(about), 0o600)
     return links
 
 
 def connect(worker: int) -> hub.Link:
-    with open(f"{os.environ['MLSCHED_CONTROL_DIR']}/steps") as file:
+    with open(f"{os.environ[CONTROL_VARIABLE]}/steps") as file:
         about = json.load(file)
     connected = socket.create_connection(tuple(about["addresses"][worker - 1]), timeout=30)
     return hub.Link(connected, about["secret"].encode(), challenges_first=False)
@@ -53,8 +53,7 @@ def connect(worker: int) -> hub.Link:
 
 def serve(gang: hub.Gang) -> int:
     first, running = hub.join(gang), list[subprocess.Popen[bytes]]()
-    family = socket.AF_INET6 if ":" in first.address else socket.AF_INET
-    server = socket.create_server((first.address, 0), family=family)
+    server = socket.create_server((first.address, 0), family=hub.family(first.address))
 
     def answer(connected: socket.socket) -> None:
         with suppress(OSError, EOFError, AuthenticationError, AssertionError):
