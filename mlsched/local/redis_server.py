@@ -82,6 +82,7 @@ def server_environment() -> dict[str, str]:
 def server_command(socket: Path, listen: tuple[str, int] | None, settings: Settings) -> list[str]:
     """To be run in the data folder. Only this account can open the socket."""
     options = {"port": "0", "unixsocket": str(socket), "unixsocketperm": "600", "aclfile": ACL_FILE}
+    options["hz"] = "4"  # the usual ten timer ticks a second are a sixth of an idle cluster's CPU
     if listen:
         options["bind"] = listen[0]
         options["tls-port" if settings.tls_cert else "port"] = str(listen[1])
