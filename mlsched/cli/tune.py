@@ -77,8 +77,9 @@ def tune(parser: Parser) -> int:
             rig = service.rig(sizes, arguments.duration)
         search = Search(rig, _say)
         best = search.best(service.status.setting)
-        view = _view(rig, search, best) | {"simulated": arguments.simulate}
-        view["applied"] = applies and view["reachable"] and _apply(session, job, service, best)
+        view = _view(rig, search, best, arguments.simulate)
+        if applies and view["reachable"]:
+            view["applied"] = _apply(session, job, service, best)
         if plot:
             save_lines(plot.buffer, arguments.plot, _panels(search.measured, best), log_x=True)
     if arguments.json:
@@ -108,7 +109,7 @@ def _say(setting: Setting, worth: Worth) -> None:
     say(f"  {_words(_fields(setting))}: {found}")
 
 
-def _view(rig: Rig, search: Search, best: Setting) -> dict[str, Any]:
+def _view(rig: Rig, search: Search, best: Setting, simulated: bool) -> dict[str, Any]:
     rate, result = search.confirm(best) or (0.0, None)
     return _fields(best) | {
         "reachable": result is not None,
@@ -124,6 +125,8 @@ def _view(rig: Rig, search: Search, best: Setting) -> dict[str, Any]:
             _fields(setting) | {"throughput": worth.rate}
             for setting, worth in sorted(search.measured.items(), key=lambda pair: pair[0][::-1])
         ],
+        "simulated": simulated,
+        "applied": False,
     }
 
 

@@ -11,6 +11,7 @@ from mlsched.learn.episodes import Source  # noqa: E402
 from mlsched.learn.training import LEARNERS, Training  # noqa: E402
 from mlsched.policies.learned.model import NETWORKS  # noqa: E402
 from tests.learn.traces import write_history  # noqa: E402
+from tests.surface.listing import check_json  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,12 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(tmp_path):
         resumed.run()
     assert weights.describe((tmp_path / "run").read_bytes()) == last
     np.testing.assert_equal(resumed._learner.model().tensors, whole._learner.model().tensors)
+
+
+def test_imitation_alone_writes_weights_and_says_how_they_did(capsys, tmp_path):
+    trace, out = write_history(tmp_path / "past.csv", 40), tmp_path / "own"
+    check_json("Training", train(capsys, "mlf-rl", trace, "--iterations=0", "--out", out))
+    assert weights.describe(out.read_bytes())["kind"] == "mlf-rl"
 
 
 @pytest.mark.parametrize("kind", LEARNERS)

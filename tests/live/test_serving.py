@@ -13,6 +13,7 @@ from tests.cluster import until
 from tests.serving import oip
 from tests.serving.own_model import CRASH, RAISE, SLEEP, inputs
 from tests.serving.service import MODEL, TOKEN, Service
+from tests.surface.listing import check_json
 
 
 def check_answers(service):
@@ -64,6 +65,7 @@ def test_a_service_from_start_to_cancel(make_cluster):
     check_that_killed_engines_lose_nothing(service)
     assert "already" in cluster.run("serve", MODEL, "--name=own", "--slo=1s", status=2).stderr
     loaded = cluster.json("load", "own", "--rate=100", "--duration=0.3", "--sizes=normal:40,9")
+    check_json("Load", loaded)
     assert (loaded["sent"], loaded["answered"], loaded["holds"]) == (30, 30, True)
 
     gateway = psutil.Process(service.job.refresh().tasks[0]["pid"])

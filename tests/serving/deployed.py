@@ -7,6 +7,7 @@ import torch
 from plan_instances import as_toml
 
 from tests.serving import oip, tunes
+from tests.surface.listing import check_json
 
 NAMES = "first", "second", "stranger"
 
@@ -35,11 +36,14 @@ class Deployed:
 
     def apply(self, *flags):
         found = self.cluster.json("plan", self.path, "--apply", *flags)
+        check_json("Applied", found)
         self.url, self.gateway = found["url"], self.cluster.client.job(found["id"])
         return found
 
     def status(self):
-        return self.cluster.json("plan", self.path, "--status")
+        found = self.cluster.json("plan", self.path, "--status")
+        check_json("Deployment", found)
+        return found
 
     def events(self, job, event):
         lines = self.cluster.client.job(job).logs().splitlines()

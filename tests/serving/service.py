@@ -5,6 +5,7 @@ from http.client import HTTPConnection
 from tritonclient.utils import InferenceServerException
 
 from tests.serving import oip, own_model
+from tests.surface.listing import check_json
 
 MODEL = f"{own_model.__file__}:build"
 MODULE = own_model.build()[0]
@@ -22,6 +23,7 @@ class Service:
     def __init__(self, cluster, *flags):
         self.cluster = cluster
         started = cluster.json("serve", MODEL, "--name=own", *flags)
+        check_json("Served", started)
         self.url, self.job = started["url"], cluster.client.job(started["id"])
 
     def fetch(self, path, body=None, headers=TOKEN):

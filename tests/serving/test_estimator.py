@@ -15,6 +15,7 @@ from mlsched.serving.estimating.estimator import overlap
 from mlsched.serving.estimating.graph import Step
 from mlsched.serving.estimating.subject import Subject
 from mlsched.serving.estimating.work import VIEW, Work
+from tests.surface.listing import check_json
 
 T4 = devices.Device("t4", 8.1, 320, 16384)
 
@@ -136,7 +137,9 @@ def test_calibration_replaces_the_roofline_and_covers_every_family(command, monk
     threads = torch.get_num_threads()
     before = command("estimate", "dlrm-rmc1", "--batch=1,64")
     assert (before["method"], "never calibrated" in command.err) == ("roofline", True)
-    families = {each["family"] for each in command("calibrate", "--duration=1ms")["operators"]}
+    check_json("Estimate", before)
+    check_json("Calibration", saved := command("calibrate", "--duration=1ms"))
+    families = {each["family"] for each in saved["operators"]}
     torch.set_num_threads(threads)
     after = command("estimate", "dlrm-rmc1", "--batch=1,64")
     assert (after["method"], after["unknown_operators"], command.err) == ("calibrated", [], "")
