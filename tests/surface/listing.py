@@ -30,7 +30,7 @@ def listed(kind):
 def _compare(where, promised, found):
     gone, new = sorted(set(promised) - set(found)), sorted(set(found) - set(promised))
     if where.startswith("internal"):
-        assert not (gone or new), f"{PATH.name} is out of date in `{where}`: -{gone} +{new}"
+        assert not gone + new, f"{PATH.name} is out of date in `{where}`: -{gone} +{new}"
     assert not gone, (
         f"BROKEN PROMISE in `{where}`: {' '.join(gone)} must keep working for ever. Put it back; "
         f"do not take it out of {PATH.name}." + f" (New there: {' '.join(new)})" * bool(new)
