@@ -157,6 +157,8 @@ def forget(state: ClusterState, name: str, now: float) -> None:
 
 def _unpin(state: ClusterState, job: Job) -> None:
     """Better to start from zero than to wait for a checkpoint that no node can reach."""
+    if not (job.storage or job.task_storage):
+        return
     nodes = (ledger.node for ledger in state.ledgers.values())
     reachable = {node.spec.storage for node in nodes if node.state is NodeState.UP}
     if not reachable.issuperset(filter(None, (job.storage, *job.task_storage.values()))):

@@ -17,7 +17,7 @@ def of(first: int, spec: JobSpec) -> range:
 
 def choose(taken: Set[int], spec: JobSpec, now: float) -> int:
     """The time scatters the choice, so a retry, or another cluster on the host, gets another."""
-    count = len(of(0, spec))
+    count, tries = len(of(0, spec)), _TRIES if len(taken) < COUNT else 0
     start, span = int(now * 1e6) * 7919, COUNT - count + 1
-    ports = (FIRST + (start + tried * _STRIDE) % span for tried in range(_TRIES))
+    ports = (FIRST + (start + tried * _STRIDE) % span for tried in range(tries))
     return next((p for p in ports if taken.isdisjoint(range(p, p + count))), FIRST + start % span)

@@ -6,7 +6,7 @@ So no urgency, deadline or reported loss can win anyone more of the cluster.
 import math
 from bisect import insort
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import takewhile
 
 from mlsched.core.accounts import holding
 from mlsched.core.view import View
@@ -32,13 +32,6 @@ _SLACK = 1e-9
 _NOTHING, _NEWCOMER = Amount(), Standing()
 
 
-class _Claim(NamedTuple):
-    """The grounds on which one user may displace another's jobs."""
-
-    by_lead: bool
-    by_share: bool
-
-
 def _amount(job: Job) -> Amount:
     return holding(job) if job.attempt else job.spec.amount
 
@@ -52,9 +45,11 @@ class FairShare:
         self._held = dict(self._accounts.held)
         users = {*self._held, *view.waiting_users()}
         self._equal = 1 / (len(users) or 1)
+        share = self._accounts.share
+        self._shares = {user: share(self._held.get(user, _NOTHING)) for user in users}
         self._loads = {user: self._load(user) for user in users}
-        self._claims: dict[tuple[str, str], _Claim] = {}
-        self._notes = 0
+        #: The users whose loads have changed since the order of turns was last put right.
+        self._noted: set[str] = set()
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -65,24 +60,21 @@ class FairShare:
     def order(self) -> Order:
         if len(self._places) < 2 or not self._view.settings.half_life_seconds:
             return by_priority(self._view)
-        return Order(self._waiting, self._weakest, self._rank, self._note, by_user=True)
+        return Order(self._waiting, self._weakest, self._rank, self._note, True, self._within_reach)
 
     def _standing(self, user: str) -> Standing:
         return self._standings.get(user, _NEWCOMER)
 
-    def _share(self, user: str) -> float:
-        return self._accounts.share(self._held.get(user, _NOTHING))
-
     def _load(self, user: str, less: float = 0.0) -> float:
-        standing, share = self._standings.get(user, _NEWCOMER), self._share(user) - less
+        standing, share = self._standings.get(user, _NEWCOMER), self._shares[user] - less
         surplus = CATCH_UP_SECONDS * (share - self._equal) if share > self._equal else 0.0
         return standing.lead + LOOKAHEAD_SECONDS * (standing.use + share) + surplus
 
     def _note(self, job: Job, sign: int) -> None:
         self._held[job.user] = self._held.get(job.user, _NOTHING).plus(_amount(job), sign)
+        self._shares[job.user] = self._accounts.share(self._held[job.user])
         self._loads[job.user] = self._load(job.user)
-        self._claims.clear()
-        self._notes += 1
+        self._noted.add(job.user)
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         """A user's lanes are looked into only once their load has brought them to the front."""
@@ -99,10 +91,12 @@ class FairShare:
 
         if self._due:
             yield self._due.lane or "", self._due
-        serving, turns, notes = view.users_with_waiting_services(), [], -1
+        serving, user = view.users_with_waiting_services(), None
+        turns: list[tuple[bool, float, float, int, str]] = []
         while seats:
-            if notes != self._notes:  # loads have changed
-                turns, notes = sorted(map(turn, seats)), self._notes
+            if user is None or self._noted - {user}:  # the last one's turn is up to date
+                turns = sorted(map(turn, seats))
+            self._noted.clear()
             if (user := turns.pop(0)[-1]) not in queues:
                 queues[user] = view.queued_of(user, closed)
             elif heads[user][1] is not self._due:
@@ -123,29 +117,49 @@ class FairShare:
             job.priority.value - (0 if job.spec.service else self._places[job.user]) * _USER_RANKS
         )
 
+    def _within_reach(self, job: Job, lacking_gpus: int) -> list[Job]:
+        """It leaves out the users of whom `gives_way` would deny every job."""
+        view, rank = self._view, self._rank(job)
+        if self._displaces_anyone(job):
+            return [other for other in self._weakest() if self._rank(other) < rank]
+        user, wanted = job.user, self._accounts.share(job.spec.amount)
+        load, found = self._loads[user], list[Job]()
+        for other in reversed(self._places):
+            if other == user:
+                break
+            is_ahead = other in self._held and load < self._load(other, less=wanted)
+            if is_ahead and any(self._claim(other, user)):
+                found += view.weakest(other)
+        found += takewhile(lambda own: self._rank(own) < rank, view.weakest(user))
+        if lacking_gpus > len(found) and lacking_gpus > sum(o.spec.total_gpus for o in found):
+            return []
+        return found
+
+    def _displaces_anyone(self, job: Job) -> bool:
+        return bool(job.spec.service or (self._due and job.id == self._due.id))
+
     def gives_way(self, running: Job, waiting: Job, is_outranked: bool) -> bool:
         """Between two users."""
-        if waiting.spec.service or (self._due and waiting.id == self._due.id):
+        if self._displaces_anyone(waiting):
             return True
-        if (claim := self._claims.get(users := (running.user, waiting.user))) is None:
-            claim = self._claims[users] = self._claim(*users)
-        if not any(claim):
+        by_lead, by_share = self._claim(running.user, waiting.user)
+        if not (by_lead or by_share):
             return False
-        theirs, ours = map(self._share, users)
-        taken, wanted = (self._accounts.share(_amount(job)) for job in (running, waiting))
-        moved = max(taken, wanted)
+        share = self._accounts.share
+        wanted = share(_amount(waiting))
+        moved = max(share(_amount(running)), wanted)
         if self._loads[waiting.user] >= self._load(running.user, less=moved):
             return False  # once it had stopped, its owner's turn would come first
-        return claim.by_lead or is_outranked or theirs - moved + _SLACK >= ours + wanted
+        theirs, ours = self._shares[running.user], self._shares[waiting.user]
+        return by_lead or is_outranked or theirs - moved + _SLACK >= ours + wanted
 
-    def _claim(self, holder: str, waiter: str) -> _Claim:
-        theirs, lead = (
-            self._share(holder),
-            self._standing(holder).lead - self._standing(waiter).lead,
-        )
-        return _Claim(
-            by_lead=lead > self._view.settings.turn_seconds * theirs,
-            by_share=theirs > _UNEVEN * self._share(waiter) + _SLACK,
+    def _claim(self, holder: str, waiter: str) -> tuple[bool, bool]:
+        """The grounds on which one user may displace another's jobs: past use, and present."""
+        theirs = self._shares[holder]
+        lead = self._standing(holder).lead - self._standing(waiter).lead
+        return (
+            lead > self._view.settings.turn_seconds * theirs,
+            theirs > _UNEVEN * self._shares[waiter] + _SLACK,
         )
 
 

@@ -19,6 +19,9 @@ class Order(NamedTuple):
     note: Callable[[Job, int], None] = lambda job, sign: None
     #: Whether users take turns, so that the jobs of two users are not to be compared.
     by_user: bool = False
+    #: A short cut to the jobs of `weakest` that a waiting job is ahead of and might displace. It
+    #: may give none if they hold fewer than so many GPUs.
+    within_reach: Callable[[Job, int], list[Job]] | None = None
 
 
 def by_priority(view: View) -> Order:

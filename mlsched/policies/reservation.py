@@ -24,6 +24,32 @@ def could_run(job: Job, room: Room) -> bool:
     return placing.within_quota(job, room) and not all(barrier(job, node) for node in room)
 
 
+def _size(job: Job) -> tuple[int, int, int]:
+    spec = job.spec
+    return spec.total_gpus, spec.task_count * (spec.cpus or 1), spec.mem_mib or 0
+
+
+def elder_of(job: Job, view: View, room: Room, by_user: bool, served: set[str]) -> Job | None:
+    """The oldest overdue job that is larger, and no less urgent."""
+    rivals = [
+        other
+        for other in view.first_of_each_lane(job.user if by_user else None)
+        if other.spec.urgency >= job.spec.urgency
+    ]
+    if by_user and (kept := view.reserved_for()) and kept.user != job.user:
+        rivals.append(kept)  # its owner's turn had come, and it keeps that
+    size = _size(job)
+    elders = (
+        other
+        for other in rivals
+        if _size(other) > size
+        and other.id not in served
+        and is_overdue(other, view)
+        and could_run(other, room)
+    )
+    return min(elders, key=lambda other: other.submitted_at, default=None)
+
+
 class Reservation:
     """Its nodes are worked out only when something depends on them."""
 

@@ -9,23 +9,20 @@ from mlsched.core.placing import Placement
 from mlsched.core.queue import split_lane
 from mlsched.core.room import Room
 from mlsched.core.view import View
-from mlsched.model.job import Allocation, Job
-from mlsched.model.plan import Obstacle, Plan, Promise, Start, Wait
+from mlsched.model.job import Job
+from mlsched.model.plan import Plan, Promise, Start, Wait
+from mlsched.policies.explaining import explain
 from mlsched.policies.order import Order, by_priority
-from mlsched.policies.preemption import Clearance, GivesWay
-from mlsched.policies.reservation import Reservation, could_run, gives_back, is_overdue
+from mlsched.policies.preemption import Clearance
+from mlsched.policies.reservation import Reservation, could_run, elder_of, gives_back, is_overdue
+from mlsched.policies.victims import GivesWay
 
 #: How far down a lane to look for a job that is short enough to backfill.
 BACKFILL_DEPTH, _DEPTH_IN_FOCUS = 100, 10
 #: After so many starts, a round with a focus leaves the rest to the next.
-_STARTS_IN_HASTE = 16
+_STARTS_IN_HASTE = 8
 #: While so many jobs wait for others to stop, it preempts no more.
 _PROMISES_IN_FOCUS = 32
-
-
-def _size(job: Job) -> tuple[int, int, int]:
-    spec = job.spec
-    return spec.total_gpus, spec.task_count * (spec.cpus or 1), spec.mem_mib or 0
 
 
 class Round:
@@ -196,33 +193,12 @@ class Round:
             return None
         if not (placing.might_fit(job.spec, self._room) or self._clearance.might_help(job)):
             return None
-        rivals = [
-            other
-            for other in self._view.first_of_each_lane(job.user if self._order.by_user else None)
-            if other.spec.urgency >= job.spec.urgency
-        ]
-        if self._order.by_user and (kept := self._view.reserved_for()) and kept.user != job.user:
-            rivals.append(kept)  # its owner's turn had come, and it keeps that
-        elders = (
-            other
-            for other in rivals
-            if _size(other) > _size(job)
-            and other.id not in self._served
-            and is_overdue(other, self._view)
-            and could_run(other, self._room)
-        )
-        return min(elders, key=lambda other: other.submitted_at, default=None)
+        return elder_of(job, self._view, self._room, self._order.by_user, self._served)
 
     def _is_over(self, job: Job) -> bool:
         """Whether nothing can be done for the jobs behind this one."""
         full = self._view.is_full(self._room)
         return bool(self._blocker) or (full and not self._clearance.might_help(job))
-
-    def _refusal(self, job: Job, allocation: Allocation) -> Obstacle | None:
-        kept = self._reservation
-        if kept and kept.job.id != job.id and not kept.admits(job, allocation):
-            return Obstacle.RESERVED
-        return None
 
     def _start(self, job: Job) -> bool:
         room, reservation = self._room, self._reservation
@@ -266,7 +242,7 @@ class Round:
         if not could_run(job, room):
             return
         if self._strict:
-            self._blocker = self._explain(job.lane or "", job) if view.explains else Wait(job.id)
+            self._blocker = explain(job, job.lane or "", view, room, None)
             return
         self._reservation = Reservation(job, view, room.copy(), self._placement)
         self._plan.reserved_for = job.id
@@ -276,24 +252,9 @@ class Round:
     def _wait(self, lane: str, job: Job) -> Wait:
         if lane in self._plan.waits and (self._reservation or not self._reserves):
             return self._plan.waits[lane]
-        why = self._explain(lane, job) if self._view.explains else Wait(job.id)
+        why = explain(job, lane, self._view, self._room, self._reservation)
         self._take_precedence(job)
         if not (self._view.explains and (kept := self._reservation) and kept.job.id == job.id):
             return why
         start_at = math.ceil(kept.start_at) if kept.start_at < math.inf else None
         return Wait(job.id, why.obstacles, ", ".join(kept.nodes) or None, start_at)
-
-    def _explain(self, lane: str, job: Job) -> Wait:
-        view, room, kept = self._view, self._room, self._reservation
-        is_unusual = view.focus is None or (kept and kept.job.id == job.id)
-        found = {} if is_unusual else view.findings
-        case = ("obstacles", split_lane(lane)[1], room.access(job.user))
-        if case not in found:
-            counts = placing.obstacles(job, room, lambda allocation: self._refusal(job, allocation))
-            absent = {Obstacle.NODE_DOWN: view.absent_nodes} if view.absent_nodes else {}
-            found[case] = (
-                counts | absent,
-                kept.job.id if kept and Obstacle.RESERVED in counts else None,
-            )
-        obstacles, holder = found[case]
-        return Wait(job.id, obstacles, reserved_for=holder)

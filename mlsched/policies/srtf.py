@@ -12,8 +12,8 @@ from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
 from mlsched.policies.order import as_listed
-from mlsched.policies.preemption import always
 from mlsched.policies.round import Round
+from mlsched.policies.victims import always
 
 
 class Srtf(BasePolicy):

@@ -11,8 +11,8 @@ from mlsched.core.view import View
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.policies.base import BasePolicy
-from mlsched.policies.preemption import always
 from mlsched.policies.round import Round
+from mlsched.policies.victims import always
 
 #: Scales a time of entry to below one queue.
 _EPOCH_SECONDS = 2.0**33

@@ -2,7 +2,7 @@
 
 from mlsched.core.view import View
 from mlsched.model.job import Job
-from mlsched.policies.preemption import GivesWay
+from mlsched.policies.victims import GivesWay
 
 #: A turn lasts at least this share of all earlier ones, which bounds what restarts cost a long job.
 _GROWTH = 0.25
