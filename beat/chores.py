@@ -11,7 +11,7 @@ from mlsched.store.leader import LeaderStore
 
 #: Each chore, and how often beat asks for it.
 PERIODS = {"update_priorities": 1.0, "schedule": 1.0, "check_nodes": 2.0}
-#: While there is no job, those that are about jobs are asked for only this often.
+#: While there is no job, beat asks only this often, and the loop sees to the nodes itself.
 RESTING_SECONDS = 10.0
 #: After this, Celery is taken to be reconnecting, and the cluster does not wait for it.
 _LATE_SECONDS = 2.0
@@ -47,7 +47,7 @@ class Chores:
 
     def ask_for_late_ones(self, has_jobs: bool) -> None:
         for name, period in PERIODS.items():
-            is_late = self._now() - self._began_at[name] > period + _LATE_SECONDS
+            is_late = self._now() - self._began_at[name] > period + has_jobs * _LATE_SECONDS
             if is_late and (has_jobs or name == "check_nodes"):
                 self.ask(name)
 
@@ -84,6 +84,9 @@ class Chores:
 
     def _update_priorities(self, cluster: Cluster) -> Iterator[None]:
         self._began_at["update_priorities"] = self._now()
+        for _ in range(0, len(cluster.state.reranked), _RANKED_IN_A_STEP):
+            cluster.state.touch_reranked(_RANKED_IN_A_STEP)  # those that no commit took along
+            yield
         cluster.review_running()
         for _ in range(_RANKING_STEPS):
             if cluster.rank_due(self._now(), _RANKED_IN_A_STEP) < _RANKED_IN_A_STEP:

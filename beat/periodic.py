@@ -19,11 +19,15 @@ class _Resting(schedules.schedule):
 
     def __init__(self, seconds: float, is_needed: Callable[[], bool]) -> None:
         super().__init__(seconds)
-        self._is_needed = is_needed
+        self._is_needed, self._has_run = is_needed, False
 
     def is_due(self, last_run_at: datetime) -> Any:
         rested = (self.now() - last_run_at).total_seconds() >= RESTING_SECONDS
-        return super().is_due(last_run_at) if rested or self._is_needed() else (False, 1.0)
+        if self._has_run and not (rested or self._is_needed()):
+            return False, 1.0
+        answer = super().is_due(last_run_at)
+        self._has_run |= answer[0]
+        return answer
 
 
 def add_chores(app: Celery, scheduler: Scheduler, show_health: Callable[[], None]) -> None:
@@ -32,8 +36,7 @@ def add_chores(app: Celery, scheduler: Scheduler, show_health: Callable[[], None
             show_health()
 
     for name, seconds in PERIODS.items():
-        is_needed = None if name == "check_nodes" else lambda: scheduler.has_jobs
-        add_periodic_task(app, name, seconds, partial(tick, name), is_needed)
+        add_periodic_task(app, name, seconds, partial(tick, name), lambda: scheduler.has_jobs)
 
 
 def add_periodic_task(

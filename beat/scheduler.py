@@ -35,7 +35,7 @@ log = structlog.get_logger()
 
 _RENEW_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
-_WAITS_IN_A_COMMIT = 100
+_WAITS_IN_A_COMMIT, _RERANKED_IN_A_COMMIT = 100, 10
 _POLICY_ERROR_SHOWN_SECONDS = 600
 
 
@@ -181,6 +181,8 @@ class Scheduler:
             cluster.react(self._now())
             if cluster.state.queue.new:
                 self._chores.ask("explain")
+        else:
+            cluster.state.touch_reranked(_RERANKED_IN_A_COMMIT)
         self._commit(cluster, batch)
         return cluster
 

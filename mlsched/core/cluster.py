@@ -23,8 +23,9 @@ LARGE = 2000
 _FINDINGS_SECONDS = 10.0
 #: Jobs ranked afresh before a round without a focus.
 _RANKED_AT_ONCE = 2000
-#: Running jobs that are ranked afresh, in turn, before their priority falls due.
-_RUNNING_REVIEWED = 20
+#: Running jobs that are ranked afresh, in turn, before their priority falls due: so many at a
+#: time, or in a large cluster enough to come round to each within so many times.
+_RUNNING_REVIEWED, _REVIEWS_FOR_ALL = 20, 30
 _RETRY_SECONDS = 10.0
 #: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
 _STANDINGS_SECONDS = 10.0
@@ -107,7 +108,8 @@ class Cluster:
         self.is_cut_short = self._may_start = False
         if now < state.paused_until:
             return
-        state.accounts.grain_seconds = 0.0 if focus is None else 1.0
+        state.is_hurried = focus is not None
+        state.accounts.grain_seconds = 1.0 if state.is_hurried else 0.0
         state.accounts.advance(now)
         if state.delayed:
             self._rank(lifecycle.release_delayed(state, now), now)
@@ -178,7 +180,8 @@ class Cluster:
         """Have some running jobs ranked afresh, so that the figures which are shown stay recent."""
         active = self.state.active
         first = self._reviewed if self._reviewed < len(active) else 0
-        self._reviewed = first + _RUNNING_REVIEWED
+        needed = len(active) // _REVIEWS_FOR_ALL if self.state.is_hurried else 0
+        self._reviewed = first + max(_RUNNING_REVIEWED, needed)
         for job_id in islice(active, first, self._reviewed):
             self.state.reviews.ask(job_id)
 
@@ -221,7 +224,7 @@ class Cluster:
             if new.until is not None:
                 state.reviews.ask(job.id, max(new.until, now + 1e-3))
             if (new.value, new.factors) != (old.value, old.factors):
-                state.touch_job(job)
+                (state.reranked if state.is_hurried else state.changes.jobs)[job.id] = job
             if new.value != old.value:
                 if job.id in state.queue:
                     state.queue.reorder(job)

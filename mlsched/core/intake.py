@@ -132,7 +132,8 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], a
     if spec.service:
         services.hear(state, job, samples)
         return
-    state.reviews.ask(job.id)
+    if not state.is_hurried:
+        state.reviews.ask(job.id)
     family = state.families.get(job.family, Family())
     if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
         history.store(state, job.family, learned)

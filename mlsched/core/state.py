@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from mlsched.core.accounts import Accounts
@@ -91,6 +92,10 @@ class ClusterState:
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
         self.reviews = Reviews()
+        #: Whether rounds have a focus. Then a report does not have its job ranked afresh at once.
+        self.is_hurried = False
+        #: Jobs whose records lack only their new priority, which can wait to share a commit.
+        self.reranked: dict[str, Job] = {}
         self.elastic = {job.id: job for job in oldest_first if job.spec.is_elastic}
         self.services = {job.id: job for job in oldest_first if job.spec.service}
         self.ports: set[int] = set()
@@ -178,9 +183,14 @@ class ClusterState:
 
     def take_changes(self, most_waits: int | None = None) -> Changes:
         changes, self.changes = self.changes, Changes()
+        for job_id in changes.jobs if self.reranked else ():
+            self.reranked.pop(job_id, None)
         for lane in list(changes.waits)[most_waits:] if most_waits else ():
             self.changes.waits[lane] = changes.waits.pop(lane)
         return changes
+
+    def touch_reranked(self, most: int) -> None:
+        self.changes.jobs.update(islice(self.reranked.items(), most))
 
     def touch_job(self, job: Job) -> None:
         self.changes.jobs[job.id] = job

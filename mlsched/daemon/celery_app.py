@@ -20,6 +20,8 @@ FETCH_OUTPUT = "mlsched.node.fetch_output"
 
 #: Task events, which are for Flower, wait this long for others to be sent with.
 _GATHERING_SECONDS = 0.25
+#: Only Flower listens, and it goes by the interval that a heartbeat states.
+_HEARTBEAT_SECONDS = 10.0
 
 #: A peer that has vanished is noticed in half a minute, not in two hours.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
@@ -117,4 +119,5 @@ def run_worker(app: Celery, hostname: str, queue: str, threads: int) -> None:
         concurrency=threads,
         without_gossip=True,
         without_mingle=True,
+        heartbeat_interval=_HEARTBEAT_SECONDS,
     ).start()

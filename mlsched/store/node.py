@@ -113,7 +113,7 @@ class NodeStore:
         commands += streams.append(keys.node_events(self.name), *others, ring=ring)
         for event in others:
             if isinstance(event, events.TaskEnded) and event.outcome.reason is Reason.NODE_LOST:
-                tails = (keys.output(self.name, task, kind) for kind in output.TAIL_BYTES)
+                tails = (keys.output(self.name, event.task, kind) for kind in output.TAIL_BYTES)
                 commands += [("EXPIRE", key, output.STALE_TAIL_SECONDS) for key in tails]
         self.connection.atomically(commands)
 

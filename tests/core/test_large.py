@@ -10,6 +10,7 @@ from mlsched.model.job import State
 from mlsched.model.pace import Pace, pace_for
 from mlsched.model.plan import Obstacle
 from mlsched.model.shares import Quota
+from mlsched.policies import victims
 from tests.scenario import Scenario, is_preempted, node_spec
 
 
@@ -94,6 +95,36 @@ def test_nobody_is_preempted_where_that_would_not_make_room():
     story.after(600)
     story.submit(cpus=2, urgency=10)
     assert not any(map(is_preempted, jobs))
+
+
+def test_a_reporting_job_is_ranked_in_turn_and_its_record_can_wait_for_another_commit():
+    story = Scenario(node_spec())
+    job, _ = story.submit(), story.submit()
+    story.after(1)
+    before = job.priority.value
+    story.report(job, [1.0] * 40)
+    assert story.cluster.rank_due(story.now) == 0
+    story.cluster.review_running()
+    story.cluster.rank_due(story.now)
+    assert job.priority.value < before
+    assert job.id not in story.state.take_changes().jobs
+    story.state.touch_reranked(10)
+    assert job.id in story.state.take_changes().jobs
+    assert not story.state.reranked
+
+
+def test_victims_from_a_long_search_are_sought_again_once_they_have_gone(monkeypatch):
+    monkeypatch.setattr(victims, "_LONG_SEARCH", -1)
+    monkeypatch.setattr(victims, "_SEEDS", 0)
+    story = Scenario(*nodes(3))
+    soft = [story.submit(user="bob", urgency=1, preemptible=True) for _ in range(3)]
+    story.after(600)
+    for count in (1, 2):
+        urgent = story.submit(user=f"user{count}")
+        (victim,) = filter(is_preempted, soft)
+        story.obey(victim)
+        assert urgent.state is State.RUNNING
+        soft.remove(victim)
 
 
 @pytest.mark.parametrize("policy", ["auto", "mlf-h", "fifo", "tiresias", "drf", "dl2"])
