@@ -1,16 +1,22 @@
 """Limits, backups and the stored format."""
 
+import json
 import os
 import shutil
 import stat
 from pathlib import Path
 
 import pytest
+from msgspec.json import decode, encode
 
-from mlsched import BadInput, UnknownJob
+from mlsched import BadInput, Client, UnknownJob
+from mlsched.model.arrays import ArrayRecord
+from mlsched.model.family import Family
+from mlsched.model.job import Job
 from mlsched.model.settings import Settings
-from mlsched.store import keys, migrations, retention
-from mlsched.store.connection import FormatMismatch, connect
+from mlsched.model.shares import Quota
+from mlsched.store import keys, migrations, private, records, retention, urls, use
+from mlsched.store.connection import FormatMismatch, Refused, connect
 from tests.cluster import frozen, gate, reaches, until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -116,28 +122,113 @@ def test_a_bad_backup_is_refused_before_anything_is_made(make_cluster, tmp_path,
     assert not cluster.home.exists()
 
 
-def test_data_of_format_1_opens_whole(make_cluster, tmp_path):
-    """The fixture is never regenerated. Every later release must pass this as it stands."""
-    cluster = make_cluster()
-    saved_on_windows = b"\xef\xbb\xbf" + (FIXTURES / "format-1/backup.jsonl").read_bytes().replace(
-        b"\n", b"\r\n"
+def holds(whole, part):
+    """Whether JSON has all that other JSON has."""
+    if isinstance(part, dict):
+        return all(name in whole and holds(whole[name], value) for name, value in part.items())
+    if isinstance(part, list):
+        return len(whole) >= len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_jobs_of_format_1_open_whole(make_cluster, tmp_path, monkeypatch):
+    """The fixture, from tests/fixtures/record.py, is never recorded again once it is released."""
+    monkeypatch.setenv("LOGNAME", "admin")
+    cluster, backup = make_cluster(), (FIXTURES / "format-1/backup.jsonl").read_bytes()
+    (saved_on_windows := tmp_path / "backup").write_bytes(
+        b"\xef\xbb\xbf" + backup.replace(b"\n", b"\r\n")
     )
-    (tmp_path / "backup").write_bytes(saved_on_windows)
-    cluster.run("restore", tmp_path / "backup")
+    cluster.run("restore", saved_on_windows)
     shutil.copytree(FIXTURES / "format-1/nodes", tmp_path / "node-n1/nodes")
-    cluster.up("--nodes=0").join(cluster.url, "n1")
-    jobs = {job.name: job.wait(60) for job in cluster.client.jobs(all=True)}
-    assert {name: (job.state, job.reason, job.attempts) for name, job in jobs.items()} == {
-        "finished": ("succeeded", None, 1),
-        "failed": ("failed", "exit_code", 2),
-        "ended unheard": ("succeeded", None, 1),
-        "queued": ("succeeded", None, 1),
-        "unread": ("succeeded", None, 1),
-        "cancelled unread": ("cancelled", "cancelled", 0),
+    cluster.up("--nodes=0", "--set=webhook.hosts=none", "--set=retry_delay=0")
+    until(lambda: cluster.redis.xlen(keys.user_events("admin")) == 0)
+    connection = connect(cluster.url)
+
+    # A field that has been renamed would be dropped without a word.
+    for key, kind in {keys.JOBS: Job, keys.ARRAYS: ArrayRecord, keys.FAMILIES: Family}.items():
+        for raw in cluster.redis.hvals(key):
+            assert holds(json.loads(encode(decode(raw, type=kind))), json.loads(raw))
+    assert records.stored_settings(connection).policy == "fifo"
+    assert records.family(connection, "admin/fit").runs
+    assert {name: node.drained for name, node in records.overview(connection).nodes.items()} == {
+        "n1": None,
+        "n2": "a new fan",
     }
-    assert [point["loss"] for point in jobs["finished"].metrics()] == [0.5, 0.25]
-    assert (jobs["ended unheard"].logs(), jobs["queued"].logs()) == ("at last\n", "frozen é\n")
     assert cluster.json("user", "list") == [{"name": "spare", "role": "node", "account": None}]
+    recorded_on = int(cluster.client.job(1).finished_at // 86400)
+    assert use.read(connection)[recorded_on, "admin", "cpus"] >= 1
+    assert cluster.submit(["false"], key="once").id == "admin-1"
+
+    cluster.join(cluster.url, "n1", "--cpus=3")
+    jobs = {job.id.removeprefix("admin-"): job for job in cluster.client.jobs(all=True)}
+    for job in jobs.values():
+        if not job.name.startswith("held"):
+            job.wait(60)
+    assert {n: (j.name, j.refresh().state, j.reason, j.attempts) for n, j in jobs.items()} == {
+        "1": ("finished", "succeeded", None, 1),
+        "2": ("failed", "failed", "exit_code", 1),
+        "3": ("retried", "succeeded", None, 2),
+        "4": ("gang", "succeeded", None, 1),
+        "5.0": ("array", "succeeded", None, 1),
+        "5.1": ("array", "failed", "exit_code", 1),
+        "6": ("ended-unread", "succeeded", None, 1),
+        "7": ("ended-unheard", "succeeded", None, 1),
+        "8": ("running", "succeeded", None, 2),
+        "9": ("queued", "succeeded", None, 1),
+        "10": ("dependent", "succeeded", None, 1),
+        "11.0": ("sweep", "succeeded", None, 1),
+        "11.1": ("sweep", "succeeded", None, 1),
+        "12": ("held", "queued", None, 0),
+        "13": ("held-unread", "queued", None, 0),
+        "14": ("unread", "succeeded", None, 1),
+        "15.0": ("array-unread", "succeeded", None, 1),
+        "15.1": ("array-unread", "succeeded", None, 1),
+        "16": ("cancelled-unread", "cancelled", "cancelled", 0),
+    }
+    assert [cluster.client.job(n).state for n in (5, 11)] == ["failed", "succeeded"]
+    assert (jobs["2"].exit_code, jobs["2"].logs()) == (3, "no luck\n")
+    assert [jobs["4"].logs(task=task) for task in (0, 1)] == ["0\n", "1\n"]
+    for number, losses in ("1", [0.5, 0.25]), ("6", [0.125]), ("7", [0.125]):
+        assert [point["loss"] for point in jobs[number].metrics()] == losses
+    assert jobs["7"].logs() == "loss 0.125\n"
+    assert "attempt 1\n" in jobs["8"].logs()
+    assert jobs["9"].logs() == "frozen é too\n"
+    spec = private.whole_spec(connection, records.read_job(connection, jobs["9"].id))
+    assert spec.webhook == "https://hooks.invalid/queued"
+    assert records.read_job(connection, jobs["10"].id).spec.after == ("admin-9",)
+    assert jobs["10"].started_at >= jobs["9"].finished_at
+    assert (jobs["11.1"].parameters, jobs["11.1"].logs()) == ({"rate": "0.2"}, "0.2\n")
+    for held in jobs["12"], jobs["13"]:
+        assert records.read_job(connection, held.id).held
+        assert held.release().wait(60).state == "succeeded"
+    assert cluster.submit(["true"]).id == "admin-17"
+    assert records.set_aside(connection) == []
+
+
+def test_users_of_format_1_open_whole(make_cluster):
+    cluster = make_cluster()
+    cluster.run("restore", FIXTURES / "format-1/users.jsonl")
+    cluster.up("--nodes=0")
+    assert cluster.json("user", "list") == [
+        {"name": "ada", "role": "user", "account": "ada-unix"},
+        {"name": "bo", "role": "admin", "account": "bo-unix"},
+    ]
+    assert records.overview(connect(cluster.url)).roster.quotas == {"ada": Quota(gpus=2, jobs=5)}
+
+    def url_of(user):
+        return urls.with_credentials(cluster.url, user, "of-a-fixture")
+
+    with Client(url_of("ada")) as ada:
+        until(lambda: cluster.redis.hexists(keys.JOBS, "ada-2"))
+        assert [(job.name, job.state) for job in ada.jobs()] == [
+            ("queued", "queued"),
+            ("unread", "queued"),
+        ]
+        assert ada.submit(["true"]).id == "ada-3"
+    with Client(url_of("bo")) as bo:
+        assert bo.job("ada-1").cancel().wait(60).state == "cancelled"
+    with pytest.raises(Refused):
+        connect(url_of("gone"))
 
 
 def test_a_newer_format_is_refused_by_clients_nodes_and_schedulers(make_cluster):
