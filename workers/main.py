@@ -37,7 +37,7 @@ from .hardware.nvml import Nvml, visible
 from .janitor import Janitor
 from .launcher import Launcher
 from .rendezvous import own_address
-from .replicas import Seat
+from .seats import Seat
 from .tasks import NodeTasks
 
 log = structlog.get_logger()

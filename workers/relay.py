@@ -2,18 +2,18 @@
 
 import json
 import time
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from mlsched.model import events, metrics
-from mlsched.model.deployment import asked_rates
+from mlsched.model import events
 from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
 from mlsched.model.service import ORDERS_FILE
 from mlsched.store.node import NodeStore
 from mlsched.store.output import TAIL_BYTES, Piece
 
 from .hardware.monitor import Watched
+from .samples import read_samples
 from .supervisor import segments
 from .supervisor.folder import TaskFolder, read_json, send_line
 
@@ -129,7 +129,7 @@ class Relay:
             happened.append(events.TaskStarted(key, time.time() - started["at"], site))
         if "metrics" in pieces:
             began = started["at"] if started else time.time()
-            samples = _samples(pieces["metrics"][1], self.assignment.spec.metric, began)
+            samples = read_samples(pieces["metrics"][1], self.assignment.spec.metric, began)
             happened.append(events.Reported(key, shipped["metrics"], samples))
         return happened
 
@@ -160,33 +160,3 @@ def _controls(assignment: Assignment) -> dict[str, str]:
 
 def request_stop(folder: TaskFolder, reason: Reason, grace_seconds: float) -> bool:
     return send_line(folder.commands, json.dumps([reason, grace_seconds]))
-
-
-def _samples(lines: bytes, metric: str, began: float) -> list[events.Sample]:
-    def value(report: dict[str, float | None], name: str | None) -> float | Literal["nan"] | None:
-        if name is None:
-            return None
-        number = report[name]
-        return "nan" if number is None else number
-
-    samples = []
-    for report in metrics.parse_lines(lines):
-        training, validation = metrics.forms(metric, report)
-        samples.append(
-            events.Sample(
-                step=report["step"] or 0,
-                seconds=round((report["time"] or began) - began, 4),
-                training=value(report, training),
-                validation=value(report, validation),
-                epoch=report.get("epoch"),
-                counted=metrics.COUNTED in report,
-                batch=report.get("batch_size") if "iteration_seconds" in report else None,
-                iteration_seconds=report.get("iteration_seconds"),
-                noise_scale=report.get("noise_scale"),
-                port=report.get("port"),
-                cores=report.get("cores"),
-                revision=report.get("revision"),
-                rates=asked_rates(report) if "revision" in report else None,
-            )
-        )
-    return samples

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from mlsched.model.settings import Settings
 
 #: Equal for the schedulers that one keeper starts, one after another.
-SEAT_VARIABLE = "MLSCHED_SEAT"
+SEAT_VARIABLE = "MLSCHED_LEADER_SEAT"
 
 
 class NodeOptions(NamedTuple):

@@ -26,13 +26,17 @@ class TaskFolder:
         self.commands = f"{path}/commands"
 
 
+def _write(descriptor: int, content: dict[str, Any]) -> None:
+    data = json.dumps({"format": FORMAT, **content}).encode()
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def write_json(path: str, content: dict[str, Any], durable: bool = False) -> None:
     """Replace a file in one step, readable by this account alone."""
     descriptor = os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
-        data = json.dumps({"format": FORMAT, **content}).encode()
-        while data:
-            data = data[os.write(descriptor, data) :]
+        _write(descriptor, content)
         if durable:
             os.fsync(descriptor)
     finally:
@@ -47,7 +51,7 @@ def claim(folder: TaskFolder, content: dict[str, Any]) -> bool:
     except FileExistsError:
         return False
     try:
-        os.write(descriptor, json.dumps({"format": FORMAT, **content}).encode())
+        _write(descriptor, content)
         os.fsync(descriptor)
     except OSError:
         os.unlink(folder.claimed)
@@ -77,15 +81,16 @@ def read_json(path: str) -> dict[str, Any] | None:
 
 
 def remove_control(path: str) -> None:
-    """Only what is ours. The job may have put anything there, however deep."""
-    launchers = ("mpi-agent", "script", "steps", "srun", "scontrol", "module", "ml")
-    for names in ("reports",), ("stop", "batch", "listening", "heard", *launchers):
-        for name in names:
-            with suppress(OSError):
-                os.unlink(f"{path}/{name}")
-        with suppress(OSError):
-            os.rmdir(path)
-            return
+    """The job may have put anything there, or in its place. No folder or link is entered."""
+    with suppress(OSError):
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            for name in os.listdir(folder):
+                with suppress(OSError):
+                    os.unlink(name, dir_fd=folder)
+        finally:
+            os.close(folder)
+        os.rmdir(path)
 
 
 def send_line(pipe: str, line: str) -> bool:
