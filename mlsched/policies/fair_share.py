@@ -50,6 +50,8 @@ class FairShare:
         self._loads = {user: self._load(user) for user in users}
         #: The users whose loads have changed since the order of turns was last put right.
         self._noted: set[str] = set()
+        #: For a user, those on whom they have a claim.
+        self._ahead: dict[str, list[str]] = {}
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
             self._note(job, -1)
@@ -75,6 +77,7 @@ class FairShare:
         self._shares[job.user] = self._accounts.share(self._held[job.user])
         self._loads[job.user] = self._load(job.user)
         self._noted.add(job.user)
+        self._ahead.clear()
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
         """A user's lanes are looked into only once their load has brought them to the front."""
@@ -119,18 +122,21 @@ class FairShare:
 
     def _within_reach(self, job: Job, lacking_gpus: int) -> list[Job]:
         """It leaves out the users of whom `gives_way` would deny every job."""
-        view, rank = self._view, self._rank(job)
         if self._displaces_anyone(job):
+            rank = self._rank(job)
             return [other for other in self._weakest() if self._rank(other) < rank]
-        user, wanted = job.user, self._accounts.share(job.spec.amount)
-        load, found = self._loads[user], list[Job]()
-        for other in reversed(self._places):
-            if other == user:
-                break
-            is_ahead = other in self._held and load < self._load(other, less=wanted)
-            if is_ahead and any(self._claim(other, user)):
-                found += view.weakest(other)
-        found += takewhile(lambda own: self._rank(own) < rank, view.weakest(user))
+        view, user, found = self._view, job.user, list[Job]()
+        if (ahead := self._ahead.get(user)) is None:
+            others = takewhile(user.__ne__, reversed(self._places))
+            ahead = self._ahead[user] = [
+                other for other in others if other in self._held and any(self._claim(other, user))
+            ]
+        if ahead:
+            load, wanted = self._loads[user], self._accounts.share(job.spec.amount)
+            for other in ahead:
+                found += view.weakest(other) if load < self._load(other, less=wanted) else ()
+        value = job.priority.value
+        found += takewhile(lambda own: own.priority.value < value, view.weakest(user))
         if lacking_gpus > len(found) and lacking_gpus > sum(o.spec.total_gpus for o in found):
             return []
         return found

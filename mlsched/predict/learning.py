@@ -24,9 +24,9 @@ def pace(progress: Progress, mode: str) -> float | None:
     curve = progress.training
     if len(curve.points) < MIN_POINTS:
         curve = progress.validation
-    points = curves.as_loss(curve, mode)
-    if len(points) < MIN_POINTS:
+    if len(curve.points) < MIN_POINTS:
         return None
+    points = curves.as_loss(curve, mode)
     width = len(points) // WINDOWS
     first = fmean(points[: max(1, len(points) // _HEAD_PARTS)])
     before, latest = fmean(points[-2 * width : -width]), fmean(points[-width:])

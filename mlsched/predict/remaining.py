@@ -1,9 +1,11 @@
 """How long a job still has to run."""
 
 import math
+from bisect import bisect_right
+from functools import lru_cache
 from statistics import median
 
-from mlsched.model.family import Family
+from mlsched.model.family import Family, Run
 from mlsched.model.job import Job
 
 #: A family's usual length moves in steps of this ratio, so that its queued jobs keep their order.
@@ -17,15 +19,17 @@ def limit_seconds(job: Job, now: float) -> float | None:
     return max(0.0, job.spec.time_seconds - (job.attempt.run_seconds(now) if job.attempt else 0))
 
 
-def _lengths(family: Family, workers: int) -> list[float]:
-    alike = [run.seconds for run in family.runs if run.workers == workers]
-    return alike or [run.seconds for run in family.runs]
+@lru_cache(1024)
+def _lengths(runs: tuple[Run, ...], workers: int) -> tuple[list[float], float | None]:
+    """In order, and the usual one."""
+    alike = [run.seconds for run in runs if run.workers == workers]
+    if not (lengths := sorted(alike or [run.seconds for run in runs])):
+        return [], None
+    return lengths, float(_STEP ** round(math.log(max(median(lengths), 0.01), _STEP)))
 
 
 def typical_seconds(family: Family, workers: int) -> float | None:
-    if not (lengths := _lengths(family, workers)):
-        return None
-    return float(_STEP ** round(math.log(max(median(lengths), 0.01), _STEP)))
+    return _lengths(family.runs, workers)[1]
 
 
 def estimated_seconds(job: Job, family: Family, now: float) -> float | None:
@@ -37,8 +41,8 @@ def estimated_seconds(job: Job, family: Family, now: float) -> float | None:
     if not job.attempts:
         return typical_seconds(family, job.spec.workers)
     # Earlier runs that were shorter than this one already is say nothing about its end.
-    ran = job.run_seconds(now)
-    longer = [seconds for seconds in _lengths(family, job.spec.workers) if seconds > ran]
+    ran, lengths = job.run_seconds(now), _lengths(family.runs, job.spec.workers)[0]
+    longer = lengths[bisect_right(lengths, ran) :]
     return median(longer) - ran if longer else None
 
 
