@@ -52,6 +52,19 @@ def replay(curves: list[list[float]], mode: Any) -> tuple[float, float]:
     return abs(better(bests) / better(map(better, curves)) - 1), steps / sum(map(len, curves))
 
 
+def cost_without_drift(
+    halved: list[dict[str, Any]], full: list[dict[str, Any]], reports: list[list[dict[str, Any]]]
+) -> float:
+    """The full sweep's own jobs, each cut at the step where halving stopped its twin."""
+    stops = {row["id"]: row["step"] for row in halved}
+    saved = 0.0
+    for row in full:
+        points = reports[int(row["id"].rpartition(".")[2])]
+        stop = next(point for point in points if point["step"] >= stops[row["id"]])
+        saved += (points[-1]["time"] - stop["time"]) / 3600
+    return 1 - saved / sum(float(row["core_hours"]) for row in full)
+
+
 def main() -> None:
     found = re.search(r"mlsched submit --sweep (.*\\\n)*.*", (ROOT / "README.md").read_text())
     assert found
@@ -66,6 +79,7 @@ def main() -> None:
         f"{1 - halved[0]['best'] / full[0]['best']:.2%} under the best, for "
         f"{costs[0] / costs[1]:.0%} of the cost; {near} of {len(full)} points are within 1%"
     )
+    print(f"without the machine's drift: {cost_without_drift(halved, full, reports):.0%}")
     for metric, mode in ("val_acc", "max"), ("val_loss", "min"):
         curves = [[point[metric] or 1e9 for point in each] for each in reports]
         orders = (random.Random(seed).sample(curves, len(curves)) for seed in range(ORDERS))

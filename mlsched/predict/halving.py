@@ -3,7 +3,7 @@
 A job that comes to a rung goes on only if it is in the best third of those that have come there.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from statistics import fmean
 
 from mlsched.model.arrays import ArrayRecord
@@ -31,6 +31,14 @@ def _loss(job: Job) -> float:
     return fmean(points[-max(1, len(points) // 4) :])
 
 
+def _is_among_the_best(loss: float, losses: list[float]) -> bool:
+    """Where more are level than there are places left, as on a metric that has hit its ceiling,
+    one in three of them goes on."""
+    places, better = max(1, len(losses) // FACTOR), bisect_left(losses, loss)
+    level = bisect_right(losses, loss) - better - 1
+    return better + level < places or (better < places and level % FACTOR == 0)
+
+
 def survives(job: Job, sample: Sample, array: ArrayRecord) -> bool:
     """Enter the job at each rung that this report, which it has just absorbed, brings it to."""
     if sample.validation is not None and not array.validated:
@@ -42,9 +50,9 @@ def survives(job: Job, sample: Sample, array: ArrayRecord) -> bool:
     while (step := rung_step(job.spec, job.rungs)) is not None and sample.step >= step - 1e-9:
         array.rungs += [[] for _ in range(job.rungs + 1 - len(array.rungs))]
         losses, loss = array.rungs[job.rungs], _loss(job)
-        losses.insert(better := bisect_left(losses, loss), loss)
+        losses.insert(bisect_left(losses, loss), loss)
         job.rungs += 1
         is_finishing = job.spec.steps is not None and sample.step >= job.spec.steps
-        if better >= max(1, len(losses) // FACTOR) and not is_finishing:
+        if not (is_finishing or _is_among_the_best(loss, losses)):
             return False
     return True

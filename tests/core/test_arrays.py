@@ -137,6 +137,13 @@ def test_halving_lets_only_the_best_third_past_each_rung():
     assert story.jobs["ann-1.0"].attempt.stop is Reason.HALVED
 
 
+def test_halving_lets_a_third_go_on_where_all_are_level():
+    story, jobs = halving(7)
+    for job in jobs:
+        story.report(job, validation=[1, 1, 1])
+    assert [job.state is State.RUNNING for job in jobs] == [1, 0, 0, 1, 0, 0, 1]
+
+
 def test_halving_compares_at_the_rung_however_many_reports_come_at_once():
     story, (slow, fast) = halving(2, metric="acc")
     story.report(slow, validation=[0.1, 0.2, 0.5])
