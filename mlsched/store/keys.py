@@ -35,7 +35,7 @@ ADMIN_EVENTS = "mlsched:core:events"
 WEIGHTS = "mlsched:core:weights"
 CREDENTIALS = "mlsched:core:credentials"
 #: What each unfinished job's public record leaves out.
-PRIVATE = "mlsched:core:blob-names"
+PRIVATE = "mlsched:core:private"
 WEBHOOKS = "mlsched:core:webhooks"
 #: The tails of ended tasks, oldest first, and their size in all.
 TAILS = "mlsched:core:tails"
