@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -216,6 +217,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="for each phase")
     parser.add_argument("--policy", default="auto")
     arguments = parser.parse_args()
+    sys.setswitchinterval(0.0005)  # or the probe could read the clock 5 ms late, behind a sender
     for size in arguments.sizes:
         if size == "mlfs":
             mlfs(arguments.seconds, arguments.policy)
