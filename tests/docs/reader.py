@@ -60,10 +60,10 @@ class Reader:
         assert daemon.poll() is None, log.read_text()
 
     def settle(self):
-        """Every job must succeed, but for services, which never end."""
+        """Every job must succeed, but for services and the devices of plans, which never end."""
         if not (self.cluster.home / "running.json").exists():
             return
         for each in self.cluster.json("status", "--all"):
-            if not each["service"]:
+            if not any(word.startswith("mlsched.serving.") for word in each["command"]):
                 job = self.cluster.client.job(each["id"]).wait(_SECONDS)
                 assert job.state == "succeeded", (each["command"], job.message, job.logs())

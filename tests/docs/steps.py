@@ -62,7 +62,7 @@ class Example(Step):
     page: str
     mark: str
     _: KW_ONLY
-    #: For paths, secrets and sizes that depend on the machine, what stands in for them.
+    #: For paths, secrets, sizes and targets that depend on the machine, what stands in for them.
     fill: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -221,7 +221,7 @@ WALKS = [
         "--cpus=3 --gpus=0",
         [
             Up(),
-            Shell(SERVING, "mlsched tune"),
+            Shell(SERVING, "mlsched tune", fill={"25ms": "250ms"}),
             Given("test -s tuning.png"),
             File(SERVING, "def build", "ranker.py"),
             Shell(SERVING, "curl", prints='"outputs"', needs=("curl",)),
