@@ -31,7 +31,7 @@ class Reader:
         self.cluster = make_cluster(env=variables, cwd=self.folder)
         self._enter = ()
         if shutil.which("unshare") and shutil.which("nsenter"):
-            holder = self.cluster.spawn("sh", "-c", "echo; exec sleep 1d", program=ISOLATED)
+            holder = self.cluster.spawn("sh", "-c", "echo; exec sleep 1h", program=ISOLATED)
             if holder.stdout.readline():
                 self._enter = ("nsenter", f"--net=/proc/{holder.pid}/ns/net")
 
@@ -56,7 +56,8 @@ class Reader:
         """Starts a command that stays in the foreground, and waits until the probe succeeds."""
         with (log := self.folder / "foreground.log").open("a") as file:
             daemon = self.spawn(command, stdout=file, stderr=file)
-        until(lambda: daemon.poll() is not None or self.spawn(probe).wait() == 0, _SECONDS)
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        until(lambda: daemon.poll() is not None or not self.spawn(probe, **quiet).wait(), _SECONDS)
         assert daemon.poll() is None, log.read_text()
 
     def settle(self):

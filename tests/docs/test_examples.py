@@ -47,14 +47,16 @@ def test_every_example_parses(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_in_the_prose_exist_with_their_options(page):
     """They may leave arguments out, and have placeholders for values."""
-    refusals = []
-    for span in re.findall(r"`([^`]+)`", prose(page)):
-        for arguments in invocations(re.sub(r"[][\\\n]", " ", span)) if "mlsched " in span else ():
+    spans = re.findall(r"`([^`]+)`", prose(page))
+    unknown = []
+    for span in (span for span in spans if "mlsched " in span and "COMMAND" not in span):
+        for arguments in invocations(re.sub(r"[][\\\n]", " ", span)):
             try:
                 parse(arguments)
             except BadInput as error:
-                refusals += [(span, error)] * str(error).startswith("unknown")
-    assert not [refusal for refusal in refusals if "mlsched COMMAND" not in refusal[0]]
+                if str(error).startswith("unknown"):
+                    unknown.append((span, error))
+    assert not unknown
 
 
 @pytest.mark.parametrize(
