@@ -1,10 +1,10 @@
 """The table of jobs that `status`, `wait` and `top` show."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from mlsched.cli.terminal import shorten
+from mlsched.cli.terminal import cell, shorten
 from mlsched.client.views import job_note, job_view, label
 from mlsched.model import ids, wording
 from mlsched.model.job import Job, State
@@ -16,22 +16,24 @@ HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "N
 _LISTED = 3
 
 
-def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[list[object]]:
+def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[Sequence[str]]:
     def fate(job: Job | Brief) -> object:
         is_plain = job.spec.element and not job.attempts
         return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else None
 
-    lanes: dict[object, list[object]] = {}
+    firsts = {wait.job for wait in cluster.waits.values()}
+    #: For each lane, the cells after the priority.
+    rests: dict[str | None, tuple[str, ...]] = {}
 
-    def row_of(job: Job | Brief) -> list[object]:
+    def row_of(job: Job | Brief) -> Sequence[str]:
         """In a long queue most rows differ only in their id, name and priority."""
-        wait = cluster.waits.get(job.lane or "")
-        if job.attempts or job.state != "queued" or not wait or wait.job == job.id:
+        is_plain = job.lane in cluster.waits and job.state is State.QUEUED
+        if job.attempts or not is_plain or job.id in firsts:
             return _row(job_view(job := whole(job), cluster), label(job))
-        if (row := lanes.get(job.lane)) is None:
-            row = lanes[job.lane] = _row(job_view(whole(job), cluster), "")
+        if (rest := rests.get(job.lane)) is None:
+            rest = rests[job.lane] = tuple(_row(job_view(whole(job), cluster), "")[4:])
         name = shorten(label(whole(job)), 40) if job.spec.element else shorten(job.spec.name, 30)
-        return [job.id, name, row[2], f"{job.priority.value:.3f}", *row[4:]]
+        return (job.id, name, "queued", f"{job.priority.value:.3f}", *rest)
 
     for shared, neighbours in groupby(jobs, fate):
         group = list(neighbours)
@@ -45,8 +47,8 @@ def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[list[ob
         yield row
 
 
-def _row(view: dict[str, Any], name: str) -> list[object]:
-    return [
+def _row(view: dict[str, Any], name: str) -> list[str]:
+    values = [
         view["id"],
         shorten(name, 40 if view["array"] else 30),
         view["state"],
@@ -57,3 +59,4 @@ def _row(view: dict[str, Any], name: str) -> list[object]:
         ",".join(dict.fromkeys(task["node"] for task in view["tasks"])) or None,
         shorten(job_note(view), 60) if view["state"] == "failed" else job_note(view),
     ]
+    return list(map(cell, values))

@@ -4,6 +4,8 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
 
 from mlsched.client.display import printable
 from mlsched.model.wording import csv_cell
@@ -39,19 +41,25 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer.writerows(map(csv_cell, row) for row in (header, *rows))
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
-    return str(value)
+    return "-" if value is None else str(value)
+
+
+def _padded(column: Sequence[Any]) -> Iterable[str]:
+    try:
+        text = "".join(column)
+    except TypeError:
+        text = "".join(column := list(map(cell, column)))
+    if not text.isprintable():
+        column = list(map(printable, column))
+    return map(str.ljust, column, repeat(max(map(len, column))))
 
 
 def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> list[str]:
-    columns = []
-    for column in zip(*([header, *rows] if header else rows), strict=True):
-        cells = [v if type(v) is str else "-" if v is None else _cell(v) for v in column]
-        columns.append(cells if "".join(cells).isprintable() else list(map(printable, cells)))
-    line = "  ".join(f"%-{max(map(len, set(cells)))}s" for cells in columns)
-    return [(line % row).rstrip() for row in zip(*columns, strict=True)]
+    columns = map(_padded, zip(*([header, *rows] if header else rows), strict=True))
+    return list(map(str.rstrip, map("  ".join, zip(*columns, strict=True))))
 
 
 def coloured(line: str) -> str:
