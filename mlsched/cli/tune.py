@@ -141,6 +141,12 @@ def _apply(session: Session, job: Job, service: LiveService, best: Setting) -> b
 
 def _verdict(view: dict[str, Any]) -> str:
     target, nearest = _ms(view["slo_ms"] / 1000), _ms(view["nearest_slo_ms"] / 1000)
+    if not view["reachable"] and view["nearest_slo_ms"] <= view["slo_ms"]:
+        return (
+            f"the target of {target} cannot be met steadily: queries one at a time had a p95 of "
+            f"{nearest}, but no longer run held it. Other work may be taking the cores. "
+            "Nothing was changed"
+        )
     if not view["reachable"]:
         return (
             f"the target of {target} cannot be met: no setting held it at any rate, and with "
