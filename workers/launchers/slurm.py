@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from contextlib import suppress
 
 from . import hub, local, steps
@@ -90,7 +91,7 @@ def _attend(sinks: dict[int, int], scratch: str) -> None:
     The script takes this process's place, so it is the one that the supervisor signals.
     """
     pipes = {sink: os.pipe() for sink in set(sinks.values())}
-    script = os.pidfd_open(os.getpid())
+    script = os.getpid()
     if child := os.fork():
         os.waitpid(child, 0)
         for descriptor, sink in sinks.items():
@@ -102,10 +103,18 @@ def _attend(sinks: dict[int, int], scratch: str) -> None:
             for _, writing_end in pipes.values():
                 os.close(writing_end)
             _copy({reading_end: sink for sink, (reading_end, _) in pipes.items()})
-            select.select([script], [], [])
+            _await_end(script)
             shutil.rmtree(scratch, ignore_errors=True)
     finally:
         os._exit(0)
+
+
+def _await_end(pid: int) -> None:
+    """Without a pidfd, which conda's builds of Python and older kernels lack."""
+    with suppress(OSError):
+        while True:
+            os.kill(pid, 0)
+            time.sleep(0.02)
 
 
 def _copy(sinks: dict[int, int]) -> None:
