@@ -17,34 +17,37 @@ _LISTED = 3
 
 
 def job_rows(jobs: Iterable[Job | Brief], cluster: Overview) -> Iterator[Sequence[str]]:
-    def fate(job: Job | Brief) -> object:
-        is_plain = job.spec.element and not job.attempts
-        return (ids.array_of(job.id), job.state, job.held, job.lane) if is_plain else None
-
     firsts = {wait.job for wait in cluster.waits.values()}
-    #: For each lane, the cells after the priority.
+    #: For each lane, the cells after the priority. In a long queue most rows share them.
     rests: dict[str | None, tuple[str, ...]] = {}
 
-    def row_of(job: Job | Brief) -> Sequence[str]:
-        """In a long queue most rows differ only in their id, name and priority."""
-        is_plain = job.lane in cluster.waits and job.state is State.QUEUED
-        if job.attempts or not is_plain or job.id in firsts:
-            return _row(job_view(job := whole(job), cluster), label(job))
-        if (rest := rests.get(job.lane)) is None:
-            rest = rests[job.lane] = tuple(_row(job_view(whole(job), cluster), "")[4:])
-        name = shorten(label(whole(job)), 40) if job.spec.element else shorten(job.spec.name, 30)
-        return (job.id, name, "queued", f"{job.priority.value:.3f}", *rest)
+    def rows_of(neighbours: Iterable[Job | Brief]) -> Iterator[Sequence[str]]:
+        for job in neighbours:
+            is_plain = job.lane in cluster.waits and job.state == "queued"
+            if job.attempts or not is_plain or job.id in firsts:
+                yield _row(job_view(job := whole(job), cluster), label(job))
+                continue
+            if (rest := rests.get(job.lane)) is None:
+                rest = rests[job.lane] = tuple(_row(job_view(whole(job), cluster), "")[4:])
+            spec = job.spec
+            name = shorten(label(whole(job)), 40) if spec.element else shorten(spec.name, 30)
+            yield (job.id, name, "queued", f"{job.priority.value:.3f}", *rest)
 
-    for shared, neighbours in groupby(jobs, fate):
-        group = list(neighbours)
-        if not shared or len(group) <= _LISTED:
-            yield from map(row_of, group)
+    for shared, neighbours in groupby(jobs, _fate):
+        if len(group := list(neighbours)) <= _LISTED or not shared:
+            yield from rows_of(group)
             continue
         first, last = whole(group[0]), group[-1]
         row = _row(job_view(first, cluster), first.spec.name)
         row[0] = f"{ids.array_of(first.id)}.[{first.serial[2]}-{last.serial[2]}]"
         row[-1] = f"{len(group)} jobs; {row[-1]}".removesuffix("; ")
         yield row
+
+
+def _fate(job: Job | Brief) -> object:
+    if job.attempts or not job.spec.element:
+        return None
+    return ids.array_of(job.id), job.state, job.held, job.lane
 
 
 def _row(view: dict[str, Any], name: str) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -47,14 +47,17 @@ def cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
-def _padded(column: Sequence[Any]) -> Iterable[str]:
+def _padded(column: Sequence[Any]) -> Iterator[str]:
+    """Each distinct text is looked at once, since the rows of a long table are much alike."""
     try:
-        text = "".join(column)
+        texts = set(column)
+        is_plain = "".join(texts).isprintable()
     except TypeError:
-        text = "".join(column := list(map(cell, column)))
-    if not text.isprintable():
-        column = list(map(printable, column))
-    return map(str.ljust, column, repeat(max(map(len, column))))
+        is_plain = False
+    if not is_plain:
+        texts = set(column := [printable(cell(value)) for value in column])
+    padded = map(str.ljust, texts, repeat(max(map(len, texts))))
+    return map(dict(zip(texts, padded, strict=True)).__getitem__, column)
 
 
 def table_lines(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> list[str]:

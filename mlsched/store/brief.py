@@ -38,10 +38,11 @@ class Brief(Struct, gc=False):
         return self.submitted_at, self.number, element.index if element else 0
 
 
-def decode(record: bytes) -> Brief:
-    short = json.decode(record, type=Brief)
-    short.record = record
-    return short
+def decode(records: list[bytes]) -> list[Brief]:
+    briefs = json.decode(b"[%b]" % b",".join(records), type=list[Brief])
+    for brief, record in zip(briefs, records, strict=True):
+        brief.record = record
+    return briefs
 
 
 def whole(job: Job | Brief) -> Job:

@@ -193,8 +193,8 @@ def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job |
     """The same jobs, with the unfinished ones in brief."""
     pending, unfinished, finished, cancels = _index(connection, user, everything, None)
     jobs: dict[str, Job | Brief] = {job.id: job for job in pending}
-    stored = map(brief.decode, _records(connection, unfinished))
-    jobs |= {job.id: job for job in stored}
+    for page in _pages(connection, unfinished):
+        jobs |= {job.id: job for job in brief.decode(page)}
     jobs |= {job.id: job for job in load_jobs(connection, finished)}
     return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
@@ -233,12 +233,13 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 
 
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
-    return [decode(raw, type=Job) for raw in _records(connection, job_ids)]
+    return [decode(raw, type=Job) for page in _pages(connection, job_ids) for raw in page]
 
 
-def _records(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[bytes]:
+def _pages(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[list[bytes]]:
     for start in range(0, len(job_ids), PAGE):
-        yield from filter(None, connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE]))
+        page = connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE])
+        yield list(filter(None, page))
 
 
 def _pending(user: str, entries: Iterable[Any]) -> list[Job]:
