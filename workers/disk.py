@@ -11,7 +11,6 @@ Each path has the cluster's id, so that a new cluster never takes an old one's j
 
 import os
 import shutil
-import uuid
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
@@ -23,6 +22,7 @@ from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import ids, wording
 from mlsched.model.settings import Settings
 
+from .identity import identity
 from .supervisor.folder import TaskFolder
 
 #: With less than this free, a task's result might not fit.
@@ -34,24 +34,6 @@ class Places(NamedTuple):
     control_dir: str
     #: The folder that answers `import mlsched`.
     standin: Path
-
-
-def identity(path: Path, mode: int = 0o600) -> str:
-    """A random name that the first to ask gives a folder, and that everyone after reads."""
-    if not path.exists():
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            draft.touch(mode)
-            draft.write_text(uuid.uuid4().hex)
-            try:
-                os.link(draft, path)
-            except FileExistsError:
-                pass
-            except OSError:  # a file system without hard links
-                draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    return path.read_text()
 
 
 def _install_standin(folder: Path) -> Path:

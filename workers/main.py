@@ -27,13 +27,14 @@ from .agent import Agent
 from .cache.control import CacheControl
 from .cache.partitions import Partitions
 from .cache.resctrl import Files, Resctrl
-from .disk import NodeDisk, identity
+from .disk import NodeDisk
 from .enrolment import sign_in
 from .hardware import cgroups
 from .hardware.capacity import Capacity, Share, divide
 from .hardware.cpus import read_caches, read_cpus
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
+from .identity import identity
 from .janitor import Janitor
 from .launcher import Launcher
 from .rendezvous import own_address
