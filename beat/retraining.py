@@ -13,7 +13,8 @@ import structlog
 from mlsched import weights
 from mlsched.client import output
 from mlsched.client.job import Job
-from mlsched.client.session import Session, prepare
+from mlsched.client.request import prepare
+from mlsched.client.session import Session
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.learn.candidate import FEWEST_JOBS, HISTORY, MARK, MODEL, Candidate
 from mlsched.model import events

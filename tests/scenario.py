@@ -8,11 +8,11 @@ from mlsched.core.invariants import violations
 from mlsched.core.state import Records
 from mlsched.core.view import View
 from mlsched.model import events
+from mlsched.model.building import build_spec
 from mlsched.model.job import Outcome, Reason, Site, State
 from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
 from mlsched.model.options import parse_options
 from mlsched.model.settings import Settings
-from mlsched.model.spec import build_spec
 from mlsched.weights import make_policy
 
 SITE = Site(1, "/work", "/checkpoints")

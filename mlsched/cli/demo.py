@@ -12,7 +12,8 @@ from mlsched.cli.extras import need, need_linux
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.client import output
-from mlsched.client.session import Session, prepare
+from mlsched.client.request import prepare
+from mlsched.client.session import Session
 from mlsched.errors import MlschedError
 from mlsched.local import control
 from mlsched.local.home import Home

@@ -11,12 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mlsched.cli.job_options import add_option
 from mlsched.cli.parser import Parser, checked
-from mlsched.cli.request import add_option
 from mlsched.cli.terminal import say
 from mlsched.client.output import last_lines
 from mlsched.client.patience import Patience
-from mlsched.client.session import Request, Session, prepare
+from mlsched.client.request import Request, prepare
+from mlsched.client.session import Session
 from mlsched.client.views import job_view
 from mlsched.errors import BadInput, MlschedError
 from mlsched.local import listening

@@ -5,9 +5,9 @@ import sys
 from contextlib import nullcontext, suppress
 
 from mlsched.cli import pty
+from mlsched.cli.job_options import read_request
 from mlsched.cli.logs import print_log
 from mlsched.cli.parser import Parser
-from mlsched.cli.request import read_request
 from mlsched.cli.submit import submit_and_say
 from mlsched.cli.terminal import discard_output, print_json, say
 from mlsched.client.views import job_view

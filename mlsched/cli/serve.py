@@ -7,8 +7,9 @@ from mlsched.cli.extras import need_serving
 from mlsched.cli.gateways import add_gateway_options, await_answer, cancelling, gateway_request
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, say
+from mlsched.client.request import Request
 from mlsched.client.services import own_service
-from mlsched.client.session import Request, Session
+from mlsched.client.session import Session
 from mlsched.client.views import job_view, service_url
 from mlsched.errors import BadInput
 from mlsched.model import ids, values

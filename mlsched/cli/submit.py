@@ -1,9 +1,10 @@
 """`submit`."""
 
+from mlsched.cli.job_options import read_request
 from mlsched.cli.parser import Parser
-from mlsched.cli.request import read_request
 from mlsched.cli.terminal import clock, print_json, say
-from mlsched.client.session import Request, Session
+from mlsched.client.request import Request
+from mlsched.client.session import Session
 from mlsched.core.reasons import describe_request
 from mlsched.model import metrics, wording
 from mlsched.model.job import Job

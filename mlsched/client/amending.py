@@ -10,9 +10,9 @@ from mlsched.client.session import Session
 from mlsched.errors import BadInput, NotAllowed
 from mlsched.model import events, ids
 from mlsched.model.arrays import Array
+from mlsched.model.building import deadline_at
 from mlsched.model.job import Job, State
 from mlsched.model.options import parse_options
-from mlsched.model.spec import deadline_at
 from mlsched.store import private, requests
 
 _ANSWER_SECONDS = 10.0

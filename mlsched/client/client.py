@@ -6,7 +6,8 @@ from typing import Any, Self, Unpack
 
 from mlsched.client.job import Job
 from mlsched.client.nodes import node_views
-from mlsched.client.session import Session, prepare
+from mlsched.client.request import prepare
+from mlsched.client.session import Session
 from mlsched.model.options import JobOptions
 
 

@@ -8,8 +8,8 @@ from mlsched.core.state import ClusterState
 from mlsched.errors import BadInput
 from mlsched.model import events, ids
 from mlsched.model.job import Job, Reason, State
-from mlsched.model.spec import validate
 from mlsched.model.submission import Submission, as_job, expand, first_record
+from mlsched.model.validation import validate
 
 
 def take(state: ClusterState, event: Submission, user: str, at: float) -> list[Job]:

@@ -4,7 +4,7 @@ import pytest
 
 from mlsched import BadInput
 from mlsched.client.jobfile import read_job_file
-from mlsched.client.session import prepare
+from mlsched.client.request import prepare
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 

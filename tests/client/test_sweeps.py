@@ -1,7 +1,7 @@
 import pytest
 
 from mlsched import BadInput
-from mlsched.client.session import prepare
+from mlsched.client.request import prepare
 from mlsched.model import arrays
 
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from mlsched.client.session import prepare
+from mlsched.client.request import prepare
 from mlsched.model import arrays, events
 from mlsched.model.job import Reason, State
 from tests.scenario import Scenario, node_spec

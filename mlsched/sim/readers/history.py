@@ -13,7 +13,8 @@ from mlsched.model import ids, values
 from mlsched.model.family import Speed
 from mlsched.model.graph import MAX_TASKS
 from mlsched.model.settings import parse_settings
-from mlsched.model.spec import Shape, validate
+from mlsched.model.spec import Shape
+from mlsched.model.validation import validate
 from mlsched.model.wording import CSV_GUARD
 from mlsched.predict.speed import SPEEDS_KEPT, SpeedModel
 from mlsched.sim.readers.table import Row, Table

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import say, shorten
-from mlsched.client.session import Request, Session, prepare
+from mlsched.client.request import Request, prepare
+from mlsched.client.session import Session
 from mlsched.errors import BadInput
 from mlsched.model import ids, values
 from mlsched.model.options import OPTIONS, flag

@@ -1,0 +1,83 @@
+"""From a command and its options to a spec."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from mlsched.errors import BadInput
+from mlsched.model import metrics, mpirun
+from mlsched.model.patterns import lazy
+from mlsched.model.spec import JobSpec, TaskSpec
+from mlsched.model.validation import FIELDS, parse_command, validate
+
+_SCRIPT = lazy(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
+
+
+def _script(command: Sequence[str]) -> str:
+    """The part of a command that says which program this is."""
+    for before, word in zip(("", *command), command, strict=False):
+        if before == "-m" or _SCRIPT.fullmatch(word):
+            return word[-200:]
+    return command[0][-200:]
+
+
+def _timestamp(moment: datetime) -> float:
+    # The first and last years of the calendar cannot be converted from local time.
+    return 0.0 if moment.year < 1971 else moment.replace(year=min(moment.year, 9996)).timestamp()
+
+
+def deadline_at(deadline: float | datetime, now: float) -> float:
+    if (at := _timestamp(deadline) if isinstance(deadline, datetime) else now + deadline) <= now:
+        raise BadInput(f"--deadline {deadline}: that time has passed")
+    return at
+
+
+def build_spec(
+    command: object, options: Mapping[str, Any], cwd: str, now: float, **fields: Any
+) -> JobSpec:
+    """Make a checked spec from parsed options, and from `fields` that no option stands for."""
+    tasks = options.get("tasks", ())
+    if tasks and not command and all(task["command"] for task in tasks):
+        command = tasks[0]["command"]
+    words = parse_command(command)
+    mpi = mpirun.parse(words) if options.get("launcher") == "mpi" else None
+    script = _script(mpi.program if mpi else words)
+    fields |= {field: options[name] for name, field in FIELDS.items() if name in options}
+    fields["cwd"] = cwd
+    fields.setdefault("name", script.rpartition("/")[2] or script)
+    fields.setdefault("family", script)
+    fields.setdefault("mode", metrics.natural_mode(fields.get("metric", "loss")) or "min")
+    if "gpu_mem" in options:
+        fields.setdefault("gpus", 1)
+    if (deadline := options.get("deadline")) is not None:
+        fields["deadline_at"] = deadline_at(deadline, now)
+    if tasks:
+        fields |= _graph_fields(tasks, options)
+    elif options.keys() & {"servers", "batch", "launcher"}:
+        fields.setdefault("worker_range", ((mpi and mpi.ranks) or 1,) * 2)
+    spec = JobSpec(command=words, **fields)
+    spec = spec.shaped(spec.least)
+    validate(spec)
+    return spec
+
+
+def _graph_fields(tasks: list[dict[str, Any]], options: Mapping[str, Any]) -> dict[str, Any]:
+    if "workers" in options or "servers" in options:
+        raise BadInput("`tasks` lists every task, so it cannot go with --workers or --servers")
+    traffic = [dict(task["sends"]) for task in tasks]
+    for index, task in enumerate(tasks):
+        for peer, mb in task["sends"].items():
+            traffic[peer][index] = mb
+    graph = tuple(
+        TaskSpec(
+            t["size"],
+            tuple(t["sends"]),
+            mb,
+            t["name"],
+            parse_command(t["command"]) if t["command"] else (),
+        )
+        for t, mb in zip(tasks, traffic, strict=True)
+    )
+    workers = sum(not task["server"] for task in tasks)
+    return {"graph": graph, "worker_range": (workers, workers), "servers": len(tasks) - workers}
