@@ -75,6 +75,7 @@ class Cluster:
         state.changes.model, state.changes.weights = policy.model, weights
         self.policy, self.policy_error = policy, None
         self._rank(state.jobs.values(), now)
+        state.touch_reranked(len(state.reranked))
 
     @property
     def is_large(self) -> bool:

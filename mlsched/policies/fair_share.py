@@ -132,7 +132,7 @@ class FairShare:
                 other for other in others if other in self._held and any(self._claim(other, user))
             ]
         if ahead:
-            load, wanted = self._loads[user], self._accounts.share(job.spec.amount)
+            load, wanted = self._loads[user], self._accounts.share(_amount(job))
             for other in ahead:
                 found += view.weakest(other) if load < self._load(other, less=wanted) else ()
         value = job.priority.value

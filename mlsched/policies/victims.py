@@ -1,5 +1,6 @@
 """Finding the running jobs that would give way to a waiting one, the weakest first."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
@@ -14,8 +15,9 @@ from mlsched.policies.order import Order
 GivesWay = Callable[[Job, Job, bool], bool]
 #: A round with a focus tries the nodes of so many jobs, from among so many of the weakest.
 _SEEDS, _SEARCHED = 8, 1000
-#: Later rounds reuse what a search through more jobs than this has found.
-_LONG_SEARCH = 100
+#: What a search through more jobs than this has found is reused for so long: by the steps of one
+#: periodic round, but not by the next, since other jobs' minimum runs end meanwhile.
+_LONG_SEARCH, _REUSED_SECONDS = 100, 0.5
 
 
 def always(running: Job, waiting: Job, owed: bool) -> bool:
@@ -122,16 +124,11 @@ class Victims:
         count = _SEEDS + spec.task_count
         case = ("seeds", job.lane if is_choosy else (bool(spec.gpus), count))
         if (known := self._known_seeds.get(case)) is None:
-            known = view.findings.pop(case, None)
-            is_long = known is not None and all(map(is_of_use, known))
-            if known is None or not is_long:
-                searched = enumerate(islice(self._in_order(), _SEARCHED))
-                hits = list(islice(((n, o) for n, o in searched if is_of_use(o)), count))
-                known = [other for _, other in hits]
-                reached = hits[-1][0] if len(hits) == count else len(self._weakest)
-                is_long = reached > _LONG_SEARCH
-            if is_long:
-                view.findings[case] = known
+            found_at, known = view.findings.get(case, (-math.inf, []))
+            if view.now - found_at > _REUSED_SECONDS or not all(map(is_of_use, known)):
+                known = list(islice(filter(is_of_use, islice(self._in_order(), _SEARCHED)), count))
+                if len(self._weakest) > _LONG_SEARCH:
+                    view.findings[case] = view.now, known
             self._known_seeds[case] = known
         own = islice(view.weakest(job.user), count if self._order.by_user else 0)
         return [*known, *own]

@@ -127,6 +127,23 @@ def test_victims_from_a_long_search_are_sought_again_once_they_have_gone(monkeyp
         soft.remove(victim)
 
 
+def test_a_search_that_found_no_victim_does_not_outlast_its_round(monkeypatch):
+    monkeypatch.setattr(victims, "_LONG_SEARCH", -1)
+    story = Scenario(node_spec(), min_run_seconds=3)
+    soft, _ = story.submit(urgency=1, preemptible=True), story.submit(urgency=9)
+    story.after(2)
+    assert not is_preempted(soft)
+    story.after(1)
+    assert is_preempted(soft)
+
+
+def test_a_new_policy_is_committed_with_all_its_priorities():
+    story = Scenario(node_spec())
+    jobs = [story.submit() for _ in range(3)]
+    story.use("fifo")
+    assert story.state.take_changes().jobs.keys() == {job.id for job in jobs}
+
+
 @pytest.mark.parametrize("policy", ["auto", "mlf-h", "fifo", "tiresias", "drf", "dl2"])
 def test_a_mixed_load_runs_to_its_end(policy):
     chance, story = random.Random(0), Scenario(*nodes(6, cpus=4, gpus=2), min_run_seconds=5)
