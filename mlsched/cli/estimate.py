@@ -112,7 +112,7 @@ def calibrate(parser: Parser) -> None:
     ]
     say(f"saved as {path}")
     if arguments.json:
-        print_json({"device": name, "path": str(path), "operators": operators})
+        print_json({"device": name, "file": str(path), "operators": operators})
     else:
         rows = ((o["family"], o["samples"], f"{o['error']:.0%}") for o in operators)
         print_table(("OPERATORS", "SAMPLES", "ERROR"), rows)
