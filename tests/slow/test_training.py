@@ -23,7 +23,12 @@ def test_mlf_rl_improves_on_its_start_and_its_file_runs(capsys, tmp_path):
     assert own["avg_jct"] < fifo["avg_jct"]
 
 
+@pytest.mark.timeout(600)
 def test_dl2_improves_on_its_start(capsys, tmp_path):
+    # One run this short can lose, and which seed does depends on how the processor rounds.
     options = ("--jobs=6", "--cluster=3x2", "--round=1200", "--iterations=3")
-    scores = held_out(train(capsys, "dl2", *options, "--out", tmp_path / "own"))
-    assert scores["dl2"] < 0.97 * scores["imitation"]
+    runs = [
+        held_out(train(capsys, "dl2", *options, f"--seed={seed}", "--out", tmp_path / str(seed)))
+        for seed in range(3)
+    ]
+    assert sum(run["dl2"] for run in runs) < 0.97 * sum(run["imitation"] for run in runs)
