@@ -20,9 +20,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from mlsched.runtime import checkpoints
-from mlsched.runtime.callbacks import FINAL_STOPS
 from mlsched.runtime.noise import NoiseScale
-from mlsched.runtime.reporting import read_control, report, should_stop
+from mlsched.runtime.reporting import FINAL_STOPS, read_control, report, should_stop
 
 __all__ = ["Loop"]
 

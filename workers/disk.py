@@ -12,7 +12,6 @@ Each path has the cluster's id, so that a new cluster never takes an old one's j
 import os
 import shutil
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import ids, wording
 from mlsched.model.settings import Settings
 
+from . import job_library
 from .identity import identity
 from .supervisor.folder import TaskFolder
 
@@ -32,20 +32,8 @@ MIN_FREE_MIB = 16
 class Places(NamedTuple):
     job_folder: Path
     control_dir: str
-    #: The folder that answers `import mlsched`.
-    standin: Path
-
-
-def _install_standin(folder: Path) -> Path:
-    folder.mkdir(exist_ok=True)
-    for source, name in (("standin.py", "mlsched.py"), ("reporting.py", "_mlsched_reporting.py")):
-        content = resources.files("mlsched.runtime").joinpath(source).read_bytes()
-        if not (folder / name).exists() or (folder / name).read_bytes() != content:
-            draft = folder / f"{name}.{os.getpid()}"
-            draft.write_bytes(content)
-            draft.chmod(0o644)
-            draft.replace(folder / name)
-    return folder
+    #: For the job's PYTHONPATH.
+    library: Path
 
 
 class NodeDisk:
@@ -65,7 +53,7 @@ class NodeDisk:
             if self._own_lock is None:
                 raise BadInput(f"a node named {name} already runs here; choose another --name")
             self.storage_id = identity(self._storage / ".storage-id", 0o644)[:12]
-            self._standin = _install_standin(folder / "python")
+            self._library = job_library.install(folder / "python")
         except OSError as error:
             raise BadInput(f"cannot use {error.filename or folder}: {error.strerror}") from None
 
@@ -75,16 +63,16 @@ class NodeDisk:
     def places(self, key: str, for_another_account: bool) -> Places:
         job = ids.split_task_key(key)[0]
         if not for_another_account:
-            return Places(self._storage / job, f"{self.tasks / key}/control", self._standin)
+            return Places(self._storage / job, f"{self.tasks / key}/control", self._library)
         storage = self._storage if self._has_shared_storage else self._spool
         control = self._spool / ".control"
         control.mkdir(parents=True, exist_ok=True)
         if self._spool.parent.stat().st_uid != 0:
             raise PermissionError(f"the spool {self._spool.parent} must belong to root")
-        standin = _install_standin(self._spool / ".python")
-        for path in (self._spool.parent, self._spool, control, standin, storage):
+        library = job_library.install(self._spool / ".python")
+        for path in (self._spool.parent, self._spool, control, library, storage):
             path.chmod(path.stat().st_mode & 0o7777 | 0o055)  # whatever root's umask is
-        return Places(storage / job, str(control / key), standin)
+        return Places(storage / job, str(control / key), library)
 
     def shortage(self) -> str | None:
         try:

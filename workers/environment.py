@@ -11,9 +11,12 @@ from mlsched.model.environment import Environment, inheritable
 from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
 from mlsched.model.service import ORDERS_VARIABLE
+from mlsched.model.spec import JobSpec
 from mlsched.runtime.reporting import CONTROL_VARIABLE
+from mlsched.runtime.startup import ALLOWS_VARIABLE
 
 from .batch_scripts import cores_per_task, script_variables
+from .job_library import python_path
 from .rendezvous import gang_variables
 
 THREAD_VARIABLES = (
@@ -23,6 +26,15 @@ THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
+
+
+def _allows(spec: JobSpec) -> str:
+    """What a trainer's hook may do besides reporting."""
+    restarts = spec.is_restartable or spec.retries
+    # At its time limit a job saves for `rerun --resume`.
+    saves = restarts or spec.time_seconds or spec.resumes_from
+    given = {"stop": spec.has_rule or saves, "save": saves, "restart": restarts}
+    return ",".join(name for name, is_allowed in given.items() if is_allowed)
 
 
 def task_environment(
@@ -35,7 +47,7 @@ def task_environment(
     workdir: str,
     checkpoint_dir: str,
     control_dir: str,
-    standin: Path,
+    library: Path,
     redis_host: str | None,
 ) -> dict[str, str]:
     """What was inherited, then our defaults, then `--env`, then what only the scheduler decides."""
@@ -60,10 +72,11 @@ def task_environment(
         variables["MLSCHED_ARRAY_INDEX"] = str(element.index)
     if assignment.orders:
         variables[ORDERS_VARIABLE] = msgspec.json.encode(assignment.orders).decode()
-    paths = [variables.get("PYTHONPATH"), None if os.pathsep in str(standin) else str(standin)]
+    if allows := _allows(assignment.spec):
+        variables[ALLOWS_VARIABLE] = allows
     return variables | {
         "PWD": workdir,
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONPATH": python_path(variables.get("PYTHONPATH"), library, workdir),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.cuda_name for gpu in gpus),
         "MLSCHED_JOB_ID": ids.split_task_key(assignment.key)[0],

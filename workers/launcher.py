@@ -148,7 +148,7 @@ class Launcher:
             )
         except ValueError as error:
             raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
-        job_folder, control_dir, standin = self._disk.places(assignment.key, login is not None)
+        job_folder, control_dir, library = self._disk.places(assignment.key, login is not None)
         tree = job_folder / "work"
         workdir = str(tree / spec.tree.subfolder) if spec.tree else spec.cwd
         checkpoint_dir = str(job_folder / "checkpoints")
@@ -165,6 +165,7 @@ class Launcher:
         return Launch(
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
+            has_rule=spec.has_rule,
             command=command,
             env=task_environment(
                 assignment,
@@ -175,7 +176,7 @@ class Launcher:
                 workdir=workdir,
                 checkpoint_dir=checkpoint_dir,
                 control_dir=control_dir,
-                standin=standin,
+                library=library,
                 redis_host=urls.host(self._store.connection.url),
             ),
             umask=submitted.umask,

@@ -9,13 +9,14 @@ import msgspec
 from mlsched.model import events
 from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
 from mlsched.model.service import ORDERS_FILE
+from mlsched.model.stops import EarlyStop, Notes
 from mlsched.store.node import NodeStore
 from mlsched.store.output import TAIL_BYTES, Piece
 
 from .hardware.monitor import Watched
-from .samples import read_samples
+from .samples import read_reports
 from .supervisor import segments
-from .supervisor.folder import TaskFolder, read_json, send_line
+from .supervisor.folder import EARLY_ORDER, TaskFolder, read_json, send_line
 
 _METRICS_AT_ONCE = 256 * 1024
 
@@ -35,7 +36,8 @@ class Relay:
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._published_at = 0.0
-        self._stop_sent: Reason | None = None
+        self._stop_sent: tuple[Reason, EarlyStop | None] | None = None
+        self._notes = self._notes_published = assignment.notes
         self._controls_sent: dict[str, str] = {}
         self._shipped: dict[events.OutputKind, int] | None = (
             {"log": 0, "metrics": 0} if is_new else None
@@ -47,10 +49,13 @@ class Relay:
         self.started = (
             self.started or (self.result or {}).get("started") or read_json(self.folder.started)
         )
+        if self.assignment.spec.has_rule and (notes := read_json(self.folder.notes)):
+            self._notes = msgspec.convert(notes, Notes)
 
     def repeat_what_was_lost(self) -> None:
         """For when the scheduler has read all that was published, and `assignment` stands."""
         self._start_published = self.assignment.started or self.assignment.stop is Reason.NODE_LOST
+        self._notes_published = self.assignment.notes
         self.end_published = False
 
     def watched(self) -> Watched:
@@ -66,14 +71,14 @@ class Relay:
             is_new = text != self._controls_sent.get(name) and self.started and not self.result
             if is_new and send_line(self.folder.commands, json.dumps([name, text])):
                 self._controls_sent[name] = text
-        stop = self.assignment.stop
-        if (
-            stop
-            and stop is not self._stop_sent
-            and not self.result
-            and request_stop(self.folder, stop, self.assignment.grace_seconds)
+        stop, order = self.assignment.stop, self.assignment.early_order
+        if not stop or (stop, order) == self._stop_sent or self.result:
+            return
+        terms = json.dumps([EARLY_ORDER, msgspec.json.encode(order).decode()])
+        if send_line(self.folder.commands, terms) and request_stop(
+            self.folder, stop, self.assignment.grace_seconds
         ):
-            self._stop_sent = stop
+            self._stop_sent = (stop, order)
 
     def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
         key, spec = self.assignment.key, self.assignment.spec
@@ -100,6 +105,7 @@ class Relay:
             if happened or pieces:
                 self._store.publish(happened, key, pieces)
             self._start_published = self._start_published or self.started is not None
+            self._notes_published = self._notes
             if caught_up or not with_end:
                 break
         self._shipped = shipped
@@ -129,8 +135,10 @@ class Relay:
             happened.append(events.TaskStarted(key, time.time() - started["at"], site))
         if "metrics" in pieces:
             began = started["at"] if started else time.time()
-            samples = read_samples(pieces["metrics"][1], self.assignment.spec.metric, began)
-            happened.append(events.Reported(key, shipped["metrics"], samples))
+            lines, metric = pieces["metrics"][1], self.assignment.spec.metric
+            happened.append(read_reports(key, shipped["metrics"], lines, metric, began))
+        if started and self._notes != self._notes_published:
+            happened.append(events.TaskNoted(key, self._notes))
         return happened
 
     def _end(self, shipped: dict[events.OutputKind, int]) -> events.TaskEnded:

@@ -5,13 +5,13 @@ from itertools import groupby
 from typing import Any
 
 from mlsched.cli.terminal import cell, shorten
-from mlsched.client.views import job_note, job_view, label
+from mlsched.client.views import job_note, job_view, label, progress_text, value_text
 from mlsched.model import ids, wording
 from mlsched.model.job import Job, State
 from mlsched.store.brief import Brief, whole
 from mlsched.store.records import Overview
 
-HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "STEP", "METRIC", "NODE", "NOTE")
+HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "PROGRESS", "STEP", "METRIC", "NODE", "NOTE")
 #: More neighbours of an array than this, if they fare alike and have never run, share one row.
 _LISTED = 3
 
@@ -57,8 +57,9 @@ def _row(view: dict[str, Any], name: str) -> list[str]:
         view["state"],
         None if State(view["state"]).finished else f"{view['priority']:.3f}",
         wording.duration(view["run_seconds"]) if view["started_at"] else None,
-        view["step"],
-        view["value"],
+        progress_text(view),
+        view["value_step"] if view["value_name"] else view["step"],
+        value_text(view),
         ",".join(dict.fromkeys(task["node"] for task in view["tasks"])) or None,
         shorten(job_note(view), 60) if view["state"] == "failed" else job_note(view),
     ]

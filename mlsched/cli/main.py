@@ -27,6 +27,7 @@ COMMANDS = {
     "why": ("why", "say why a job waits, and how its priority is made up"),
     "logs": ("logs", "print a job's output"),
     "metrics": ("logs", "print what a job has reported"),
+    "replay": ("replay", "show what would be read from past logs, and where a rule would stop"),
     "profile": ("profile", "show how programs depend on cache and memory bandwidth"),
     "wait": ("jobs", "wait for jobs to finish"),
     "cancel": ("jobs", "cancel jobs"),

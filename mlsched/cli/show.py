@@ -11,7 +11,7 @@ from mlsched.client.display import printable
 from mlsched.client.nodes import nodes_up
 from mlsched.client.output import last_lines
 from mlsched.client.session import Session
-from mlsched.client.views import history_view, job_view
+from mlsched.client.views import history_view, job_view, progress_text, value_text
 from mlsched.core.reasons import describe_request
 from mlsched.model import wording
 from mlsched.model.job import Job
@@ -69,12 +69,11 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "attempts", f"{len(job.attempts)} (before: {earlier})" if earlier else len(job.attempts)
     yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
     yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
-    if view["value"] is not None:
-        kind = " (validation)" if job.progress.decisive is job.progress.validation else ""
-        yield (
-            job.spec.metric,
-            f"{view['value']:.4g} at step {view['step']:.15g}, best {view['best']:.4g}{kind}",
-        )
+    yield "progress", progress_text(view)
+    if latest := value_text(view):
+        best = "" if view["best"] is None else f", best {view['best']:.4g}"
+        yield "metric", f"{latest} at step {view['value_step']:.15g}{best}"
+    yield "stop rule", view["stop_withheld"]
     yield "batch size", job.spec.batch
     if service := view["service"]:
         yield "url", service["url"]

@@ -142,9 +142,7 @@ def simulate(parser: Parser) -> None:
     }
     trace = _load(arguments)
     machines = choose_machines(trace, arguments.cluster)
-    if arguments.load_control and not any(
-        j.spec.stop != "never" or j.spec.under_load for j in trace.jobs
-    ):
+    if arguments.load_control and not any(j.spec.has_rule for j in trace.jobs):
         trace.notes.append(
             "--load-control changes nothing: these jobs replay their recorded lengths"
         )

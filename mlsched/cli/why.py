@@ -32,6 +32,13 @@ def why(parser: Parser) -> None:
     elif (view["protected_until"] or 0) > cluster.now:
         left = wording.duration(view["protected_until"] - cluster.now)
         print(f"it cannot be preempted for another {left}")
+    if view["stop_withheld"] or view["doubt"]:
+        print(printable(view["stop_withheld"] or f"its curve is in doubt: {view['doubt']}"))
+    if view["stop_withheld"] and not view["doubt"]:
+        print(
+            "  it does not call should_stop, handle SIGTERM or use a known trainer, and has "
+            "written no checkpoint; --stop-unsaved would let the rule end it all the same"
+        )
     if ahead := view["forecast"]:
         value = f"{ahead['value']:.4g} +/- {ahead['deviation']:.2g} at step {ahead['step']}"
         print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))

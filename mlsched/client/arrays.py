@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from mlsched.model import ids
 from mlsched.model.arrays import Array, ArrayRecord
 from mlsched.model.job import Attempt, Job, State
+from mlsched.model.progress import Doubt
+from mlsched.predict import doubts
 
 
 def overall_state(jobs: Iterable[Job]) -> State:
@@ -41,12 +43,20 @@ def _held_seconds(job: Job, now: float) -> list[tuple[Attempt, float]]:
     return [(a, max(0.0, (a.finished_at or now) - a.placed_at)) for a in job.attempts]
 
 
-def leaderboard(jobs: Iterable[Job], now: float) -> list[dict[str, Any]]:
-    """The best first. Jobs that have reported nothing come last."""
+def has_broken_down(job: Job) -> bool:
+    return bool(job.progress.broken) or doubts.doubt(job) is Doubt.PLACEHOLDER
 
-    def merit(job: Job) -> tuple[bool, float]:
-        best = job.progress.decisive.best
-        return best is None, (best or 0) * (1 if job.spec.mode == "min" else -1)
+
+def leaderboard(jobs: Iterable[Job], now: float) -> list[dict[str, Any]]:
+    """The best first. Then those whose loss has broken down, and those that have given none."""
+
+    def merit(job: Job) -> tuple[bool, bool, float]:
+        best = job.progress.best
+        return (
+            best is None,
+            has_broken_down(job),
+            (best or 0) * (1 if job.spec.mode == "min" else -1),
+        )
 
     return [
         {
@@ -55,8 +65,8 @@ def leaderboard(jobs: Iterable[Job], now: float) -> list[dict[str, Any]]:
             "state": job.state.value,
             "reason": job.reason and job.reason.value,
             "metric": job.spec.metric,
-            "best": job.progress.decisive.best,
-            "value": job.progress.decisive.last,
+            "best": job.progress.best,
+            "value": None if job.progress.broken else job.progress.decisive.last,
             "step": job.progress.step,
             "core_hours": sum(a.cores * s for a, s in _held_seconds(job, now)) / 3600,
             "gpu_hours": sum(a.gpus * s for a, s in _held_seconds(job, now)) / 3600,

@@ -155,14 +155,14 @@ def read_metrics(
             if isinstance(item, Note):
                 tell(f"metrics of {job.id}: {item.text}")
             chunks.append(b"\n" if isinstance(item, Note) else item)
-        points += [
-            _point(report, job.spec.metric) for report in metrics.parse_lines(b"".join(chunks))
-        ]
+        reports = metrics.parse_lines(b"".join(chunks))
+        points += [_point(each, job.spec.metric) for each in reports if metrics.TICK not in each]
     return points
 
 
 def _point(report: dict[str, float | None], metric: str) -> dict[str, Any]:
-    report.pop(metrics.COUNTED, None)
+    for mark in metrics.MARKS:
+        report.pop(mark, None)
     step = report.pop("step") or 0.0
     point = {"step": int(step) if step == int(step) else step, "time": report.pop("time")}
     # Whatever the script calls it, the job's own metric can be found under its own name.

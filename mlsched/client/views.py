@@ -8,9 +8,10 @@ from msgspec.structs import asdict
 
 from mlsched.core.reasons import describe_wait
 from mlsched.model import addresses, ids, wording
-from mlsched.model.job import Job, State, Task, Usage
+from mlsched.model.job import Job, Reason, State, Task, Usage
 from mlsched.model.node import Node, NodeState
 from mlsched.model.plan import Wait
+from mlsched.predict import doubts, remaining
 from mlsched.store.records import Overview
 
 
@@ -98,8 +99,29 @@ def _service(job: Job, cluster: Overview) -> dict[str, Any] | None:
     }
 
 
+def _first(*numbers: float | None) -> float | None:
+    return next((number for number in numbers if number is not None), None)
+
+
+def _share_done(job: Job) -> float | None:
+    is_complete = job.state is State.SUCCEEDED and job.reason is None
+    return 1.0 if is_complete else remaining.share_done(job)
+
+
+def stop_withheld(job: Job) -> str | None:
+    """Why its stop rule does not act, or did not before the job came to its own end."""
+    if not (job.spec.has_rule and job.attempts) or job.reason:
+        return None
+    if doubt := doubts.describe(job):
+        return f"no stop rule acts: {doubt}"
+    if not (verdict := job.attempts[-1].withheld):
+        return None
+    found = "reached its target" if verdict is Reason.TARGET else "converged"
+    return f"{found}, and not stopped: nothing shows that it saves"
+
+
 def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
-    spec, curve = job.spec, job.progress.decisive
+    spec, curve = job.spec, job.progress.shown
     tasks = job.attempts[-1].tasks if job.attempts and job.state is not State.QUEUED else []
     nodes = (cluster.nodes.get(task.allocation.node) for task in tasks if task.outcome is None)
     return {
@@ -128,8 +150,13 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "batch": spec.batch,
         "metric": spec.metric,
         "step": job.progress.step,
-        "value": curve.last,
-        "best": curve.best,
+        "value": None if curve.non_finite_run else curve.last,
+        "value_name": None if curve.value is None else curve.name or spec.metric,
+        "value_step": None if curve.value is None else _first(curve.step, job.progress.step),
+        "best": job.progress.best,
+        "progress": _share_done(job),
+        "remaining_seconds": None if job.state.finished else remaining.seconds_at_own_speed(job),
+        "stop_withheld": stop_withheld(job),
         "array": spec.element
         and {
             "id": ids.array_of(job.id),
@@ -178,7 +205,21 @@ def job_note(view: dict[str, Any]) -> str:
         return f"exit code {view['exit_code']}"
     if view["service"] and view["state"] == "running":
         return str(view["service"]["url"] or "loading its model")
-    return str(view["waiting"] or (view["reason"] != view["state"] and view["reason"]) or "")
+    reason = view["reason"] != view["state"] and view["reason"]
+    return str(view["waiting"] or reason or view["stop_withheld"] or "")
+
+
+def value_text(view: dict[str, Any]) -> str | None:
+    """Such as `val_loss 0.42`. A value that has a name and no number was not finite."""
+    number = "NaN" if view["value"] is None else f"{view['value']:.4g}"
+    return f"{view['value_name']} {number}" if view["value_name"] else None
+
+
+def progress_text(view: dict[str, Any]) -> str | None:
+    if view["progress"] is None or (view["state"] == "succeeded" and not view["reason"]):
+        return None
+    left = view["remaining_seconds"]
+    return f"{int(100 * view['progress'])}%" + (f", {wording.duration(left)} left" if left else "")
 
 
 def history_view(job: Job) -> list[dict[str, Any]]:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from mlsched.client.views import wait_of, waiting_for
+from mlsched.client.views import stop_withheld, wait_of, waiting_for
 from mlsched.core import eviction
 from mlsched.core.reasons import impossible
 from mlsched.model import wording
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State
 from mlsched.model.shares import Standing
-from mlsched.predict import curves, phases
+from mlsched.predict import curves, doubts, phases
 from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
 from mlsched.predict.speed import gain
 from mlsched.store.records import Overview
@@ -65,6 +65,8 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "factors": job.priority.factors,
         "lead_seconds": round(cluster.standings.users.get(job.user, Standing()).lead, 1),
         "forecast": _forecast(job),
+        "stop_withheld": stop_withheld(job),
+        "doubt": doubts.describe(job),
         "size": _size(job, family),
         "preemptible": job.spec.preemptible and not eviction.loses_work(job),
         "restarts_from_zero": eviction.loses_work(job),

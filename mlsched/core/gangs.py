@@ -6,7 +6,8 @@ run, so a gang that does not come together goes back to the queue as if nothing 
 
 from mlsched.core import lifecycle, nodes
 from mlsched.core.state import ClusterState
-from mlsched.model.job import Job, Outcome, Reason, Task
+from mlsched.model.job import Attempt, Job, Outcome, Reason, Task
+from mlsched.model.stops import Evidence
 
 #: After the release, starting may take this many times `gang_timeout`, as snapshots are unpacked.
 _STARTING = 3
@@ -37,8 +38,17 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
                 t.site or t.outcome for t in attempt.tasks
             ):
                 lifecycle.request_stop(state, job, Reason.PEER_FAILED)
-            elif all(t.ended_at is not None and now - t.ended_at > LINGER_SECONDS for t in workers):
+            elif _only_lingers(attempt, workers, now):
                 lifecycle.request_stop(state, job, Reason.WORKERS_DONE)
+
+
+def _only_lingers(attempt: Attempt, workers: list[Task], now: float) -> bool:
+    """Servers without workers, or tasks that cannot hear the early stop that ended the rest."""
+    order = attempt.early_order
+    if order and not order.signals:
+        askers = [task for task in workers if Evidence.ASKS in task.notes.evidence]
+        workers = askers or workers
+    return all(t.ended_at is not None and now - t.ended_at > LINGER_SECONDS for t in workers)
 
 
 def _roll_back(state: ClusterState, job: Job, now: float) -> None:

@@ -11,7 +11,6 @@ from mlsched.predict import jumps
 from mlsched.predict.remaining import typical_seconds
 
 RUNS_KEPT = 20
-JUMPS_KEPT = 5
 FAMILIES_KEPT = 10_000
 #: So many of its oldest queued jobs are ranked at once when a family's usual length changes.
 #: The rest follow as their priorities fall due.
@@ -29,14 +28,10 @@ def store(state: ClusterState, name: str, family: Family) -> None:
 def remember(state: ClusterState, job: Job, at: float) -> None:
     name = job.family
     before = state.families.get(name, Family())
-    seen = before.jumps
-    # A run that was stopped early cannot show that there was no jump after that.
-    if job.reason is None and job.progress.decisive.points:
-        seen = (*seen, jumps.last_jump(job.spec, job.progress))[-JUMPS_KEPT:]
     runs = (*before.runs, Run(job.run_seconds(at), job.spec.workers, job.worker_seconds(at)))[
         -RUNS_KEPT:
     ]
-    store(state, name, after := replace(before, runs=runs, jumps=seen))
+    store(state, name, after := replace(jumps.learn(before, job), runs=runs))
     waiting, workers = state.queue.of_family(name), job.spec.workers
     if waiting and typical_seconds(before, workers) != typical_seconds(after, workers):
         for job_id in islice(waiting, REVIEWED_AT_ONCE):

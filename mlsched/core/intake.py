@@ -3,6 +3,7 @@
 from mlsched.core import (
     amendments,
     caches,
+    early_stops,
     gangs,
     history,
     lifecycle,
@@ -19,9 +20,7 @@ from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.members import Member
 from mlsched.model.shares import Quota
 from mlsched.predict import halving, speed, stopping
-from mlsched.predict.progress import absorb
-
-_NO_RULE = ("never", None)
+from mlsched.predict.progress import absorb, note_names
 
 
 def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
@@ -44,6 +43,7 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
             events.TaskReady()
             | events.TaskStarted()
             | events.TaskEnded()
+            | events.TaskNoted()
             | events.Reported()
             | events.Profiled()
         ):
@@ -85,6 +85,8 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
         return job if job.state is State.QUEUED else None
     if isinstance(event, events.TaskReady):
         gangs.task_ready(state, job, task)
+    elif isinstance(event, events.TaskNoted):
+        early_stops.hear(state, job, task, event.notes)
     elif isinstance(event, events.Profiled):
         if task.allocation.trial:
             lifecycle.assign(state, job, caches.profiled(state, job, event.sweep, at))
@@ -96,6 +98,7 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
         task.metrics_offset = event.offset
         if _speaks_for_job(job.attempts[-1], ids.split_task_key(task.key)[2], event.samples):
             _hear_reports(state, job, event.samples, at)
+            note_names(job, event)
     return None
 
 
@@ -137,11 +140,10 @@ def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], a
     family = state.families.get(job.family, Family())
     if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
         history.store(state, job.family, learned)
-    if not stoppable or (spec.stop, spec.under_load) == _NO_RULE:
+    if not stoppable or not spec.has_rule:
         return
     verdict = halved or stopping.verdict(spec.stop, job, samples, family)
     if verdict is None and spec.under_load and load.is_overloaded(state, job, at):
         verdict = stopping.verdict(spec.under_load, job, samples, family)
-        attempt.stopped_for_load = verdict is not None
-    if verdict:
-        lifecycle.request_stop(state, job, verdict)
+        attempt.stopped_for_load |= verdict is not None
+    early_stops.act(state, job, verdict)

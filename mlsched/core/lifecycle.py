@@ -32,7 +32,7 @@ _TRANSITIONS = {
     State.QUEUED: {State.STARTING, *_ENDS},
     State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, *_ENDS},
     State.RUNNING: {State.STOPPING, State.QUEUED, *_ENDS},
-    State.STOPPING: {State.STOPPING, State.QUEUED, *_ENDS},
+    State.STOPPING: {State.STOPPING, State.RUNNING, State.QUEUED, *_ENDS},
 }
 _STATE_AFTER = {
     **dict.fromkeys((None, *EARLY_STOPS), State.SUCCEEDED),
@@ -66,6 +66,9 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
             grace = min(grace, CANCEL_GRACE_SECONDS)
     peers = _addresses(state, attempt) if job.spec.worker_range else []
     addresses = tuple(dict.fromkeys(peers))[:2]
+    early_order = attempt.early_order if attempt.stop in EARLY_STOPS else None
+    if early_order and task is not attempt.tasks[attempt.reporter or 0]:
+        early_order = replace(early_order, segment=None)
     return Assignment(
         key=task.key,
         spec=job.spec,
@@ -79,6 +82,8 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         last_step=job.progress.step or 0,
         started=task.site is not None,
         stop=attempt.stop,
+        early_order=early_order,
+        notes=task.notes,
         held=attempt.held,
         ready=task.ready,
         port=attempt.port,
@@ -207,6 +212,20 @@ def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
         assign(state, job, attempt.tasks)
 
 
+def go_on(state: ClusterState, job: Job) -> None:
+    """After an early stop it still has work: to evaluate, to publish, or to train anew."""
+    attempt = job.attempts[-1]
+    attempt.stop = None
+    _move(state, job, State.RUNNING)
+    assign(state, job, attempt.tasks)
+    if any(_has_failed(task.outcome) for task in attempt.tasks if task.outcome):
+        request_stop(state, job, Reason.PEER_FAILED)
+
+
+def _has_failed(outcome: Outcome) -> bool:
+    return outcome.reason not in (None, *EARLY_STOPS)
+
+
 def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: float) -> None:
     attempt = job.attempts[-1]
     ledger = state.ledgers[task.allocation.node]
@@ -224,7 +243,7 @@ def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: 
         last = max(each.ended_at or at for each in attempt.tasks)
         alone = len(attempt.tasks) == 1
         _end_attempt(state, job, attempt, end_time(attempt, outcome if alone else Outcome(), last))
-    elif outcome.reason and not attempt.stop:
+    elif _has_failed(outcome) and not attempt.stop:
         request_stop(state, job, Reason.DECLINED if attempt.held else Reason.PEER_FAILED)
 
 
@@ -294,12 +313,13 @@ def _close(
     _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
-        job.message = f"{job.spec.metric} was not a finite number several times in a row"
+        job.message = f"{_broken_name(job)} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
     elif reason is Reason.HALVED:
         job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"
-    if job.attempts and job.attempts[-1].stopped_for_load and reason is job.attempts[-1].stop:
+    last = job.attempts[-1] if job.attempts else None
+    if last and last.stopped_for_load and reason and reason in (last.stop, last.early_stop):
         cause = "stopped by its --under-load rule, as the cluster was overloaded"
         job.message = f"{job.message}; {cause}" if job.message else cause
     job.not_before = None
@@ -314,6 +334,10 @@ def _close(
     if job.spec.webhook and ids.array_of(job.id) in ended:
         state.changes.announcements.append(job)
     return ended
+
+
+def _broken_name(job: Job) -> str:
+    return job.progress.shown.name or job.spec.metric
 
 
 def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:

@@ -47,7 +47,13 @@ def build_spec(
     fields["cwd"] = cwd
     fields.setdefault("name", script.rpartition("/")[2] or script)
     fields.setdefault("family", script)
-    fields.setdefault("mode", metrics.natural_mode(fields.get("metric", "loss")) or "min")
+    metric = fields.get("metric", "loss")
+    mode = fields.get("mode") or metrics.natural_mode(metric)
+    if not mode and (fields.get("stop", "never") != "never" or "under_load" in fields):
+        raise BadInput(
+            f"is a higher or a lower {metric} better? A stop rule needs --mode max or min"
+        )
+    fields["mode"] = mode or "min"
     if "gpu_mem" in options:
         fields.setdefault("gpus", 1)
     if (deadline := options.get("deadline")) is not None:

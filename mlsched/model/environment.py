@@ -8,7 +8,7 @@ from mlsched.model.patterns import lazy
 
 #: What describes the submitter's own process, cluster or credentials, and would mislead a job.
 _NOT_INHERITED = lazy(
-    r"MLSCHED_(?!HOME$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+    r"MLSCHED_(?!(HOME|HOOKS|SAVE_EVERY)$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|(PET|TORCHELASTIC|SLURMD?|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
     r"|BASH_FUNC_(srun|scontrol)%%"

@@ -9,9 +9,11 @@ from mlsched.model.deployment import Deployment, Hosting
 from mlsched.model.job import Outcome, Site
 from mlsched.model.members import Member
 from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.progress import Doubt
 from mlsched.model.service import Tuning
 from mlsched.model.shares import Quota
 from mlsched.model.spec import JobSpec
+from mlsched.model.stops import Notes
 
 OutputKind = Literal["log", "metrics"]
 
@@ -99,6 +101,28 @@ class TaskEnded(_Event, frozen=True):
     outcome: Outcome
 
 
+class TaskNoted(_Event, frozen=True):
+    task: str
+    notes: Notes
+
+
+class Context(Struct, frozen=True, omit_defaults=True):
+    """What is known of the run of training that a report belongs to."""
+
+    #: Counted from 0 in each attempt.
+    segment: int = 0
+    total_steps: float | None = None
+    doubt: Doubt | None = None
+    #: Whether what came before this segment was no part of the training.
+    discards: bool = False
+    #: Whether the script has gone back to a checkpoint, and has given this step before.
+    redone: bool = False
+    #: Whether a trainer's hook knows that the job has kept its earlier work.
+    resumed: bool = False
+    #: Whether the validation value is a test score, which stands in only where there is no other.
+    is_test: bool = False
+
+
 class Sample(Struct, frozen=True, array_like=True):
     """One report. A value is None when absent and "nan" when not finite, which JSON lacks."""
 
@@ -120,6 +144,9 @@ class Sample(Struct, frozen=True, array_like=True):
     #: From a plan's jobs: the orders that it is about, and the rates that a gateway asks for.
     revision: float | None = None
     rates: dict[str, float] | None = None
+    #: The training loss, of a job that watches another value.
+    loss: float | Literal["nan"] | None = None
+    context: Context = Context()
 
 
 class Reported(_Event, frozen=True):
@@ -127,6 +154,9 @@ class Reported(_Event, frozen=True):
     #: Grows with each batch of a task.
     offset: int
     samples: list[Sample]
+    #: What the script calls the two forms of the metric.
+    training_name: str | None = None
+    validation_name: str | None = None
 
 
 class Profiled(_Event, frozen=True):
@@ -177,7 +207,7 @@ class EnrolRequested(_Event, frozen=True):
 
 UserRequest = CancelRequested | Amended | Tuned | Redeployed | OutputRequested
 UserEvent = Submitted | SubmittedUnreadable | UserRequest
-TaskEvent = TaskReady | TaskStarted | TaskEnded | Reported | Profiled
+TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested

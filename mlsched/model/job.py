@@ -6,8 +6,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from mlsched.model.cache import CacheShare
+from mlsched.model.progress import Progress
 from mlsched.model.service import Orders
 from mlsched.model.spec import JobSpec, Shape
+from mlsched.model.stops import EarlyStop, Notes
 
 
 class State(StrEnum):
@@ -119,6 +121,7 @@ class Task(Struct, omit_defaults=True):
     ready: bool = False
     #: How far into the task's metrics the scheduler has read, so that repeats are dropped.
     metrics_offset: int = 0
+    notes: Notes = Notes()
 
 
 class Attempt(Struct, omit_defaults=True):
@@ -140,6 +143,11 @@ class Attempt(Struct, omit_defaults=True):
     measured: bool = False
     #: Why the scheduler has asked it to stop.
     stop: Reason | None = None
+    #: Its latest early stop, which outlasts `stop` if the job goes on to evaluate or to train anew.
+    early_stop: Reason | None = None
+    early_order: EarlyStop | None = None
+    #: The early stop that its rule calls for, while nothing shows that it saves.
+    withheld: Reason | None = None
     #: Whether it started on hardware that was reserved for a job ahead of it.
     backfilled: bool = False
     #: The (epoch, step) of its first report, where the script gave either.
@@ -171,13 +179,16 @@ class Attempt(Struct, omit_defaults=True):
             for t in ended
             if reasons[t.key] not in (None, Reason.PEER_FAILED, Reason.WORKERS_DONE)
         ]
-        obeyed = [task for task in own if reasons[task.key] is self.stop]
         if self.stop in (Reason.PREEMPTED, Reason.RESIZED):
-            own = obeyed or own  # a task may crash because the others have obeyed and gone
-        elif self.stop in EARLY_STOPS:
+            # A task may crash because the others have obeyed and gone.
+            own = [task for task in own if reasons[task.key] is self.stop] or own
+        elif obeyed := [task for task in own if reasons[task.key] in EARLY_STOPS]:
             # A crash in the last save is a failure, unless the stop itself killed a peer.
             killed = any(task.outcome and task.outcome.exit_code for task in obeyed)
-            own = obeyed if killed else [task for task in own if task not in obeyed] or own
+            excused = (*EARLY_STOPS, Reason.EXIT_CODE if killed else None)
+            own = [task for task in own if reasons[task.key] not in excused] or obeyed
+        # Its peers may well notice, and exit, before it does.
+        own = [task for task in own if reasons[task.key] is Reason.OUT_OF_MEMORY] or own
         return min(own, key=lambda task: task.ended_at or 0, default=ended[0] if ended else None)
 
     @property
@@ -188,38 +199,6 @@ class Attempt(Struct, omit_defaults=True):
         if self.started_at is None:
             return 0.0
         return max(0.0, (now if self.finished_at is None else self.finished_at) - self.started_at)
-
-
-class Curve(Struct, omit_defaults=True):
-    """A bounded summary of one series: each point is the mean of `stride` finite reports."""
-
-    points: list[float] = []
-    stride: int = 1
-    pending_sum: float = 0.0
-    pending_count: int = 0
-    last: float | None = None
-    best: float | None = None
-    non_finite_run: int = 0
-
-
-class Progress(Struct, omit_defaults=True):
-    training: Curve = field(default_factory=Curve)
-    validation: Curve = field(default_factory=Curve)
-    step: float | None = None
-    seconds_per_step: float | None = None
-    #: The (step, seconds into the attempt) from which the speed is measured.
-    pace_origin: tuple[float, float] | None = None
-    #: For the speed model: the same for its latest window, the iterations at the smallest batch
-    #: that a step is worth, and the gradient noise scale in samples.
-    mark: tuple[float, float] | None = None
-    work_per_step: float | None = None
-    noise_scale: float | None = None
-
-    @property
-    def decisive(self) -> Curve:
-        """The curve that stop rules read: validation, where the job reports it."""
-        reported = self.validation.last is not None or self.validation.non_finite_run
-        return self.validation if reported else self.training
 
 
 class Priority(Struct, frozen=True, omit_defaults=True):
@@ -334,6 +313,9 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     last_step: float = 0
     started: bool = False
     stop: Reason | None = None
+    early_order: EarlyStop | None = None
+    #: What the scheduler has heard from its supervisor.
+    notes: Notes = Notes()
     #: While it is held, the node only says whether it is ready.
     held: bool = False
     ready: bool = False

@@ -9,20 +9,27 @@ import msgspec
 
 from mlsched.model.patterns import lazy
 
-#: Marks a stored report whose step is only a count of reports.
-COUNTED = "_counted"
+#: What a supervisor stores with a report, beside its values.
+MARKS = ("_counted", "_segment", "_discards", "_total", "_redone", "_doubt", "_resumed")
+#: Marks a report with which a trainer's hook only says how far it has come.
+TICK = "_hook"
 _REPORT = msgspec.json.Decoder(dict[str, float | None])
 TRAINING_PREFIXES = ("", "train_", "training_")
 #: In order of preference: a test score stands in only where there is no other.
 VALIDATION_PREFIXES = ("val_", "valid_", "validation_", "eval_", "dev_", "test_")
 _HIGHER_IS_BETTER = lazy(
-    r"(^|_)(acc|auc|auroc|auprc|f1|m?ap|m?iou|dice|bleu|rouge\w*|meteor|reward|return|score|em|"
-    r"exact_match|precision|recall|r2|psnr|ssim|ndcg|mrr|hits?|top_?\d+|win|success|pass|"
-    r"spearman\w*|pearson\w*|corr\w*|mcc|kappa|likelihood|elbo)(\d*)($|[_@])"
+    r"(^|_)(b?acc|\w*auc\w*|au[rp]\w+|f_?\d+|f_?(beta|measure)|m?a[pr]|m?iou|dice|dsc|jaccard|"
+    r"\w*bleu|rouge\w*|meteor|cider|chrf|rewards?|rew|returns?|\w*score|em|exact_match|precision|"
+    r"prec|recall|sensitivity|specificity|r2|psnr|s[dn]r|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hr|"
+    r"top_?\d+|win|success|pass|spearman\w*|pearson\w*|corr\w*|mcc|kappa|qwk|likelihood|elbo|"
+    r"[lu]as|pck|nmi|ari|silhouette|c_?index|concordance|fitness|sharpe)(\d*)($|[_@])"
 )
 _LOWER_IS_BETTER = lazy(
-    r"loss|err|(^|_)(r?mse|mae|mape|nll|ppl|perplexity|wer|cer|fid|bpc|cost)($|_)"
+    r"loss|err|brier|(^|_)(r?msl?e|mae|s?mape|mase|nll|nloglik|ppl|perplexity|[wce]er|[fk]id|bp[bcd]|"
+    r"cost|l[12]|b?ce|(cross_)?entropy|crossentropy|kld?|lpips|ece|crps|epe|[af]de|mpjpe|hd95|"
+    r"dist(ance)?|regret|latency|(fid|kid|davies_bouldin)_score)($|_)"
 )
+_LOSS = lazy(r"loss|(^|_)(nll|ppl|perplexity)($|_)")
 
 
 def _fold(name: str) -> str:
@@ -42,6 +49,11 @@ def natural_mode(metric: str) -> Literal["min", "max"] | None:
 
 
 @lru_cache(maxsize=1024)
+def is_loss(metric: str) -> bool:
+    return bool(_LOSS.search(_fold(metric)))
+
+
+@lru_cache(maxsize=1024)
 def _forms(metric: str, names: tuple[str, ...]) -> tuple[str | None, str | None]:
     wanted = _fold(metric)
     present = {_fold(name): name for name in names}
@@ -56,12 +68,21 @@ def _forms(metric: str, names: tuple[str, ...]) -> tuple[str | None, str | None]
     def spellings(prefixes: tuple[str, ...]) -> list[str]:
         return [n for p in prefixes for n in (p + wanted, f"{wanted}_{p[:-1]}")]
 
-    return first(spellings(TRAINING_PREFIXES)), first(spellings(VALIDATION_PREFIXES))
+    training = spellings(TRAINING_PREFIXES)
+    # Lightning's names for a value that is logged both at each step and for the epoch.
+    stepwise = (f"{name}_step" for name in training)
+    validation = (name + end for name in spellings(VALIDATION_PREFIXES) for end in ("", "_epoch"))
+    return first([*training, *stepwise]), first(validation)
 
 
 def forms(metric: str, names: Iterable[str]) -> tuple[str | None, str | None]:
     """Which of a report's names are the training and the validation form of `metric`."""
     return _forms(metric, tuple(names))
+
+
+def is_test(metric: str, name: str | None) -> bool:
+    """Whether that form of the metric is a test score, which was not asked for by name."""
+    return name is not None and "test" in _fold(name).split("_") and _fold(name) != _fold(metric)
 
 
 def parse_lines(data: bytes) -> Iterator[dict[str, float | None]]:

@@ -227,6 +227,10 @@ class JobOptions(TypedDict, total=False):
             "a stop rule that applies only while the cluster is overloaded",
         ),
     ]
+    stop_unsaved: Annotated[
+        bool,
+        Option(values.boolean, None, "let a stop rule end it although nothing shows that it saves"),
+    ]
     target: Annotated[float, Option(values.number, "VALUE", "the value for a target rule")]
     min_steps: Annotated[
         int, Option(values.whole(0, 10**15), "N", "no early stop before this step")

@@ -82,6 +82,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     target: float | None = None
     min_steps: int = 0
     under_load: Literal["converged", "target"] | None = None
+    stop_unsaved: bool = False
     #: Its tasks, which start together: workers, each with the resources above, and after them
     #: parameter servers, which take no GPU.
     workers: int = 1
@@ -109,6 +110,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
     service: Service | None = None
+    #: The job whose checkpoint folder it goes on in.
+    resumes_from: str | None = None
 
     @property
     def task_count(self) -> int:
@@ -157,6 +160,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def is_resizable(self) -> bool:
         return any(span and span[0] < span[1] for span in (self.worker_range, self.server_range))
+
+    @property
+    def has_rule(self) -> bool:
+        return self.stop != "never" or self.under_load is not None
 
     @property
     def is_restartable(self) -> bool:

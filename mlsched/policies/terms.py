@@ -28,7 +28,7 @@ _STEPS = [_STEP**power for power in range(200)]
 
 
 def gain(job: Job) -> float:
-    if max(job.progress.training.non_finite_run, job.progress.validation.non_finite_run) > 1:
+    if (broken := job.progress.broken) and broken.non_finite_run > 1:
         return FLAT_GAIN
     pace = learning.pace(job.progress, job.spec.mode)
     # Healthy losses slow down early on. The root keeps them apart from those that are flat.

@@ -4,21 +4,32 @@ import math
 from statistics import median
 from typing import Literal
 
-from mlsched.model.job import Curve
+from mlsched.model.progress import Curve
 
 MAX_POINTS = 128
 #: Beyond this a value has overflowed in all but name, and sums of such values would.
 _LARGEST = 1e100
+#: Each rank may give the NaN of one step. Past so many, it is the step that does not move.
+_MOST_RANKS = 1024
 
 
-def add(curve: Curve, value: float | Literal["nan"], mode: str) -> None:
+def note(curve: Curve, value: float | Literal["nan"], mode: str, step: float | None = None) -> bool:
+    """Keep a value as the latest, and perhaps the best. False if it is not finite."""
+    is_same_step, curve.step = step is not None and step == curve.step, step
     if isinstance(value, str) or not abs(value) < _LARGEST:
-        curve.non_finite_run += 1
-        return
-    curve.non_finite_run = 0
+        curve.repeats = curve.repeats + 1 if is_same_step and curve.non_finite_run else 0
+        curve.non_finite_run += not 0 < curve.repeats < _MOST_RANKS
+        return False
+    curve.non_finite_run = curve.repeats = 0
     curve.last = value
     better = min if mode == "min" else max
     curve.best = value if curve.best is None else better(curve.best, value)
+    return True
+
+
+def add(curve: Curve, value: float | Literal["nan"], mode: str, step: float | None = None) -> None:
+    if not note(curve, value, mode, step) or isinstance(value, str):
+        return
     curve.pending_sum += value
     curve.pending_count += 1
     if curve.pending_count < curve.stride:

@@ -10,7 +10,7 @@ from mlsched.model.arrays import ArrayRecord
 from mlsched.model.events import Sample
 from mlsched.model.job import Job
 from mlsched.model.spec import JobSpec
-from mlsched.predict import curves
+from mlsched.predict import curves, doubts
 
 FACTOR = 3
 
@@ -45,7 +45,7 @@ def survives(job: Job, sample: Sample, array: ArrayRecord) -> bool:
         array.validated, array.rungs = True, []  # training values cannot be compared with these
     if not isinstance(sample.validation if array.validated else sample.training, float | int):
         return True
-    if not job.progress.decisive.points:
+    if not job.progress.decisive.points or doubts.doubt(job):
         return True
     while (step := rung_step(job.spec, job.rungs)) is not None and sample.step >= step - 1e-9:
         array.rungs += [[] for _ in range(job.rungs + 1 - len(array.rungs))]

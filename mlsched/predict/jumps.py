@@ -6,8 +6,11 @@ No forecast from the curve so far can see one coming. Earlier runs of the family
 from itertools import accumulate
 from statistics import median
 
+from msgspec.structs import replace
+
 from mlsched.model.family import Family, Jump
-from mlsched.model.job import Job, Progress
+from mlsched.model.job import Job
+from mlsched.model.progress import Progress
 from mlsched.model.spec import JobSpec
 from mlsched.predict import curves
 
@@ -18,6 +21,7 @@ _OF_NOISE = 3.0
 _WINDOW = 0.06
 #: A job is left alone for this share of its steps after the jump, so that the rule sees it.
 _MARGIN = 0.05
+_KEPT = 5
 
 
 def last_jump(spec: JobSpec, progress: Progress) -> Jump | None:
@@ -40,6 +44,13 @@ def last_jump(spec: JobSpec, progress: Progress) -> Jump | None:
         if leap > _OF_NOISE * noise and median(points[index:]) < before - leap / 2:
             return Jump(spec.metric, progress.step * (index + 1) / count, spec.steps)
     return None
+
+
+def learn(family: Family, job: Job) -> Family:
+    """From a job that has succeeded. One that was stopped early cannot rule out a later jump."""
+    if job.reason or not job.progress.decisive.points:
+        return family
+    return replace(family, jumps=(*family.jumps, last_jump(job.spec, job.progress))[-_KEPT:])
 
 
 def held_until(job: Job, family: Family) -> float:

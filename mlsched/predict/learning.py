@@ -8,7 +8,7 @@ on the scale of the loss nor on how often it is reported, and single reports bar
 import math
 from statistics import fmean
 
-from mlsched.model.job import Progress
+from mlsched.model.progress import Progress
 from mlsched.predict import curves
 
 WINDOWS = 4

@@ -32,12 +32,29 @@ def typical_seconds(family: Family, workers: int) -> float | None:
     return _lengths(family.runs, workers)[1]
 
 
+def total_steps(job: Job) -> float | None:
+    """As it was submitted, or as its trainer or its output says."""
+    return job.spec.steps or job.progress.total_steps
+
+
+def share_done(job: Job) -> float | None:
+    total, step = total_steps(job), job.progress.step
+    return step / total if total and step is not None and 0 <= step <= total else None
+
+
+def seconds_at_own_speed(job: Job) -> float | None:
+    speed, done = job.progress.seconds_per_step, share_done(job)
+    if speed is None or done is None:
+        return None
+    return ((total_steps(job) or 0) - (job.progress.step or 0)) * speed
+
+
 def estimated_seconds(job: Job, family: Family, now: float) -> float | None:
-    """From its own speed, or else from earlier runs of its family."""
+    """From its own speed, or else from earlier runs of its family, which may have been shorter."""
     progress = job.progress
-    if job.spec.steps and progress.step is not None and progress.seconds_per_step is not None:
-        left = job.spec.steps - progress.step
-        return left * progress.seconds_per_step if left >= 0 else None
+    has_speed = progress.step is not None and progress.seconds_per_step is not None
+    if progress.total_steps or (job.spec.steps and has_speed):
+        return seconds_at_own_speed(job)
     if not job.attempts:
         return typical_seconds(family, job.spec.workers)
     # Earlier runs that were shorter than this one already is say nothing about its end.

@@ -3,14 +3,17 @@
 import math
 from itertools import pairwise
 from statistics import fmean
+from typing import TypeGuard
 
 from mlsched.model.events import Sample
 from mlsched.model.family import Family
-from mlsched.model.job import Job, Progress, Reason
+from mlsched.model.job import Job, Reason
+from mlsched.model.progress import Curve, Doubt, Progress
 from mlsched.model.spec import JobSpec
-from mlsched.predict import curves, jumps, phases
+from mlsched.predict import curves, doubts, jumps, phases
 from mlsched.predict.forecast import MIN_POINTS, forecast, full_length
 from mlsched.predict.phases import Phase
+from mlsched.predict.remaining import total_steps
 
 NON_FINITE_LIMIT = 5
 #: No verdict rests on fewer reports, unless the job has declared its steps.
@@ -25,31 +28,45 @@ _NOISE_POINTS = 20
 def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reason | None:
     """Whether the rule applies, now that these reports have been absorbed."""
     spec, progress = job.spec, job.progress
-    non_finite = max(progress.training.non_finite_run, progress.validation.non_finite_run)
-    if rule == "never":
+    if rule == "never" or progress.doubt in (Doubt.LR_SEARCH, Doubt.SEVERAL_RUNS):
         return None
-    if non_finite >= NON_FINITE_LIMIT:
+    if (broken := progress.broken) and broken.non_finite_run >= NON_FINITE_LIMIT:
         return Reason.DIVERGED
-    if (step := progress.step or 0) < spec.min_steps or rule == "halving":
+    if (step := progress.step or 0) < spec.min_steps or rule == "halving" or doubts.doubt(job):
         return None
     curve = progress.decisive
     if rule == "target":
-        eligible = (sample for sample in samples if sample.step >= spec.min_steps)
-        values = (s.validation if curve is progress.validation else s.training for s in eligible)
-        if meets_target(spec, progress, [v for v in values if isinstance(v, float | int)]):
+        eligible = (
+            sample.validation if curve is progress.validation else sample.training
+            for sample in samples
+            if sample.step >= spec.min_steps
+            and sample.context.segment == progress.segment
+            and (curve is progress.training or sample.context.is_test == curve.is_test)
+        )
+        if meets_target(spec, progress, [v for v in eligible if _was_taken(v, curve, spec.mode)]):
             return Reason.TARGET
     # A curve that flattened and then turned to NaN has not converged, and one at its last step
     # has nothing left to save.
-    if curve.non_finite_run or step < jumps.held_until(job, family) or step == spec.steps:
+    if broken or step < jumps.held_until(job, family) or step == total_steps(job):
         return None
     points = curves.as_loss(curve, spec.mode)
     length = full_length(job, len(points))
     if len(points) < (MIN_POINTS if length else MIN_POINTS_OPEN_ENDED):
         return None
+    if not length and (total := progress.total_steps) and step > 0:
+        # A total that was read may be that of one epoch, so it never brings the horizon nearer.
+        length = len(points) * total / step if total > 2 * step else None
     if rule == "converged":
         return Reason.CONVERGED if converged(points, length) else None
     target = (spec.target or 0.0) * (1 if spec.mode == "min" else -1)
     return Reason.TARGET_UNREACHABLE if out_of_reach(points, length, target) else None
+
+
+def _was_taken(value: object, curve: Curve, mode: str) -> TypeGuard[float]:
+    """A placeholder that seems to meet a target is better than any value that the curve took."""
+    if not isinstance(value, float | int) or curve.best is None or str(value) == curve.placeholder:
+        return False
+    return value >= curve.best if mode == "min" else value <= curve.best
 
 
 def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool:

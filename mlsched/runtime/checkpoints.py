@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mlsched.runtime.step_folders import sync
+from .step_folders import sync
 
 KEPT = 2
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")

@@ -1,27 +1,35 @@
-"""`report` and `should_stop`.
-
-Nodes hand a copy of this file to jobs whose environment lacks mlsched. So it imports nothing but
-the standard library, and keeps to what Python 3.7 understands.
-"""
+"""`report` and `should_stop`."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import json
 import os
 import select
 import time
+from collections.abc import Mapping
 
 #: Names the folder through which a job and its supervisor talk.
 CONTROL_VARIABLE = "MLSCHED_CONTROL_DIR"
 #: Writes to a pipe up to this size are never interleaved, whoever else is writing.
 _ATOMIC_BYTES = 4096
 
+#: After these the job has ended well, so the code after the training runs.
+FINAL_STOPS = ("converged", "target", "halved")
+
 _pipe: int | None = None
-#: The latest report of each set of names, while the pipe has had no room for it.
-_unsent: dict[tuple[str, ...], list[bytes]] = {}
-_marks: set[str] = set()
+#: While the pipe has had no room: the latest report of each set of names, and those with the
+#: lowest and the highest value of each name. Each has its place in the order of reports.
+_unsent: dict[object, tuple[int, dict[str, float]]] = {}
+_count = 0
+_listening: int | None = None
+#: The step of the latest report, and of the latest before an early stop was heard.
+_step: float | None = None
+_stopped_at: float | None = None
+#: Whether the script itself has called `should_stop`. A trainer's hook then leaves stops to it.
+script_asks = False
 
 
 def report(step: object = None, **metrics: object) -> None:
@@ -30,47 +38,66 @@ def report(step: object = None, **metrics: object) -> None:
     Values may be numbers or one-element tensors; others are left out. This never blocks and never
     raises, and outside mlsched it does nothing.
     """
-    global _pipe
-    try:
-        folder = os.environ.get(CONTROL_VARIABLE)
-        if not folder:
+    global _step
+    with contextlib.suppress(Exception):
+        if CONTROL_VARIABLE not in os.environ:
             return
         if isinstance(step, dict):  # as other loggers are called
             metrics, step = {**step, **metrics}, None
-        values = {}
-        for name, value in {"step": step, **metrics}.items():
-            with contextlib.suppress(Exception):
-                item = getattr(value, "item", None)  # float() warns on a tensor with gradients
-                values[name] = float(item() if item else value)  # type: ignore[arg-type]
-        values["time"] = time.time()
-        if _pipe is None:
-            # Opened for reading too, so that a write can never raise SIGPIPE.
-            _pipe = os.open(os.path.join(folder, "reports"), os.O_RDWR | os.O_NONBLOCK)
-            atexit.register(_send_last, _pipe)
-        names = tuple(values)
-        _unsent[names] = lines = _lines(values)
-        for line in lines:
-            os.write(_pipe, line)
-        del _unsent[names]
-    except Exception:
-        pass
+        values = as_numbers({"step": step, **metrics})
+        _step = values.get("step", _step)
+        send({**values, "time": time.time()})
+
+
+def as_numbers(metrics: Mapping[str, object]) -> dict[str, float]:
+    values = {}
+    for name, value in metrics.items():
+        with contextlib.suppress(Exception):
+            item = getattr(value, "item", None)  # float() warns on a tensor with gradients
+            values[name] = float(item() if item else value)  # type: ignore[arg-type]
+    return values
+
+
+def send(values: dict[str, float]) -> None:
+    global _pipe, _count
+    if _pipe is None:
+        # Opened for reading too, so that a write can never raise SIGPIPE.
+        path = os.path.join(os.environ[CONTROL_VARIABLE], "reports")
+        _pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        atexit.register(_send_last, _pipe)
+    _count += 1
+    _unsent[tuple(values)] = entry = (_count, values)
+    try:
+        _send_unsent(_pipe)
+    except BlockingIOError:
+        for name in values.keys() - {"step", "time"}:
+            for sign in (1, -1):
+                record = _unsent.get((name, sign))
+                if sign * values[name] < (sign * record[1][name] if record else float("inf")):
+                    _unsent[name, sign] = entry
+
+
+def _send_unsent(pipe: int) -> None:
+    for count, values in sorted(dict(_unsent.values()).items()):
+        for line in _lines(values):
+            os.write(pipe, line)
+        for key in [key for key, entry in _unsent.items() if entry[0] == count]:
+            del _unsent[key]
 
 
 def _send_last(pipe: int) -> None:
-    """A flood loses reports, but a run's final values should not be among them."""
+    """A flood loses reports, but a run's final and best values should not be among them."""
     with contextlib.suppress(Exception):
-        for lines in _unsent.values():
-            for line in lines:
-                if not select.select([], [pipe], [], 1.0)[1]:
-                    return
-                os.write(pipe, line)
+        while _unsent and select.select([], [pipe], [], 1.0)[1]:
+            with contextlib.suppress(BlockingIOError):
+                _send_unsent(pipe)
 
 
 def _lines(values: dict[str, float]) -> list[bytes]:
     line = json.dumps(values, separators=(",", ":")).encode() + b"\n"
     if len(line) <= _ATOMIC_BYTES:
         return [line]
-    common = {name: value for name, value in values.items() if name in ("step", "time")}
+    common = {name: value for name, value in values.items() if name in ("step", "time", "_hook")}
     rest = [item for item in values.items() if item[0] not in common]
     if len(rest) < 2:
         return []
@@ -80,26 +107,59 @@ def _lines(values: dict[str, float]) -> list[bytes]:
 
 def should_stop() -> bool:
     """Whether the scheduler wants this job to save its work and exit. False outside mlsched."""
-    folder = os.environ.get(CONTROL_VARIABLE)
-    if not folder:
+    global script_asks, _stopped_at
+    if CONTROL_VARIABLE not in os.environ:
         return False
-    _mark(folder, "listening")
-    asked = os.path.exists(os.path.join(folder, "stop"))
-    if asked:
-        _mark(folder, "heard")
-    return asked
+    script_asks = True
+    listen()
+    if _step is not None and _stopped_at is not None and _step < _stopped_at:
+        # If this is the next fold, the supervisor is about to take back the last one's stop.
+        _stopped_at, give_up = None, time.monotonic() + 2
+        while read_control("stop") in FINAL_STOPS and time.monotonic() < give_up:
+            time.sleep(0.01)
+    if not os.path.exists(_control("stop")):
+        return False
+    _stopped_at = _step if read_control("stop") in FINAL_STOPS else None
+    acknowledge()
+    return True
+
+
+def listen() -> None:
+    """Have the supervisor ask before it signals, for as long as this process holds the lock."""
+    global _listening
+    if _listening is None:
+        with contextlib.suppress(OSError):
+            _listening = os.open(_control("listening"), os.O_CREAT | os.O_RDWR | os.O_APPEND, 0o600)
+            os.write(_listening, b"%d\n" % os.getpid())
+            fcntl.flock(_listening, fcntl.LOCK_SH)
+
+
+def stop_listening() -> None:
+    global _listening
+    if _listening is not None:
+        fcntl.flock(_listening, fcntl.LOCK_UN)  # forked data loaders share the lock
+        os.close(_listening)
+        _listening = None
+
+
+def acknowledge() -> None:
+    with contextlib.suppress(OSError):
+        os.close(os.open(_control("heard"), os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def forget_early_stop() -> None:
+    """For a run of training that begins: a stop that is still there was meant for the last one."""
+    if read_control("stop") in FINAL_STOPS:
+        with contextlib.suppress(OSError):
+            os.unlink(_control("stop"))
+
+
+def _control(name: str) -> str:
+    return os.path.join(os.environ.get(CONTROL_VARIABLE, os.devnull), name)
 
 
 def read_control(name: str) -> str:
     """What the supervisor has written under that name, if anything."""
-    folder = os.environ.get(CONTROL_VARIABLE)
-    with contextlib.suppress(OSError, TypeError), open(os.path.join(folder, name)) as file:  # type: ignore[arg-type]
+    with contextlib.suppress(OSError), open(_control(name)) as file:
         return file.read()
     return ""
-
-
-def _mark(folder: str, name: str) -> None:
-    if name not in _marks:
-        with contextlib.suppress(OSError):
-            os.close(os.open(os.path.join(folder, name), os.O_CREAT | os.O_WRONLY, 0o600))
-            _marks.add(name)

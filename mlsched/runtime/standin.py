@@ -22,7 +22,7 @@ def _load() -> None:
         sys.path[:] = path
     if not hasattr(installed, "report"):
         sys.modules[__name__] = standin
-        runtime = importlib.import_module("_mlsched_reporting")
+        runtime = importlib.import_module("_mlsched.reporting")
         vars(standin).update(report=runtime.report, should_stop=runtime.should_stop)
 
 

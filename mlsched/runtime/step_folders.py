@@ -1,4 +1,6 @@
-"""The checkpoints of the trainers' callbacks: a folder for each step, whole or absent."""
+"""The checkpoints of a trainer: a folder for each step, whole or absent."""
+
+from __future__ import annotations
 
 import json
 import os
@@ -7,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from mlsched.runtime.reporting import CONTROL_VARIABLE
+from .reporting import CONTROL_VARIABLE
 
 _NAME = re.compile(r"step-(\d+)")
 _SIZES = "sizes.json"
@@ -24,7 +26,7 @@ def newest_first(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
-def _is_whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
     try:
         sizes = json.loads((path / _SIZES).read_bytes())
         return all((path / name).stat().st_size == size for name, size in sizes.items())
@@ -40,7 +42,7 @@ def newest(name: str) -> str | None:
     folder = job_folder()
     found = newest_first(folder) if folder else {}
     for step, path in found.items():
-        if _is_whole(path):
+        if is_whole(path):
             return str(path / name.format(step=step))
         print(f"mlsched: passing over {path}, which is damaged", file=sys.stderr)
     if found:
@@ -56,7 +58,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def commit(draft: Path, step: int) -> None:
+def commit(draft: Path, step: int, keeps_previous: bool = True) -> None:
     files = (path for path in draft.rglob("*") if path.is_file())
     sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
     if not sizes:
@@ -69,7 +71,7 @@ def commit(draft: Path, step: int) -> None:
         shutil.rmtree(others.pop(step))
     draft.rename(draft.with_name(f"step-{step}"))
     sync(draft.parent)
-    previous = next((path for at, path in others.items() if at < step and _is_whole(path)), None)
+    previous = next((path for at, path in others.items() if at < step and is_whole(path)), None)
     for path in others.values():
-        if path != previous:
+        if path != previous or not keeps_previous:
             shutil.rmtree(path, ignore_errors=True)

@@ -165,12 +165,11 @@ class Simulation:
             if execution is None or execution.version != version:
                 continue
             job = self._state.jobs[job_id]
-            has_rule = job.spec.stop != "never" or job.spec.under_load is not None
             execution.end_epoch(self._now, self.setup.has_rules or self._policy.reads_reports)
             if execution.done:
                 self._end(job, None)
                 continue
-            if has_rule:
+            if job.spec.has_rule:
                 self._deliver(job)
             elif execution.unsent:
                 self._unheard[job_id] = None

@@ -90,7 +90,7 @@ def prepare(
             spec = spec.shaped(spec.least) if trace.kind == "history" else spec
             spec = replace(spec, worker_range=None, server_range=None, batch_range=None)
         spec = _pooled(spec) if placement == POOL else spec
-        if not load_control and (spec.stop != "never" or spec.under_load):
+        if not load_control and spec.has_rule:
             spec = replace(spec, stop="never", under_load=None)
         shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)
         if (request := (shape, *spec.require.items())) not in fits:
@@ -100,7 +100,7 @@ def prepare(
         (jobs if fits[request] else left_out).append(job._replace(spec=spec))
     if not jobs:
         raise BadInput(f"no job fits the cluster: {describe_job(left_out[0])}")
-    has_rules = any(job.spec.stop != "never" or job.spec.under_load for job in jobs)
+    has_rules = any(job.spec.has_rule for job in jobs)
     setup = Setup(
         jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out, agent
     )

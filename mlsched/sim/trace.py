@@ -106,7 +106,7 @@ def lasting(seconds: float, epochs: int = 1) -> PaceOf:
 def gang(name: str, family: str, gpus: int, /, **fields: Any) -> JobSpec:
     """A preemptible job of one-GPU workers that may stand on any nodes, or of one core."""
     shape = {"workers": max(1, gpus), "gpus": min(1, gpus), "cpus": 1}
-    fields = {**shape, "preemptible": True, "resumes": True, **fields}
+    fields = {**shape, "preemptible": True, "resumes": True, "stop_unsaved": True, **fields}
     return JobSpec(("simulated",), name[:200] or "-", family[:200] or "-", "/", **fields)
 
 

@@ -159,7 +159,7 @@ def _thinned(points: list[T]) -> list[T]:
 
 def _summary(array_id: str, jobs: list[Job]) -> Data:
     element, spec = jobs[0].spec.element, jobs[0].spec
-    bests = [best for job in jobs if (best := job.progress.decisive.best) is not None]
+    bests = [best for job in jobs if (best := job.progress.best) is not None]
     return {
         "id": array_id,
         "name": spec.family,

@@ -91,7 +91,7 @@ class _Collector:
             "job_value",
             "The latest value of the metric that each running job is watched for.",
             "id user name metric",
-            ((*labels, job.spec.metric, job.progress.decisive.last) for *labels, job in running),
+            ((*labels, job.spec.metric, job.progress.shown.value) for *labels, job in running),
         )
 
     def _users(self) -> Iterator[Metric]:

@@ -1,4 +1,8 @@
-"""Ending a task in steps: ask through `should_stop`, signal the leader, then kill everything."""
+"""Interrupting a task in steps: ask through `should_stop`, signal its programs, kill everything.
+
+The shells above those programs are held still meanwhile, and get SIGTERM before they run again. So
+the next command of a script never starts on half-done work.
+"""
 
 import math
 import os
@@ -7,24 +11,27 @@ import time
 
 from . import family
 from .folder import write_control
+from .listeners import Listeners
+from .roles import Process, Roles, look_up, read_roles
 
 #: Between SIGTERM and SIGKILL for a job that has already had its grace.
 KILL_AFTER_SECONDS = 5.0
 #: For processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
-EARLY_STOPS = ("converged", "target", "halved")
 #: Causes for which the job's work is worth saving first.
-_POLITE = (*EARLY_STOPS, "preempted", "resized", "target_unreachable", "time_limit")
+_POLITE = ("preempted", "resized", "target_unreachable", "time_limit")
 
 
 class Ending:
-    def __init__(self, control: str, leader: int) -> None:
-        self._control = control
+    def __init__(self, control: str, leader: int, listeners: Listeners) -> None:
+        self._control, self._listeners = control, listeners
         self._leader: int | None = leader
         self._term_at = self._kill_at = math.inf
         self._signalled: set[int] = set()
+        self._roles: Roles | None = None
+        self._held: list[int] = []
         self.cause: str | None = None
-        #: Whether the leader was signalled before it exited.
+        #: Whether anything was signalled before the leader exited.
         self.forced = False
 
     @property
@@ -33,22 +40,27 @@ class Ending:
 
     @property
     def heard(self) -> bool:
-        """Whether `should_stop` has answered yes."""
-        return os.path.lexists(f"{self._control}/heard")
+        return self.cause is not None and self._listeners.have_heard
 
     def request(self, cause: str, grace_seconds: float) -> None:
-        now = time.monotonic()
-        if self._leader is not None and self.cause in (None, "preempted", "resized"):
-            self.cause = cause
-        write_control(self._control, "stop", cause)
+        now, is_first = time.monotonic(), self.cause is None
         # Waiting for a job that never calls `should_stop` would only waste its grace.
-        if cause in _POLITE and os.path.lexists(f"{self._control}/listening"):
+        if cause in _POLITE and self._listeners.are_present:
             self._no_later_than(now + grace_seconds, now + grace_seconds + KILL_AFTER_SECONDS)
         else:
             self._no_later_than(now, now + grace_seconds)
+        if self._leader is None:
+            return
+        if self.cause in (None, "preempted", "resized"):
+            self.cause = cause
+        if is_first:
+            self._hold(self._leader)
+            self._listeners.ask(cause)
+        else:
+            write_control(self._control, "stop", cause)
 
     def leader_exited(self) -> None:
-        """A wrapper script dies of SIGTERM at once. The trainer below it keeps the grace."""
+        """A wrapper that we do not know dies of SIGTERM at once. What is below keeps the grace."""
         self._leader = None
         now = time.monotonic()
         self._no_later_than(now, self._kill_at if self.forced else now + LEFTOVER_SECONDS)
@@ -56,15 +68,77 @@ class Ending:
     def _no_later_than(self, term_at: float, kill_at: float) -> None:
         self._term_at, self._kill_at = min(self._term_at, term_at), min(self._kill_at, kill_at)
 
+    def _hold(self, leader: int) -> None:
+        self._held = []
+        # A shell may start its next command between our look and our signal.
+        while True:
+            self._roles = roles = read_roles(leader)
+            if not (shells := [each.pid for each in roles.shells if each.pid not in self._held]):
+                break
+            family.send(shells, signal.SIGSTOP)
+            self._held += shells
+        # A trap, or a program that runs others, would go on if these exited with 0.
+        has_trap = any(each.handles_sigterm for each in roles.shells)
+        failing = [*(roles.commands if has_trap else ()), *self._listeners_below(roles)]
+        if failing:
+            write_control(self._control, "interrupted", " ".join(map(str, failing)))
+
+    def _listeners_below(self, roles: Roles) -> list[int]:
+        listeners = self._listeners.pids() or []
+        drivers = (each.pid for each in roles.programs if each.pid not in listeners)
+        return [pid for driver in drivers for pid in family.descendants(driver) if pid in listeners]
+
+    def _release(self, terminate: bool) -> None:
+        ours = family.descendants(os.getpid()) if self._held else []
+        held, self._held = [pid for pid in self._held if pid in ours], []
+        self._terminate(held if terminate else [])
+        family.send(held, signal.SIGCONT)
+
+    def _terminate(self, pids: list[int]) -> None:
+        if fresh := [pid for pid in pids if pid not in self._signalled]:
+            self.forced = self.forced or self._leader is not None
+            family.send(fresh, signal.SIGTERM)
+            self._signalled.update(fresh)
+
+    def _running(self) -> list[Process]:
+        programs = self._roles.programs if self._roles else []
+        ours = family.descendants(os.getpid()) if programs else []
+        return [each for each in programs if each.pid in ours and look_up(each.pid)]
+
     def enforce(self) -> None:
-        now = time.monotonic()
-        if now < self._term_at:
+        if not self.under_way:
             return
-        self.forced = self.forced or self._leader is not None
+        now = time.monotonic()
         if now >= self._kill_at:
+            self.forced = self.forced or self._leader is not None
             family.send(family.descendants(os.getpid()), signal.SIGKILL)
             return
-        # Only the top of the tree: data loaders must live while their trainer saves.
-        tops = [self._leader] if self._leader else family.children(os.getpid())
-        family.send([pid for pid in tops if pid not in self._signalled], signal.SIGTERM)
-        self._signalled.update(tops)
+        if now >= self._term_at and self._leader and not self._roles:
+            self._hold(self._leader)
+        running = self._running()
+        if now >= self._term_at:
+            self._signal(running, is_late=now >= (self._term_at + self._kill_at) / 2)
+        elif self._held and not (running or self._commands_run()):
+            # One that has come to its own end without hearing of this has done all its work.
+            self._release(terminate=self.heard)
+            self._roles = None
+
+    def _commands_run(self) -> bool:
+        return bool(self._roles and any(map(look_up, self._roles.commands)))
+
+    def _signal(self, running: list[Process], is_late: bool) -> None:
+        """Not their children: data loaders must live while their trainer saves."""
+        has_trap = self._roles and any(each.handles_sigterm for each in self._roles.shells)
+        # `trap 'kill -USR1 $!' TERM; train & wait` knows better than we what makes it save.
+        left_to_trap = [
+            each
+            for each in running
+            if has_trap and each.is_in_background and not each.handles_sigterm
+        ]
+        is_traps_turn = bool(running) and left_to_trap == running and not is_late
+        self._terminate([] if is_traps_turn else [each.pid for each in running])
+        if running and not (is_traps_turn or is_late):
+            return
+        self._release(terminate=True)
+        if not running:
+            self._terminate([self._leader] if self._leader else family.children(os.getpid()))

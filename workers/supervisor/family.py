@@ -54,6 +54,10 @@ def descendants(ancestor: int) -> list[int]:
     return found[1:]
 
 
+def status(pid: int) -> bytes:
+    return _read(f"/proc/{pid}/status")
+
+
 def send(pids: list[int], signal_number: int) -> None:
     for pid in pids:
         with suppress(OSError):

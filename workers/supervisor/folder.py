@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 FORMAT = 1
+#: A command that goes just before a stop, with its terms if it is an early one.
+EARLY_ORDER = "early-order"
 
 
 class TaskFolder:
@@ -22,6 +24,8 @@ class TaskFolder:
         self.claimed = f"{path}/claimed.json"
         self.started = f"{path}/started.json"
         self.result = f"{path}/result.json"
+        #: What shows that the task saves, and how it has taken an early stop.
+        self.notes = f"{path}/notes.json"
         #: A pipe for the node's requests to stop.
         self.commands = f"{path}/commands"
 

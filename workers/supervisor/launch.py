@@ -32,6 +32,8 @@ class Launch(NamedTuple):
     has_peers: bool = False
     #: If it is to have one: `ROWS COLUMNS`.
     terminal: str | None = None
+    #: Whether a stop rule may end it, so that evidence of saving is wanted.
+    has_rule: bool = False
 
 
 class LaunchFailed(Exception):

@@ -12,9 +12,14 @@ from contextlib import suppress
 from typing import Any
 
 from . import family
-from .detect import Detector
+from .checkpoints import Checkpoints
+from .curves.parser import LogParser
+from .curves.recorder import Recorder
+from .curves.scanner import Scanner
+from .early_stop import EARLY_STOPS, EarlyStops
 from .ending import Ending
 from .folder import (
+    EARLY_ORDER,
     TaskFolder,
     claim,
     open_pipe,
@@ -25,9 +30,8 @@ from .folder import (
     write_json,
 )
 from .launch import Launch, LaunchFailed, NodeFault
+from .listeners import Listeners
 from .memory import MemoryGuard
-from .recorder import Recorder
-from .scanner import Scanner
 from .segments import SegmentWriter
 from .start import pin, start
 from .terminal import Terminal
@@ -37,6 +41,8 @@ from .workspace import Workspace
 _READ_BYTES = 64 * 1024
 _PIPE_BYTES = 1024 * 1024
 _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
+#: Enough for a rank's traceback, and what its launcher prints after it.
+_REMEMBERED_BYTES = 32 * 1024
 _REMEMBERED_PIDS = 1000
 _BRIEF_SECONDS = 0.02
 
@@ -76,12 +82,17 @@ class _Supervisor:
         self._launch, self._folder = launch, folder
         self._log = SegmentWriter(folder.path, "log", launch.log_limit_bytes)
         metrics = SegmentWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
-        self._recorder = Recorder(metrics, launch.last_step)
+        self._recorder = Recorder(
+            metrics.write, launch.metric, launch.last_step, bool(launch.metric_regex)
+        )
         self._scanner = Scanner(
-            Detector(launch.metric, launch.metric_regex, launch.last_step), self._warn
+            LogParser(launch.metric, launch.metric_regex, launch.last_step), self._warn
         )
         self._memory = MemoryGuard(launch.mem_mib, launch.cgroup)
         self._last_output = b""
+        self._received_bytes = 0
+        self._early_order: dict[str, Any] | None = None
+        self._notes: dict[str, Any] = {"evidence": [], "passed": 0}
         self._pids: dict[int, None] = {}
         self._status: int | None = None
         self._ended_at = self._run_seconds = 0.0
@@ -128,7 +139,9 @@ class _Supervisor:
     def _begin(self) -> None:
         launch, pid = self._launch, self._process.pid
         self._began = time.monotonic()
-        self._ending = Ending(launch.control_dir, pid)
+        listeners = Listeners(launch.control_dir)
+        self._ending = Ending(launch.control_dir, pid, listeners)
+        self._early = EarlyStops(pid, listeners, Checkpoints(launch), self._recorder)
         self._pids[pid] = None
         site = {
             "pid": pid,
@@ -156,16 +169,18 @@ class _Supervisor:
     def _watch(self) -> None:
         readers = {
             self._output: self._take_output,
-            self._reports: self._recorder.add_reports,
+            self._reports: self._take_reports,
             self._commands: self._take_commands,
             self._signals: self._take_signals,
         }
-        poll_seconds = 0.2 if self._launch.mem_mib or self._launch.time_seconds else 1.0
+        launch = self._launch
+        poll_seconds = 0.2 if launch.mem_mib or launch.time_seconds or launch.has_rule else 1.0
         poll_at = self._began + 0.2
         announce_at = self._began + _BRIEF_SECONDS
         while self._reap():
             self._ending.enforce()
-            busy = self._ending.under_way or self._recorder.is_holding
+            self._early.enforce()
+            busy = self._ending.under_way or self._early.under_way or self._recorder.is_holding
             if self._terminal and self._terminal.has_pending:
                 self._terminal.type()
                 busy = True
@@ -179,6 +194,7 @@ class _Supervisor:
             if time.monotonic() >= poll_at:
                 self._check_limits()
                 self._announce()
+                self._write_notes()
                 poll_at = time.monotonic() + poll_seconds
         for descriptor in (self._reports, self._output):
             # Bounded, in case a process that is not ours was handed the pipe.
@@ -186,8 +202,8 @@ class _Supervisor:
                 if not (data := _read(descriptor)):
                     break
                 readers[descriptor](data)
-        self._recorder.add_detected(self._scanner.finish())
-        self._recorder.flush(everything=True)
+        self._recorder.add_printed(self._scanner.finish())
+        self._recorder.finish()
 
     def _reap(self) -> bool:
         """Collect the dead, and say whether any process of the job is left."""
@@ -203,14 +219,41 @@ class _Supervisor:
                 self._status, self._ended_at = os.waitstatus_to_exitcode(status), time.time()
                 self._process.returncode = self._status
                 self._run_seconds = time.monotonic() - self._began
+                self._early.drop()
                 self._ending.leader_exited()
 
     def _take_output(self, data: bytes) -> None:
         self._log.write(data)
         if self._terminal:  # someone is waiting to see it
             send_line(self._launch.wake_pipe, self._folder.key)
-        self._last_output = (self._last_output + data)[-4096:]
-        self._recorder.add_detected(self._scanner.feed(data))
+        self._last_output = (self._last_output + data)[-_REMEMBERED_BYTES:]
+        self._received_bytes += len(data)
+        self._recorder.add_printed(self._scanner.feed(data))
+
+    def _take_reports(self, data: bytes) -> None:
+        self._received_bytes += len(data)
+        self._recorder.add_reports(data)
+
+    def _write_notes(self) -> None:
+        if not self._launch.has_rule or self._ending.under_way:
+            return
+        notes = {
+            "evidence": self._early.evidence(self._received_bytes),
+            "passed": self._early.passed,
+        }
+        if notes != self._notes:
+            with suppress(OSError):
+                write_json(self._folder.notes, notes)
+                self._notes = notes
+                send_line(self._launch.wake_pipe, self._folder.key)
+
+    def _stop(self, cause: str, grace_seconds: float) -> None:
+        if cause in EARLY_STOPS and self._early_order:
+            if not self._ending.under_way:
+                self._early.request(cause, grace_seconds, self._early_order)
+        else:
+            self._early.drop()
+            self._ending.request(cause, grace_seconds)
 
     def _take_commands(self, data: bytes) -> None:
         *lines, self._partial_command = (self._partial_command + data).split(b"\n")
@@ -220,14 +263,16 @@ class _Supervisor:
                     self._terminal.type(text.encode("latin-1", errors="ignore"))
                 case ["size", str(text)] if self._terminal:
                     self._terminal.resize(text)
+                case [name, str(text)] if name == EARLY_ORDER:
+                    self._early_order = json.loads(text)
                 case [name, str(text)]:
                     write_control(self._launch.control_dir, name, text)
                 case [cause, grace_seconds]:
-                    self._ending.request(cause, grace_seconds)
+                    self._stop(cause, grace_seconds)
 
     def _take_signals(self, numbers: bytes) -> None:
         if signal.SIGTERM in numbers:
-            self._ending.request("node_lost", self._launch.grace_seconds)
+            self._stop("node_lost", self._launch.grace_seconds)
 
     def _warn(self, message: str) -> None:
         self._log.write(f"\nmlsched: {message}\n".encode())
@@ -236,14 +281,16 @@ class _Supervisor:
         pids = family.descendants(os.getpid())
         self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
         if self._memory.exceeded(pids):
-            self._ending.request("out_of_memory", 0)
+            self._stop("out_of_memory", 0)
         limit = self._launch.time_seconds
         if limit and time.monotonic() - self._began >= limit:
-            self._ending.request("time_limit", self._launch.grace_seconds)
+            self._stop("time_limit", self._launch.grace_seconds)
 
     def _result(self) -> dict[str, Any]:
         status = self._status or 0
-        reason, message = judge(status, self._ending, self._memory, self._launch, self._last_output)
+        reason, message = judge(
+            status, self._ending, self._early, self._memory, self._launch, self._last_output
+        )
         self._memory.close()
         return {
             "at": self._ended_at,

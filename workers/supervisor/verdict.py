@@ -3,36 +3,74 @@
 import re
 import signal
 
-from .ending import EARLY_STOPS, Ending
+from .early_stop import EarlyStops
+from .ending import Ending
 from .launch import Launch
 from .memory import MemoryGuard
 
 _OUT_OF_MEMORY = re.compile(
-    rb"CUDA (?:error: )?out of memory|OutOfMemoryError|^[\w.]*MemoryError\b", re.M
+    rb"CUDA (?:error: )?out of memory|OutOfMemoryError|^[\w.]*MemoryError\b|can't allocate memory",
+    re.M,
 )
+#: The last line of a rank's traceback.
+_RANK_OUT_OF_MEMORY = re.compile(
+    rb"^(?:\[\w+\]: ?)*(?:[\w.]*MemoryError\b|[\w.]+Error: .*(?:out of|can't allocate) memory)",
+    re.M,
+)
+#: torchrun exits with 1 and a traceback of its own, whatever became of its ranks.
+_LAUNCHER_FAILED = b"ChildFailedError"
+_TRACEBACK = b"Traceback (most recent call last)"
+_SIGNALLED = {n for number in (signal.SIGTERM, signal.SIGKILL) for n in (-number, 128 + number)}
+
+Verdict = tuple[str | None, str | None]
 
 
 def judge(
-    status: int, ending: Ending, memory: MemoryGuard, launch: Launch, last_output: bytes
-) -> tuple[str | None, str | None]:
+    status: int,
+    ending: Ending,
+    early: EarlyStops,
+    memory: MemoryGuard,
+    launch: Launch,
+    last_output: bytes,
+) -> Verdict:
     """A reason and a message. `status` is negative for a signal."""
     if ending.cause == "out_of_memory" or (status and memory.cgroup_killed()):
         return "out_of_memory", f"used more than its {launch.mem_mib}M of memory; raise --mem"
     asked = ending.forced or ending.heard
     if ending.cause == "time_limit" and asked:
-        return "time_limit", f"ran past its limit of {launch.time_seconds:g}s; raise --time"
+        limit = f"ran past its limit of {launch.time_seconds:g}s"
+        return "time_limit", f"{limit}; go on with `mlsched rerun ID --resume --time DURATION`"
     if ending.cause == "node_lost" and asked:
         return "node_lost", "its node was shutting down, or had been given up"
-    # A job that crashes while saving for an early stop has not succeeded.
-    raised = status == 1 and b"Traceback (most recent call last)" in last_output
-    crashed = status and (raised or not ending.forced) and ending.cause in EARLY_STOPS
-    if ending.cause and asked and not crashed:
+    if ending.cause and asked:
         return ending.cause, None
     if status == 0:
-        return None, None
-    if status == -signal.SIGKILL and memory.machine_killed():
+        return early.cause, None
+    if early.cause and _was_our_doing(status, early, last_output):
+        unrun = "its training did not exit with 0 when stopped, so nothing after a && has run"
+        return early.cause, unrun if early.is_under_shell else None
+    return _failure(status, memory, last_output)
+
+
+def _was_our_doing(status: int, early: EarlyStops, last_output: bytes) -> bool:
+    """Not so a crash in the last save, or a failure of what came after the training."""
+    if not early.signalled:
+        return False
+    handled = any(each.handles_sigterm for each in early.signalled.values())
+    if _LAUNCHER_FAILED in last_output:
+        return not handled or last_output.count(_TRACEBACK) <= 1
+    has_raised = status == 1 and _TRACEBACK in last_output[-4096:]
+    return status in _SIGNALLED or not (early.is_under_shell or has_raised)
+
+
+def _failure(status: int, memory: MemoryGuard, last_output: bytes) -> Verdict:
+    has_ranks = _LAUNCHER_FAILED in last_output
+    was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    if (was_killed or (has_ranks and b"SIGKILL" in last_output)) and memory.machine_killed():
         return "out_of_memory", "the machine ran out of memory, and the kernel killed the job"
-    if _OUT_OF_MEMORY.search(b"\n".join(last_output.splitlines()[-8:])):
+    if _OUT_OF_MEMORY.search(b"\n".join(last_output.splitlines()[-8:])) or (
+        has_ranks and _RANK_OUT_OF_MEMORY.search(last_output)
+    ):
         return "out_of_memory", "the program reported that it ran out of memory"
     if status < 0:
         return "exit_code", f"killed by signal {-status} ({signal.strsignal(-status)})"

@@ -10,6 +10,7 @@ from mlsched.model.family import Speed
 from mlsched.model.job import Job
 from mlsched.model.spec import Shape
 from mlsched.predict import speed
+from mlsched.predict.remaining import total_steps
 
 #: What a restart is taken to cost until one has been measured.
 RESTART_SECONDS = 10.0
@@ -182,7 +183,7 @@ class Sizes:
     def work(self) -> float:
         """The seconds that it has left at its smallest size."""
         job, now = self.job, self._view.now
-        progress, total = job.progress, job.spec.steps
+        progress, total = job.progress, total_steps(job)
         if total and progress.work_per_step and (left := total - (progress.step or 0)) >= 0:
             return max(1.0, left * progress.work_per_step / self.smallest.rate)
         ran = job.worker_seconds(now)

@@ -1,4 +1,4 @@
-"""Where in its run a script says that it is, turned into one step that only grows."""
+"""Where in its run one line says that a script is."""
 
 import re
 from typing import NamedTuple
@@ -14,9 +14,13 @@ _STEP = re.compile(
     rf"{_MARK}{_WHOLE}(?:\s*(?:/|of)\s*(\d{{1,15}}))?",
     re.IGNORECASE,
 )
-_EPOCH = re.compile(rf"(?<!\w)(?:epoch|ep)(?:\(\w+\))?{_MARK}(\d{{1,15}}(?:\.\d+)?)", re.IGNORECASE)
+_EPOCH = re.compile(
+    rf"(?<!\w)(?:epoch|ep)(?:\(\w+\))?{_MARK}(\d{{1,15}}(?:\.\d+)?)(?:\s*(?:/|of)\s*(\d{{1,9}}))?",
+    re.IGNORECASE,
+)
 #: The count of a progress bar, of Keras's lines, or `[640/60000`.
 _FRACTION = re.compile(r"(?:^|\||\[)\s*(\d{1,15})/\s*(\d{1,15})(?![\w/])")
+_BAR = re.compile(r"%\|[^|]{0,300}\|\s*(\d{1,15})/(\d{1,15})(?![\w/])")
 
 
 class Position(NamedTuple):
@@ -25,6 +29,8 @@ class Position(NamedTuple):
     total: float | None = None
     #: Whether the line calls it a step. Otherwise it is a bare count, which might be of anything.
     named: bool = False
+    #: How many epochs there will be.
+    epochs: float | None = None
 
 
 def read_position(line: str) -> Position:
@@ -40,28 +46,11 @@ def read_position(line: str) -> Position:
         step=number(count[1]) if count else None,
         total=float(count[2]) if count and count[2] else None,
         named=bool(named),
+        epochs=float(epoch[2]) if epoch and epoch[2] else None,
     )
 
 
-class StepCounter:
-    """Counts on across epochs, where a script's own step starts again with each."""
-
-    def __init__(self, earlier_step: float) -> None:
-        #: Where the attempt before this one got to.
-        self._earlier_step = earlier_step
-        self._base = 0.0
-        self._last: tuple[Position, list[str]] | None = None
-        self.step: float | None = None
-
-    def advance(self, now: Position, names: list[str], is_bar: bool) -> float:
-        step = now.step or 0.0
-        if self._last:
-            before, names_before = self._last
-            last = before.step or 0.0
-            whole_again = step == now.total and names == names_before and not is_bar
-            if step < last or (step == last and (now.epoch != before.epoch or whole_again)):
-                self._base += before.total or last + (step == 0)
-        elif now.total and now.epoch and self._earlier_step >= now.total:
-            self._base = max(0, int(now.epoch) - 1) * now.total  # it resumes in a later epoch
-        self._last, self.step = (now, names), self._base + step
-        return self.step
+def read_bar(line: str) -> Position | None:
+    """The count of a tqdm bar, whatever else is on its line."""
+    count = _BAR.search(line)
+    return Position(step=float(count[1]), total=float(count[2])) if count else None

@@ -1,9 +1,10 @@
 """The metrics that one line of output states, as opposed to those that it only mentions."""
 
+import math
 import re
 from typing import NamedTuple
 
-Values = dict[str, float]
+from .marks import Values
 
 _LONGEST_WORD = 600
 
@@ -42,6 +43,7 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test_"),
     "dev": "dev_",
 }
+HELD_OUT = tuple({prefix for prefix in SPLITS.values() if prefix})
 SPLIT_WORD = re.compile(rf"(?<![\w/.-])({'|'.join(SPLITS)})(?![\w/-]|\.\w)", re.IGNORECASE)
 #: Words that may go with a metric without changing which one it is.
 _PLAIN = {"avg", "average", "mean", "running", "total", "batch", "epoch", "step", "current", "lm"}
@@ -56,6 +58,7 @@ _PROSE = {
     *("should", "if", "we", "this", "that", "of", "to", "from", "by", "because", "using", "with"),
     *("when", "than", "not", "about", "until", "resumed", "resuming", "loaded", "restored"),
 }
+_GRADIENT = re.compile(r"grad|gnorm|(^|_)norm$")
 #: Source code, as tracebacks and warnings quote it, or the summary that ends a Hugging Face run.
 _NOT_A_RECORD = re.compile(r"^\s+[\w.]+ [-+]?= [^\s,]+\s*$|^\w+ = 0\.?0?\s*$|'train_runtime'")
 
@@ -64,6 +67,13 @@ class Found(NamedTuple):
     values: Values
     #: The same with running averages, for lines such as `Loss 0.4 (0.7)`.
     averages: Values
+    #: The words that say whose values these are, such as `ema`, and the one just before a name.
+    label: tuple[str, ...] = ()
+    qualifier: str = ""
+    #: The names of all its numbers, by which one kind of line is told from another.
+    form: tuple[str, ...] = ()
+    learning_rate: float | None = None
+    has_broken_gradient: bool = False
 
 
 def number(text: str) -> float:
@@ -88,6 +98,11 @@ def tidy(line: str) -> str:
     return line
 
 
+def is_sentence(line: str) -> bool:
+    found = _letters(line)
+    return not (_PROSE.isdisjoint(found) and _OTHER.isdisjoint(found))
+
+
 def _letters(text: str) -> list[str]:
     return re.findall(r"[a-z]+", text.lower())
 
@@ -106,6 +121,7 @@ def find(line: str, wanted: set[str], positioned: bool, heading: str = "") -> Fo
     plain: dict[str, re.Match[str]] = {}
     qualified: list[tuple[str, re.Match[str]]] = []
     has_wanted = in_sentence = False
+    qualifier = ""
     for pair, gap in zip(pairs, gaps, strict=True):
         before = _letters(re.sub(r"^\s*of \d+", "", gap))
         in_sentence = in_sentence or not _PROSE.isdisjoint(before)
@@ -131,6 +147,7 @@ def find(line: str, wanted: set[str], positioned: bool, heading: str = "") -> Fo
         has_wanted = has_wanted or quantity in wanted
         if re.search(r"[a-z] $", gap, re.IGNORECASE) and before[-1] not in {*SPLITS, *_PLAIN}:
             qualified.append((name, pair))
+            qualifier = before[-1]
         else:
             plain.setdefault(name, pair)
     # `mse loss` is the loss if the line has no other. Of `recon loss` and `style loss`, neither is.
@@ -140,9 +157,20 @@ def find(line: str, wanted: set[str], positioned: bool, heading: str = "") -> Fo
         if has_wanted
         else {}
     )
+    if not chosen:
+        return Found({}, {})
+    others = {"_".join(words(pair["name"])): number(pair["value"]) for pair in pairs}
+    opening = _letters(_PAIR.sub(" ", line[: min(pair.start() for pair in chosen.values())]))
     return Found(
         {name: number(pair["value"]) for name, pair in chosen.items()},
         {name: number(pair["average"] or pair["value"]) for name, pair in chosen.items()},
+        label=tuple(word for word in opening if word not in SPLITS and word not in _PLAIN),
+        qualifier="" if plain else qualifier,
+        form=tuple(others),
+        learning_rate=others.get("lr", others.get("learning_rate")),
+        has_broken_gradient=any(
+            _GRADIENT.search(name) and not math.isfinite(value) for name, value in others.items()
+        ),
     )
 
 
@@ -155,3 +183,8 @@ def _name(name: str, wanted: set[str]) -> tuple[str, str | None]:
     if not _PLAIN.isdisjoint(parts):
         name = "_".join(word for word in words(name) if word not in _PLAIN)
     return name, quantity if quantity in wanted or quantity == "acc" else None
+
+
+def quantity(name: str, wanted: set[str]) -> str | None:
+    """Which of the `wanted` quantities the name stands for."""
+    return found if (found := _name(name, wanted)[1]) in wanted else None

@@ -1,0 +1,87 @@
+"""What a job's reports have said so far."""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+
+class Doubt(StrEnum):
+    """Why a curve may not mean what it seems to. No stop rule acts on such a curve."""
+
+    SEVERAL_RUNS = "several_runs"
+    LR_SEARCH = "lr_search"
+    SEVERAL_SERIES = "several_series"
+    PLACEHOLDER = "placeholder"
+    DIRECTION = "direction"
+
+
+class Curve(Struct, omit_defaults=True):
+    """A bounded summary of one series: each point is the mean of `stride` finite reports."""
+
+    points: list[float] = []
+    stride: int = 1
+    pending_sum: float = 0.0
+    pending_count: int = 0
+    #: The latest finite value of this segment, and the best of all segments.
+    last: float | None = None
+    best: float | None = None
+    #: For how many steps it has not been finite, and for how many reports of the latest of them.
+    non_finite_run: int = 0
+    repeats: int = 0
+    #: What the script calls it, and the step of its latest value.
+    name: str | None = None
+    step: float | None = None
+    #: What the script gives while it has no value, such as `0.0` or `nan`.
+    placeholder: str | None = None
+    #: Whether the latest report was no measurement.
+    is_suspect: bool = False
+    is_test: bool = False
+
+    @property
+    def value(self) -> float | None:
+        return float("nan") if self.non_finite_run else self.last
+
+
+class Progress(Struct, omit_defaults=True):
+    training: Curve = field(default_factory=Curve)
+    validation: Curve = field(default_factory=Curve)
+    #: Of a job that watches another value, the training loss. Only whether it is finite is kept.
+    loss: Curve | None = None
+    step: float | None = None
+    #: The run of training that the curves are of, such as a fold, and its length if it says.
+    segment: int = 0
+    total_steps: float | None = None
+    #: Up to here the steps are being taken for a second time, and stay out of the fits.
+    redone_until: float | None = None
+    #: What the reader of its output is unsure of.
+    doubt: Doubt | None = None
+    seconds_per_step: float | None = None
+    #: The (step, seconds into the attempt) from which the speed is measured.
+    pace_origin: tuple[float, float] | None = None
+    #: For the speed model: the same for its latest window, the iterations at the smallest batch
+    #: that a step is worth, and the gradient noise scale in samples.
+    mark: tuple[float, float] | None = None
+    work_per_step: float | None = None
+    noise_scale: float | None = None
+
+    @property
+    def decisive(self) -> Curve:
+        """The curve that stop rules read: validation, where the job reports it."""
+        reported = self.validation.last is not None or self.validation.non_finite_run
+        return self.validation if reported else self.training
+
+    @property
+    def best(self) -> float | None:
+        return self.training.best if self.validation.best is None else self.validation.best
+
+    @property
+    def broken(self) -> Curve | None:
+        """The curve that has not been finite for longest, if the latest value of any is not."""
+        curves = (self.validation, self.training, self.loss or self.training)
+        worst = max(curves, key=lambda curve: curve.non_finite_run)
+        return worst if worst.non_finite_run else None
+
+    @property
+    def shown(self) -> Curve:
+        """The one to show: an old validation value must not hide that the loss is NaN."""
+        return self.broken or self.decisive

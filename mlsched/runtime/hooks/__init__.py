@@ -1,0 +1,1 @@
+"""Reporting, stopping, saving and resuming from inside a trainer."""

@@ -1,0 +1,64 @@
+"""Sending a trainer's values. Reading one waits for the device, so they go a few at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from ..reporting import as_numbers, send
+
+_FLUSH_SECONDS = 0.2
+#: Every step is reported at first. Later ones are sampled, where they come faster than this.
+_EVERY_STEP_UNTIL, _SHORTEST_GAP_SECONDS = 1000, 0.05
+
+
+class Reporter:
+    def __init__(self, is_first: bool) -> None:
+        self._is_first = is_first
+        self._waiting: list[tuple[int, float, Mapping[str, object], Sequence[object], float]] = []
+        self._count = 0
+        self._added_at = self._flushed_at = 0.0
+
+    def begin(self, step: int, total_steps: float | None, has_resumed: bool) -> None:
+        known = total_steps if total_steps and 0 < total_steps < float("inf") else None
+        self._send(
+            step, time.time(), {"_begins": 1, "_total": known, "_resumed": has_resumed or None}
+        )
+
+    @property
+    def is_due(self) -> bool:
+        is_early = self._count < _EVERY_STEP_UNTIL
+        return is_early or time.time() - self._added_at >= _SHORTEST_GAP_SECONDS
+
+    def add(
+        self,
+        step: int,
+        values: Mapping[str, object],
+        losses: Sequence[object] = (),
+        scale: float = 1,
+    ) -> None:
+        """The mean of `losses`, times `scale`, is the `loss` unless the values have their own."""
+        self._count, self._added_at = self._count + 1, time.time()
+        if self._is_first:
+            self._waiting.append((step, self._added_at, values, losses, scale))
+            if self._added_at - self._flushed_at >= _FLUSH_SECONDS:
+                self.flush()
+
+    def tick(self, step: int) -> None:
+        """For a trainer that has no value at most steps, how far it has come."""
+        if time.time() - self._added_at >= _FLUSH_SECONDS:
+            self.add(step, {})
+
+    def flush(self) -> None:
+        waiting, self._waiting, self._flushed_at = self._waiting, [], time.time()
+        for step, at, values, losses, scale in waiting:
+            numbers = as_numbers(dict(enumerate(losses))).values()  # type: ignore[arg-type]
+            mean = {"loss": scale * sum(numbers) / len(numbers)} if numbers else {}
+            self._send(step, at, {**mean, **values})
+
+    def _send(self, step: int, at: float, values: Mapping[str, object]) -> None:
+        if self._is_first:
+            with contextlib.suppress(Exception):
+                send({**as_numbers(values), "step": step, "time": at, "_hook": os.getpid()})

@@ -1,0 +1,55 @@
+"""Going on in the middle of an epoch. By itself Lightning would start its data again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import randomness
+from .groups import Group
+
+
+def _loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def _generators(trainer: Any) -> list[Any]:
+    found = (getattr(loader, "generator", None) for loader in _loaders(trainer))
+    return [each for each in found if hasattr(each, "get_state")]
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    return randomness.capture(_generators(trainer))
+
+
+def position(trainer: Any, group: Group, at_epoch_start: dict[str, Any] | None) -> dict[str, Any]:
+    """With the random state of every rank, since only the first one writes."""
+    own = (at_epoch_start, capture(trainer))
+    return {"randomness": [group.share(own, source) for source in range(group.size)]}
+
+
+def resume(trainer: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
+    """Draw the epoch's order again, and pass over what has been trained on.
+
+    Returns the random state with which the epoch began.
+    """
+    if len(states := saved.get("randomness", ())) != trainer.world_size:
+        return None  # with another number of ranks, each has another share of the data
+    at_epoch_start, at_save = states[trainer.global_rank]
+    loop, generators = trainer.fit_loop, _generators(trainer)
+    fetcher, progress = loop._data_fetcher, loop.epoch_loop.batch_progress
+    is_midway = not progress.is_last_batch and progress.current.processed < loop.max_batches
+    keeps_own_place = any(hasattr(each, "load_state_dict") for each in _loaders(trainer))
+    if at_epoch_start and is_midway and not keeps_own_place and hasattr(fetcher, "batches"):
+        for loader in _loaders(trainer):
+            batches = getattr(loader, "batch_sampler", None)
+            for sampler in (getattr(loader, "sampler", None), getattr(batches, "sampler", None)):
+                if set_epoch := getattr(sampler, "set_epoch", None):
+                    set_epoch(loop.epoch_progress.current.processed)
+        randomness.restore(at_epoch_start, generators)
+        if trainer.current_epoch:  # the first epoch's iterator is made before that epoch starts
+            iter(fetcher)
+        for _ in range(progress.current.processed):
+            next(fetcher, None)
+        fetcher.fetched -= progress.current.processed  # Lightning is about to add them
+    randomness.restore(at_save, generators)
+    return at_epoch_start  # type: ignore[no-any-return]

@@ -1,0 +1,99 @@
+"""What a job's Python does before its script. It imports next to nothing, as each one pays."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+#: What the job's flags allow: `stop`, `save` when asked, and `restart`.
+ALLOWS_VARIABLE = "MLSCHED_ALLOWS"
+SWITCH_VARIABLE = "MLSCHED_HOOKS"
+#: By the module that a script imports, the hook for it. Lightning finds its own as an entry point.
+_HOOKS = {"transformers.trainer": "for_transformers", "keras": "for_keras"}
+#: Above SIGRTMIN. A supervisor sends it in place of SIGTERM for an early stop.
+QUIET_EXIT = 7
+
+
+def are_hooks_on() -> bool:
+    is_off = os.environ.get(SWITCH_VARIABLE, "").lower() in ("off", "0", "false", "no")
+    return not is_off and "MLSCHED_CONTROL_DIR" in os.environ
+
+
+class _Watcher:
+    """Finds no module itself. It has a hook attached once the script has imported a trainer."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _HOOKS:
+            return None
+        others = (each for each in sys.meta_path if not isinstance(each, _Watcher))
+        specs = (
+            each.find_spec(name, path, target) for each in others if hasattr(each, "find_spec")
+        )
+        spec = next(filter(None, specs), None)
+        if spec and hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__"):
+            execute = spec.loader.exec_module  # type: ignore[union-attr]
+
+            def execute_and_attach(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and are_hooks_on():
+                    _attach(_HOOKS[name], module)
+
+            spec.loader.exec_module = execute_and_attach  # type: ignore[union-attr, method-assign]
+        return spec
+
+
+def _attach(hook: str, module: ModuleType) -> None:
+    from importlib import import_module
+
+    from .hooks.safety import stand_aside
+
+    try:
+        import_module(f"{__package__}.hooks.{hook}").attach(module)
+    except Exception as error:
+        stand_aside(f"cannot attach to {module.__name__} ({error!r})")
+
+
+def _exit_quietly(*_: object) -> None:
+    """As SIGTERM would end it, but with the status that lets `&&` go on."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)
+
+
+def _fail_if_interrupted() -> None:
+    """A script that saves and exits when it is preempted must not look as if it had finished."""
+    try:
+        with open(os.path.join(os.environ["MLSCHED_CONTROL_DIR"], "interrupted")) as file:
+            if str(os.getpid()) not in file.read().split():
+                return
+        import ctypes
+
+        # The C library's own last calls, so that Python first closes the script's files.
+        library = ctypes.CDLL(None)
+        library["__cxa_atexit"](library._exit, ctypes.c_void_p(128 + 15), None)
+        library["__cxa_atexit"](library.fflush, None, None)
+    except Exception:
+        return
+
+
+def install() -> None:
+    if not are_hooks_on():
+        return
+    sys.meta_path.insert(0, _Watcher())
+    if os.environ.get(ALLOWS_VARIABLE):
+        import atexit
+        import signal
+
+        atexit.register(_fail_if_interrupted)
+        try:  # noqa: SIM105
+            signal.signal(signal.SIGRTMIN + QUIET_EXIT, _exit_quietly)
+        except ValueError:
+            pass  # in an interpreter that another program has started in a thread

@@ -1,0 +1,125 @@
+"""Noticing that a task has written a checkpoint, wherever it keeps them."""
+
+import math
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from .account import Account, acting_as
+from .folder import read_bytes
+from .launch import Launch
+
+_WEIGHTS = re.compile(
+    r"\.(ckpt|pth?|safetensors|h5|hdf5|keras|bin|pkl|pickle|joblib|np[yz]|onnx|msgpack|pdparams|"
+    r"model|weights|params|ubj|cbm|distcp|tar|zip|jld2|rds|eqx|data-\d+-of-\d+)$"
+)
+_NAMED = re.compile(r"checkpoint|ckpt|model|weights|snapshot|(?<![a-z])state")
+_RECORD = re.compile(
+    r"tfevents|\.(log|out|err|csv|tsv|jsonl|png|jpe?g|svg|pdf|html|md|ya?ml|toml|pyc?|lock|wandb)$"
+    r"|(?<![a-z])(logs?|metrics?|history|results?|pred(s|ictions?)?|cached?|config|args|hparams|"
+    r"losses|features|embeddings|samples?|dataset|stdout|stderr|progress|summary|vocab|tokenizer)"
+    r"(?![a-z])"
+)
+_NOT_ENTERED = {"wandb", "node_modules", "__pycache__", "site-packages"}
+#: A working folder may hold a data set, so a search is bounded, and takes 2% of the time at most.
+_MOST_IN_A_FOLDER, _MOST_ENTRIES, _REST = 2000, 20_000, 50
+_MOST_PLACES = 32
+#: The clock that stamps files runs a tick behind.
+_TICK_SECONDS = 0.01
+
+
+def is_checkpoint(path: str, in_checkpoint_folder: bool) -> bool:
+    name = os.path.basename(path).lower()
+    if _RECORD.search(name):
+        return False
+    is_named = _NAMED.search(name) and not name.endswith(".txt")
+    return in_checkpoint_folder or bool(_WEIGHTS.search(name) or is_named)
+
+
+def _open_for_writing(pid: int) -> Iterator[str]:
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                link = f"/proc/{pid}/fd/{number}"
+                if os.lstat(link).st_mode & 0o200 and (path := os.readlink(link))[0] == "/":
+                    yield from [] if path.startswith(("/dev/", "/memfd")) else [path]
+
+
+def _written_bytes(pid: int) -> int:
+    """With those of its children that have ended."""
+    with suppress(OSError, IndexError):
+        return int(read_bytes(f"/proc/{pid}/io").partition(b"wchar:")[2].split()[0])
+    return 0
+
+
+class Checkpoints:
+    """Other jobs write to the same folders. So a file outside this job's own counts only if, in
+    the time in which it changed, the job wrote at least as many bytes besides its output."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._own = os.path.realpath(launch.checkpoint_dir)
+        self._account = Account(*launch.account) if launch.account else None
+        words = (word for each in launch.command[1:] for word in re.split(r"[\s=]", each))
+        named = [os.path.join(launch.workdir, w) for w in words if w.startswith(("/", "../"))]
+        self._places = dict.fromkeys([*named[-_MOST_PLACES:], launch.workdir])
+        self._looked_at = self._rests_until = 0.0
+        self._written: dict[int, int] = {}
+        self._output_bytes = 0
+        self._saved_at = math.inf
+        self.exist = False
+
+    def _is_one(self, path: str) -> bool:
+        return is_checkpoint(path, path.startswith(self._own))
+
+    def is_being_written(self, pids: list[int]) -> bool:
+        return any(self._is_one(path) for pid in pids for path in _open_for_writing(pid))
+
+    def look(self, pids: list[int], output_bytes: int, began_at: float, trained_at: float) -> None:
+        """Only what was written while it trained counts: not its first weights, nor its last."""
+        began = time.monotonic()
+        if self.exist or began < self._rests_until:
+            return
+        for path in (path for pid in pids for path in _open_for_writing(pid)):
+            if self._is_one(path) and len(self._places) < 2 * _MOST_PLACES:
+                self._places[os.path.dirname(path)] = None
+        now, written = time.time(), {pid: _written_bytes(pid) for pid in pids}
+        grown = (count - self._written.get(pid, 0) for pid, count in written.items())
+        spare = max(grown, default=0) - (output_bytes - self._output_bytes)
+        since = max(began_at, self._looked_at - _TICK_SECONDS)
+        with acting_as(self._account):
+            times = [at for at, _ in self._files([self._own]) if at >= began_at]
+            others = self._files(list(self._places)) if spare > 0 else ()
+            times += (at for at, size in others if at >= since and size <= spare)
+        self._saved_at = min([*times, self._saved_at])
+        self.exist = self._saved_at + _TICK_SECONDS < trained_at
+        self._looked_at, self._written, self._output_bytes = now, written, output_bytes
+        self._rests_until = began + _REST * (time.monotonic() - began)
+
+    def _files(self, places: list[str]) -> Iterator[tuple[float, int]]:
+        """The time and size of each checkpoint, nearest first."""
+        folders, left = deque(places), _MOST_ENTRIES
+        while folders and left > 0:
+            with suppress(OSError):
+                folder = folders.popleft()
+                if os.path.isfile(folder):
+                    yield from self._stamp(folder)
+                    continue
+                with os.scandir(folder) as entries:
+                    for entry in islice(entries, _MOST_IN_A_FOLDER):
+                        left -= 1
+                        if entry.name.startswith(".") or entry.name in _NOT_ENTERED:
+                            continue
+                        if entry.is_dir():
+                            folders.append(entry.path)
+                        else:
+                            yield from self._stamp(entry.path)
+
+    def _stamp(self, path: str) -> Iterator[tuple[float, int]]:
+        if self._is_one(path):
+            with suppress(OSError):
+                if (status := os.stat(path)).st_size:
+                    yield status.st_mtime, status.st_size

@@ -1,0 +1,93 @@
+"""Lines whose numbers get their meaning from a column: tables, and the rounds of boosted trees.
+
+Each is put into the words of a plain line, `epoch: 3 val_loss: 0.4`, and then read like any other.
+"""
+
+import re
+
+from . import phrases
+
+_RULES = re.compile(r"[|│┃║,;\t]")
+_NAME = re.compile(r"[a-z#][\w /().@%#:-]{0,40}", re.IGNORECASE)
+_CELL = re.compile(r"[-+.]?\d\S*|nan|inf|-+|n/a|none", re.IGNORECASE)
+_COUNTERS = {"epoch": "epoch", "ep": "epoch"} | dict.fromkeys(
+    ("step", "steps", "iter", "iteration", "global_step", "batch", "round"), "step"
+)
+#: Could be a row. Only such lines are worth parsing without a cue.
+ROW = re.compile(rb"(?:[\s|]|\xe2\x94[\x82\x83]|\x1b\[[0-9;]*[A-Za-z])*(?:[a-z]+\s+)?\d")
+
+_ROUND = re.compile(r"\[(\d{1,15})\] (?=\S)")
+#: XGBoost's `validation_0-logloss:0.65` and LightGBM's `valid_1's l2: 0.65`.
+_SCORE = re.compile(
+    rf"(?P<set>\w+)(?:-|'s (?:(?P<part>train|valid) )?)(?P<name>[a-z][\w@.-]*): ?{phrases.VALUE}",
+    re.IGNORECASE,
+)
+_CATBOOST = re.compile(r"(\d{1,15}): learn: (\S+)(?:.*? test\d*: (\S+) best)?")
+_OBJECTIVE = re.compile(r"loss|^(rmse|rmsle|mse|mae|l1|l2|huber|quantile|cross_entropy)$|nloglik")
+
+
+class Tables:
+    def __init__(self, wanted: set[str]) -> None:
+        self._wanted = wanted
+        self._header: list[str] = []
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._header)
+
+    def spell_out(self, line: str) -> str | None:
+        """Empty for a header, and None for a line that is no part of a table."""
+        if row := self._header and self._row(line):
+            return row
+        # Names of several words need a wider gap between them than within them.
+        for cells in (re.split(r"\s{2,}", _RULES.sub("  ", line).strip()), line.split()):
+            if 2 <= len(cells) <= 64 and all(map(_is_name, cells)):
+                names = ["_".join(re.findall(r"[a-z0-9@]+", cell.lower())) for cell in cells]
+                names = [re.sub(r"^(validation|valid)_", "val_", name) for name in names]
+                is_ours = any(phrases.quantity(name, self._wanted) for name in names)
+                if is_ours and not phrases.is_sentence(line.lower().replace("best", "")):
+                    self._header = names
+                    return ""
+        return None
+
+    def _row(self, line: str) -> str | None:
+        line, _, bar = (
+            line.partition(": ") if "%" in line.partition(": ")[2][:5] else (line, "", "")
+        )
+        cells = _RULES.sub(" ", line.replace("No log", "-")).replace("*", "").split()
+        has_counter = self._header[0] in _COUNTERS
+        if len(cells) != len(self._header) or not all(
+            map(_CELL.fullmatch, cells[0 if has_counter else 1 :])
+        ):
+            return None
+        fields = zip(self._header, cells, strict=True)
+        return " ".join([*(f"{_COUNTERS.get(n, n)}: {cell}" for n, cell in fields), "|", bar])
+
+
+def _is_name(cell: str) -> bool:
+    """`loss 0.5` and `loss nan` are values, however far apart they stand."""
+    return bool(_NAME.fullmatch(cell)) and not any(map(_CELL.fullmatch, re.split("[ :]+", cell)))
+
+
+def spell_out_round(line: str, metric: str, quantity: str) -> str | None:
+    """As in the libraries' own early stopping, the last data set is the one that decides."""
+    if cat := _CATBOOST.match(line):
+        held_out = f" val_loss: {cat[3]}" if cat[3] else ""
+        return f"step: {cat[1]} loss: {cat[2]}{held_out}"
+    if not ((index := _ROUND.match(line)) and (scores := list(_SCORE.finditer(line)))):
+        return None
+    sets = list(dict.fromkeys(score["part"] or score["set"] for score in scores))
+    last = [name for name in sets if not name.lower().startswith("train")][-1:]
+    prefixes = {sets[0]: ""} | dict.fromkeys(last, "val_")
+    fields: dict[str, str] = {}
+    for score in scores:
+        name, data = score["name"].lower(), score["part"] or score["set"]
+        if phrases.words(f"{data}_{name}") == phrases.words(metric):
+            fields[metric] = score["value"]
+        if (prefix := prefixes.get(data)) is not None:
+            fields.setdefault(
+                prefix + (quantity if name.endswith(f"_{quantity}") else name), score["value"]
+            )
+            if _OBJECTIVE.search(name):
+                fields.setdefault(f"{prefix}loss", score["value"])
+    return " ".join([f"step: {index[1]}", *(f"{name}: {value}" for name, value in fields.items())])

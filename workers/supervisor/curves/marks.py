@@ -1,0 +1,31 @@
+"""What a stored point says of itself, beside its values."""
+
+from enum import IntEnum
+
+Values = dict[str, float]
+
+#: Its step is only a count of reports.
+COUNTED = "_counted"
+#: Which run of training it belongs to, counted from 0 in each attempt.
+SEGMENT = "_segment"
+#: On the first point of a segment: what came before was no part of the training.
+DISCARDS = "_discards"
+#: The step at which the segment will end.
+TOTAL = "_total"
+#: The script has gone back to a checkpoint, and has given this step before.
+REDONE = "_redone"
+DOUBT = "_doubt"
+#: From a trainer's hook: its pid, which is stored only with a point that has no value; that it
+#: begins a run; that the job has kept its earlier work.
+HOOK, BEGINS, RESUMED = "_hook", "_begins", "_resumed"
+
+MARKS = (COUNTED, SEGMENT, DISCARDS, TOTAL, REDONE, DOUBT, HOOK, BEGINS, RESUMED)
+NOT_VALUES = frozenset(("step", "epoch", "time", *MARKS))
+
+
+class Doubt(IntEnum):
+    """Why the curve may not mean what it seems to. The numbers are stored."""
+
+    SEVERAL_RUNS = 1
+    LR_SEARCH = 2
+    SEVERAL_SERIES = 3

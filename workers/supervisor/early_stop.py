@@ -1,0 +1,160 @@
+"""Ending one run of training as a success. What comes after it in the job is left to run."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from . import family
+from .checkpoints import Checkpoints
+from .curves.recorder import Recorder
+from .listeners import Listeners
+from .roles import Process, look_up, read_roles, started_at
+
+EARLY_STOPS = ("converged", "target", "halved")
+#: On this, a Python that the job's hooks have reached exits with 0, so that `&&` goes on.
+QUIET_EXIT = signal.SIGRTMIN + 7
+#: For a task that has been told, and has shown no sign of going on, to count as running again.
+_SETTLING_SECONDS = 30.0
+
+
+@contextmanager
+def _paused(pid: int) -> Iterator[None]:
+    """So that it cannot begin to save between our look at it and our signal."""
+    family.send([pid], signal.SIGSTOP)
+    try:
+        for _ in range(100):
+            if b"State:\tR" not in (status := family.status(pid)) and b"State:\tS" not in status:
+                break
+            time.sleep(0.002)
+        yield
+    finally:
+        family.send([pid], signal.SIGCONT)
+
+
+class EarlyStops:
+    def __init__(
+        self, leader: int, listeners: Listeners, checkpoints: Checkpoints, recorder: Recorder
+    ) -> None:
+        self._leader, self._listeners = leader, listeners
+        self._checkpoints, self._recorder = checkpoints, recorder
+        self._order: dict[str, Any] | None = None
+        self._has_seen_program = False
+        #: Of the latest stop that has reached the training.
+        self.cause: str | None = None
+        #: Those that were signalled, whether a shell was above them, and what they had started.
+        self.signalled: dict[int, Process] = {}
+        self.is_under_shell = False
+        self._helpers: dict[int, str | None] = {}
+        self.passed = 0
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._order and self._order["number"] > self.passed)
+
+    def trainers(self) -> list[Process]:
+        """The programs that were running at the latest report, and not what has come after."""
+        roles, trained_at = read_roles(self._leader), self._recorder.trained_at
+        self.is_under_shell = self.is_under_shell or bool(roles.shells and self._order)
+        ages = {each: (trained_at or math.inf) - started_at(each.pid) for each in roles.foreground}
+        self._has_seen_program |= any(a > 0.5 and not p.is_wrapper for p, a in ages.items())
+        return [
+            each
+            for each, age in ages.items()
+            if age > 0.01 and not (each.is_wrapper and self._has_seen_program)
+        ]
+
+    def evidence(self, output_bytes: int) -> list[str]:
+        recorder, found = self._recorder, ["asks"] if self._listeners.are_present else []
+        if not recorder.began_at:
+            return found
+        pids = family.descendants(os.getpid())
+        trainers = self.trainers()
+        self._checkpoints.look(pids, output_bytes, recorder.began_at, recorder.trained_at)
+        handles = trainers and all(each.handles_sigterm for each in trainers)
+        return (
+            found + ["checkpoint"] * self._checkpoints.exist + ["handles_sigterm"] * bool(handles)
+        )
+
+    def request(self, cause: str, grace_seconds: float, order: dict[str, Any]) -> None:
+        if order["number"] <= self.passed or (self._order or {}).get("number") == order["number"]:
+            return  # a node that has restarted says it again
+        self._segment = self._recorder.segment
+        if order["segment"] not in (None, self._segment):
+            self.passed = order["number"]
+            return
+        self._order, self._asked_for, self._grace_seconds = order, cause, grace_seconds
+        self._settled_at = time.time() + min(grace_seconds, _SETTLING_SECONDS)
+        self._told_at, self._is_asking = math.inf, self._listeners.are_present
+        self._listeners.ask(cause)
+        self.enforce()
+
+    def drop(self) -> None:
+        """For when the whole task is to end."""
+        self.note_answer()
+        self._order = None
+
+    def note_answer(self) -> None:
+        if self._order and self._told_at == math.inf and self._listeners.have_heard:
+            self.cause, self._told_at, self._is_asking = self._asked_for, time.time(), True
+
+    def enforce(self) -> None:
+        if not (order := self._order):
+            return
+        self.note_answer()
+        self._end_helpers()
+        has_moved_on = self._recorder.segment != self._segment
+        if has_moved_on or time.time() >= self._settled_at:
+            self.passed = order["number"]
+        if has_moved_on:
+            self._listeners.withdraw()
+            self._order = None
+        elif self._told_at == math.inf:
+            if order["signals"] and not self._is_asking:
+                # A rank that gives no metric relies on the evidence of the one that does.
+                self._signal(order["may_force"] or order["segment"] is None)
+        elif time.time() >= self._told_at + self._grace_seconds:
+            self._insist(order["may_force"])
+
+    def _signal(self, may_force: bool) -> None:
+        trainers = self.trainers()
+        if not (trainers and (may_force or all(each.handles_sigterm for each in trainers))):
+            return
+        with ExitStack() as stack:
+            unprepared = [each.pid for each in trainers if not each.handles_sigterm]
+            for pid in unprepared:
+                stack.enter_context(_paused(pid))
+            helpers = [pid for each in trainers for pid in family.descendants(each.pid)]
+            if unprepared and self._checkpoints.is_being_written(unprepared + helpers):
+                return
+            self._helpers = {pid: family.birth(pid) for pid in helpers}
+            for each in trainers:
+                is_quiet = not each.handles_sigterm and each.catches(QUIET_EXIT)
+                family.send([each.pid], QUIET_EXIT if is_quiet else signal.SIGTERM)
+                self.signalled[each.pid] = each
+        self.cause, self._told_at, self._is_asking = self._asked_for, time.time(), False
+
+    def _alive(self) -> list[Process]:
+        ours = set(family.descendants(os.getpid()))
+        return [each for pid, each in self.signalled.items() if pid in ours and look_up(pid)]
+
+    def _insist(self, may_force: bool) -> None:
+        """After the grace. One that has stopped training may take its time to evaluate and save."""
+        still_trains = self._recorder.trained_at > self._told_at + self._grace_seconds
+        if self._is_asking:
+            if still_trains and (may_force or self._checkpoints.exist):
+                self._signal(may_force=True)
+            return
+        for each in self._alive():
+            if not each.handles_sigterm or (still_trains and may_force):
+                family.send([each.pid], signal.SIGKILL)
+
+    def _end_helpers(self) -> None:
+        """Data loaders and ranks live while their trainer saves, and no longer."""
+        if self._helpers and not self._alive():
+            left = [pid for pid, birth in self._helpers.items() if family.birth(pid) == birth]
+            family.send(left, signal.SIGTERM)
+            self._helpers = {}

@@ -1,0 +1,49 @@
+"""The marks that `should_stop` leaves in a task's control folder. The job may forge them."""
+
+import fcntl
+import os
+from contextlib import suppress
+
+from .folder import write_control
+
+
+class Listeners:
+    def __init__(self, control: str) -> None:
+        self._control = control
+
+    def pids(self) -> list[int] | None:
+        """None unless a process that has called `should_stop` is alive, and holds its lock."""
+        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+        try:
+            descriptor = os.open(f"{self._control}/listening", flags)
+        except OSError:
+            return None
+        pids: list[int] = []
+        try:
+            pids = [int(word) for word in os.read(descriptor, 65536).split() if word.isdigit()]
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return pids
+        finally:
+            os.close(descriptor)
+        return None if pids else []  # an older mlsched in the job's environment leaves no pid
+
+    @property
+    def are_present(self) -> bool:
+        return self.pids() is not None
+
+    @property
+    def have_heard(self) -> bool:
+        """Whether `should_stop` has answered yes to the latest request."""
+        return os.path.lexists(f"{self._control}/heard")
+
+    def ask(self, cause: str) -> None:
+        self._remove("heard")
+        write_control(self._control, "stop", cause)
+
+    def withdraw(self) -> None:
+        self._remove("stop")
+
+    def _remove(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(f"{self._control}/{name}")
