@@ -30,8 +30,8 @@ class Callback(Hook, *_bases()):  # type: ignore[misc]
     After a stop that does not mean that the work is done, `fit` raises `SystemExit(0)`.
     """
 
-    is_explicit = True
+    _is_explicit = True
 
     def __init__(self, *, save_every: float = 300.0) -> None:
         super().__init__()
-        self.save_every = save_every
+        self._save_every = save_every

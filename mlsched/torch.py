@@ -69,6 +69,8 @@ class Loop:
             raise TypeError("step a ReduceLROnPlateau yourself, and pass it in `state` to be saved")
         self._normalises = any(isinstance(each, _BatchNorm) for each in model.modules())
         self._device = next(model.parameters()).device
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # or NCCL would send every rank's objects by GPU 0
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             dist.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
         self.rank = dist.get_rank() if dist.is_initialized() else 0

@@ -13,6 +13,7 @@ from mlsched.model.job import Outcome, Reason, Site, State
 from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
 from mlsched.model.options import parse_options
 from mlsched.model.settings import Settings
+from mlsched.model.stops import Evidence, Notes
 from mlsched.weights import make_policy
 
 SITE = Site(1, "/work", "/checkpoints")
@@ -143,9 +144,27 @@ class Scenario:
         task = job.attempt.tasks[rank]
         self.send(make_event(task), task.allocation.node)
 
+    def note(self, job, *evidence, passed=0, rank=0):
+        notes = Notes(tuple(map(Evidence, evidence)), passed)
+        self._from_node(job, lambda task: events.TaskNoted(task.key, notes), rank)
+
     def report(
-        self, job, losses=(), *, first_step=1, validation=(), counted=False, seconds=0.01, rank=0
+        self,
+        job,
+        losses=(),
+        *,
+        first_step=1,
+        validation=(),
+        counted=False,
+        seconds=0.01,
+        rank=0,
+        saves=True,
+        **context,
     ):
+        """Unless told otherwise, a job with a stop rule has shown that it saves."""
+        if saves and job.spec.has_rule and not job.attempt.tasks[rank].notes.evidence:
+            self.note(job, "asks", rank=rank)
+
         def value(series, index):
             return (
                 None if not series else series[index] if series[index] == series[index] else "nan"
@@ -159,6 +178,7 @@ class Scenario:
                 value(validation, i),
                 None,
                 counted,
+                context=events.Context(**context),
             )
             for i in range(len(losses or validation))
         ]

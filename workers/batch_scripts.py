@@ -8,13 +8,13 @@ from itertools import groupby
 
 from mlsched.model import ids
 from mlsched.model.addresses import LOOPBACK
-from mlsched.model.arrays import MAX_INDEX
-from mlsched.model.job import Assignment
+from mlsched.model.job import Assignment, first_slurm_ids
 from mlsched.model.node import GpuSlot
 from mlsched.model.spec import BatchScript
 
 from .launchers.given import FILES_VARIABLE
 from .launchers.steps import spread
+from .rendezvous import hosts_of
 
 #: What Slurm puts for the index of a job that is in no array.
 _NO_INDEX = "4294967294"
@@ -34,24 +34,22 @@ def script_variables(
 ) -> dict[str, str]:
     spec, host = assignment.spec, socket.gethostname()
     job, _, rank = ids.split_task_key(assignment.key)
-    # Scripts do sums with a job's id, so it is a number, and each job of an array has its own.
-    number = int(ids.array_of(job).rpartition("-")[2])
-    job_number = number * (MAX_INDEX + 1) + spec.element.index if spec.element else number
-    peers = [address or redis_host or LOOPBACK for address in assignment.peers]
+    number, job_number = assignment.slurm_ids or first_slurm_ids(job)
+    peers = hosts_of(assignment.peers, redis_host)
     hosts = [host] if spec.workers == 1 else peers or [LOOPBACK] * spec.workers
     tasks = spread(script.tasks, spec.workers)
     given: dict[str, object] = {
         **dict.fromkeys(("JOB_ID", "JOBID"), job_number),
         **dict.fromkeys(("JOB_NODELIST", "NODELIST"), ",".join(hosts)),
         **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), spec.workers),
-        **dict.fromkeys(("NTASKS", "NPROCS"), sum(tasks)),
+        **dict.fromkeys(("NTASKS", "NPROCS"), sum(tasks) if script.counts_tasks else None),
         **dict.fromkeys(("PROCID", "LOCALID"), 0),
         "JOB_NAME": spec.name,
         "JOB_USER": ids.owner(job),
         "CLUSTER_NAME": "mlsched",
         "SUBMIT_DIR": workdir,
         "NODEID": rank,
-        "NTASKS_PER_NODE": tasks[0],
+        "NTASKS_PER_NODE": tasks[0] if script.counts_tasks else None,
         "TASKS_PER_NODE": _runs(tasks),
         "CPUS_PER_TASK": cores_per_task(assignment, script),
         "CPUS_ON_NODE": max(spec.cpus or 1, len(assignment.cpus)),

@@ -19,6 +19,7 @@ from mlsched.errors import BadInput
 from mlsched.local.home import Home
 from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import ids, wording
+from mlsched.model.job import Assignment
 from mlsched.model.settings import Settings
 
 from . import job_library
@@ -60,8 +61,10 @@ class NodeDisk:
     def task_folder(self, key: str) -> TaskFolder:
         return TaskFolder(str(self.tasks / key))
 
-    def places(self, key: str, for_another_account: bool) -> Places:
-        job = ids.split_task_key(key)[0]
+    def places(self, assignment: Assignment, for_another_account: bool) -> Places:
+        job = ids.split_task_key(key := assignment.key)[0]
+        if earlier := assignment.spec.resumes_from:
+            job = earlier + job.removeprefix(ids.array_of(job))
         if not for_another_account:
             return Places(self._storage / job, f"{self.tasks / key}/control", self._library)
         storage = self._storage if self._has_shared_storage else self._spool

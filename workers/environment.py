@@ -1,5 +1,6 @@
 """The environment that a task's command gets."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,19 +14,12 @@ from mlsched.model.node import GpuSlot
 from mlsched.model.service import ORDERS_VARIABLE
 from mlsched.model.spec import JobSpec
 from mlsched.runtime.reporting import CONTROL_VARIABLE
-from mlsched.runtime.startup import ALLOWS_VARIABLE
+from mlsched.runtime.startup import ALLOWS_VARIABLE, ORIGIN_VARIABLE, TREE_VARIABLE
+from mlsched.runtime.threads import THREAD_VARIABLES, THREADS_VARIABLE
 
 from .batch_scripts import cores_per_task, script_variables
 from .job_library import python_path
 from .rendezvous import gang_variables
-
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-)
 
 
 def _allows(spec: JobSpec) -> str:
@@ -33,8 +27,17 @@ def _allows(spec: JobSpec) -> str:
     restarts = spec.is_restartable or spec.retries
     # At its time limit a job saves for `rerun --resume`.
     saves = restarts or spec.time_seconds or spec.resumes_from
-    given = {"stop": spec.has_rule or saves, "save": saves, "restart": restarts}
+    given = {"stop": spec.has_rule, "save": saves, "restart": restarts}
     return ",".join(name for name, is_allowed in given.items() if is_allowed)
+
+
+def _thread_variables(cores: int, own: Mapping[str, str]) -> dict[str, str]:
+    """The user's OMP_NUM_THREADS holds for the libraries whose variables would prevail over it."""
+    chosen = own.get("OMP_NUM_THREADS", "").partition(",")[0]
+    counts = dict.fromkeys(THREAD_VARIABLES, chosen or str(cores))
+    counts["TF_NUM_INTEROP_THREADS"] = str(min(2, cores))
+    counts |= {name: own[name] for name in counts if own.get(name)}
+    return counts if chosen else counts | {THREADS_VARIABLE: str(cores)}
 
 
 def task_environment(
@@ -58,15 +61,19 @@ def task_environment(
     if script := assignment.spec.script:
         threads = min(threads, cores_per_task(assignment, script))
         variables |= script_variables(assignment, script, gpus, workdir, redis_host)
-    variables.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
-    variables["TF_NUM_INTEROP_THREADS"] = str(min(2, threads))
+    variables |= _thread_variables(threads, submitted.inherited | submitted.explicit)
     variables["PYTHONUNBUFFERED"] = "1"
     defaults, gang = gang_variables(assignment, redis_host)
+    # torchrun gives its ranks so long, once one of them has gone.
+    defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(assignment.grace_seconds) + 5)
     # An interface that the submitter's shell names is a choice, where a port in it is stale.
     variables = defaults | variables | submitted.explicit | gang
     if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
         entries = variables["PYTHONPATH"].split(os.pathsep)
         variables["PYTHONPATH"] = os.pathsep.join(os.path.join(workdir, entry) for entry in entries)
+    if (tree := assignment.spec.tree) and tree.origin:
+        variables[ORIGIN_VARIABLE] = tree.origin
+        variables[TREE_VARIABLE] = os.path.join(os.path.dirname(checkpoint_dir), "work")
     if element := assignment.spec.element:
         variables["MLSCHED_ARRAY_ID"] = ids.array_of(ids.split_task_key(assignment.key)[0])
         variables["MLSCHED_ARRAY_INDEX"] = str(element.index)

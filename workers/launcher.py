@@ -91,10 +91,8 @@ class Launcher:
         """For a held task of a gang: whatever can go wrong before any command has run."""
         self._check(assignment)
         try:
-            if assignment.attempt == 1:
-                set_aside(
-                    str(self._disk.places(assignment.key, bool(assignment.account)).job_folder)
-                )
+            if assignment.attempt == 1 and not assignment.spec.resumes_from:
+                set_aside(str(self._disk.places(assignment, bool(assignment.account)).job_folder))
         except OSError as error:
             raise NotLaunched(Reason.DECLINED, str(error)) from None
 
@@ -148,7 +146,7 @@ class Launcher:
             )
         except ValueError as error:
             raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
-        job_folder, control_dir, library = self._disk.places(assignment.key, login is not None)
+        job_folder, control_dir, library = self._disk.places(assignment, login is not None)
         tree = job_folder / "work"
         workdir = str(tree / spec.tree.subfolder) if spec.tree else spec.cwd
         checkpoint_dir = str(job_folder / "checkpoints")
@@ -166,6 +164,7 @@ class Launcher:
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
             has_rule=spec.has_rule,
+            resumes=spec.resumes_from is not None,
             command=command,
             env=task_environment(
                 assignment,

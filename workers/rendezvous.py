@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -9,6 +10,7 @@ import psutil
 from mlsched.model import ids, ports
 from mlsched.model.addresses import LOOPBACK, is_loopback, with_port
 from mlsched.model.job import Assignment
+from mlsched.runtime.startup import GROUP_VARIABLE
 
 
 def _route_to(host: str) -> str:
@@ -25,6 +27,15 @@ def own_address(redis_host: str | None) -> str:
     """Empty where Redis is reached without a network, as others know the way to that machine."""
     address = _route_to(redis_host) if redis_host else LOOPBACK
     return "" if is_loopback(address) else address
+
+
+def hosts_of(addresses: Sequence[str], redis_host: str | None) -> list[str]:
+    """An empty address is that of Redis's machine, which others cannot reach as loopback."""
+    head = redis_host
+    if (not head or is_loopback(_route_to(head))) and "" in addresses:
+        routes = (_route_to(address) for address in addresses if address)
+        head = next((route for route in routes if not is_loopback(route)), head)
+    return [address or head or LOOPBACK for address in addresses]
 
 
 def port_is_free(port: int) -> bool:
@@ -45,7 +56,7 @@ def _interface(address: str) -> str | None:
 def _tf_config(assignment: Assignment, rank: int, redis_host: str | None) -> str:
     """With parameter servers, TensorFlow wants one task to coordinate: the first."""
     spec = assignment.spec
-    hosts = [a or redis_host or LOOPBACK for a in assignment.peers] or [LOOPBACK] * spec.task_count
+    hosts = hosts_of(assignment.peers, redis_host) or [LOOPBACK] * spec.task_count
     roles = ["worker"] * spec.workers + ["ps"] * spec.servers
     roles[0] = "chief" if spec.servers and spec.workers > 1 else "worker"
     cluster: dict[str, list[str]] = {}
@@ -63,7 +74,7 @@ def gang_variables(
     if spec.worker_range is None:
         return ({"PET_MASTER_PORT": port} if assignment.port else {}), {}
     rank = ids.split_task_key(assignment.key)[2]
-    hosts = [address or redis_host or LOOPBACK for address in assignment.addresses]
+    hosts = hosts_of(assignment.addresses, redis_host)
     if len(hosts) < 2:
         hosts = [LOOPBACK]
     # Gloo would go by the host's name, which often stands for loopback.
@@ -73,10 +84,16 @@ def gang_variables(
     if spec.task_count <= ports.MOST and not spec.launcher:
         defaults["TF_CONFIG"] = _tf_config(assignment, rank, redis_host)
     role = "worker" if rank < spec.workers else "server"
-    return defaults | ({"GLOO_SOCKET_IFNAME": interface} if interface else {}), {
-        "RANK": str(rank),
+    if interface:
+        defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+    if not (spec.script or spec.launcher or spec.graph or spec.servers):
+        defaults[GROUP_VARIABLE] = str(spec.workers)
+    # A task sees only its own devices, so to every framework it is a node with one rank.
+    return defaults, {
+        **dict.fromkeys(("RANK", "NODE_RANK", "GROUP_RANK", "CROSS_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE", "CROSS_SIZE"), str(spec.task_count)),
+        **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), "1"),
         "LOCAL_RANK": "0",
-        "WORLD_SIZE": str(spec.task_count),
         "MASTER_ADDR": hosts[0],
         "MASTER_PORT": port,
         "PET_NNODES": str(spec.workers),

@@ -3,9 +3,11 @@
 from argparse import Namespace
 from collections.abc import Mapping
 
+from mlsched.cli.job_options import add_option
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, say
 from mlsched.client import amending
+from mlsched.client.reruns import RERUN_OPTIONS, Rerun
 from mlsched.client.session import Session
 from mlsched.client.views import job_view
 from mlsched.model import wording
@@ -61,15 +63,20 @@ def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
 
 def rerun(parser: Parser) -> None:
     parser.add_argument("--all", action="store_true", help="of an array, those that succeeded too")
+    parser.add_argument("--resume", action="store_true", help="go on from its checkpoint folder")
+    for name in RERUN_OPTIONS:
+        add_option(parser, name)
     arguments = _read(parser)
-    session = Session(arguments.url)
-    earlier, new = [session.load(given) for given in arguments.ids], []
-    for job in earlier:
-        amending.check_rerun(session, job, arguments.all)
-    for job in earlier:
-        new.append(again := amending.rerun(session, job, arguments.all))
+    session, new = Session(arguments.url), []
+    options = {name: getattr(arguments, name) for name in RERUN_OPTIONS}
+    plan = Rerun(session, options, everything=arguments.all, resume=arguments.resume, tell=say)
+    earlier = [session.load(given) for given in arguments.ids]
+    for job, again in plan.submit(earlier):
+        new.append(again)
         part = f"{wording.count(again.spec.job_count, 'job')} of " if job.spec.expands else ""
-        say(f"queued {again.id} ({again.spec.name}), which repeats {part}{job.id}")
+        after = f", after {', '.join(again.spec.after[:10])}" if again.spec.after else ""
+        verb = "resumes" if arguments.resume else "repeats"
+        say(f"queued {again.id} ({again.spec.name}), which {verb} {part}{job.id}{after}")
         if not arguments.json:
             print(again.id, flush=True)
     if arguments.json:

@@ -15,6 +15,7 @@ from mlsched.client.views import history_view, job_view, progress_text, value_te
 from mlsched.core.reasons import describe_request
 from mlsched.model import wording
 from mlsched.model.job import Job
+from mlsched.model.spec import DIFF_FILE
 
 Row = tuple[str, object]
 
@@ -60,6 +61,10 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "note", "its node is unreachable; it may well be running" if view["unreachable"] else None
     yield "exit code", job.exit_code
     yield "command", shorten(shlex.join(view["command"]), 2000)
+    yield "slurm id", job.slurm_id if job.spec.script else None
+    if (tree := job.spec.tree) and tree.commit:
+        yield "commit", tree.commit + f", with the edits in {DIFF_FILE}" * tree.has_edits
+    yield "resumes", job.spec.resumes_from
     values_given = (view["array"] or {}).get("parameters", {}).items()
     yield "values", " ".join(f"{name}={value}" for name, value in values_given)
     yield "asked for", describe_request(job.spec)

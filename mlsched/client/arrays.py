@@ -32,6 +32,7 @@ def stand_in(record: ArrayRecord, jobs: Sequence[Job]) -> Job:
     spec = replace(first.spec, name=record.name, element=None, expands=array)
     whole = Job(ids.array_of(first.id), first.user, first.number, spec, first.submitted_at, state)
     whole.message, whole.held = tally(jobs), all(j.held for j in jobs if not j.state.finished)
+    whole.slurm_ids = first.slurm_ids and (first.slurm_ids[0],) * 2
     if state.finished:
         whole.finished_at = max(job.finished_at or job.submitted_at for job in jobs)
     if starts := [job.started_at for job in jobs if job.started_at is not None]:

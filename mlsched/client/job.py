@@ -3,15 +3,17 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from mlsched.client import amending, arrays, output, views
 from mlsched.client.display import Display
+from mlsched.client.reruns import Rerun
 from mlsched.client.session import Session
 from mlsched.client.why import why_view
 from mlsched.errors import BadInput
 from mlsched.model import job as model
 from mlsched.model import values
+from mlsched.model.options import JobOptions
 
 
 class Job:
@@ -89,9 +91,16 @@ class Job:
     def _amend(self, fields: Mapping[str, object]) -> Self:
         return self._take(amending.amend(self._session, [self.id], fields)[0])
 
-    def rerun(self, *, all: bool = False) -> "Job":
-        """A new job like this finished one. Of an array, unless `all`, the unsuccessful jobs."""
-        return Job(self._session, amending.rerun(self._session, self.refresh()._record, all))
+    def rerun(
+        self, *, all: bool = False, resume: bool = False, **options: Unpack[JobOptions]
+    ) -> "Job":
+        """A new job like this finished one. Of an array, unless `all`, the unsuccessful jobs.
+
+        The options take the place of its own. With `resume` it keeps its checkpoint folder.
+        """
+        rerun = Rerun(self._session, options, everything=all, resume=resume, tell=warnings.warn)
+        ((_, again),) = rerun.submit([self.refresh()._record])
+        return Job(self._session, again)
 
     def refresh(self) -> Self:
         return self._take(self._session.load(self.id))

@@ -27,17 +27,20 @@ class Request(NamedTuple):
     options: dict[str, Any]
 
 
-def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
-    """`fields` are those of the spec that no option stands for."""
-    options = parse_options(given)
+def working_folder(options: Mapping[str, Any]) -> str:
     try:
-        cwd = values.text(4096)(os.path.abspath(os.path.expanduser(options.get("cwd", "."))))
+        return values.text(4096)(os.path.abspath(os.path.expanduser(options.get("cwd", "."))))
     except FileNotFoundError:
         raise BadInput(
             "the current folder no longer exists; change to another, or give --cwd"
         ) from None
     except ValueError as error:
         raise BadInput(f"the working folder's name: {error}") from None
+
+
+def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
+    """`fields` are those of the spec that no option stands for."""
+    cwd = working_folder(options := parse_options(given))
     if not options.keys() & {"array", "sweep", "samples", "sweep_seed"}:
         return Request(build_spec(command, options, cwd, time.time(), **fields), options)
     from mlsched.client import sweeps
@@ -50,8 +53,9 @@ def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Requ
 
 
 def with_blobs(
-    request: Request, cluster: records.Overview, secret: str
+    request: Request, cluster: records.Overview, secret: str, earlier: Environment | None = None
 ) -> tuple[JobSpec, dict[str, bytes]]:
+    """With the `earlier` environment, of a rerun, only what the options name is made afresh."""
     spec, options = request
     blobs: dict[str, bytes] = {}
 
@@ -61,33 +65,39 @@ def with_blobs(
         blobs[digest] = content
         return digest
 
-    node_env = options.get("node_env", cluster.settings.node_env)
-    environment = Environment({}, dict(options.get("env", {})))
+    node_env = options.get("node_env", spec.node_env if earlier else cluster.settings.node_env)
+    environment = Environment({}, (earlier.explicit if earlier else {}) | options.get("env", {}))
     if (
         spec.launcher
         or (spec.script and spec.workers > 1)
         or (spec.service and spec.service.deployment)
     ):
         environment.explicit[SECRET_VARIABLE] = os.urandom(32).hex()
-    if not node_env:
+    if earlier and not (node_env or "node_env" in options):
+        environment = earlier._replace(explicit=environment.explicit)
+    elif not node_env:
         environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())
-    if options.get("snapshot", cluster.settings.snapshot):
+    if options.get("snapshot", cluster.settings.snapshot and not earlier):
         from pathlib import Path
 
         from mlsched.client.snapshot import freeze
 
         frozen = freeze(Path(spec.cwd), cluster.settings.snapshot_limit_mib)
         command = tuple(map(frozen.relocate, spec.command))
-        spec = replace(spec, command=command, tree=Snapshot(add(frozen.archive), frozen.subfolder))
+        about = (frozen.subfolder, str(frozen.root), frozen.commit, frozen.has_edits)
+        spec = replace(spec, command=command, tree=Snapshot(add(frozen.archive), *about))
         environment = environment._replace(
             inherited=frozen.relocate_imports(environment.inherited),
             explicit=frozen.relocate_imports(environment.explicit),
         )
+    elif "snapshot" in options:
+        spec = replace(spec, tree=None)
     if len(encoded := environment.encode()) > MAX_ENVIRONMENT_BYTES:
         raise BadInput(
             f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
         )
-    return replace(spec, node_env=node_env, environment_blob=add(encoded)), blobs
+    spec = replace(spec, node_env=node_env, environment_blob=add(encoded))
+    return spec, {digest: blobs.get(digest, b"") for digest in spec.blobs}
 
 
 def _umask() -> int | None:

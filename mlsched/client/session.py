@@ -13,9 +13,9 @@ from mlsched.client.patience import Patience
 from mlsched.core.reasons import impossible
 from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.finding import find_url
-from mlsched.model import events, ids
+from mlsched.model import events, ids, wording
 from mlsched.model.family import Family
-from mlsched.model.job import Job, State
+from mlsched.model.job import Job, State, first_slurm_ids
 from mlsched.model.members import Role
 from mlsched.model.node import NodeState
 from mlsched.model.spec import JobSpec
@@ -58,7 +58,7 @@ class Session:
             return self.load(number), False
         cluster = self.check_feasible(request.spec)
         if request.spec.after:
-            request = request._replace(spec=self._resolve_after(request.spec))
+            request = request._replace(spec=self.resolve_after(request.spec))
         return self.enqueue(*with_blobs(request, cluster, self.connection.url)), True
 
     def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes]) -> Job:
@@ -66,16 +66,31 @@ class Session:
         number = requests.submit(self.connection, self.user, spec, blobs, limits)
         return as_job(events.Submitted(number, spec), self.user, time.time())
 
-    def _resolve_after(self, spec: JobSpec) -> JobSpec:
+    def resolve_after(self, spec: JobSpec) -> JobSpec:
         """With full ids, of the jobs that have not ended yet."""
-        jobs = {given: self.load(given) for given in spec.after}
+        jobs = {given: self._load_earlier(given) for given in spec.after}
         conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
         spec = replace(spec, conditions=conditions)
         for job in jobs.values():
             if job.state.finished and (why := spec.unmet(job.id, job.state is State.SUCCEEDED)):
                 raise BadInput(f"{why}, so a job that waits for that would never run")
         pending = dict.fromkeys(job.id for job in jobs.values() if not job.state.finished)
-        return replace(spec, after=tuple(pending))
+        follows = dict.fromkeys(job.id for job in jobs.values())
+        return replace(spec, after=tuple(pending), follows=tuple(follows))
+
+    def _load_earlier(self, given: str) -> Job:
+        if not given.startswith(ids.SLURM_MARK):
+            return self.load(given)
+        number, dot, index = given.removeprefix(ids.SLURM_MARK).partition(".")
+        for everything in (False, True):
+            # Jobs that were stored without a number of the cluster's may share one. Ours win.
+            for job in sorted(self.jobs(everything), key=lambda job: job.user != self.user):
+                whole, own = map(str, job.slurm_ids or first_slurm_ids(job.id))
+                if number in (whole, own):
+                    return self.load(
+                        (ids.array_of(job.id) if number == whole else job.id) + dot + index
+                    )
+        raise UnknownJob(f"no job has the slurm_id {wording.excerpt(number)}; `show` gives a job's")
 
     def check_feasible(self, spec: JobSpec) -> records.Overview:
         """A recent picture will do to accept a job, and only a fresh one to refuse it."""

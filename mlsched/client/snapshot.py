@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.model import wording
+from mlsched.model.spec import DIFF_FILE
 
 MAX_FILES = 50_000
+#: A new file that is larger is only named in the diff.
+_LISTED_BYTES = 100_000
 #: Left out where there is no repository to say what belongs.
-_CLUTTER = (".git", ".venv", "venv", "__pycache__", "node_modules", ".ipynb_checkpoints")
+CLUTTER = (".git", ".venv", "venv", "__pycache__", "node_modules", ".ipynb_checkpoints")
 
 
 class Frozen(NamedTuple):
@@ -24,6 +27,8 @@ class Frozen(NamedTuple):
     #: Where the command runs, within the tree.
     subfolder: str
     names: frozenset[str]
+    commit: str | None
+    has_edits: bool
 
     def relocate(self, argument: str) -> str:
         """Point the full path of a frozen file at the copy, or the job would read later edits.
@@ -87,7 +92,7 @@ def _list_folder(root: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as scratch:
         listing = None
         if _git(root, "init", "--quiet", "--bare", scratch) is not None:
-            excludes = (f"--exclude={name}" for name in _CLUTTER)
+            excludes = (f"--exclude={name}" for name in CLUTTER)
             borrowed = (f"--git-dir={scratch}", "--work-tree=.")
             listing = _git(
                 root, *borrowed, "ls-files", "-z", "--others", "--exclude-standard", *excludes
@@ -96,24 +101,63 @@ def _list_folder(root: Path) -> Iterator[str]:
         yield from _names(root, listing)
         return
     for folder, subfolders, files in os.walk(root):
-        subfolders[:] = sorted(name for name in subfolders if name not in _CLUTTER)
+        subfolders[:] = sorted(name for name in subfolders if name not in CLUTTER)
         links = [name for name in subfolders if Path(folder, name).is_symlink()]
         yield from (str(Path(folder, name).relative_to(root)) for name in sorted(files + links))
 
 
+def root_of(folder: Path) -> tuple[Path, bool]:
+    """The repository around `folder`, or else the folder itself; and whether it is the former."""
+    top = _git(folder, "rev-parse", "--show-toplevel")
+    # A folder that its repository ignores is a tree of its own.
+    if top is None or _git(folder, "check-ignore", "--quiet", ".") is not None:
+        return folder, False
+    return Path(os.fsdecode(top.rstrip(b"\n"))), True
+
+
+def _edits(root: Path, files: dict[str, os.stat_result]) -> bytes:
+    """For `git apply`. Git leaves out the files that it does not track."""
+    plain = (
+        "--no-ext-diff",
+        "--no-color",
+        "--src-prefix=a/",
+        "--dst-prefix=b/",
+        "--submodule=diff",
+    )
+    parts = [_git(root, "diff", *plain, "HEAD") or b""]
+    untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard") or b""
+    for name in untracked.split(b"\0"):
+        if not ((status := files.get(os.fsdecode(name))) and stat.S_ISREG(status.st_mode)):
+            continue
+        content = (
+            (root / os.fsdecode(name)).read_bytes() if status.st_size < _LISTED_BYTES else b"\0"
+        )
+        if b"\0" in content or not content:
+            parts.insert(0, b"New, and not listed: %b\n" % name)
+            continue
+        lines = content.removesuffix(b"\n").split(b"\n")
+        parts.append(b"diff --git a/%b b/%b\nnew file mode 100644\n" % (name, name))
+        parts.append(b"--- /dev/null\n+++ b/%b\n@@ -0,0 +1,%d @@\n" % (name, len(lines)))
+        parts += (b"+%b\n" % line for line in lines)
+        parts.append(b"" if content.endswith(b"\n") else b"\\ No newline at end of file\n")
+    return b"".join(parts)
+
+
 def freeze(folder: Path, limit_mib: int) -> Frozen:
-    """The repository around `folder`, or else the folder itself."""
     if not folder.is_dir():
         raise BadInput(f"--snapshot: folder {folder} does not exist")
     folder = folder.resolve()
-    top = _git(folder, "rev-parse", "--show-toplevel")
-    # A folder that its repository ignores is a tree of its own.
-    in_repository = top is not None and _git(folder, "check-ignore", "--quiet", ".") is None
-    root = Path(os.fsdecode(top.rstrip(b"\n"))) if top and in_repository else folder
+    root, in_repository = root_of(folder)
     try:
         names = _list_repository(root) if in_repository else _list_folder(root)
         files = _measure(root, names, limit_mib)
-        return Frozen(_archive(root, files), root, str(folder.relative_to(root)), frozenset(files))
+        head = _git(root, "rev-parse", "--verify", "--quiet", "HEAD") if in_repository else None
+        commit, edits = (head.decode().strip(), _edits(root, files)) if head else (None, b"")
+        archive = _archive(
+            root, files, edits and b"Against commit %b\n%b" % ((head or b"").strip(), edits)
+        )
+        subfolder = str(folder.relative_to(root))
+        return Frozen(archive, root, subfolder, frozenset(files), commit, bool(edits))
     except OSError as error:
         raise BadInput(f"--snapshot: cannot read {error.filename}: {error.strerror}") from None
     except UnicodeEncodeError as error:
@@ -152,10 +196,13 @@ def _link_target(root: Path, link: Path) -> bytes:
     return os.fsencode(target if Path(full).is_relative_to(root) else full)
 
 
-def _archive(root: Path, files: dict[str, os.stat_result]) -> bytes:
+def _archive(root: Path, files: dict[str, os.stat_result], diff: bytes) -> bytes:
     """Without times, so that the same tree always gives the same bytes and is stored once."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
+        if diff and DIFF_FILE not in files:
+            (member := zipfile.ZipInfo(DIFF_FILE)).external_attr = (stat.S_IFREG | 0o644) << 16
+            bundle.writestr(member, diff, zipfile.ZIP_DEFLATED, compresslevel=1)
         for name, status in files.items():
             member, path = zipfile.ZipInfo(name), root / name
             member.external_attr = status.st_mode << 16

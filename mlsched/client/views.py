@@ -126,6 +126,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
     nodes = (cluster.nodes.get(task.allocation.node) for task in tasks if task.outcome is None)
     return {
         "id": job.id,
+        "slurm_id": job.slurm_id,
         "name": spec.name,
         "user": job.user,
         "state": job.state.value,
@@ -145,6 +146,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
         "command": spec.fill(spec.command),
         "cwd": spec.cwd,
+        "snapshot": spec.tree and {"commit": spec.tree.commit, "has_edits": spec.tree.has_edits},
         "workers": spec.workers,
         "servers": spec.servers,
         "batch": spec.batch,

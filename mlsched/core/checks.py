@@ -1,7 +1,7 @@
 """The check that every plan passes before any of it is carried out."""
 
 from mlsched.core import eviction
-from mlsched.core.fit import barrier
+from mlsched.core.fit import barrier, has_peer
 from mlsched.core.ledger import Ledger
 from mlsched.core.state import ClusterState
 from mlsched.model import ids
@@ -63,4 +63,6 @@ def _shortfall(job: Job, task: int, given: Allocation, ledger: Ledger) -> str | 
     )
     if asked != (len(given.cpu_slots), len(given.gpu_slots), given.gpu_mem_mib, given.mem_mib):
         return "does not get what it asked for"
+    if any(has_peer(job, ledger, slot) for slot in given.gpu_slots):
+        return "has two ranks on one GPU"
     return ledger.conflict(given)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from mlsched.core.access import accepts
 from mlsched.core.ledger import Ledger
+from mlsched.model import ids
 from mlsched.model.job import Allocation, Job
 from mlsched.model.node import CpuSlot, NodeSpec
 from mlsched.model.plan import Obstacle
@@ -46,8 +47,15 @@ def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
     holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
     if not (with_gpus and spec.gpus):
         return holds
-    shares = sum(gpu.mem_mib // (spec.gpu_mem_mib or math.inf) or 1 for gpu in node.gpus)
-    return min(holds, int(shares) // spec.gpus)
+    cards = sum(not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0) for gpu in node.gpus)
+    return min(holds, cards // spec.gpus)
+
+
+def has_peer(job: Job, ledger: Ledger, slot: int) -> bool:
+    """Whether another of its tasks is to share that GPU. NCCL refuses two ranks on one."""
+    if job.spec.workers == 1 or not job.spec.gpu_mem_mib:
+        return False
+    return any(ids.split_task_key(key)[:2] == (job.id, 0) for key in ledger.gpu_holders(slot))
 
 
 def fit(
@@ -57,7 +65,7 @@ def fit(
     spec, node = job.spec, ledger.node.spec
     if obstacle := barrier(job, ledger, task):
         return obstacle
-    gpu_slots = _choose_gpus(spec, ledger) if spec.gpus_of(task) else ()
+    gpu_slots = _choose_gpus(job, ledger) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):
         return gpu_slots
     free = ledger.free_cpu_slots() if among is None else among
@@ -76,13 +84,14 @@ def fit(
     return Allocation(node.name, cpu_slots, gpu_slots, gpu_mem_mib, spec.mem_mib or 0)
 
 
-def _choose_gpus(spec: JobSpec, ledger: Ledger) -> tuple[int, ...] | Obstacle:
+def _choose_gpus(job: Job, ledger: Ledger) -> tuple[int, ...] | Obstacle:
+    spec = job.spec
     if ledger.uniform and not (spec.gpu_mem_mib or ledger.node.reading.gpus):
         idle = ledger.idle_gpu_slots()
         return tuple(idle[: spec.gpus]) if len(idle) >= spec.gpus else Obstacle.GPUS
     gpus = ledger.node.spec.gpus
     roomy = [slot for slot in range(len(gpus)) if ledger.gpu_has_room(slot, spec.gpu_mem_mib)]
-    usable = [slot for slot in roomy if ledger.gpu_usable(slot)]
+    usable = [slot for slot in roomy if ledger.gpu_usable(slot) and not has_peer(job, ledger, slot)]
     if len(usable) < spec.gpus:
         if len(usable) + sum(not ledger.gpu_usable(s) for s in range(len(gpus))) >= spec.gpus:
             return Obstacle.FOREIGN_GPU

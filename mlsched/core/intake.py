@@ -104,8 +104,11 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
 
 def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -> bool:
     """The first task, if it gives the metric; otherwise whichever gave it first."""
-    has_value = any(s.training is not None or s.validation is not None for s in samples)
-    if has_value and (task == 0 or attempt.reporter is None):
+    # The stages of a pipeline that have no loss give a placeholder.
+    values = (value for sample in samples for value in (sample.training, sample.validation))
+    if any(value not in (None, 0, -1, "nan") for value in values) and (
+        task == 0 or attempt.reporter is None
+    ):
         attempt.reporter = task
     return bool(samples) and task == (attempt.reporter or 0)
 

@@ -84,6 +84,7 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         stop=attempt.stop,
         early_order=early_order,
         notes=task.notes,
+        slurm_ids=job.slurm_ids,
         held=attempt.held,
         ready=task.ready,
         port=attempt.port,
@@ -316,6 +317,8 @@ def _close(
         job.message = f"{_broken_name(job)} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
+    elif reason is Reason.TIME_LIMIT and message:
+        job.message = f"{message}; to go on: mlsched rerun {job.id} --resume --time DURATION"
     elif reason is Reason.HALVED:
         job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"
     last = job.attempts[-1] if job.attempts else None

@@ -1,5 +1,7 @@
 """Taking in a submission, which may stand for a whole array."""
 
+import re
+
 from msgspec.structs import replace
 
 from mlsched.core import lifecycle
@@ -39,6 +41,9 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> list[J
 def _check(state: ClusterState, job: Job) -> dict[str, State]:
     """Returns the states of the jobs that it comes after."""
     validate(job.spec)
+    for own in filter(None, (job.spec.resumes_from, job.spec.repeats)):
+        if not re.fullmatch(re.escape(job.user) + r"-[0-9]{1,15}", own):
+            raise BadInput("a job can repeat or resume only one of its owner's")
     ends = {}
     for earlier in job.spec.after:
         if ids.array_of(earlier) == job.id or not (end := _state_of(state, earlier)):

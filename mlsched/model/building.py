@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from mlsched.errors import BadInput
 from mlsched.model import metrics, mpirun
 from mlsched.model.patterns import lazy
@@ -47,17 +49,7 @@ def build_spec(
     fields["cwd"] = cwd
     fields.setdefault("name", script.rpartition("/")[2] or script)
     fields.setdefault("family", script)
-    metric = fields.get("metric", "loss")
-    mode = fields.get("mode") or metrics.natural_mode(metric)
-    if not mode and (fields.get("stop", "never") != "never" or "under_load" in fields):
-        raise BadInput(
-            f"is a higher or a lower {metric} better? A stop rule needs --mode max or min"
-        )
-    fields["mode"] = mode or "min"
-    if "gpu_mem" in options:
-        fields.setdefault("gpus", 1)
-    if (deadline := options.get("deadline")) is not None:
-        fields["deadline_at"] = deadline_at(deadline, now)
+    fields |= _implied(fields, options, now)
     if tasks:
         fields |= _graph_fields(tasks, options)
     elif options.keys() & {"servers", "batch", "launcher"}:
@@ -65,6 +57,43 @@ def build_spec(
     spec = JobSpec(command=words, **fields)
     spec = spec.shaped(spec.least)
     validate(spec)
+    return spec
+
+
+def _implied(fields: Mapping[str, Any], options: Mapping[str, Any], now: float) -> dict[str, Any]:
+    """The fields that follow from options, beside their own."""
+    metric = fields.get("metric", "loss")
+    mode = fields.get("mode") or metrics.natural_mode(metric)
+    if not mode and (fields.get("stop", "never") != "never" or fields.get("under_load")):
+        raise BadInput(f"is a higher or lower {metric} better? A stop rule needs --mode max or min")
+    implied: dict[str, Any] = {"mode": mode or "min"}
+    if "gpu_mem" in options:
+        implied["gpus"] = fields.get("gpus", 1)
+    if (deadline := options.get("deadline")) is not None:
+        implied["deadline_at"] = deadline_at(deadline, now)
+    return implied
+
+
+def amend_spec(spec: JobSpec, options: Mapping[str, Any], now: float) -> JobSpec:
+    """With other options, for a rerun."""
+    fields = {field: options[name] for name, field in FIELDS.items() if name in options}
+    fields.pop("cwd", None)
+    kept: dict[str, Any] = {"metric": spec.metric, "stop": spec.stop, "under_load": spec.under_load}
+    # A `min` that was only the default for an unknown name must not decide a new stop rule.
+    was_settled = spec.has_rule or spec.mode == "max" or metrics.natural_mode(spec.metric)
+    if was_settled and "metric" not in options:
+        kept["mode"] = spec.mode
+    if spec.gpus:
+        kept["gpus"] = spec.gpus
+    if options.get("gpus") == 0 and "gpu_mem" not in options:
+        fields["gpu_mem_mib"] = None
+    if options.keys() & {"servers", "batch"} and not spec.worker_range:
+        fields.setdefault("worker_range", (1, 1))
+    if spec.script:
+        overridden = {f"{name}_per_task": None for name in ("cpus", "gpus") if name in options}
+        fields["script"] = replace(spec.script, **overridden)
+    spec = replace(spec, **fields | _implied(kept | fields, options, now))
+    validate(spec := spec.shaped(spec.least))
     return spec
 
 

@@ -9,7 +9,8 @@ from mlsched.model.patterns import lazy
 #: What describes the submitter's own process, cluster or credentials, and would mislead a job.
 _NOT_INHERITED = lazy(
     r"MLSCHED_(?!(HOME|HOOKS|SAVE_EVERY)$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
-    r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
+    r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|(CROSS_RANK|CROSS_SIZE|LOCAL_SIZE)"
+    r"|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|(PET|TORCHELASTIC|SLURMD?|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
     r"|BASH_FUNC_(srun|scontrol)%%"
 )
@@ -22,7 +23,12 @@ SCRIPT_VARIABLE = "MLSCHED_SCRIPT"
 
 
 def inheritable(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: v for name, v in variables.items() if not _NOT_INHERITED.fullmatch(name)}
+    threads = variables.get("MLSCHED_THREADS")  # of a job that submits, and no choice of its user
+    return {
+        name: value
+        for name, value in variables.items()
+        if not (_NOT_INHERITED.fullmatch(name) or (value == threads and name.endswith("_THREADS")))
+    }
 
 
 class Environment(NamedTuple):

@@ -25,6 +25,8 @@ class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
 class Submitted(_Event, frozen=True):
     number: int
     spec: JobSpec
+    #: The jobs of an array have the numbers that follow.
+    slurm_id: int = 0
 
 
 class SubmittedUnreadable(_Event, frozen=True):

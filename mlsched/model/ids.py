@@ -5,6 +5,8 @@ import re
 from mlsched.errors import BadInput, UnknownJob
 from mlsched.model import wording
 
+#: Before an id that is a `slurm_id`.
+SLURM_MARK = "slurm:"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})(?:\.([0-9]{{1,6}}))?")
 

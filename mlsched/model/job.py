@@ -211,6 +211,12 @@ class Priority(Struct, frozen=True, omit_defaults=True):
     until: float | None = None
 
 
+def first_slurm_ids(job_id: str) -> tuple[int, int]:
+    """Those of a job that was stored without any: what its SLURM_JOB_ID has always been."""
+    number, dot, index = job_id.rpartition("-")[2].partition(".")
+    return int(number), int(number) * 1_000_000 + int(index) if dot else int(number)
+
+
 class Job(Struct, omit_defaults=True):
     id: str
     user: str
@@ -250,6 +256,12 @@ class Job(Struct, omit_defaults=True):
     held: bool = False
     #: How many rungs of halving it has come to.
     rungs: int = 0
+    #: The numbers, unique in the cluster, of its submission and of itself. They differ in an array.
+    slurm_ids: tuple[int, int] | None = None
+
+    @property
+    def slurm_id(self) -> int:
+        return (self.slurm_ids or first_slurm_ids(self.id))[1]
 
     @property
     def serial(self) -> tuple[float, int, int]:
@@ -328,3 +340,4 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     caches: tuple[CacheShare, ...] = ()
     profile: bool = False
     orders: Orders | None = None
+    slurm_ids: tuple[int, int] | None = None

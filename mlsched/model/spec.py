@@ -12,12 +12,19 @@ from mlsched.model.shares import Amount
 
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
+#: At the top of a snapshot, how it differs from its commit. It stays beside the outputs.
+DIFF_FILE = "mlsched-snapshot.diff"
 
 
 class Snapshot(Struct, frozen=True):
     blob: str
     #: Where in the tree the command runs.
     subfolder: str
+    #: The folder that was frozen.
+    origin: str = ""
+    #: In a repository: its commit, and whether the tree differs from that.
+    commit: str | None = None
+    has_edits: bool = False
 
 
 class Shape(NamedTuple):
@@ -52,6 +59,8 @@ class BatchScript(Struct, frozen=True, omit_defaults=True):
     output: str | None = None
     error: str | None = None
     append: bool = False
+    #: Whether the script says how many tasks it has. Slurm sets SLURM_NTASKS only then.
+    counts_tasks: bool = True
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):
@@ -98,6 +107,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
     conditions: dict[str, Literal["any", "failure"]] = {}
+    #: Those, and the ones that had ended already when it was submitted.
+    follows: tuple[str, ...] = ()
     hold: bool = False
     #: A submission may have the first, and each job that comes of it then has the second.
     expands: arrays.Array | None = None
@@ -110,8 +121,12 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
     service: Service | None = None
-    #: The job whose checkpoint folder it goes on in.
+    #: Of a rerun, the first job or array of those that repeat each other.
+    repeats: str | None = None
+    #: The job or array in whose folder it goes on, and in a submission the storage that has that,
+    #: by `INDEX.TASK`.
     resumes_from: str | None = None
+    storages: dict[str, str] = {}
 
     @property
     def task_count(self) -> int:

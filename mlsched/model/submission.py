@@ -15,27 +15,37 @@ def as_job(event: Submission, user: str, at: float) -> Job:
     unreadable = JobSpec(command=(), name="?", family="?", cwd="")
     spec = event.spec if isinstance(event, events.Submitted) else unreadable
     job_id = ids.job_id(user, event.number)
-    return Job(job_id, user, event.number, spec, at, State.QUEUED, held=spec.hold)
+    job = Job(job_id, user, event.number, spec, at, State.QUEUED, held=spec.hold)
+    if isinstance(event, events.Submitted) and event.slurm_id:
+        job.slurm_ids = (event.slurm_id, event.slurm_id)
+    return job
 
 
 def expand(whole: Job, only: int | None = None) -> list[Job]:
     """The jobs of an array, or that with one index; any other job stands for itself."""
-    if not (array := whole.spec.expands):
-        return [whole]
-    spec, user, number, at = whole.spec, whole.user, whole.number, whole.submitted_at
-    return [
-        Job(
-            ids.element_id(whole.id, element.index),
-            user,
-            number,
-            replace(spec, expands=None, element=element, name=element.fill(spec.name)[:200]),
-            at,
-            State.QUEUED,
-            held=whole.held,
-            awaits=list(whole.awaits),
-        )
-        for element in arrays.elements(array, only)
-    ]
+    spec, jobs = whole.spec, [whole]
+    if array := spec.expands:
+        first = whole.slurm_ids and whole.slurm_id
+        places = {index: place for place, index in enumerate(array.indices, start=1)}
+        jobs = [
+            Job(
+                ids.element_id(whole.id, element.index),
+                whole.user,
+                whole.number,
+                replace(spec, expands=None, element=element, name=element.fill(spec.name)[:200]),
+                whole.submitted_at,
+                State.QUEUED,
+                held=whole.held,
+                awaits=list(whole.awaits),
+                slurm_ids=(first, first + places[element.index]) if first else None,
+            )
+            for element in arrays.elements(array, only)
+        ]
+    for job in jobs if spec.storages else ():
+        found = (spec.storages.get(f"{job.serial[2]}.{task}") for task in range(spec.task_count))
+        job.task_storage = {task: storage for task, storage in enumerate(found) if storage}
+        job.storage, job.spec = job.task_storage.pop(0, None), replace(job.spec, storages={})
+    return jobs
 
 
 def first_record(spec: JobSpec, array: arrays.Array) -> ArrayRecord:

@@ -75,6 +75,8 @@ def validate(spec: JobSpec) -> None:
         raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
     if spec.steps and spec.min_steps > spec.steps:
         raise BadInput(f"--min-steps {spec.min_steps} is more than --steps {spec.steps}")
+    if spec.tree and "\0" in spec.tree.origin:
+        raise BadInput("the snapshot's folder has an invalid name")
     if spec.tree and (
         spec.tree.subfolder.startswith("/") or ".." in spec.tree.subfolder.split("/")
     ):
@@ -100,7 +102,9 @@ def _validate_array(spec: JobSpec) -> None:
         arrays.validate(spec.expands)
     except ValueError as error:
         raise BadInput(f"--array: {error}") from None
-    each = len(json.encode(replace(spec, expands=None))) + len(json.encode(spec.expands.names))
+    each = len(json.encode(replace(spec, expands=None, storages={}))) + len(
+        json.encode(spec.expands.names)
+    )
     if spec.job_count * each > MAX_ARRAY_BYTES:
         raise BadInput(
             f"the commands and options of the array's jobs together pass the limit of "

@@ -5,17 +5,23 @@ from __future__ import annotations
 import os
 import sys
 
+from .threads import share_cores
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
-#: What the job's flags allow: `stop`, `save` when asked, and `restart`.
+#: What the job's flags allow: an early `stop`, to `save` when asked, and a `restart`.
 ALLOWS_VARIABLE = "MLSCHED_ALLOWS"
 SWITCH_VARIABLE = "MLSCHED_HOOKS"
+#: How many workers run this very command, and so have to train as one.
+GROUP_VARIABLE = "MLSCHED_GROUP_SIZE"
+#: Of a job with a snapshot: the folder that was frozen, and its copy.
+ORIGIN_VARIABLE, TREE_VARIABLE = "MLSCHED_SNAPSHOT_OF", "MLSCHED_SNAPSHOT"
 #: By the module that a script imports, the hook for it. Lightning finds its own as an entry point.
-_HOOKS = {"transformers.trainer": "for_transformers", "keras": "for_keras"}
+_HOOKS = {"transformers.trainer": "hooks.for_transformers", "keras": "hooks.for_keras"}
 #: Above SIGRTMIN. A supervisor sends it in place of SIGTERM for an early stop.
 QUIET_EXIT = 7
 
@@ -54,7 +60,7 @@ def _attach(hook: str, module: ModuleType) -> None:
     from .hooks.safety import stand_aside
 
     try:
-        import_module(f"{__package__}.hooks.{hook}").attach(module)
+        import_module(f"{__package__}.{hook}").attach(module)
     except Exception as error:
         stand_aside(f"cannot attach to {module.__name__} ({error!r})")
 
@@ -85,10 +91,21 @@ def _fail_if_interrupted() -> None:
 
 
 def install() -> None:
+    ranks = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"))
+    share_cores(max([1, *map(int, filter(str.isdecimal, ranks))]))
+    if origin := os.environ.get(ORIGIN_VARIABLE):
+        from .frozen_imports import redirect
+
+        redirect(origin, os.environ[TREE_VARIABLE])
     if not are_hooks_on():
         return
     sys.meta_path.insert(0, _Watcher())
-    if os.environ.get(ALLOWS_VARIABLE):
+    if "stop" in (allows := os.environ.get(ALLOWS_VARIABLE, "")):
+        from . import writes
+
+        writes.watch()
+        _HOOKS["torch.serialization"] = "writes"
+    if allows:
         import atexit
         import signal
 

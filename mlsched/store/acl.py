@@ -34,10 +34,10 @@ def _user(name: str) -> list[str]:
         # A script runs with its caller's rights, so this opens nothing by itself.
         _allow("eval", own + "*"),
         _allow("xadd xrange xrevrange xlen", keys.user_events(name)),
-        _allow("incr", keys.job_counter(name)),
+        _allow("incr", keys.job_counter(name), keys.SLURM_ID),
         _allow("get incrby", keys.blob_bytes(name)),
         _allow("get set", own + "token:*", own + "key:*"),
-        _allow("set exists", keys.blob(name, "*")),
+        _allow("get set exists", keys.blob(name, "*")),
         _allow("sadd", keys.cancels(name)),
         _allow("hget", keys.finished_private(name)),
         _allow("rpush expire", f"mlsched:in:{name}@*"),

@@ -28,6 +28,8 @@ ROLLOUTS = "mlsched:public:rollouts"
 ARRAYS = "mlsched:public:arrays"
 QUOTAS = "mlsched:public:quotas"
 USE = "mlsched:public:use"
+#: The last `slurm_id` that was given out. Users may only raise it.
+SLURM_ID = "mlsched:public:slurm-id"
 SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"

@@ -108,6 +108,11 @@ class LeaderStore:
         families, tallies = self.connection.atomically(
             [("HGETALL", keys.FAMILIES), ("HGETALL", keys.TALLIES)]
         )
+        by_user = {u: msgspec.json.decode(raw, type=Tally) for u, raw in as_dict(tallies).items()}
+        # Above the numbers of the jobs that were stored without a `slurm_id`.
+        highest = min(max((tally.highest for tally in by_user.values()), default=0), 10**9)
+        if highest > (given := int(self.connection.call("GET", keys.SLURM_ID) or 0)):
+            self._write([("INCRBY", keys.SLURM_ID, highest - given)], in_step=False)
         public = records.overview(self.connection)
         jobs = list(private.whole_unfinished_jobs(self.connection))
         self._unfinished = {job.id for job in jobs}
@@ -121,9 +126,7 @@ class LeaderStore:
                 name: msgspec.json.decode(raw, type=Family)
                 for name, raw in as_dict(families).items()
             },
-            tallies={
-                u: msgspec.json.decode(raw, type=Tally) for u, raw in as_dict(tallies).items()
-            },
+            tallies=by_user,
             roster=public.roster,
             arrays=records.array_records(self.connection, arrays),
             standings=public.standings,

@@ -19,7 +19,8 @@ _INLINE_BYTES = 64 * 1024
 _TOKEN_SECONDS = 120
 
 # KEYS: stream, counter, token or key, bytes stored, blobs...
-# ARGV: user, spec, the token's life, the queue limit, the upload limit, each blob's content or ''.
+# ARGV: user, spec, the token's life, the queue limit, the upload limit, the number of jobs if it is
+# an array, each blob's content or ''.
 # The queue limit is less the array's further jobs.
 # Nothing is written before every check has passed, and the token makes a repeat harmless.
 _SUBMIT = (
@@ -33,18 +34,21 @@ if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0}} end
 local new, size = {{}}, 0
 for i = 5, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then
-    if ARGV[i + 1] == '' then return {{'missing', 0}} end
-    new[KEYS[i]], size = ARGV[i + 1], size + #ARGV[i + 1]
+    if ARGV[i + 2] == '' then return {{'missing', 0}} end
+    new[KEYS[i]], size = ARGV[i + 2], size + #ARGV[i + 2]
   end
 end
 if size > 0 and size + (redis.call('GET', KEYS[4]) or 0) > tonumber(ARGV[5]) then
   return {{'upload', 0}}
 end
+local slurm_id = redis.call('INCR', '{keys.SLURM_ID}')
+for _ = 1, tonumber(ARGV[6]) do redis.call('INCR', '{keys.SLURM_ID}') end
 register(KEYS[1])
 for key, content in pairs(new) do redis.call('SET', key, content) end
 if size > 0 then redis.call('INCRBY', KEYS[4], size) end
 local number = redis.call('INCR', KEYS[2])
-redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[2])
+redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[2],
+  'slurm_id', slurm_id)
 redis.call('PUBLISH', '{keys.BELL}', KEYS[1])
 if ARGV[3] == '0' then redis.call('SET', KEYS[3], number)
 else redis.call('SET', KEYS[3], number, 'EX', ARGV[3]) end
@@ -81,6 +85,7 @@ def submit(
         0 if spec.key else _TOKEN_SECONDS,
         limits.queue_limit - (spec.job_count - 1),
         limits.upload_limit_mib << 20,
+        spec.job_count if spec.expands else 0,
     )
 
     def send() -> tuple[bytes, int]:
@@ -103,6 +108,11 @@ def submit(
             f"{wording.size(limits.upload_limit_mib)}; they are freed a minute after their jobs end"
         )
     return number
+
+
+def read_blob(connection: Connection, user: str, digest: str) -> bytes | None:
+    content: bytes | None = connection.call("GET", keys.blob(user, digest))
+    return content
 
 
 def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:

@@ -83,9 +83,10 @@ def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelo
         try:
             if len(fields.get("spec", b"")) > MAX_SPEC_BYTES:
                 raise ValueError(f"larger than the limit of {MAX_SPEC_BYTES >> 20}M")
-            event = events.Submitted(
-                number, msgspec.json.decode(fields.get("spec", b""), type=JobSpec)
-            )
+            if not 0 <= (slurm_id := int(fields.get("slurm_id", 0))) < 10**15:
+                raise ValueError(f"slurm_id {slurm_id} is out of range")
+            spec = msgspec.json.decode(fields.get("spec", b""), type=JobSpec)
+            event = events.Submitted(number, spec, slurm_id)
         except (ValueError, RecursionError) as error:
             event = events.SubmittedUnreadable(number, f"unreadable submission: {error}"[:500])
     else:

@@ -2,7 +2,7 @@
 
 from mlsched.serving.planning.file import read_plan_file
 from mlsched.store import urls
-from mlsched_workers.supervisor.detect import Detector
+from mlsched_workers.supervisor.curves.parser import LogParser
 from tests.docs.pages import ROOT
 from tests.docs.steps import File, Foreground, Given, NotRun, Read, Shell, Up, Walk
 
@@ -53,7 +53,7 @@ NFS = {"/nfs/mlsched": "nfs"}
 
 def each_line_gives_a_loss(text):
     for line in text.splitlines():
-        (point,) = Detector("loss", None).read(line)
+        (point,) = LogParser("loss", None).read(line)
         assert point.keys() & {"loss", "train_loss"}, line
 
 

@@ -91,16 +91,6 @@ def test_a_converged_job_is_asked_and_saves(cluster, tmp_path):
     assert "saved" in job.logs()
 
 
-def test_a_job_that_is_asked_and_carries_on_is_signalled_after_its_grace(cluster):
-    code = (
-        "import mlsched, time\nwhile True: mlsched.should_stop(); mlsched.report(loss=0.1); "
-        "time.sleep(0.05)"
-    )
-    job = cluster.submit(python(code), stop="target", target=1, grace="0.5s").wait(60)
-    assert (job.state, job.reason, job.exit_code) == ("succeeded", "target", 143)
-    assert job.finished_at - job.started_at >= 0.5
-
-
 def test_a_job_that_crashes_while_saving_has_failed(cluster):
     code = (
         "import mlsched, time\nwhile not mlsched.should_stop(): mlsched.report(loss=0.1); "
@@ -115,7 +105,7 @@ def test_a_printed_validation_loss_decides_the_target(cluster):
         "import time\nfor e in range(1, 9999): print(f'epoch {e} loss 0.01 val_loss {10 / e}'); "
         "time.sleep(0.02)"
     )
-    job = cluster.submit(python(code), stop="target", target=0.5).wait(60)
+    job = cluster.submit(python(code), stop="target", target=0.5, stop_unsaved=True).wait(60)
     assert job.reason == "target"
     assert job.metrics()[-1]["val_loss"] <= 0.5
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from tests.cluster import printed, python, reaches, until
-from tests.workers.test_detect import LINES, NOT_LOSSES
+from tests.workers.test_parser import LINES, NOT_LOSSES
 
 WAIT_FOR_GATE = "import os, time\nwhile not os.path.exists(os.environ['GATE']): time.sleep(0.05)\n"
 

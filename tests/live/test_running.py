@@ -32,7 +32,7 @@ while not os.path.exists(os.environ["GATE"]):
 
 @pytest.mark.parametrize("cpus", [1, 2])
 def test_a_job_sees_exactly_its_cores_and_as_many_threads(cluster, cpus, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     job = cluster.submit(python(PRINT_SETTING), cpus=cpus).wait(60)
     seen, _, env = json.loads(job.logs())
     assert seen == job.tasks[0]["cpus"]

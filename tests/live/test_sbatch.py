@@ -65,7 +65,7 @@ def test_a_script_runs_unchanged_also_from_windows(lab, tmp_path, name):
         results = [line for line in job.logs().split("\n") if line.startswith("result ")]
         assert sorted(line.removeprefix("result ") for line in results) == lines
         for pattern in files:
-            (path,) = folder.glob(pattern.format(n=job.id.rpartition("-")[2]))
+            (path,) = folder.glob(pattern.format(n=lab.json("show", job.id)["slurm_id"]))
             assert ("a warning" if path.suffix == ".err" else "result") in path.read_text()
         notes = [line for line in said.splitlines() if "ignored" in line]
         assert len(notes) == len(ignored)
@@ -79,7 +79,7 @@ def test_a_script_runs_unchanged_also_from_windows(lab, tmp_path, name):
 def test_dependencies_exit_codes_and_secrets(lab, tmp_path):
     head = "#!/bin/bash\n#SBATCH -J link\n"
     first, _ = submit(lab, tmp_path, head + "#SBATCH -H\nKEY=hunter2\nsrun sh -c 'exit 7'\n")
-    number = first.id.rpartition("-")[2]
+    number = lab.json("show", first.id)["slurm_id"]
     kinds = [f"afterok:{number}", f"afterany:{number}", f"afternotok:{number}", "singleton"]
     later = [submit(lab, tmp_path, f"{head}#SBATCH -d {kind}\ntrue\n")[0] for kind in kinds]
     assert {job.refresh().state for job in later} == {"queued"}

@@ -337,7 +337,7 @@ def test_a_root_node_runs_each_job_as_its_owners_account(lab):
 def test_such_a_job_can_report_and_use_a_snapshot(lab):
     (project := lab.folder / "project").mkdir()
     (project / "train.py").write_text(
-        "import mlsched\nwhile not mlsched.should_stop(): mlsched.report(loss=0)\n"
+        "import mlsched\nwhile not mlsched.should_stop(): mlsched.report(loss=0.5)\n"
         "open('model', 'w')"
     )
     job = lab.submit(

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from mlsched.model.job import Curve, Reason, State
+from mlsched.model.job import Reason, State
+from mlsched.model.progress import Curve
 from mlsched.predict import curves
 from tests.scenario import Scenario, falling, flattened
 

@@ -18,8 +18,8 @@ from mlsched.client.views import job_view
 from mlsched.client.why import why_view
 from mlsched.model.cache import CacheDomain, CacheShare, Point, Sweep
 from mlsched.model.family import Family
-from mlsched.model.job import Curve, Progress
 from mlsched.model.node import ForeignProcess, GpuReading, GpuSlot, Reading
+from mlsched.model.progress import Curve, Progress
 from mlsched.model.service import Service
 from mlsched.model.settings import Settings
 from mlsched.serving.latency import Profile

@@ -1,13 +1,12 @@
 """Supervisors and launchers cannot import mlsched, so they spell some of its names again."""
 
-import json
-from types import SimpleNamespace
+import signal
 
-from mlsched.model import environment, job, metrics
-from mlsched.runtime import reporting
+from mlsched.model import environment, job, metrics, progress, spec, stops
+from mlsched.runtime import reporting, startup
 from mlsched_workers.launchers import given
-from mlsched_workers.supervisor import ending
-from mlsched_workers.supervisor.recorder import Recorder
+from mlsched_workers.supervisor import early_stop, snapshot
+from mlsched_workers.supervisor.curves import marks
 
 
 def test_a_launcher_reads_the_variables_that_clients_and_nodes_set():
@@ -17,10 +16,15 @@ def test_a_launcher_reads_the_variables_that_clients_and_nodes_set():
 
 
 def test_a_supervisor_knows_the_schedulers_early_stops():
-    assert set(ending.EARLY_STOPS) == set(job.EARLY_STOPS)
+    assert set(early_stop.EARLY_STOPS) == set(job.EARLY_STOPS) == set(reporting.FINAL_STOPS)
+    assert set(early_stop.EVIDENCE) == set(stops.Evidence)
+    assert early_stop.QUIET_EXIT == signal.SIGRTMIN + startup.QUIET_EXIT
 
 
-def test_a_step_that_a_supervisor_counted_has_the_mark_that_readers_look_for():
-    lines = []
-    Recorder(SimpleNamespace(write=lines.append), 0).add_reports(b'{"loss": 1}\n')
-    assert metrics.COUNTED in json.loads(lines[0])
+def test_readers_know_the_marks_that_a_supervisor_stores():
+    assert {*metrics.MARKS, metrics.TICK} == set(marks.MARKS) - {marks.BEGINS}
+    assert {each.name for each in marks.Doubt} <= {each.name for each in progress.Doubt}
+
+
+def test_a_supervisor_keeps_the_diff_that_a_client_adds():
+    assert snapshot.DIFF_FILE == spec.DIFF_FILE

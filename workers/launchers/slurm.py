@@ -15,7 +15,10 @@ from . import hub, local, steps
 from .given import CONTROL_VARIABLE, FILES_VARIABLE, SCRIPT_VARIABLE
 
 #: Under Slurm a script sets these itself, and libraries take them to mean that torchrun is about.
-_NOT_SLURMS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TF_CONFIG")
+_NOT_SLURMS = (
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "CROSS_RANK", "TF_CONFIG"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE"),
+)
 #: The commands that a script may call. Each is a role of this package.
 _COMMANDS = ("srun", "scontrol")
 _NO_MODULES = 'echo "mlsched: this node has no modules; ignored: module $*" >&2'

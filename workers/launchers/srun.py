@@ -68,7 +68,7 @@ def _layout(options: dict[str, str]) -> dict[int, int]:
     if not 0 < nodes <= len(workers):
         raise OSError(f"srun: the job's nodes are {', '.join(hosts)}")
     per_node = _number(options, "ntasks-per-node")
-    usual = -(-int(variables["SLURM_NTASKS"]) * nodes // len(hosts))
+    usual = -(-int(variables.get("SLURM_NTASKS", len(hosts))) * nodes // len(hosts))
     tasks = _number(options, "ntasks", per_node * nodes or usual) or 1
     return dict(zip(workers, steps.spread(tasks, min(nodes, tasks)), strict=False))
 

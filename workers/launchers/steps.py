@@ -16,7 +16,8 @@ from .given import CONTROL_VARIABLE
 #: What differs between workers, whatever the script has made of it on the first.
 _OWN = (
     *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", CONTROL_VARIABLE, "MLSCHED_CHECKPOINT_DIR"),
-    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR", "GLOO_SOCKET_IFNAME"),
+    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
 
 

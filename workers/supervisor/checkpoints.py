@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import islice
 
 from .account import Account, acting_as
+from .curves.recorder import Recorder
 from .folder import read_bytes
 from .launch import Launch
 
@@ -27,7 +28,8 @@ _RECORD = re.compile(
 _NOT_ENTERED = {"wandb", "node_modules", "__pycache__", "site-packages"}
 #: A working folder may hold a data set, so a search is bounded, and takes 2% of the time at most.
 _MOST_IN_A_FOLDER, _MOST_ENTRIES, _REST = 2000, 20_000, 50
-_MOST_PLACES = 32
+_MOST_NAMED = 32
+_LEAST_GUESSED_BYTES = 100_000
 #: The clock that stamps files runs a tick behind.
 _TICK_SECONDS = 0.01
 
@@ -49,55 +51,81 @@ def _open_for_writing(pid: int) -> Iterator[str]:
                     yield from [] if path.startswith(("/dev/", "/memfd")) else [path]
 
 
-def _written_bytes(pid: int) -> int:
+def _written_bytes(pid: int, counter: bytes) -> int:
     """With those of its children that have ended."""
     with suppress(OSError, IndexError):
-        return int(read_bytes(f"/proc/{pid}/io").partition(b"wchar:")[2].split()[0])
+        return int(read_bytes(f"/proc/{pid}/io").partition(b"\n" + counter)[2].split()[0])
     return 0
 
 
 class Checkpoints:
-    """Other jobs write to the same folders. So a file outside this job's own counts only if, in
-    the time in which it changed, the job wrote at least as many bytes besides its output."""
+    """Other jobs write to the same folders, so a file must be shown to be this job's.
+
+    It is if it lies in the job's checkpoint folder, if the job is seen to have it open, or if the
+    job's Python says so. Failing those, if the job wrote as many bytes while the file changed.
+    """
 
     def __init__(self, launch: Launch) -> None:
-        self._own = os.path.realpath(launch.checkpoint_dir)
+        self._folder = os.path.realpath(launch.checkpoint_dir)
         self._account = Account(*launch.account) if launch.account else None
+        self._own = {self._folder: None}
+        self._told, self._told_bytes = f"{launch.control_dir}/written", 0
         words = (word for each in launch.command[1:] for word in re.split(r"[\s=]", each))
         named = [os.path.join(launch.workdir, w) for w in words if w.startswith(("/", "../"))]
-        self._places = dict.fromkeys([*named[-_MOST_PLACES:], launch.workdir])
+        self._shared = [*named[-_MOST_NAMED:], launch.workdir]
         self._looked_at = self._rests_until = 0.0
-        self._written: dict[int, int] = {}
+        self._written: dict[tuple[int, bytes], int] = {}
         self._output_bytes = 0
         self._saved_at = math.inf
         self.exist = False
 
     def _is_one(self, path: str) -> bool:
-        return is_checkpoint(path, path.startswith(self._own))
+        return is_checkpoint(path, path.startswith(self._folder))
 
     def is_being_written(self, pids: list[int]) -> bool:
         return any(self._is_one(path) for pid in pids for path in _open_for_writing(pid))
 
-    def look(self, pids: list[int], output_bytes: int, began_at: float, trained_at: float) -> None:
+    def look(self, pids: list[int], is_python: bool, output_bytes: int, recorder: Recorder) -> None:
         """Only what was written while it trained counts: not its first weights, nor its last."""
         began = time.monotonic()
         if self.exist or began < self._rests_until:
             return
-        for path in (path for pid in pids for path in _open_for_writing(pid)):
-            if self._is_one(path) and len(self._places) < 2 * _MOST_PLACES:
-                self._places[os.path.dirname(path)] = None
-        now, written = time.time(), {pid: _written_bytes(pid) for pid in pids}
-        grown = (count - self._written.get(pid, 0) for pid, count in written.items())
-        spare = max(grown, default=0) - (output_bytes - self._output_bytes)
-        since = max(began_at, self._looked_at - _TICK_SECONDS)
+        now, since = time.time(), max(recorder.began_at, self._looked_at - _TICK_SECONDS)
+        # Python tells of all but what a library writes natively, so a guess can be more careful.
+        if is_python:
+            least, most = _LEAST_GUESSED_BYTES, self._growth(pids, b"write_bytes:")
+        else:
+            least, most = 1, self._growth(pids, b"wchar:") - (output_bytes - self._output_bytes)
+        is_open = [path for pid in pids for path in _open_for_writing(pid)]
         with acting_as(self._account):
-            times = [at for at, _ in self._files([self._own]) if at >= began_at]
-            others = self._files(list(self._places)) if spare > 0 else ()
-            times += (at for at, size in others if at >= since and size <= spare)
+            paths = (*is_open, *self._read_told()) if len(self._own) < _MOST_ENTRIES else ()
+            self._own.update((path, None) for path in paths if self._is_one(path))
+            times = [at for at, _ in self._files(list(self._own)) if at >= recorder.began_at]
+            others = self._files(self._shared) if most >= least else ()
+            times += (at for at, size in others if at >= since and least <= size <= most)
         self._saved_at = min([*times, self._saved_at])
-        self.exist = self._saved_at + _TICK_SECONDS < trained_at
-        self._looked_at, self._written, self._output_bytes = now, written, output_bytes
+        self.exist = self._saved_at + _TICK_SECONDS < recorder.trained_at
+        self._looked_at, self._output_bytes = now, output_bytes
         self._rests_until = began + _REST * (time.monotonic() - began)
+
+    def _growth(self, pids: list[int], counter: bytes) -> int:
+        """The most that one process has written since the last look."""
+        before, self._written = (
+            self._written,
+            {(p, counter): _written_bytes(p, counter) for p in pids},
+        )
+        return max((count - before.get(key, 0) for key, count in self._written.items()), default=0)
+
+    def _read_told(self) -> list[str]:
+        with suppress(OSError):
+            descriptor = os.open(self._told, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                whole, end, _ = os.pread(descriptor, 1 << 20, self._told_bytes).rpartition(b"\0")
+            finally:
+                os.close(descriptor)
+            self._told_bytes += len(whole + end)
+            return os.fsdecode(whole).split("\0")
+        return []
 
     def _files(self, places: list[str]) -> Iterator[tuple[float, int]]:
         """The time and size of each checkpoint, nearest first."""

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 from . import family
@@ -15,6 +16,7 @@ from .listeners import Listeners
 from .roles import Process, look_up, read_roles, started_at
 
 EARLY_STOPS = ("converged", "target", "halved")
+EVIDENCE = ("asks", "checkpoint", "handles_sigterm")
 #: On this, a Python that the job's hooks have reached exits with 0, so that `&&` goes on.
 QUIET_EXIT = signal.SIGRTMIN + 7
 #: For a task that has been told, and has shown no sign of going on, to count as running again.
@@ -68,15 +70,14 @@ class EarlyStops:
         ]
 
     def evidence(self, output_bytes: int) -> list[str]:
-        recorder, found = self._recorder, ["asks"] if self._listeners.are_present else []
-        if not recorder.began_at:
-            return found
-        pids = family.descendants(os.getpid())
-        trainers = self.trainers()
-        self._checkpoints.look(pids, output_bytes, recorder.began_at, recorder.trained_at)
+        recorder, trainers = self._recorder, []
+        if recorder.began_at:
+            pids, trainers = family.descendants(os.getpid()), self.trainers()
+            is_python = any(each.catches(QUIET_EXIT) for each in trainers)
+            self._checkpoints.look(pids, is_python, output_bytes, recorder)
         handles = trainers and all(each.handles_sigterm for each in trainers)
-        return (
-            found + ["checkpoint"] * self._checkpoints.exist + ["handles_sigterm"] * bool(handles)
+        return list(
+            compress(EVIDENCE, (self._listeners.are_present, self._checkpoints.exist, handles))
         )
 
     def request(self, cause: str, grace_seconds: float, order: dict[str, Any]) -> None:
@@ -117,7 +118,7 @@ class EarlyStops:
                 # A rank that gives no metric relies on the evidence of the one that does.
                 self._signal(order["may_force"] or order["segment"] is None)
         elif time.time() >= self._told_at + self._grace_seconds:
-            self._insist(order["may_force"])
+            self._insist(order["may_force"] or self._checkpoints.exist)
 
     def _signal(self, may_force: bool) -> None:
         trainers = self.trainers()
@@ -145,7 +146,7 @@ class EarlyStops:
         """After the grace. One that has stopped training may take its time to evaluate and save."""
         still_trains = self._recorder.trained_at > self._told_at + self._grace_seconds
         if self._is_asking:
-            if still_trains and (may_force or self._checkpoints.exist):
+            if still_trains and may_force:
                 self._signal(may_force=True)
             return
         for each in self._alive():

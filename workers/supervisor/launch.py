@@ -34,6 +34,8 @@ class Launch(NamedTuple):
     terminal: str | None = None
     #: Whether a stop rule may end it, so that evidence of saving is wanted.
     has_rule: bool = False
+    #: Whether its folder is that of an earlier job, which it goes on from.
+    resumes: bool = False
 
 
 class LaunchFailed(Exception):

@@ -6,6 +6,9 @@ import stat
 import zipfile
 from contextlib import suppress
 
+#: How the tree differs from its commit. It is kept, as a record of what made the outputs.
+DIFF_FILE = "mlsched-snapshot.diff"
+
 
 class Snapshot:
     """Every unpacked file gets one time, by which it is later known to be unchanged."""
@@ -23,6 +26,9 @@ class Snapshot:
         os.makedirs(self._target, exist_ok=True)
         root = os.path.realpath(self._target)
         try:
+            with suppress(FileNotFoundError):  # that of a job which this one resumes
+                if os.lstat(diff := os.path.join(root, DIFF_FILE)).st_mtime != self._stamp:
+                    os.unlink(diff)
             # Links go last, so that no file is written through one.
             for member in sorted(self._bundle.infolist(), key=_is_link):
                 self._extract(member, root)
@@ -57,6 +63,8 @@ class Snapshot:
         """Otherwise a sweep of a thousand jobs would leave a thousand copies of its code."""
         root, folders = os.path.realpath(self._target), {""}
         for member in self._bundle.infolist():
+            if member.filename == DIFF_FILE:
+                continue
             path = os.path.join(root, member.filename)
             if os.path.realpath(os.path.dirname(path)) != os.path.dirname(
                 path

@@ -38,8 +38,7 @@ def judge(
         return "out_of_memory", f"used more than its {launch.mem_mib}M of memory; raise --mem"
     asked = ending.forced or ending.heard
     if ending.cause == "time_limit" and asked:
-        limit = f"ran past its limit of {launch.time_seconds:g}s"
-        return "time_limit", f"{limit}; go on with `mlsched rerun ID --resume --time DURATION`"
+        return "time_limit", f"ran past its limit of {launch.time_seconds:g}s"
     if ending.cause == "node_lost" and asked:
         return "node_lost", "its node was shutting down, or had been given up"
     if ending.cause and asked:

@@ -49,7 +49,7 @@ class Workspace:
 
     def _make_folder(self) -> None:
         try:
-            if self._launch.attempt == 1 and not self._launch.has_peers:
+            if self._launch.attempt == 1 and not (self._launch.has_peers or self._launch.resumes):
                 set_aside(self._folder)
             while not self._enter_folder():
                 pass
@@ -93,4 +93,9 @@ class Workspace:
                 os.rmdir(self._launch.checkpoint_dir)
         with suppress(OSError):
             os.rmdir(self._folder)
+        with suppress(OSError), acting_as(self._account):
+            if self._launch.tree and os.listdir(self._folder) == ["work"]:
+                from .snapshot import DIFF_FILE
+
+                return os.listdir(self._launch.tree) != [DIFF_FILE]
         return os.path.isdir(self._folder)

@@ -14,6 +14,7 @@ from mlsched.errors import BadInput
 from mlsched.model import arrays, values
 from mlsched.model.environment import SCRIPT_VARIABLE
 from mlsched.model.graph import MAX_TASKS
+from mlsched.model.ids import SLURM_MARK
 from mlsched.model.spec import BatchScript
 
 T = TypeVar("T")
@@ -113,6 +114,8 @@ class _Translator:
             self._value("output", pattern),
             self._value("error", pattern),
             self._value("open-mode", values.choice("append", "truncate")) == "append",
+            counts_tasks=any(name.startswith("ntasks") for name in self._given)
+            or {"gpus", "gpus-per-task"} <= self._given.keys(),
         )
         self._notes += (
             f"ignored on line {each.line}, as it follows a command: {each.text}"
@@ -191,7 +194,10 @@ class _Translator:
                 )
             if kind in _STRICTER:
                 self._note(self._given["dependency"], f"{kind} {_STRICTER[kind]}")
-            # Slurm's name for one job of an array is N_I.
+            # A bare number is a `slurm_id`, and Slurm's name for one job of an array is N_I.
             given = (re.sub(r"(?<=\d)_(?=\d+$)", ".", job) for job in job_ids)
+            given = (
+                SLURM_MARK + job if job[:1].isdigit() and "-" not in job else job for job in given
+            )
             conditions |= dict.fromkeys(given, _CONDITIONS[kind])
         return conditions

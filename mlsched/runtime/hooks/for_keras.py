@@ -29,13 +29,13 @@ _MIDWAY_SECONDS = 10.0
 
 
 class Hook(keras.callbacks.Callback):  # type: ignore[misc]
-    is_explicit = False
+    _is_explicit = False
     #: Or Keras would wait for the device after each step.
     async_safe = True
 
     def __init__(self, others: list[Any], initial_epoch: int) -> None:
         super().__init__()
-        self.is_off = False
+        self._is_off = False
         self._others, self._epoch = others, initial_epoch
         self._reporter: Reporter | None = None
         self._run: Run | None = None
@@ -48,6 +48,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
         #: What `fit` returns: the epochs of earlier attempts and of this one, with their values.
         self._history: list[tuple[int, dict[str, Any]]] = []
         self._has_resumed = False
+        self._batches: Any = None
 
     @guarded
     def on_train_begin(self, logs: Any = None) -> None:
@@ -61,6 +62,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
             allows &= {"stop"}  # it saves and resumes by itself
         folder = job_folder() or Path()
         if "save" in allows:
+            self._batches = callers_local("epoch_iterator", lambda each: each is not None)
             line = Line(folder, Group(), (_describe(model), steps, epochs), own_start)
             saved = line.latest(is_sharded=False)
         if saved:
@@ -81,7 +83,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
         self._reporter.begin(step, steps and epochs * steps, Line.has_resumed)
 
     def _resume(self, model: Any, path: Path, past_last_epoch: int | None) -> None:
-        batches = callers_local("epoch_iterator", lambda each: each is not None)
+        batches = self._batches
         if not (model.built and getattr(model.optimizer, "built", True)):
             model._symbolic_build(iterator=batches)
             batches.reset()
@@ -91,6 +93,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
         if past_last_epoch:
             randomness.restore(state["randomness"])
             return
+        vars(batches.data_adapter).update(state["shuffle"])
         enumerate_batches = batches._enumerate_iterator
 
         def pass_over_what_is_done() -> Iterator[Any]:
@@ -160,6 +163,10 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
     def _write(self, draft: Path, why: str) -> None:
         place = {"epoch": self._epoch, "base": self._base, "batch": self._batch}
         chance = {"randomness": randomness.capture(), "epoch_randomness": self._epoch_randomness}
+        # Keras seeds an epoch's order with a count of its own.
+        chance["shuffle"] = {
+            n: v for n, v in vars(self._batches.data_adapter).items() if n == "_epoch"
+        }
         keras_state.save(
             draft, self.model, self._others, {**place, **chance, "history": self._history}
         )

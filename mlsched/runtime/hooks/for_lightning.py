@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..startup import are_hooks_on
+from ..startup import GROUP_VARIABLE, are_hooks_on
 from ..step_folders import job_folder, newest_first
+from ..threads import share_cores
 from . import lightning_data, safety
 from .curves import Reporter
 from .frames import callers_local
@@ -29,11 +30,11 @@ _REMEDY = "Give the Trainer num_nodes={workers}."
 class Hook:
     """Mixed with the Callback class of `lightning.pytorch` or of `pytorch_lightning`."""
 
-    is_explicit = False
-    save_every: float | None = None
+    _is_explicit = False
+    _save_every: float | None = None
 
     def __init__(self) -> None:
-        self.is_off = False
+        self._is_off = False
         self._clear()
 
     def _clear(self) -> None:
@@ -58,12 +59,14 @@ class Hook:
         if stage != "fit":
             return
         self._clear()
-        self._yields = not self.is_explicit and any(map(safety.is_ours, trainer.callbacks))
+        self._yields = not self._is_explicit and any(map(safety.is_ours, trainer.callbacks))
         if self._yields or not (folder := job_folder()):
             return
         safety.require_one_group(trainer.world_size, _REMEDY)
-        self._has_own_handler = not self.is_explicit and has_own_handler()
-        if self.is_explicit or "save" not in allowed() or not _group(trainer).can_confer:
+        if threads := share_cores(trainer.num_devices if trainer.strategy.launcher else 1):
+            sys.modules["torch"].set_num_threads(threads)  # for ranks that Lightning has started
+        self._has_own_handler = not self._is_explicit and has_own_handler()
+        if self._is_explicit or "save" not in allowed() or not _group(trainer).can_confer:
             return
         connector = trainer._checkpoint_connector
         restore = connector._restore_modules_and_callbacks
@@ -109,9 +112,9 @@ class Hook:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self._yields or not (folder := job_folder()):
             return
-        group, allows = _group(trainer), ALL if self.is_explicit else allowed()
+        group, allows = _group(trainer), ALL if self._is_explicit else allowed()
         self._step, self._seen = trainer.global_step, dict(_logged(trainer))
-        if self.is_explicit and group.is_first and not self._step and newest_first(folder):
+        if self._is_explicit and group.is_first and not self._step and newest_first(folder):
             safety.say("starting from step 0; use resume_from() to resume")
         if allows and group.can_confer:
             self._run = Run(
@@ -120,7 +123,7 @@ class Hook:
                 step=self._step,
                 write=functools.partial(self._write, trainer),
                 allows=allows,
-                save_every=self.save_every,
+                save_every=self._save_every,
                 passes_sigterm_on=self._has_own_handler,
             )
         self._reporter = Reporter(group.is_first)
@@ -285,11 +288,11 @@ def _start_own_ranks() -> None:
 
     It would take a worker's LOCAL_RANK to mean that a launcher has done that.
     """
-    is_worker = os.environ.get("LOCAL_WORLD_SIZE") == "1" and safety.GROUP_VARIABLE in os.environ
+    is_worker = os.environ.get("LOCAL_WORLD_SIZE") == "1" and GROUP_VARIABLE in os.environ
     if is_worker and "TORCHELASTIC_RUN_ID" not in os.environ:
         trainer = callers_local("self", lambda each: hasattr(each, "_accelerator_connector"))
         if trainer.num_devices > 1:
-            for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
                 os.environ.pop(name, None)
 
 

@@ -33,11 +33,11 @@ _SETTINGS = (
 
 
 class Hook(TrainerCallback):  # type: ignore[misc]
-    is_explicit = False
-    save_every: float | None = None
+    _is_explicit = False
+    _save_every: float | None = None
 
     def __init__(self) -> None:
-        self.is_off = False
+        self._is_off = False
         self._reporter: Reporter | None = None
         self._run: Run | None = None
         self._line: Line | None = None
@@ -86,11 +86,11 @@ class Hook(TrainerCallback):  # type: ignore[misc]
             return
         trainer = callers_local("self", lambda each: hasattr(each, "_save_checkpoint"))
         group, allows, step = _group(trainer), allowed(), state.global_step
-        if self.is_explicit:
+        if self._is_explicit:
             safety.require_one_group(group.size, _REMEDY)
             if group.is_first and not step and newest_first(folder):
                 safety.say("starting from step 0; use resume_from() to resume")
-        allows = ALL if self.is_explicit else allows if self._line else allows & {"stop"}
+        allows = ALL if self._is_explicit else allows if self._line else allows & {"stop"}
         self._run, self._checked = None, -1
         if allows and group.can_confer:
             self._run = Run(
@@ -99,8 +99,8 @@ class Hook(TrainerCallback):  # type: ignore[misc]
                 step=step,
                 write=functools.partial(self._write, trainer),
                 allows=allows,
-                save_every=self.save_every,
-                passes_sigterm_on=not self.is_explicit and has_own_handler(),
+                save_every=self._save_every,
+                passes_sigterm_on=not self._is_explicit and has_own_handler(),
             )
         self._reporter = Reporter(group.is_first)
         self._reporter.begin(step, state.max_steps, Line.has_resumed)

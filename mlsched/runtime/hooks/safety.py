@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..reporting import stop_listening
+from ..startup import GROUP_VARIABLE
 
-#: How many workers run this very command, and so have to train as one.
-GROUP_VARIABLE = "MLSCHED_GROUP_SIZE"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -42,16 +41,16 @@ def guarded(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.is_off:
+        if self._is_off:
             return None
         try:
             return method(self, *args, **kwargs)
         except SeparateWorkers:
             raise
         except Exception as error:
-            if self.is_explicit:
+            if self._is_explicit:
                 raise
-            self.is_off = True
+            self._is_off = True
             stop_listening()
             stand_aside(f"its hook failed in {method.__name__} ({error!r})")
 

@@ -29,38 +29,39 @@ _OBJECTIVE = re.compile(r"loss|^(rmse|rmsle|mse|mae|l1|l2|huber|quantile|cross_e
 class Tables:
     def __init__(self, wanted: set[str]) -> None:
         self._wanted = wanted
-        self._header: list[str] = []
+        #: The latest of each width.
+        self._headers: dict[int, list[str]] = {}
 
     @property
     def is_open(self) -> bool:
-        return bool(self._header)
+        return bool(self._headers)
 
     def spell_out(self, line: str) -> str | None:
         """Empty for a header, and None for a line that is no part of a table."""
-        if row := self._header and self._row(line):
+        if row := self._headers and self._row(line):
             return row
         # Names of several words need a wider gap between them than within them.
-        for cells in (re.split(r"\s{2,}", _RULES.sub("  ", line).strip()), line.split()):
+        apart = re.split(r"\s{2,}", _RULES.sub("  ", line).strip())
+        for cells in (apart, line.split()):
             if 2 <= len(cells) <= 64 and all(map(_is_name, cells)):
                 names = ["_".join(re.findall(r"[a-z0-9@]+", cell.lower())) for cell in cells]
-                names = [re.sub(r"^(validation|valid)_", "val_", name) for name in names]
                 is_ours = any(phrases.quantity(name, self._wanted) for name in names)
-                if is_ours and not phrases.is_sentence(line.lower().replace("best", "")):
-                    self._header = names
+                if is_ours and (cells is apart or names[0] in _COUNTERS):
+                    self._headers[len(names)] = names
                     return ""
         return None
 
     def _row(self, line: str) -> str | None:
-        line, _, bar = (
-            line.partition(": ") if "%" in line.partition(": ")[2][:5] else (line, "", "")
-        )
+        before, _, after = line.partition(": ")
+        line, bar = (before, after) if "%" in after[:5] else (line, "")
         cells = _RULES.sub(" ", line.replace("No log", "-")).replace("*", "").split()
-        has_counter = self._header[0] in _COUNTERS
-        if len(cells) != len(self._header) or not all(
-            map(_CELL.fullmatch, cells[0 if has_counter else 1 :])
-        ):
+        if not (header := self._headers.get(len(cells))):
             return None
-        fields = zip(self._header, cells, strict=True)
+        # Such as `all` under `Class`.
+        has_label = len(header) > 2 and not (header[0] in _COUNTERS or "loss" in cells[0].lower())
+        if not all(map(_CELL.fullmatch, cells[has_label:])):
+            return None
+        fields = zip(header, cells, strict=True)
         return " ".join([*(f"{_COUNTERS.get(n, n)}: {cell}" for n, cell in fields), "|", bar])
 
 

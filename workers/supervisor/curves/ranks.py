@@ -95,4 +95,6 @@ class Ranks:
             return True
         if position.step is not None and (position.named or position.epoch is not None):
             return chorus.is_new_step((position.epoch, position.step), _is_measured(values))
-        return chorus.is_new_value((position.epoch, position.step, repr(values)))
+        if position.epoch is not None:  # the batches of an epoch differ in their values
+            return chorus.is_new_step((position.epoch, repr(values)), _is_measured(values))
+        return chorus.is_new_value((position.step, repr(values)))

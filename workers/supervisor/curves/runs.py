@@ -71,7 +71,7 @@ class RateSearch:
         self._is_announced = False
         self._rates: list[float] = []
         self._form: tuple[str, ...] | None = None
-        self._is_named = False
+        self._is_named = self._was_on_the_line = False
 
     @property
     def is_on(self) -> bool:
@@ -85,7 +85,8 @@ class RateSearch:
         """At each training value: whether this is the first one after a search."""
         is_named = bool(_SEARCH.search(line))
         has_fallen = bool(rate and self._rates and rate < self._rates[-1] / 3)
-        ended = self.is_on and not is_named and (form != self._form or has_fallen)
+        has_changed = form != self._form or has_fallen or self._was_on_the_line
+        ended, self._was_on_the_line = self.is_on and has_changed and not is_named, is_named
         is_growing = self._grows(rate)
         if ended or not (self._is_named or is_growing):
             self._form, self._is_named = None, False

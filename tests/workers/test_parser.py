@@ -3,8 +3,9 @@ import math
 
 import pytest
 
-from mlsched_workers.supervisor import recorder, scanner, segments
-from mlsched_workers.supervisor.detect import Detector
+from mlsched_workers.supervisor import segments
+from mlsched_workers.supervisor.curves import marks, recorder, scanner
+from mlsched_workers.supervisor.curves.parser import LogParser
 
 #: Lines as scripts and frameworks print them, and what each should give.
 LINES = [
@@ -115,25 +116,29 @@ NOT_LOSSES = [
 ]
 
 
+def unmarked(point):
+    return {name: value for name, value in point.items() if name not in marks.MARKS}
+
+
 @pytest.mark.parametrize(("line", "expected"), LINES)
 def test_a_printed_loss_is_found(line, expected):
-    (found,) = Detector("loss", None).read(line)
+    (found,) = LogParser("loss", None).read(line)
     found.pop("epoch", None)
-    assert found == expected
+    assert unmarked(found) == expected
 
 
 @pytest.mark.parametrize("line", NOT_LOSSES)
 def test_a_setting_or_a_sentence_is_not_a_loss(line):
-    assert Detector("loss", None).read(line) == []
+    assert LogParser("loss", None).read(line) == []
 
 
 def test_nan_is_found():
-    assert math.isnan(Detector("loss", None).read("step 3 loss nan")[0]["loss"])
+    assert math.isnan(LogParser("loss", None).read("step 3 loss nan")[0]["loss"])
 
 
 def test_the_jobs_own_metric_is_found():
-    assert Detector("val_f1", None).read("f1=0.5 val_f1=0.4") == [{"f1": 0.5, "val_f1": 0.4}]
-    assert Detector("top1_error", None).read("top1_error: 0.3") == [{"top1_error": 0.3}]
+    assert LogParser("val_f1", None).read("f1=0.5 val_f1=0.4") == [{"f1": 0.5, "val_f1": 0.4}]
+    assert LogParser("top1_error", None).read("top1_error: 0.3") == [{"top1_error": 0.3}]
 
 
 @pytest.mark.parametrize(
@@ -147,13 +152,14 @@ def test_the_jobs_own_metric_is_found():
     ],
 )
 def test_a_users_pattern_replaces_detection(pattern, expected):
-    found = Detector("loss", pattern).read("#7 err->0.25 held->0.5 loss=9.0")
+    found = LogParser("loss", pattern).read("#7 err->0.25 held->0.5 loss=9.0")
     assert found == ([expected] if expected else [])
 
 
 def scan(*chunks, pattern=None, warn=None):
-    reader = scanner.Scanner(Detector("loss", pattern), warn)
-    return [values for chunk in chunks for values in reader.feed(chunk)] + reader.finish()
+    reader = scanner.Scanner(LogParser("loss", pattern), warn)
+    found = [values for chunk in chunks for values in reader.feed(chunk)] + reader.finish()
+    return list(map(unmarked, found))
 
 
 def test_steps_count_on_across_epochs():
@@ -173,7 +179,7 @@ def test_a_redrawn_bar_gives_each_value_once():
 
 def test_steps_count_on_after_a_resume():
     line = "Epoch [5/10], Step [1/20], Loss: 0.5"
-    assert [Detector("loss", None, before).read(line)[0]["step"] for before in (0, 83)] == [1, 81]
+    assert [LogParser("loss", None, before).read(line)[0]["step"] for before in (0, 83)] == [1, 81]
 
 
 def test_a_validation_pass_counts_once_with_its_average():
@@ -224,9 +230,9 @@ def test_a_pattern_that_backtracks_for_ever_is_dropped(monkeypatch):
 
 
 def recorded(tmp_path, fill):
-    writer = recorder.Recorder(segments.SegmentWriter(str(tmp_path), "metrics", 1 << 30), 0)
-    fill(writer)
-    writer.flush(everything=True)
+    file = segments.SegmentWriter(str(tmp_path), "metrics", 1 << 30)
+    fill(writer := recorder.Recorder(file.write, "loss", 0, has_pattern=False))
+    writer.finish()
     return [
         json.loads(line)
         for line in segments.read(str(tmp_path), "metrics", 0, 1 << 30)[1].splitlines()
@@ -247,7 +253,7 @@ def test_a_flood_of_reports_is_thinned_and_rare_ones_are_not(tmp_path):
 
 def test_a_value_that_is_printed_and_reported_counts_once(tmp_path):
     def fill(writer):
-        writer.add_detected([{"loss": 0.12, "step": 1}])
+        writer.add_printed([{"loss": 0.12, "step": 1}])
         writer.add_reports(b'{"step":1,"loss":0.1234,"time":1}\nnot json\n[1]\n')
 
     assert [report["loss"] for report in recorded(tmp_path, fill)] == [0.1234]
