@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TRAINERS := .venv-trainers
 
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint bench results constraints
+.PHONY: demo test test-trainers pytest lint bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
 
 test: $(VENV)/installed
 	$(MAKE) --no-print-directory -j 2 lint pytest
+
+test-trainers: $(VENV)/installed $(TRAINERS)/installed
+	$(BIN)/pytest -n 2 --dist worksteal tests/trainers
 
 pytest: $(VENV)/installed
 	$(BIN)/pytest -n 4 --dist worksteal
@@ -24,13 +28,14 @@ lint: $(VENV)/installed
 	$(BIN)/mypy benchmarks/peers
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/peers/measure.py hyperqueue celery slurm mlsched
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/halving.py
+	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/serving.py
@@ -53,6 +58,12 @@ results: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[all,dev]'
+	touch $@
+
+# Like a user's environment, it has the frameworks and no mlsched.
+$(TRAINERS)/installed: tests/trainers/requirements.txt
+	$(PYTHON) -m venv $(TRAINERS)
+	$(TRAINERS)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 # Records what is installed now. To move a pin, upgrade the package in the environment first.

@@ -7,6 +7,7 @@ from tests.docs.pages import ROOT
 from tests.docs.steps import File, Foreground, Given, NotRun, Read, Shell, Up, Walk
 
 README, START, TRAINING = "README.md", "docs/start.md", "docs/training.md"
+TRAINERS = "docs/training/trainers.md"
 JOBS, SWEEPS, SLURM = "docs/jobs.md", "docs/jobs/sweeps.md", "docs/jobs/slurm.md"
 DISTRIBUTED, CLUSTER = "docs/jobs/distributed.md", "docs/cluster.md"
 SHARING, WATCHING = "docs/cluster/sharing.md", "docs/cluster/watching.md"
@@ -113,6 +114,8 @@ WALKS = [
             Shell(SWEEPS, "--array 0-99", prints="6 jobs.*30 jobs"),
             File(SWEEPS, "client.submit", "a.py", before=CLIENT, use="python a.py", prints="'lr'"),
             Read(TRAINING, "epoch 3 loss", each_line_gives_a_loss),
+            Given("seq -f 'step %g loss 0.5' 200 | tee monday.log > tuesday.log"),
+            Shell(TRAINING, "mlsched replay", prints="monday.log.*converged.*tuesday.log"),
             File(
                 TRAINING,
                 "mlsched.report",
@@ -149,7 +152,7 @@ WALKS = [
         [
             Up(needs=("lightning",)),
             File(
-                TRAINING,
+                TRAINERS,
                 "mlsched.lightning",
                 "a.py",
                 before="from for_lightning import Trainer, model",
@@ -165,7 +168,7 @@ WALKS = [
         [
             Up(needs=("transformers", "accelerate")),
             File(
-                TRAINING,
+                TRAINERS,
                 "mlsched.transformers",
                 "a.py",
                 before="from for_transformers import Trainer, args, model",

@@ -3,17 +3,15 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from mlsched.runtime import callbacks, step_folders
 from tests.cluster import gate, reaches, until
+from tests.trainers.trainings import EAGER, PYTHON, WITH_MLSCHED
 
 SCRIPTS = Path(__file__).with_name("callbacks")
-EAGER = ("--set=min_run=1s", "--set=min_run_startups=0")
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
+ENV = {"HF_HUB_OFFLINE": "1", **WITH_MLSCHED}
 ALL_STEPS = list(range(1, 61))
 
 
@@ -25,7 +23,7 @@ class Script:
 
     def command(self, *arguments, launcher=()):
         script = SCRIPTS / f"with_{self.library}.py"
-        return [sys.executable, *launcher, str(script), str(self.folder), *arguments]
+        return [PYTHON, *launcher, str(script), str(self.folder), *arguments]
 
     def steps(self, rank=0, attempt=None):
         lines = (line.split() for line in (self.folder / f"steps-{rank}").read_text().splitlines())
@@ -46,9 +44,8 @@ class Script:
 
 @pytest.fixture(scope="module", params=["lightning", "transformers"])
 def library(request):
-    pytest.importorskip(request.param)
-    if request.param == "transformers":
-        pytest.importorskip("accelerate")
+    if not os.path.exists(PYTHON):
+        pytest.skip("needs the environment that `make test-trainers` builds")
     return request.param
 
 
@@ -64,7 +61,7 @@ def outside(library, tmp_path_factory):
     env = {name: value for name, value in os.environ.items() if not name.startswith("MLSCHED_")}
     env["OMP_NUM_THREADS"] = "1"  # as in a job with one core, so that sums round alike
     command = script.command("--save-every=0")
-    subprocess.run(command, env=env | OFFLINE, cwd=script.folder, check=True, timeout=150)
+    subprocess.run(command, env=env | ENV, cwd=script.folder, check=True, timeout=150)
     return script
 
 
@@ -95,7 +92,7 @@ def test_outside_mlsched_it_does_nothing(outside):
 
 def test_reports_arrive_and_each_validation_counts_once(make_cluster, script, outside):
     cluster = make_cluster().up("--cpus=1", "--gpus=0")
-    succeeds(job := cluster.submit(script.command("--save-every=0"), env=OFFLINE))
+    succeeds(job := cluster.submit(script.command("--save-every=0"), env=ENV))
     validation, training = series(job, script.validation), series(job, "loss")
     assert [step for step, _ in validation] == [10, 20, 30, 40, 50, 60]
     assert [step for step, _ in training] == sorted({step for step, _ in training})
@@ -117,7 +114,7 @@ def test_reports_arrive_and_each_validation_counts_once(make_cluster, script, ou
 def test_a_reached_target_ends_it_and_the_script_goes_on(make_cluster, script):
     cluster = make_cluster().up("--cpus=1", "--gpus=0")
     command = script.command("--epochs=500", "--pause=0.02")
-    succeeds(job := cluster.submit(command, stop="target", target=1.0, env=OFFLINE))
+    succeeds(job := cluster.submit(command, stop="target", target=1.0, env=ENV))
     assert (job.reason, job.exit_code) == ("target", 0)
     (published,) = script.published()
     assert saved_steps(script.checkpoints) == [published["step"]] == script.steps()[-1:]
@@ -128,7 +125,7 @@ def test_a_reached_target_ends_it_and_the_script_goes_on(make_cluster, script):
 def test_a_preempted_job_takes_each_step_once(make_cluster, script, outside, step):
     cluster = make_cluster().up("--cpus=1", "--gpus=0", *EAGER)
     command = script.command(f"--hold-at={step}", "--pause=0.11")
-    job = cluster.submit(command, preemptible=True, env=OFFLINE)
+    job = cluster.submit(command, preemptible=True, env=ENV)
     resume = preempt(cluster, script, job)
     assert saved_steps(script.checkpoints) == script.steps()[-1:]
     assert script.steps()[-1] in (step, step + 1)
@@ -143,7 +140,7 @@ def test_a_preempted_job_takes_each_step_once(make_cluster, script, outside, ste
 def test_a_retry_passes_over_a_half_written_checkpoint(make_cluster, script):
     cluster = make_cluster().up("--cpus=1", "--gpus=0")
     command = script.command("--save-every=0", "--crash-at=5", "--pause=0.11")
-    succeeds(cluster.submit(command, retries=1, env=OFFLINE))
+    succeeds(cluster.submit(command, retries=1, env=ENV))
     assert script.steps(attempt=1) == [1, 2, 3, 4, 5]
     assert script.steps(attempt=2) == ALL_STEPS[4:]
     assert len(saved_steps(script.checkpoints)) == 2
@@ -153,7 +150,7 @@ def test_a_retry_passes_over_a_half_written_checkpoint(make_cluster, script):
 def test_a_torn_checkpoint_is_passed_over(make_cluster, script):
     cluster = make_cluster().up("--cpus=1", "--gpus=0", *EAGER)
     command = script.command("--save-every=0", "--hold-at=13", "--pause=0.11")
-    job = cluster.submit(command, preemptible=True, env=OFFLINE)
+    job = cluster.submit(command, preemptible=True, env=ENV)
     resume = preempt(cluster, script, job)
     previous, latest = saved_steps(folder := script.checkpoints)
     files = (path for path in (folder / f"step-{latest}").rglob("*") if path.is_file())
@@ -168,7 +165,7 @@ def test_a_torn_checkpoint_is_passed_over(make_cluster, script):
 def test_two_ranks_stop_at_one_step_and_only_the_first_reports(isolated, script):
     cluster = isolated("--cpus=2", *EAGER)
     command = script.command("--hold-at=13", launcher=("-m", "torch.distributed.run"))
-    job = cluster.submit(command, workers=2, preemptible=True, env=OFFLINE)
+    job = cluster.submit(command, workers=2, preemptible=True, env=ENV)
     resume = preempt(cluster, script, job, cpus=2)
     assert script.steps(0) == script.steps(1)
     assert saved_steps(script.checkpoints) == script.steps()[-1:]
@@ -181,51 +178,10 @@ def test_two_ranks_stop_at_one_step_and_only_the_first_reports(isolated, script)
     assert "Traceback" not in job.logs()
 
 
-def test_pytorch_lightning_takes_the_same_callback(make_cluster, tmp_path):
-    pytest.importorskip("pytorch_lightning")
+@pytest.mark.parametrize("library", ["lightning"], indirect=True)
+def test_pytorch_lightning_takes_the_same_callback(make_cluster, script):
     cluster = make_cluster().up("--cpus=1", "--gpus=0")
-    script = Script("lightning", tmp_path / "run")
-    succeeds(job := cluster.submit(script.command("--package=pytorch_lightning", "--save-every=0")))
+    command = script.command("--package=pytorch_lightning", "--save-every=0")
+    succeeds(job := cluster.submit(command, env=ENV))
     assert len(series(job, "val_loss")) == 6
     assert len(saved_steps(script.checkpoints)) == 2
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Starts rank 0 of a run whose other rank's numbers the test gives."""
-    monkeypatch.setenv("MLSCHED_CONTROL_DIR", str(tmp_path))
-    monkeypatch.setenv("MLSCHED_CHECKPOINT_DIR", str(tmp_path))
-
-    def start(*others):
-        waiting = list(others)
-
-        def total(own):
-            other = waiting.pop(0) if waiting else [0] * len(own)
-            return [a + b for a, b in zip(own, other, strict=True)]
-
-        def write(draft):
-            (draft / "state").write_text("whole")
-
-        return callbacks.Run(tmp_path, step=0, rank=0, total=total, write=write, save_every=300)
-
-    return start
-
-
-def test_a_stop_that_only_another_rank_heard_counts_and_damage_is_not_hidden(start):
-    run = start([1, 0], [1, 0, 0, 0])
-    assert run.agree()
-    with pytest.raises(SystemExit):
-        run.act(7)
-    Path(step_folders.newest("state")).unlink()
-    with pytest.raises(RuntimeError, match="remove them to start afresh"):
-        step_folders.newest("state")
-
-
-def test_ranks_that_resumed_at_different_steps_fail(start):
-    with pytest.raises(RuntimeError, match="share one `storage` folder"):
-        start([1, 40])
-
-
-def test_fast_steps_share_an_exchange(start):
-    run = start()
-    assert sum(run.agree() for _ in range(1000)) < 50

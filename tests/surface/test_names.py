@@ -62,6 +62,9 @@ def test_commands_and_their_arguments(monkeypatch):
     for command in ("submit", "run"):
         assert options <= found[command]
         found[command] -= options
+    fixed = ("--array", "--sweep", "--samples", "--tasks", "--launcher")
+    assert {each for each in options if not each.startswith(fixed)} <= found["rerun"]
+    found["rerun"] -= options
     check_all("command", found)
 
 

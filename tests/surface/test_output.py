@@ -84,6 +84,7 @@ def richer(node):
 
 def see_jobs(witness, folder):
     run = witness.run
+    (folder / "code").mkdir()
     job = run("Job", "submit", "--hold", "--", "echo", "step=1 loss=2")["id"]
     for command in ("hold", "status", "release", "wait", "cancel"):
         run("Job", command, *[job] * (command != "status"))
@@ -93,6 +94,9 @@ def see_jobs(witness, folder):
     run("Log", "logs", job)
     run("Why", "why", job)
     run("Point", "metrics", job)
+    (folder / "past.log").write_text("step=1 loss=2")
+    run("Replay", "replay", folder / "past.log")
+    run("Job", "submit", "--snapshot", f"--cwd={folder / 'code'}", "--", "true")
     array = run("Job", "submit", "--sweep=x=1,2", "--hold", "--", "echo", "{x}")["id"]
     run("Job", "update", array, "--urgency=6")
     run("Array", "show", array)
@@ -214,7 +218,8 @@ def test_the_variables_of_a_job(make_cluster, tmp_path):
     )
     script = tmp_path / "job.sbatch"
     script.write_text(
-        "#!/bin/sh\n#SBATCH --array=0 --gpus-per-task=1 --mem=1G\nenv\n[ $SLURM_RESTART_COUNT ]"
+        "#!/bin/sh\n#SBATCH --array=0 -n 1 --gpus-per-task=1 --mem=1G\n"
+        "env\n[ $SLURM_RESTART_COUNT ]"
     )
     names = given(own, "--retries=1", f"--cwd={tmp_path}", script)
     found["to a batch script"] = names - plain - found["in an array"]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.trainers.trainings import PYTHON, SECONDS, from_one_to, series, succeeds
+from tests.slow.test_callbacks import Script
+from tests.trainers.trainings import PYTHON, SECONDS, WITH_MLSCHED, from_one_to, series, succeeds
 
 
 @pytest.mark.parametrize("kind", ["lightning", "transformers"])
@@ -47,6 +48,14 @@ def test_on_an_unknown_version_or_turned_off_it_stands_aside(
     assert (job.state, len(training.models())) == ("succeeded", 2)
     assert job.logs().count("mlsched") == job.logs().count("lightning 3.0.0 is not a") == lines
     assert series(job, "loss") == []
+
+
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_it_yields_to_our_explicit_callback(one_core, library, tmp_path):
+    script = Script(library, tmp_path / "run")
+    job = one_core.submit(script.command("--save-every=0"), preemptible=True, env=WITH_MLSCHED)
+    assert [step for step, _ in series(succeeds(job), script.validation)] == [*range(10, 61, 10)]
+    assert [path.name[:5] for path in script.checkpoints.iterdir()] == ["step-"] * 2
 
 
 def test_it_imports_no_framework_that_the_script_did_not(one_core):

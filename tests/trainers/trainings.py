@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tests.cluster import gate, reaches, until
 
+ROOT = Path(__file__).parents[2]
 #: `make test-trainers` installs it.
-PYTHON = os.environ.get(
-    "TRAINERS_PYTHON", str(Path(__file__).parents[2] / ".venv-trainers/bin/python")
-)
+PYTHON = os.environ.get("TRAINERS_PYTHON", str(ROOT / ".venv-trainers/bin/python"))
+#: For a script that imports our callbacks.
+WITH_MLSCHED = {"PYTHONPATH": str(ROOT)}
 SCRIPTS = Path(__file__).with_name("scripts")
 EAGER = ("--set=min_run=1s", "--set=min_run_startups=0")
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
