@@ -167,3 +167,11 @@ def test_a_graph_gets_shares_children_and_traffic_both_ways():
 def test_a_bad_shape_is_refused(options, message):
     with pytest.raises(BadInput, match=message):
         job_spec(**options)
+
+
+def test_ranks_that_share_gpus_with_others_never_share_one_with_each_other():
+    story = Scenario(node_spec(cpus=8, gpus=2))
+    jobs = [story.submit(workers=2, gpu_mem="4G", cpus=1) for _ in range(2)]
+    for job in jobs:
+        assert sorted(task.allocation.gpu_slots for task in job.attempt.tasks) == [(0,), (1,)]
+    assert story.submit(workers=3, gpu_mem="4G", cpus=1).attempts == []

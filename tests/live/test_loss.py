@@ -1,5 +1,6 @@
 """Loss deciding who runs, and when to stop."""
 
+import re
 import sys
 
 import pytest
@@ -116,3 +117,37 @@ def test_nans_end_only_a_job_with_a_stop_rule(cluster, tmp_path):
     assert (ruled.wait(60).state, ruled.reason) == ("failed", "diverged")
     until(lambda: len(free.metrics()) > 30)
     assert free.refresh().state == "running"
+
+
+def test_status_names_the_metric_with_its_own_step_and_shows_progress_and_nan(cluster, tmp_path):
+    script = (
+        "echo 'step 10/200 loss 0.9 val_loss 0.8'; echo 'step 50/200 loss 0.7'; "
+        "until [ -e go ]; do sleep 0.05; done; echo 'step 60/200 loss nan'; sleep 600"
+    )
+    job = cluster.submit(["sh", "-c", script], cwd=tmp_path)
+
+    def row_at(step):
+        until(lambda: cluster.json("show", job.id)["step"] == step)
+        return next(r for r in cluster.run("status").stdout.splitlines() if f"{job.id} " in r)
+
+    assert re.search(r"25%.* 10 +val_loss 0\.8 ", row_at(50))
+    (tmp_path / "go").touch()
+    assert re.search(r"30%.* 60 +loss NaN ", row_at(60))
+    shown = cluster.json("show", job.id)
+    assert (shown["value"], shown["best"], shown["progress"]) == (None, 0.8, 0.3)
+
+
+def test_best_covers_the_reports_that_a_flood_loses(cluster):
+    flood = "for n in range(200_000): mlsched.report(n, loss=0.25 if n == 123_457 else 1 + n % 7)"
+    job = cluster.submit(python(f"import mlsched\n{flood}")).wait(60)
+    assert len(job.metrics()) < 50_000
+    assert cluster.json("show", job.id)["best"] == 0.25
+
+
+def test_a_bar_gives_the_total_and_so_the_time_left(cluster):
+    bar = r"\r{n // 10}%|#| {n}/1000 [00:01<00:09, 9it/s, loss={1 / n:.4f}]"
+    loop = f"for n in range(1, 101): print(f'{bar}', end=''); time.sleep(0.02)"
+    job = cluster.submit(python(f"import time\n{loop}\nprint(); time.sleep(600)"))
+    shown = until(lambda: (s := cluster.json("show", job.id))["step"] == 100 and s)
+    assert shown["progress"] == 0.1
+    assert shown["remaining_seconds"] > 9

@@ -16,6 +16,7 @@ from tests.cluster import (
     gate,
     is_alive,
     needs_root,
+    python,
     reaches,
     starts,
     until,
@@ -194,3 +195,23 @@ def test_jobs_and_users_survive_a_failover(servers, make_cluster, tmp_path):
     assert len(starts(tmp_path / "starts")) == 2
     assert len(cluster.run("logs", queued.id).stdout.split()) == 100_000
     cluster.join(spare_node, "spare")
+
+
+@needs_root
+def test_a_first_worker_on_the_head_machine_is_reached_by_the_others(namespaces, make_cluster):
+    (in_head, in_other, _), _ = namespaces
+    cluster = make_cluster(program=in_head)
+    up = cluster.json("up", "--detach", "--nodes=0", "--listen=192.0.2.1:6380")
+    cluster.join(cluster.url, "a-head", "--cpus=1", program=in_head)
+    url = shlex.split(up["join_command"])[0].removeprefix("MLSCHED_URL=")
+    cluster.join(url, "b-other", "--cpus=1", program=in_other)
+    meet = (
+        "import os, socket, time\n"
+        "at = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])\n"
+        "print(at[0], os.environ['NCCL_SOCKET_IFNAME'])\n"
+        "if os.environ['RANK'] == '0': socket.create_server(at).accept(); exit()\n"
+        "while socket.socket().connect_ex(at): time.sleep(0.05)"
+    )
+    job = cluster.submit(python(meet), workers=2).wait(60)
+    assert [task["node"] for task in job.tasks] == ["a-head", "b-other"]
+    assert [job.logs(task=n) for n in (0, 1)] == ["192.0.2.1 bridge0\n", "192.0.2.1 eth0\n"]

@@ -32,7 +32,8 @@ while not os.path.exists(os.environ["GATE"]):
 
 @pytest.mark.parametrize("cpus", [1, 2])
 def test_a_job_sees_exactly_its_cores_and_as_many_threads(cluster, cpus, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name in ("OMP", "MKL", "OPENBLAS"):
+        monkeypatch.delenv(f"{name}_NUM_THREADS", raising=False)
     job = cluster.submit(python(PRINT_SETTING), cpus=cpus).wait(60)
     seen, _, env = json.loads(job.logs())
     assert seen == job.tasks[0]["cpus"]

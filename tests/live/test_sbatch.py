@@ -121,3 +121,28 @@ def test_habits_from_slurm_get_a_hint(lab, tmp_path):
     (tmp_path / "a.sbatch").write_text("#!/bin/sh\n#SBATCH -c 2\ntrue\n")
     assert "drop that" in lab.run("submit", "--", "./a.sbatch", cwd=tmp_path).stderr
     assert "mean --gpus?" in lab.run("submit", "--gres=gpu:1", "a.sbatch", status=2).stderr
+
+
+def test_more_ranks_than_cards_are_refused_although_their_memory_would_fit(lab):
+    refused = lab.run("submit", "--workers=5", "--gpu-mem=1M", "--cpus=1", "--", "true", status=2)
+    assert "hold 4 workers" in refused.stderr
+
+
+@pytest.mark.parametrize(("asked", "tasks"), [("", "none"), ("-n 2", "2"), ("-N 1", "none")])
+def test_a_script_has_a_number_of_tasks_only_if_it_asks_for_one(lab, tmp_path, asked, tasks):
+    text = f"#!/bin/sh\n#SBATCH --gres=gpu:2 {asked}\necho ${{SLURM_NTASKS:-none}}; srun true"
+    job, _ = submit(lab, tmp_path, text)
+    assert (job.wait(60).state, job.logs()) == ("succeeded", f"{tasks}\n")
+
+
+def test_slurm_ids_differ_between_users_and_between_arrays(make_cluster, tmp_path):
+    cluster = make_cluster().up("--cpus=2", "--gpus=0", "--trust-all")
+    (tmp_path / "job.sbatch").write_text("#!/bin/sh\necho $SLURM_JOB_ID")
+    numbers = []
+    for name in ("ann", "bob"):
+        url = cluster.run("user", "add", name).stdout.strip()
+        for shape in ((), ("--array=0-1",)):
+            job = cluster.json("submit", f"--url={url}", "--hold", *shape, tmp_path / "job.sbatch")
+            shown = until(lambda job=job: (s := cluster.json("show", job["id"]))["slurm_id"] and s)
+            numbers += [each["slurm_id"] for each in (shown, *shown.get("jobs", ()))]
+    assert len(set(numbers)) == len(numbers) == 8

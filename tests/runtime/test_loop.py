@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -126,3 +128,16 @@ def test_batch_normalisation_never_gets_one_sample(monkeypatch):
     for indices in loop:
         loop.backward(loop.model(DATA[indices]).mean())
     assert loop.step == loop.steps
+
+
+def test_a_rank_chooses_its_gpu_before_it_joins_the_others(monkeypatch):
+    calls, card = [], torch.device("cuda:1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch.distributed, "init_process_group", sys.exit)
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model.parameters = lambda: iter([SimpleNamespace(device=card)])
+    with pytest.raises(SystemExit, match="nccl"):
+        Loop(model, optimizer, samples=8, batch_size=2, epochs=1)
+    assert calls == [card]

@@ -12,7 +12,7 @@ from mlsched.runtime.hooks.runs import ALL, Run
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.setenv("MLSCHED_CONTROL_DIR", str(tmp_path))
-    monkeypatch.setenv("MLSCHED_CHECKPOINT_DIR", str(tmp_path))
+    monkeypatch.setenv("MLSCHED_CHECKPOINT_DIR", str(tmp_path / "line"))
 
     def start(*others, write=lambda draft, why: (draft / "state").write_text("whole"), **options):
         waiting, group = list(others), Group(0, 2)
@@ -22,7 +22,7 @@ def start(tmp_path, monkeypatch):
             return [a + b for a, b in zip(own, other, strict=True)]
 
         group.total = total
-        return Run(tmp_path, group, step=0, write=write, allows=ALL, **options)
+        return Run(tmp_path / "line", group, step=0, write=write, allows=ALL, **options)
 
     return start
 
@@ -54,4 +54,4 @@ def test_a_save_that_nobody_asked_for_may_fail_and_training_goes_on(start, tmp_p
 
     start(write=write).finish(7)
     assert "No space left on device" in capsys.readouterr().err
-    assert not step_folders.newest_first(tmp_path)
+    assert not step_folders.newest_first(tmp_path / "line")

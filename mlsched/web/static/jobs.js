@@ -22,7 +22,7 @@ export function queue(data) {
     ["Priority", (job) => job.state === "queued" && job.priority.toFixed(2), "number"],
     ["Ran", (job) => job.started_at && duration(job.run_seconds), "number"],
     ["Step", (job) => number(job.step), "number"],
-    ["Metric", (job) => number(job.value), "number"],
+    ["Metric", (job) => latest(job), "number"],
     ["Node", (job) => job.nodes.slice(0, 3).join(", ") + (job.nodes.length > 3 ? ", …" : ""), "short"],
     ["Note", (job) => job.note, "text"],
     ["", cancelButton],
@@ -54,7 +54,12 @@ export function job(data, width) {
   ];
 }
 
-function curve({ series, why, metric, value, best, step }, width) {
+// A value that has a name and no number was not finite.
+function latest({ value, value_name }) {
+  return value == null && value_name ? "NaN" : number(value);
+}
+
+function curve({ series, why, metric, value, value_name, value_step, best }, width) {
   const { forecast } = why;
   const lines = (series ?? []).map((each, place) => ({ ...each, kind: place ? "second" : "first" }));
   const nothing = series ? `It has not reported ${metric}.` : "Only its owner and admins see its curve.";
@@ -62,7 +67,7 @@ function curve({ series, why, metric, value, best, step }, width) {
     metric,
     lines.some(({ points }) => points.length) ? chart(lines, width, forecast) : empty(nothing),
     facts({
-      Latest: value != null && `${number(value)} at step ${number(step)}`,
+      Latest: value_name && `${latest({ value, value_name })} at step ${number(value_step)}`,
       Best: number(best),
       Forecast:
         forecast &&
