@@ -1,9 +1,19 @@
 """Where a hook yields, stands aside, or takes a job through a crash or its time limit."""
 
+import time
+
 import pytest
 
 from tests.slow.test_callbacks import Script
-from tests.trainers.trainings import PYTHON, SECONDS, WITH_MLSCHED, from_one_to, series, succeeds
+from tests.trainers.trainings import (
+    PYTHON,
+    SECONDS,
+    WITH_MLSCHED,
+    Training,
+    from_one_to,
+    series,
+    succeeds,
+)
 
 
 @pytest.mark.parametrize("kind", ["lightning", "transformers"])
@@ -22,11 +32,14 @@ def test_a_retry_goes_on_from_the_last_interval(one_core, training):
 
 
 @pytest.mark.parametrize("kind", ["keras-torch"])
-def test_after_its_time_limit_a_rerun_resumes_and_only_then_publishes(one_core, training):
+def test_after_its_time_limit_a_rerun_resumes_and_only_then_publishes(one_core, training, kind):
+    began = time.monotonic()
+    Training(kind, training.folder.with_name("outside")).run_outside()
+    ample = 15 + 3 * (time.monotonic() - began)
     training.hold()
     script = ["sh", "-c", '"$@"; touch published', "-", *training.command("--hold=0:14")]
     options = {"cwd": training.folder, "env": training.env, "grace": "5m"}
-    job = one_core.submit(script, time="45s", **options)
+    job = one_core.submit(script, time=ample, **options)
     training.holds(job)
     training.release_once_asked(one_core, job)
     assert job.wait(SECONDS).reason == "time_limit"
@@ -46,7 +59,7 @@ def test_on_an_unknown_version_or_turned_off_it_stands_aside(
     arguments = ("--epochs", "1", "1", f"--variant={variant}")
     job = training.submit(one_core, *arguments, env={"MLSCHED_HOOKS": switch}).wait(SECONDS)
     assert (job.state, len(training.models())) == ("succeeded", 2)
-    assert job.logs().count("mlsched") == job.logs().count("lightning 3.0.0 is not a") == lines
+    assert job.logs().count("mlsched:") == job.logs().count("lightning 3.0.0 is not a") == lines
     assert series(job, "loss") == []
 
 

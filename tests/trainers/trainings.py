@@ -68,8 +68,8 @@ class Training:
         (self.folder / "hold").touch()
 
     def release_once_asked(self, cluster, job, tasks=1):
-        pattern = f"nodes/*/*/tasks/{job.id}.*/control/stop"
-        until(lambda: len(list(cluster.home.glob(pattern))) == tasks or job.refresh().finished_at)
+        homes, pattern = cluster.home.parent, f"*/nodes/*/*/tasks/{job.id}.*/control/stop"
+        until(lambda: len(list(homes.glob(pattern))) == tasks or job.refresh().finished_at)
         (self.folder / "hold").unlink()
 
     def holds(self, job):
@@ -82,7 +82,8 @@ class Training:
         urgent = cluster.submit(gate(self.folder / "open"), urgency=10, cpus=cpus)
         self.release_once_asked(cluster, job, tasks)
         reaches(urgent, "running")
-        assert job.refresh().state == "queued", job.logs()
+        until(lambda: job.refresh().state != "stopping")
+        assert job.state == "queued", job.logs()
         return (self.folder / "open").touch
 
 

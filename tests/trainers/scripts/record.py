@@ -18,13 +18,13 @@ parser.add_argument("--variant", default="", help="something that one script doe
 options = parser.parse_args()
 
 
-def _append(name, content):
-    with open(f"{name}-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
+def _append(name, content, rank=None):
+    with open(f"{name}-{rank or os.environ.get('RANK', 0)}.jsonl", "a") as file:
         print(json.dumps(content), file=file)
 
 
-def stepped(run, step):
-    _append("steps", [run, step])
+def stepped(run, step, rank=None):
+    _append("steps", [run, step], rank)
     if options.crash == f"{run}:{step}" and not Path("crashed").exists():
         Path("crashed").touch()
         os._exit(3)

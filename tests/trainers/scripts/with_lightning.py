@@ -28,7 +28,7 @@ class Model(pl.LightningModule):
         self.log("val_loss", self.loss(batch), sync_dist=True)
 
     def on_train_batch_start(self, batch, index):
-        stepped(self.run, self.global_step + 1)
+        stepped(self.run, self.global_step + 1, self.global_rank)
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), learning_rate(self.run, 0.02), momentum=0.5)
