@@ -98,11 +98,11 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
 
         def pass_over_what_is_done() -> Iterator[Any]:
             del batches._enumerate_iterator
-            for first, last, source in enumerate_batches():
-                if first >= state["batch"]:
-                    yield first, last, source
+            for entry in enumerate_batches():  # from its first step to the source of its batches
+                if entry[0] >= state["batch"]:
+                    yield entry
                 else:
-                    list(itertools.islice(source, last - first + 1))
+                    list(itertools.islice(entry[-1], batches.steps_per_execution))
 
         batches._enumerate_iterator = pass_over_what_is_done
 

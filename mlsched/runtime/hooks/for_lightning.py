@@ -43,7 +43,7 @@ class Hook:
         self._line: Line | None = None
         self._saved: Saved | None = None
         self._step = 0
-        #: To stop within this epoch. Lightning does not announce one that it resumes midway.
+        #: To stop within this epoch. Lightning may not announce one that it resumes midway.
         self._had_chance = True
         self._has_stepped = self._has_own_handler = self._yields = False
         self._losses: list[object] = []
@@ -103,6 +103,7 @@ class Hook:
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._extras:
             checkpoint[_KEY] = self._extras
+            lightning_data.count_last_batch(trainer, checkpoint)
 
     @guarded
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -134,7 +135,7 @@ class Hook:
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._had_chance = False
         self._report(trainer)  # only now are the last epoch's values complete
-        if self._run:
+        if self._run and not lightning_data.resumes_midway(trainer):
             self._epoch_randomness = lightning_data.capture(trainer)
 
     @guarded
@@ -151,6 +152,8 @@ class Hook:
             return
         if isinstance(outputs, Mapping) and hasattr(loss := outputs.get("loss"), "detach"):
             self._losses.append(loss.detach() if loss.requires_grad else loss)  # type: ignore[union-attr]
+        if self._restored:  # or it would step its schedulers wrongly at this epoch's end
+            trainer.fit_loop._restarting = False
         step = trainer.global_step
         self._has_stepped, self._step = step != self._step, step
         if self._run and self._has_stepped and not _has_more_to_do(trainer, index):

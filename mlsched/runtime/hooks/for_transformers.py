@@ -53,7 +53,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
         safety.require_one_group(group.size, _REMEDY)
         self._line, self._looks_for_own = None, "resume_from_checkpoint" in arguments
         is_trial = arguments.get("trial") is not None
-        if "save" not in allowed() or is_trial or not group.can_confer:
+        if "save" not in allowed() or is_trial or not (group.can_confer and _can_resume()):
             return None
         if (own := arguments.get("resume_from_checkpoint")) is True:
             own = get_last_checkpoint(args.output_dir) or own
@@ -191,6 +191,16 @@ def _is_sharded(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
 
 
+def _can_resume() -> bool:
+    """Some versions refuse to load an optimizer's state with an old torch."""
+    try:
+        getattr(sys.modules["transformers.trainer"], "check_torch_load_is_safe", bool)()
+    except ValueError:
+        safety.say("saving no checkpoints, as this transformers loads none with a torch before 2.6")
+        return False
+    return True
+
+
 def _hook_of(trainer: Any) -> Hook | None:
     """It stays after `train`, to report a last `evaluate`."""
     callbacks = trainer.callback_handler.callbacks
@@ -202,7 +212,7 @@ def _hook_of(trainer: Any) -> Hook | None:
 
 
 def _is_known() -> bool:
-    return safety.is_known("transformers", (4, 46), 5)
+    return safety.is_known("transformers", (4, 48), 5)
 
 
 def attach(module: ModuleType) -> None:

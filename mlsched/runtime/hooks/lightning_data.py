@@ -27,6 +27,27 @@ def position(trainer: Any, group: Group, at_epoch_start: dict[str, Any] | None) 
     return {"randomness": [group.share(own, source) for source in range(group.size)]}
 
 
+def count_last_batch(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """Before 2.5, Lightning takes the batch whose end it saved at to be unfinished."""
+    if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
+        return
+    loop = checkpoint["loops"]["fit_loop"]
+    progress = loop["epoch_loop.batch_progress"]
+    if progress["total"]["completed"] < progress["total"]["processed"]:
+        progress["total"]["completed"] += 1
+        progress["current"]["completed"] += 1
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
+
+
+def _is_midway(loop: Any) -> bool:
+    progress = loop.epoch_loop.batch_progress
+    return not progress.is_last_batch and 0 < progress.current.processed < loop.max_batches
+
+
+def resumes_midway(trainer: Any) -> bool:
+    return trainer.fit_loop.restarting and _is_midway(trainer.fit_loop)
+
+
 def resume(trainer: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
     """Draw the epoch's order again, and pass over what has been trained on.
 
@@ -37,9 +58,8 @@ def resume(trainer: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
     at_epoch_start, at_save = states[trainer.global_rank]
     loop, generators = trainer.fit_loop, _generators(trainer)
     fetcher, progress = loop._data_fetcher, loop.epoch_loop.batch_progress
-    is_midway = not progress.is_last_batch and progress.current.processed < loop.max_batches
     keeps_own_place = any(hasattr(each, "load_state_dict") for each in _loaders(trainer))
-    if at_epoch_start and is_midway and not keeps_own_place and hasattr(fetcher, "batches"):
+    if at_epoch_start and _is_midway(loop) and not keeps_own_place and hasattr(fetcher, "batches"):
         for loader in _loaders(trainer):
             batches = getattr(loader, "batch_sampler", None)
             for sampler in (getattr(loader, "sampler", None), getattr(batches, "sampler", None)):

@@ -3,6 +3,7 @@ from importlib import import_module
 
 import torch
 from record import learning_rate, options, publish, stepped
+from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, TensorDataset
 
 pl = import_module("pytorch_lightning" if "old-name" in options.variant else "lightning.pytorch")
@@ -32,7 +33,10 @@ class Model(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), learning_rate(self.run, 0.02), momentum=0.5)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)]
+        # No epoch can meet this threshold, so each one lowers the rate.
+        plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.999, patience=0, threshold=0.99)
+        by_loss = {"scheduler": plateau, "monitor": "val_loss"}
+        return [optimizer], [{"scheduler": schedulers.ExponentialLR(optimizer, 0.95)}, by_loss]
 
 
 def main():
