@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +15,12 @@ import torch
 
 TRAINER, (WIDTH, STEPS, PAIRS) = sys.argv[1], map(int, sys.argv[2:])
 BATCH = 128
+#: Through what each trainer calls its callbacks: a module, a class, and a pattern for names.
+DISPATCH = {
+    "lightning": ("lightning.pytorch.trainer.call", "", "_call_(callback_hooks|setup_hook)"),
+    "transformers": ("transformers.trainer_callback", "CallbackHandler", "call_event"),
+    "keras": ("keras.callbacks", "CallbackList", "on_(train|epoch)"),
+}
 #: What to time, and what gives the weights afterwards.
 Prepared = tuple[Callable[[], object], Callable[[], list[Any]]]
 
@@ -64,13 +71,32 @@ def transformers(x: torch.Tensor, is_hooked: bool) -> Prepared:
 
 
 def keras(x: torch.Tensor, is_hooked: bool) -> Prepared:
-    os.environ["KERAS_BACKEND"] = "torch"
     (library := import_module("keras")).utils.set_random_seed(0)
     dense, dropout = library.layers.Dense, library.layers.Dropout
     model = library.Sequential([dense(WIDTH, "relu"), dense(WIDTH), dropout(0.1), dense(8)])
     model.compile("adam", "mse")
     fit = library.Model.fit if is_hooked else library.Model.fit.__wrapped__
     return lambda: fit(model, x.numpy(), x.numpy(), BATCH), model.get_weights
+
+
+def time_callbacks() -> list[float]:
+    """Returns a list that gets the CPU time of each call that the trainer makes to its callbacks."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    module, kind, names = DISPATCH[TRAINER]
+    owner: Any = getattr(import_module(module), kind) if kind else import_module(module)
+    lengths = []
+
+    def timed(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began, result = time.thread_time(), original(*args, **kwargs)
+            lengths.append(time.thread_time() - began)
+            return result
+
+        return call
+
+    for name in filter(re.compile(names).match, list(vars(owner))):
+        setattr(owner, name, timed(getattr(owner, name)))
+    return lengths
 
 
 def supervisor_seconds() -> float:
@@ -80,10 +106,12 @@ def supervisor_seconds() -> float:
 def run(is_hooked: bool) -> dict[str, object]:
     torch.manual_seed(0)
     train, trained = globals()[TRAINER](torch.randn(BATCH * STEPS, 8), is_hooked)
+    CALLS.clear()
     began, before = time.perf_counter(), supervisor_seconds()
     train()
     return {
         "seconds": time.perf_counter() - began,
+        "callbacks": sum(CALLS),
         "supervisor": supervisor_seconds() - before,
         "weights": hashlib.sha256(b"".join(each.tobytes() for each in trained())).hexdigest(),
     }
@@ -94,5 +122,6 @@ def pair(number: int) -> list[dict[str, object]]:
 
 
 if __name__ == "__main__":
+    CALLS = time_callbacks()
     pair(0)  # warms up
     Path("runs.json").write_text(json.dumps([pair(number) for number in range(PAIRS)]))

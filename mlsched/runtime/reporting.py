@@ -15,6 +15,7 @@ from collections.abc import Mapping
 CONTROL_VARIABLE = "MLSCHED_CONTROL_DIR"
 #: Writes to a pipe up to this size are never interleaved, whoever else is writing.
 _ATOMIC_BYTES = 4096
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 #: After these the job has ended well, so the code after the training runs.
 FINAL_STOPS = ("converged", "target", "halved")
@@ -46,30 +47,34 @@ def report(step: object = None, **metrics: object) -> None:
             metrics, step = {**step, **metrics}, None
         values = as_numbers({"step": step, **metrics})
         _step = values.get("step", _step)
-        send({**values, "time": time.time()})
+        send([{**values, "time": time.time()}])
 
 
 def as_numbers(metrics: Mapping[str, object]) -> dict[str, float]:
     values = {}
     for name, value in metrics.items():
-        with contextlib.suppress(Exception):
+        try:
             item = getattr(value, "item", None)  # float() warns on a tensor with gradients
             values[name] = float(item() if item else value)  # type: ignore[arg-type]
+        except Exception:
+            continue
     return values
 
 
-def send(values: dict[str, float]) -> None:
+def send(reports: list[dict[str, float]]) -> None:
     global _pipe, _count
     if _pipe is None:
         # Opened for reading too, so that a write can never raise SIGPIPE.
         path = os.path.join(os.environ[CONTROL_VARIABLE], "reports")
         _pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         atexit.register(_send_last, _pipe)
-    _count += 1
-    _unsent[tuple(values)] = entry = (_count, values)
-    try:
+    with contextlib.suppress(BlockingIOError):
         _send_unsent(_pipe)
-    except BlockingIOError:
+        while reports:
+            reports = reports[_send_some(_pipe, reports) :]
+    for values in reports:
+        _count += 1
+        _unsent[tuple(values)] = entry = (_count, values)
         for name in values.keys() - {"step", "time"}:
             for sign in (1, -1):
                 record = _unsent.get((name, sign))
@@ -77,10 +82,22 @@ def send(values: dict[str, float]) -> None:
                     _unsent[name, sign] = entry
 
 
+def _send_some(pipe: int, reports: list[dict[str, float]]) -> int:
+    """As many as one write takes, since each write wakes the supervisor. Returns their number."""
+    lines, count = _lines(reports[0]), 1
+    size = sum(map(len, lines))
+    for more in map(_lines, reports[1:]):
+        if (size := size + sum(map(len, more))) > _ATOMIC_BYTES:
+            break
+        lines, count = lines + more, count + 1
+    for data in [b"".join(lines)] if count > 1 else lines:
+        os.write(pipe, data)
+    return count
+
+
 def _send_unsent(pipe: int) -> None:
     for count, values in sorted(dict(_unsent.values()).items()):
-        for line in _lines(values):
-            os.write(pipe, line)
+        _send_some(pipe, [values])
         for key in [key for key, entry in _unsent.items() if entry[0] == count]:
             del _unsent[key]
 
@@ -94,7 +111,7 @@ def _send_last(pipe: int) -> None:
 
 
 def _lines(values: dict[str, float]) -> list[bytes]:
-    line = json.dumps(values, separators=(",", ":")).encode() + b"\n"
+    line = _ENCODER.encode(values).encode() + b"\n"
     if len(line) <= _ATOMIC_BYTES:
         return [line]
     common = {name: value for name, value in values.items() if name in ("step", "time", "_hook")}

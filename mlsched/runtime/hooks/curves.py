@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from ..reporting import as_numbers, send
 
-_FLUSH_SECONDS = 0.2
+_FLUSH_SECONDS = 1.0
 #: Every step is reported at first. Later ones are sampled, where they come faster than this.
 _EVERY_STEP_UNTIL, _SHORTEST_GAP_SECONDS = 1000, 0.05
 
@@ -23,9 +23,8 @@ class Reporter:
 
     def begin(self, step: int, total_steps: float | None, has_resumed: bool) -> None:
         known = total_steps if total_steps and 0 < total_steps < float("inf") else None
-        self._send(
-            step, time.time(), {"_begins": 1, "_total": known, "_resumed": has_resumed or None}
-        )
+        self.add(step, {"_begins": 1, "_total": known, "_resumed": has_resumed or None})
+        self.flush()
 
     @property
     def is_due(self) -> bool:
@@ -53,12 +52,10 @@ class Reporter:
 
     def flush(self) -> None:
         waiting, self._waiting, self._flushed_at = self._waiting, [], time.time()
+        reports, pid = [], os.getpid()
         for step, at, values, losses, scale in waiting:
             numbers = as_numbers(dict(enumerate(losses))).values()  # type: ignore[arg-type]
             mean = {"loss": scale * sum(numbers) / len(numbers)} if numbers else {}
-            self._send(step, at, {**mean, **values})
-
-    def _send(self, step: int, at: float, values: Mapping[str, object]) -> None:
-        if self._is_first:
-            with contextlib.suppress(Exception):
-                send({**as_numbers(values), "step": step, "time": at, "_hook": os.getpid()})
+            reports.append({**mean, **as_numbers(values), "step": step, "time": at, "_hook": pid})
+        with contextlib.suppress(Exception):
+            send(reports)

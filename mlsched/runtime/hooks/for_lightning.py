@@ -24,6 +24,13 @@ from .safety import guarded
 FILE = "checkpoint.ckpt"
 _KEY = "mlsched"
 _HELD_OUT = re.compile(r"(^|[\W_])(val|valid|validation|eval|dev|test)($|[\W_])", re.IGNORECASE)
+#: Lightning passes over a hook that is None. Calling these, though empty, would double our cost.
+_UNUSED = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 _REMEDY = "Give the Trainer num_nodes={workers}."
 
 
@@ -279,7 +286,8 @@ def _class_for(package: str) -> type:
         return _make, (package,)
 
     __import__(package)
-    return type("MlschedHook", (Hook, sys.modules[package].Callback), {"__reduce__": reduce})
+    members = {"__reduce__": reduce, **dict.fromkeys(_UNUSED)}
+    return type("MlschedHook", (Hook, sys.modules[package].Callback), members)
 
 
 def _make(package: str) -> Any:
