@@ -80,7 +80,7 @@ def keras(x: torch.Tensor, is_hooked: bool) -> Prepared:
 
 
 def time_callbacks() -> list[float]:
-    """Returns a list that gets the CPU time of each call that the trainer makes to its callbacks."""
+    """Returns a list that gets the CPU time of each call from the trainer to its callbacks."""
     os.environ["KERAS_BACKEND"] = "torch"
     module, kind, names = DISPATCH[TRAINER]
     owner: Any = getattr(import_module(module), kind) if kind else import_module(module)

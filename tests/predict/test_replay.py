@@ -334,3 +334,15 @@ def test_tables_give_a_curve(replay, header, row):
         ]
     found = replay(lines)
     assert (found["points"], found["step"], found["best"]) == (12, 12, round(loss(12, 0.4), 4))
+
+
+@pytest.mark.parametrize("every", [1, 25])
+def test_a_flat_value_on_a_bar_goes_on_and_a_stale_one_does_not(replay, every):
+    lines = [
+        f"\r 1%|#| {n}/2000 [00:01<00:09, 9it/s, loss={loss(n // every, scale=100 / every):.3g}]"
+        for n in range(2001)
+    ]
+    found = replay("".join(lines).encode())
+    assert found["step"] > 1700
+    assert found["points"] <= 1 + 2000 / every
+    assert replay("".join(lines).encode(), "--stop=converged")["reason"] == "converged"

@@ -4,6 +4,7 @@ import math
 import re
 
 from . import columns, marks, phrases, runs
+from .bars import BarValues
 from .marks import Doubt, Values
 from .phrases import HELD_OUT, SPLIT_WORD, SPLITS, Found
 from .positions import Position, read_bar, read_position
@@ -34,7 +35,7 @@ class LogParser:
         self._heading = ""
         #: The latest bar without values, and what it was at the last training value.
         self._bar = self._bar_before = Position()
-        self._on_bar: dict[str, object] = {}
+        self._on_bar = BarValues()
         self._validating: Values | None = None
         self._training_points = 0
 
@@ -65,7 +66,7 @@ class LogParser:
             self._validating = self._placed(values, Position())
             return done + self.finish() if position.step == position.total and not redrawn else done
         values = self._series.separate(found.values, found, moment)
-        values = self._news(values, position) if is_bar else values
+        values = self._on_bar.news(values, position.step) if is_bar else values
         where = position._replace(epoch=self._epoch.epoch, epochs=self._epoch.epochs)
         if not (values and self._ranks.is_news(rank, values, where, is_bar)):
             return []
@@ -97,19 +98,6 @@ class LogParser:
             self._epoch = position._replace(epochs=position.epochs or self._epoch.epochs)
         if (bar := read_bar(line)) and (not has_values or position.named):
             self._bar = bar
-
-    def _news(self, values: Values, position: Position) -> Values:
-        """A bar shows its last values again at each redraw. Only a change is news."""
-        # A training loss that is still NaN a step later is news too.
-        shown = {
-            name: value
-            if math.isfinite(value)
-            else name.startswith(HELD_OUT) or ("nan", position.step)
-            for name, value in values.items()
-        }
-        changed = {name: values[name] for name in values if self._on_bar.get(name) != shown[name]}
-        self._on_bar.update(shown)
-        return changed
 
     def _advance(
         self, values: Values, found: Found, position: Position, line: str, is_bar: bool
