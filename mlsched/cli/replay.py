@@ -27,12 +27,12 @@ def replay(parser: Parser) -> None:
         rows = replay_logs(list(map(Path, arguments.logs)), spec, say)
     except OSError as error:
         raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None
-    if arguments.json:
-        print_json(rows)
-        return
     header = ("FILE", "METRIC", "POINTS", "LAST STEP", "BEST", "STOPPED AT", "REASON")
     columns = ("file", "name", "points", "step", "best", "stopped_at", "reason")
-    print_table(header, ([row[name] for name in columns] for row in rows))
+    if arguments.json:
+        print_json(rows)
+    else:
+        print_table(header, ([row[name] for name in columns] for row in rows))
     for row in rows:
         if row["doubt"]:
             say(f"{row['file']}: in doubt, so no stop rule acts: {row['doubt']}")

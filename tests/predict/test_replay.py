@@ -346,3 +346,18 @@ def test_a_flat_value_on_a_bar_goes_on_and_a_stale_one_does_not(replay, every):
     assert found["step"] > 1700
     assert found["points"] <= 1 + 2000 / every
     assert replay("".join(lines).encode(), "--stop=converged")["reason"] == "converged"
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ('"epoch","loss","val_loss"', '"{0}","0.{1}","0.{1}"'),
+        ("epoch;loss;val_loss", "{0};0,{1};0,{1}"),
+        ("epoch,loss,val_loss,note", "{0},0.{1},0.{1},saved a model"),
+        ("| epoch | val_loss | note |", "| {0} | 0.{1} | |"),
+        ("epoch,step,train_loss,val_loss", "{0},{0},,0.{1}"),
+    ],
+)
+def test_a_table_may_have_quotes_words_and_empty_cells(replay, header, row):
+    found = replay([header, *(row.format(epoch, 90 - epoch) for epoch in range(1, 10))])
+    assert (found["name"], found["points"], found["best"]) == ("val_loss", 9, 0.81)

@@ -8,13 +8,14 @@ import re
 from . import phrases
 
 _RULES = re.compile(r"[|│┃║,;\t]")
+_BORDER = re.compile(r"^ *[|│]|[|│]\s*$")
 _NAME = re.compile(r"[a-z#][\w /().@%#:-]{0,40}", re.IGNORECASE)
 _CELL = re.compile(r"[-+.]?\d\S*|nan|inf|-+|n/a|none", re.IGNORECASE)
 _COUNTERS = {"epoch": "epoch", "ep": "epoch"} | dict.fromkeys(
     ("step", "steps", "iter", "iteration", "global_step", "batch", "round"), "step"
 )
 #: Could be a row. Only such lines are worth parsing without a cue.
-ROW = re.compile(rb"(?:[\s|]|\xe2\x94[\x82\x83]|\x1b\[[0-9;]*[A-Za-z])*(?:[a-z]+\s+)?\d")
+ROW = re.compile(rb'(?:[\s|",;]|\xe2\x94[\x82\x83]|\x1b\[[0-9;]*[A-Za-z])*(?:[a-z]+\s+)?\d')
 
 _ROUND = re.compile(r"\[(\d{1,15})\] (?=\S)")
 #: XGBoost's `validation_0-logloss:0.65` and LightGBM's `valid_1's l2: 0.65`.
@@ -38,7 +39,8 @@ class Tables:
 
     def spell_out(self, line: str) -> str | None:
         """Empty for a header, and None for a line that is no part of a table."""
-        if row := self._headers and self._row(line):
+        line = line.replace('"', "")
+        if row := self._headers and (self._delimited_row(line) or self._row(line)):
             return row
         # Names of several words need a wider gap between them than within them.
         apart = re.split(r"\s{2,}", _RULES.sub("  ", line).strip())
@@ -50,6 +52,18 @@ class Tables:
                     self._headers[len(names)] = names
                     return ""
         return None
+
+    def _delimited_row(self, line: str) -> str | None:
+        """Such a row may have empty cells and words."""
+        mark = next((each for each in "│|;\t," if each in line), None)
+        cells = [cell.strip() for cell in _BORDER.sub("", line).split(mark)] if mark else []
+        if not (header := self._headers.get(len(cells))):
+            return None
+        cells = [cell.replace(",", ".") for cell in cells] if mark == ";" else cells
+        fields = {n: c for n, c in zip(header, cells, strict=True) if _CELL.fullmatch(c)}
+        if not fields.keys() & _COUNTERS.keys() or any(" " in cell for cell in fields.values()):
+            return None
+        return " ".join(f"{_COUNTERS.get(name, name)}: {cell}" for name, cell in fields.items())
 
     def _row(self, line: str) -> str | None:
         before, _, after = line.partition(": ")
