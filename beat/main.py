@@ -37,16 +37,16 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     app = make_app(url)
     scheduler = Scheduler(store, settings)
     add_chores(app, scheduler, daemon.show_health)
-    replan = Replanning(url, scheduler.plan_jobs).tick
+    replan = Replanning(url, scheduler.plan_jobs, store.write_aside).tick
     add_periodic_task(app, "replan", REPLAN_SECONDS, replan, lambda: scheduler.has_services)
     if every := settings.learn_every_seconds:
         from .retraining import PERIOD_SECONDS, Retraining
 
         period = min(PERIOD_SECONDS, max(1.0, every))
-        add_periodic_task(app, "retrain", period, Retraining(url, settings).tick)
+        add_periodic_task(app, "retrain", period, Retraining(url, settings, store.write_aside).tick)
     elif (state := learning.read(store.connection)).job:
         outcome = f"{state.job} is not awaited, as learn.every is 0"
-        learning.write(store.connection, learning.Learning(state.at, outcome=outcome))
+        learning.write(store.write_aside, learning.Learning(state.at, outcome=outcome))
 
     def lead() -> None:
         scheduler.run_events()

@@ -11,6 +11,7 @@ from mlsched.client.session import Session
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.model.spec import JobSpec
 from mlsched.store import rollouts
+from mlsched.store.connection import LeadersWrite
 
 log = structlog.get_logger()
 
@@ -18,8 +19,10 @@ REPLAN_SECONDS = 2.0
 
 
 class Replanning:
-    def __init__(self, url: str, plan_jobs: Callable[[], dict[str, JobSpec] | None]) -> None:
-        self._url, self._plan_jobs = url, plan_jobs
+    def __init__(
+        self, url: str, plan_jobs: Callable[[], dict[str, JobSpec] | None], as_leader: LeadersWrite
+    ) -> None:
+        self._url, self._plan_jobs, self._as_leader = url, plan_jobs, as_leader
         self._session: Session | None = None
         self._known: set[str] | None = None
 
@@ -27,6 +30,7 @@ class Replanning:
         if (specs := self._plan_jobs()) is None or (not specs and self._known == set()):
             return
         try:
+            self._as_leader(("PING",))  # before it submits or cancels anything
             self._session = self._session or Session(self._url)
             self._keep(self._session, specs)
         except MlschedError as error:
@@ -39,7 +43,7 @@ class Replanning:
             from mlsched.serving.replicas.steward import Steward  # most clusters never need it
 
             try:
-                Steward(session, session.load(job), specs[job]).step()
+                Steward(session, session.load(job), specs[job], self._as_leader).step()
             except Unreachable:
                 raise
             except Exception:  # one user's plan must not stop another's
@@ -48,5 +52,5 @@ class Replanning:
         for job in specs.keys() - in_use:
             session.cancel(session.load(job))
         if gateways != self._known:
-            rollouts.keep_only(session.connection, gateways)
+            rollouts.keep_only(session.connection, self._as_leader, gateways)
             self._known = gateways

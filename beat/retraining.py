@@ -22,6 +22,7 @@ from mlsched.model.job import State
 from mlsched.model.settings import Settings
 from mlsched.sim.export import write_history
 from mlsched.store import learning, requests
+from mlsched.store.connection import LeadersWrite
 from mlsched.store.learning import Learning
 from mlsched.store.records import Overview
 
@@ -33,12 +34,13 @@ _MOST_JOBS = 5000
 
 
 class Retraining:
-    def __init__(self, url: str, settings: Settings) -> None:
-        self._url, self._settings = url, settings
+    def __init__(self, url: str, settings: Settings, as_leader: LeadersWrite) -> None:
+        self._url, self._settings, self._as_leader = url, settings, as_leader
         self._session: Session | None = None
 
     def tick(self) -> None:
         try:
+            self._as_leader(("PING",))  # before it submits a job or chooses a model
             self._session = session = self._session or Session(self._url)
             cluster, before = session.overview(), learning.read(session.connection)
             try:
@@ -48,7 +50,7 @@ class Retraining:
             except (MlschedError, OSError, msgspec.DecodeError) as error:
                 after = Learning(cluster.now, outcome=f"retraining failed: {error}")
             if after != before:
-                learning.write(session.connection, after)
+                learning.write(self._as_leader, after)
                 log.info("retraining", job=after.job, outcome=after.outcome)
         except Unreachable as error:
             log.warning("Redis is away", error=str(error))

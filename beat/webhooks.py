@@ -15,12 +15,13 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import msgspec
+import psutil
 import structlog
 
 from mlsched.client.session import Session
 from mlsched.client.views import job_view
 from mlsched.errors import MlschedError, UnknownJob
-from mlsched.store import webhooks
+from mlsched.store import members, webhooks
 
 log = structlog.get_logger()
 
@@ -88,7 +89,9 @@ class Webhooks:
         except UnknownJob:
             return None
         try:
-            self._post(call.url, _body(view))
+            self._post(
+                call.url, _body(view), members.is_admin(self._session.connection, view["user"])
+            )
         except (_Refused, OSError, ValueError, http.client.HTTPException) as error:
             is_last = isinstance(error, _Refused) or call.failures >= len(RETRY_SECONDS)
             # Other messages may quote the URL, which is a secret.
@@ -97,33 +100,76 @@ class Webhooks:
             return None if is_last else RETRY_SECONDS[call.failures]
         return None
 
-    def _post(self, url: str, body: bytes) -> None:
+    def _post(self, url: str, body: bytes, is_admins: bool) -> None:
         parts, headers = (
             urlsplit(url),
             {"Content-Type": "application/json", "User-Agent": "mlsched"},
         )
-        check_host(parts.scheme, parts.hostname or "", self._hosts)
+        if parts.scheme not in ("http", "https") or "%" in (host := parts.hostname or ""):
+            raise _Refused("it is no plain HTTP address")
+        pinned = _Pinned(host, vetted_addresses(host, self._hosts, is_admins))
         login, _, place = parts.netloc.rpartition("@")
         if login:
             headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
         request = urllib.request.Request(parts._replace(netloc=place).geturl(), body, headers)
         try:
-            urllib.request.build_opener(_NoRedirects).open(request, timeout=_ANSWER_SECONDS).close()
+            urllib.request.build_opener(_NoRedirects, pinned).open(
+                request, timeout=_ANSWER_SECONDS
+            ).close()
         except urllib.error.HTTPError as error:
             if error.code < 500 and error.code not in (408, 429):
                 raise _Refused(f"the answer was {error.code}") from None
             raise
 
 
-def check_host(scheme: str, host: str, patterns: list[str]) -> None:
-    if scheme not in ("http", "https") or not any(fnmatch.fnmatchcase(host, p) for p in patterns):
+def _is_inside(address: str) -> bool:
+    """Whether it is this machine's, or link-local, where clouds hand out its credentials."""
+    parsed = ipaddress.ip_address(address)
+    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
+    own = {e.address for entries in psutil.net_if_addrs().values() for e in entries}
+    return parsed.is_loopback or parsed.is_link_local or parsed.is_unspecified or str(parsed) in own
+
+
+def vetted_addresses(host: str, patterns: list[str], is_admins: bool) -> list[str]:
+    """Empty if the name does not resolve here. A proxy may know it."""
+    if not any(fnmatch.fnmatchcase(host, p) for p in patterns):
         raise _Refused("its host is not among webhook.hosts")
-    with suppress(socket.gaierror):  # a proxy may know the name
-        for *_, (address, *_) in socket.getaddrinfo(host, None):
-            parsed = ipaddress.ip_address(address)
-            # Clouds hand out the machine's credentials at such addresses.
-            if (getattr(parsed, "ipv4_mapped", None) or parsed).is_link_local:
-                raise _Refused("its address is link-local")
+    try:
+        found = [
+            str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        ]
+    except socket.gaierror:
+        return []
+    for address in () if is_admins or host in patterns else filter(_is_inside, found):
+        if not any(p != "*" and fnmatch.fnmatchcase(address, p) for p in patterns):
+            raise _Refused("its address is link-local or this machine's, and not in webhook.hosts")
+    return found
+
+
+class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Connects to the addresses that were vetted. Asked again, a name might give others."""
+
+    def __init__(self, host: str, addresses: list[str]) -> None:
+        super().__init__()
+        self._host, self._addresses = host, addresses
+
+    def _connect(self, place: tuple[str, int], *args: Any) -> socket.socket:
+        is_proxy = place[0].lower() != self._host
+        error = OSError("its name does not resolve")
+        for address in [place[0]] if is_proxy else self._addresses:
+            try:
+                return socket.create_connection((address, place[1]), *args)
+            except OSError as failure:
+                error = failure
+        raise error
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
+        def pinned(*args: Any, **kwargs: Any) -> Any:
+            connection = http_class(*args, **kwargs)
+            connection._create_connection = self._connect
+            return connection
+
+        return super().do_open(pinned, req, **options)
 
 
 def _body(view: dict[str, Any]) -> bytes:

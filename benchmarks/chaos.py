@@ -209,6 +209,7 @@ def judge(
                 seen[n, f"start{rank}"] > allowed_starts(n) for n in ids for rank in ("", 1, 2)
             ),
             "overbooked": sum(what == "overbooked" for _, what, _ in lines),
+            "overlapping_writers": sum(what == "overlap" for _, what, _ in lines),
             "processes_left": sum(
                 str(folder) in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])
             ),

@@ -2,11 +2,13 @@
 
 It locks one file for each core and GPU that it was given, out of as many as its node has. A lock
 that is taken means that the node is overbooked. A detached child keeps the locks, so a process
-that outlives its job shows the same way.
+that outlives its job shows the same way. A lock for each attempt shows two that overlap.
 """
 
 import fcntl
+import glob
 import os
+import re
 import sys
 import time
 
@@ -32,6 +34,15 @@ def take(device: str) -> bool:
 rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 record(f"start{rank or ''}")
 record(f"size={workers}")
+attempt = f"{folder}/{name}.attempt{os.environ['MLSCHED_ATTEMPT']}"
+fcntl.flock(os.open(attempt, os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+# Any process of another attempt would show in the kernel's table of locks.
+others = {
+    os.stat(path).st_ino for path in glob.glob(f"{folder}/{name}.attempt*") if path != attempt
+}
+with open("/proc/locks") as locks:
+    if others & set(map(int, re.findall(r"FLOCK .*:(\d+) ", locks.read()))):
+        record("overlap")
 held = 0
 for core in range(int(node_cores)):
     held += held < int(cores) and take(f"{node}-core-{core}")

@@ -22,7 +22,7 @@ from .disk import NodeDisk
 from .hardware.monitor import Monitor
 from .keyboard import pass_keystrokes
 from .launcher import Launcher, NotLaunched
-from .orphans import end_orphans
+from .orphans import end_orphans, wake_supervisor
 from .relay import Relay, request_stop
 from .supervisor import segments
 from .supervisor.family import BOOT_ID
@@ -114,6 +114,8 @@ class Agent:
                 raise Displaced(f"another machine now runs as node {self._node.name}")
             backlog, known = self._store.backlog_and_membership()
             self._end_unwanted(self._reconcile())
+            for key in filter(self._disk.is_supervised, {*self._relays, *self._unwanted}):
+                wake_supervisor(self._disk.task_folder(key))
             if not self._joined or not (known or backlog):
                 self._store.publish([events.NodeJoined(self._node, self._measure())])
                 self._joined = True
@@ -264,6 +266,8 @@ class Agent:
         for relay in relays:
             for uuid, mib in reading.tasks[relay.assignment.key].gpu_mem_mib.items():
                 relay.peak_gpu_mem_mib[uuid] = max(mib, relay.peak_gpu_mem_mib.get(uuid, 0))
+            if used := self._monitor.is_over_on_shared_gpu(relay.watched(), reading):
+                relay.end_for_gpu_memory(used)
         ending = "it is ending tasks that were given up" if self._unwanted else None
         problem = self._disk.shortage() or ending
         return replace(reading, problem=problem, partition_problem=self._caches.problem)

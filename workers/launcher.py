@@ -165,6 +165,8 @@ class Launcher:
             terminal=spec.pty,
             has_rule=spec.has_rule,
             resumes=spec.resumes_from is not None,
+            may_restart=bool(spec.preemptible or spec.retries or spec.is_restartable),
+            replaces=assignment.replaces,
             command=command,
             env=task_environment(
                 assignment,

@@ -5,6 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import structlog
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from mlsched.errors import BadInput, MlschedError, NotAllowed
 from mlsched.local.finding import host_name
 from mlsched.local.home import Home
 from mlsched.local.roles import NodeOptions
-from mlsched.model.node import NodeSpec
+from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
 from mlsched.store import urls
 from mlsched.store.broker import node_queue
@@ -48,6 +49,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     logs.configure("node")
     home, daemon, nvml = Home.find(), Daemon(health_file), Nvml()
     home.create()
+    _recall_gpus(home, nvml)
     if urls.credentials(url)[0]:
         hide_memory()
     seat = Seat(home.path / "seats") if options.replica else None
@@ -69,7 +71,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
 
     def after_monitor() -> None:
         daemon.show_health()
-        if seat and seat.is_outdated() and agent.is_idle:
+        if nvml.has_recovered() or (seat and seat.is_outdated() and agent.is_idle):
             daemon.start_afresh()
 
     def on_displaced(error: MlschedError) -> None:
@@ -90,6 +92,17 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     daemon.spawn("monitor", tasks.time_monitoring)
     daemon.spawn("janitor", Janitor(disk, settings.node_log_limit_mib).run)
     daemon.run_until_stopped(agent.leave)
+
+
+def _recall_gpus(home: Home, nvml: Nvml) -> None:
+    nvml.expect(
+        earlier := msgspec.convert((home.read("gpus") or {}).get("gpus", []), list[GpuSlot])
+    )
+    if nvml.problem and (earlier or not nvml.lacks_driver):
+        log.warning("NVML fails; it is tried again until it works", error=nvml.problem)
+    if nvml.gpus != earlier:
+        with suppress(OSError):  # another node of this home may be writing the same
+            home.write("gpus", {"gpus": msgspec.to_builtins(nvml.gpus)})
 
 
 def _register(store: NodeStore, home_identity: str) -> str:

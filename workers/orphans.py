@@ -1,6 +1,7 @@
 """Ending what is left of a task whose supervisor has died."""
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import psutil
 
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
-from .supervisor.family import birth
+from .supervisor.family import birth, send, status
 from .supervisor.folder import TaskFolder, read_json, remove_control
 
 
@@ -57,3 +58,10 @@ def end_orphans(folder: TaskFolder) -> bool:
             with suppress(OSError):
                 remove(path or "")
     return not remaining
+
+
+def wake_supervisor(folder: TaskFolder) -> None:
+    """For one that holds its lock. Stopped, perhaps by its own job, it would enforce nothing."""
+    started = read_json(folder.started)
+    if started and b"State:\tT" in status(started["supervisor"]):
+        send([started["supervisor"]], signal.SIGCONT)

@@ -36,6 +36,7 @@ class Relay:
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._published_at = 0.0
+        self._message: str | None = None
         self._stop_sent: tuple[Reason, EarlyStop | None] | None = None
         self._notes = self._notes_published = assignment.notes
         self._controls_sent: dict[str, str] = {}
@@ -79,6 +80,11 @@ class Relay:
             self.folder, stop, self.assignment.grace_seconds
         ):
             self._stop_sent = (stop, order)
+
+    def end_for_gpu_memory(self, used_mib: int) -> None:
+        if not self.result and request_stop(self.folder, Reason.OUT_OF_MEMORY, 0):
+            booked = self.assignment.spec.gpu_mem_mib
+            self._message = f"used {used_mib}M of a shared GPU, over its {booked}M; raise --gpu-mem"
 
     def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
         key, spec = self.assignment.key, self.assignment.spec
@@ -143,7 +149,8 @@ class Relay:
 
     def _end(self, shipped: dict[events.OutputKind, int]) -> events.TaskEnded:
         result = self.result or {}
-        message = result.get("message")
+        is_ours = result.get("reason") == Reason.OUT_OF_MEMORY
+        message = (self._message if is_ours else None) or result.get("message")
         outcome = Outcome(
             exit_code=result.get("exit_code"),
             reason=Reason(result["reason"]) if result.get("reason") else None,

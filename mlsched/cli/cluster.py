@@ -6,6 +6,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from msgspec.structs import replace
+
 import mlsched
 from mlsched.cli.extras import need_linux
 from mlsched.cli.parser import Parser, checked
@@ -67,6 +69,7 @@ def up(parser: Parser) -> int:
         metavar="HOST:PORT",
         help="let other machines and accounts connect, with credentials",
     )
+    parser.add_argument("--no-tls", action="store_true", help="with --listen: do not encrypt")
     parser.add_argument("--flower", action="store_true", help="start Flower too, on loopback")
     parser.add_argument("--web", action="store_true", help="start the dashboard too, on loopback")
     parser.add_settings()
@@ -85,7 +88,8 @@ def up(parser: Parser) -> int:
     )
     if layout.listen and layout.url:
         raise BadInput("--listen is for the Redis that `up` starts, and MLSCHED_URL names another")
-    keeper = control.start(home, layout, to_files=arguments.detach, outlive_caller=arguments.detach)
+    layout = replace(layout, own_tls=listening.needs_own_tls(home, layout, arguments.no_tls))
+    keeper = control.start(home, layout, say, to_files=arguments.detach, detach=arguments.detach)
     _announce(
         home,
         layout,
@@ -144,7 +148,9 @@ def down(parser: Parser) -> None:
 def restart(parser: Parser) -> None:
     arguments = parser.read(url=False)
     home = Home.find()
-    _announce(home, control.restart(home), "mlsched has restarted", arguments.json, invite=False)
+    _announce(
+        home, control.restart(home, say), "mlsched has restarted", arguments.json, invite=False
+    )
 
 
 def _describe(session: Session, home: Home) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def demo(parser: Parser) -> int:
             f"starting two nodes of one core each, to train {len(_JOBS)} models on handwritten "
             "digits"
         )
-        keeper = control.start(home, _LAYOUT, to_files=True, outlive_caller=False)
+        keeper = control.start(home, _LAYOUT, say, to_files=True, detach=False)
         try:
             results = _train(Session((home.read("running") or {})["url"]))
         finally:

@@ -21,7 +21,7 @@ from mlsched.model.node import NodeState
 from mlsched.store import records
 from mlsched.store.urls import public_url
 
-_LOW_DISK_MIB = 1024
+_FULL_DISK_MIB, _LOW_DISK_MIB = 100, 1024
 
 
 def doctor(parser: Parser) -> int:
@@ -65,7 +65,8 @@ def _machine(home: Home, needs_server: bool) -> Iterator[Finding]:
             "set MLSCHED_HOME",
         )
     elif free_mib < _LOW_DISK_MIB:
-        yield Finding("home", "note", detail, "free some space, or set MLSCHED_HOME")
+        remedy = "free some space, or set MLSCHED_HOME"
+        yield Finding("home", "problem" if free_mib < _FULL_DISK_MIB else "note", detail, remedy)
     else:
         yield Finding("home", "ok", detail)
     yield from node_findings()

@@ -62,7 +62,9 @@ def _await_start(session: Session, job_id: str) -> Job:
 def _send_keys(session: Session, task: Task, done: threading.Event) -> None:
     def send(given: keystrokes.Input) -> None:
         with suppress(MlschedError):  # reading the output meets the same, and says so
-            keystrokes.send(session.connection, task.allocation.node, task.key, given)
+            while not keystrokes.send(session.connection, task.allocation.node, task.key, given):
+                if done.wait(0.05):
+                    return
 
     sources, sent_size, sent_at, last = [0], "", 0.0, b"\n"
     while not done.is_set():

@@ -88,7 +88,7 @@ def flower(parser: Parser) -> None:
     )
     arguments = parser.read(json=False)
     password = read_password(arguments.password_file) if arguments.password_file else None
-    from mlsched.daemon.flower import run
+    from mlsched.web.flower import run
 
     run(find_url(arguments.url), arguments.host, arguments.port, password)
 

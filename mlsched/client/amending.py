@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,19 +18,21 @@ from mlsched.store import requests
 _ANSWER_SECONDS = 10.0
 
 
-def changes(urgency: object, deadline: object) -> dict[str, float]:
-    """The fields of `Amended`. The deadline `none` takes it away."""
+def changes(urgency: object, deadline: object) -> dict[str, Any]:
+    """For `amend`. The deadline `none` takes it away."""
     is_dropped = str(deadline).strip().lower() == "none" and deadline is not None
     options = parse_options({"urgency": urgency, "deadline": None if is_dropped else deadline})
-    if "deadline" in options:
-        options["deadline_at"] = deadline_at(options.pop("deadline"), time.time())
     if not (options or is_dropped):
         raise BadInput("nothing to change; give --urgency or --deadline")
     return options | ({"deadline_at": 0.0} if is_dropped else {})
 
 
-def amend(session: Session, given_ids: Sequence[object], fields: Mapping[str, object]) -> list[Job]:
+def amend(
+    session: Session, given_ids: Sequence[object], given_fields: Mapping[str, Any]
+) -> list[Job]:
     """Nothing is changed if one id is wrong. Returns the jobs once the scheduler has heard."""
+    if "deadline" in (fields := dict(given_fields)):
+        fields["deadline_at"] = deadline_at(fields.pop("deadline"), session.now())
     jobs = [session.require_own(session.load(given), "change it") for given in given_ids]
     for job in jobs:
         if job.state.finished:

@@ -13,7 +13,7 @@ def _condition(node: Node, now: float) -> tuple[str, str | None]:
         return "faulty", trouble
     return (
         "drained" if node.drained and node.state is NodeState.UP else node.state.value,
-        node.drained,
+        node.drained or node.reading.gpu_problem,
     )
 
 
@@ -31,6 +31,7 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
     booked["bandwidth_gb_s"] = booked.pop("bandwidth") / 1000
     for gpu in {gpu.uuid: gpu for gpu in spec.gpus}.values():
         measured = reading.gpus.get(gpu.uuid, GpuReading())
+        closed = node.quarantine(gpu.uuid)
         devices.append(
             {
                 "index": gpu.index,
@@ -40,7 +41,8 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
                 "used_mib": measured.used_mib,
                 "percent": measured.percent,
                 "foreign": [asdict(process) for process in measured.foreign],
-                "error": measured.error,
+                "error": measured.error
+                or (closed and f"quarantined, as {closed}; `mlsched resume` opens it"),
             }
         )
     return {

@@ -2,7 +2,6 @@
 
 import hmac
 import os
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -39,14 +38,17 @@ def working_folder(options: Mapping[str, Any]) -> str:
 
 
 def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
-    """`fields` are those of the spec that no option stands for."""
+    """`fields` are those of the spec that no option stands for.
+
+    A deadline is settled at submission, by the cluster's clock.
+    """
     cwd = working_folder(options := parse_options(given))
     if not options.keys() & {"array", "sweep", "samples", "sweep_seed"}:
-        return Request(build_spec(command, options, cwd, time.time(), **fields), options)
+        return Request(build_spec(command, options, cwd, 0.0, **fields), options)
     from mlsched.client import sweeps
 
     array = sweeps.build_array(options)
-    spec = build_spec(command, options, cwd, time.time(), expands=array, **fields)
+    spec = build_spec(command, options, cwd, 0.0, expands=array, **fields)
     commands = [*spec.command, *(word for task in spec.graph for word in task.command)]
     sweeps.check_blanks(array, [*commands, *options.get("env", {}).values()])
     return Request(spec, options)

@@ -1,6 +1,5 @@
 """Submitting finished jobs again."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -95,12 +94,12 @@ class Rerun:
         spec = replace(spec, repeats=_original(job), expands=_array(job, jobs))
         if spec.expands:
             spec = replace(spec, name=job.spec.name)
-        if spec.deadline_at and spec.deadline_at <= time.time():
+        if spec.deadline_at and spec.deadline_at <= self._session.now():
             spec = replace(spec, deadline_at=None)
         if "cwd" in options and spec.tree and "snapshot" not in options:
             raise BadInput(f"{job.id} has a snapshot, so --cwd needs --snapshot or --no-snapshot")
         cwd = working_folder(options) if "cwd" in options else spec.cwd
-        spec = amend_spec(replace(spec, cwd=cwd), options, time.time())
+        spec = amend_spec(replace(spec, cwd=cwd), options, self._session.now())
         spec = self._resuming(spec, jobs) if self._resume else spec
         cluster = self._session.check_feasible(spec)
         self._in_order(job, spec)

@@ -21,7 +21,7 @@ from mlsched.model.node import NodeState
 from mlsched.model.spec import JobSpec
 from mlsched.model.submission import as_job
 from mlsched.store import records, requests
-from mlsched.store.connection import connect
+from mlsched.store.connection import connect, server_seconds
 
 if TYPE_CHECKING:
     from mlsched.client.request import Request
@@ -44,6 +44,9 @@ class Session:
     def close(self) -> None:
         self.connection.close()
 
+    def now(self) -> float:
+        return server_seconds(self.connection.call("TIME"))
+
     def overview(self, max_age_seconds: float = 0.0) -> records.Overview:
         if self._overview is None or time.monotonic() - self._overview[0] >= max_age_seconds:
             self._overview = (time.monotonic(), records.overview(self.connection))
@@ -51,11 +54,15 @@ class Session:
 
     def submit(self, request: "Request") -> tuple[Job, bool]:
         """The job, and whether it is new: with a key that was used before, it is the first job."""
-        from mlsched.client.request import with_blobs  # `status` need not load it
+        from mlsched.client.request import with_blobs  # `status` need not load these
+        from mlsched.model.building import deadline_at
 
         key = request.spec.key
         if key and (number := requests.number_for_key(self.connection, self.user, key)):
             return self.load(number), False
+        if (deadline := request.options.get("deadline")) is not None:
+            spec = replace(request.spec, deadline_at=deadline_at(deadline, self.now()))
+            request = request._replace(spec=spec)
         cluster = self.check_feasible(request.spec)
         if request.spec.after:
             request = request._replace(spec=self.resolve_after(request.spec))

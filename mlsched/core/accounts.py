@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from mlsched.core.ledger import Ledger
 from mlsched.model.job import Allocation, Job
+from mlsched.model.node import NodeSpec
 from mlsched.model.shares import Amount, Quota, Standing, Standings, allowance
 
 _NOTHING = Amount()
@@ -18,6 +19,12 @@ def gpu_share(allocation: Allocation, ledger: Ledger) -> float:
         return len(allocation.gpu_slots)
     sizes = (ledger.node.spec.gpus[slot].mem_mib for slot in allocation.gpu_slots)
     return sum(min(1.0, allocation.gpu_mem_mib / (size or 1)) for size in sizes)
+
+
+def memory_excess(allocation: Allocation, node: NodeSpec) -> int:
+    """Memory counts as the same part of the node's cores. This is what that adds to its own."""
+    worth = allocation.mem_mib * len(node.cpus) // max(1, node.mem_mib)
+    return max(0, worth - len(allocation.cpu_slots))
 
 
 def holding(job: Job) -> Amount:
@@ -39,8 +46,8 @@ class Accounts:
 
     def add(self, job: Job, sign: int) -> None:
         """The job's latest attempt takes its hardware, or with -1 gives it back."""
-        user = job.user
-        self.held[user] = self.held.get(user, _NOTHING).plus(holding(job), sign)
+        user, counted = job.user, holding(job).plus(Amount(cpus=job.attempts[-1].memory_excess))
+        self.held[user] = self.held.get(user, _NOTHING).plus(counted, sign)
         self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * job.spec.total_gpus
         if not self.held[user].jobs:
             del self.held[user], self._gpus_touched[user]

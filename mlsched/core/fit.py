@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from mlsched.core.access import accepts
 from mlsched.core.ledger import Ledger
@@ -12,19 +13,30 @@ from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 
 
+def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
+    """A process can use one MIG slice, and NCCL none. Beside whole cards, a slice is by request."""
+    gpus = node.gpus
+    slices = node.slices
+    if not (slices or spec.gpu_mem_mib):
+        return range(len(gpus))
+    takes_slices = spec.gpus == spec.workers == 1 and (spec.gpu_mem_mib or slices == len(gpus))
+    return [
+        slot
+        for slot, gpu in enumerate(gpus)
+        if (takes_slices or not gpu.is_slice) and not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0)
+    ]
+
+
 def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
     """Why the node could not run the task even when empty."""
     if spec.require:
         labels = {"node": node.name, **node.labels}
         if any(labels.get(label) != value for label, value in spec.require.items()):
             return Obstacle.LABEL
-    large_gpus = len(node.gpus)
-    if spec.gpu_mem_mib:
-        large_gpus -= sum(0 < gpu.mem_mib < spec.gpu_mem_mib for gpu in node.gpus)
     if (
         (spec.cpus or 1) > len(node.cpus)
         or (spec.mem_mib or 0) > node.mem_mib
-        or spec.gpus_of(task) > large_gpus
+        or spec.gpus_of(task) > len(suitable_gpus(spec, node))
     ):
         return Obstacle.TOO_SMALL
     return None
@@ -47,8 +59,7 @@ def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
     holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
     if not (with_gpus and spec.gpus):
         return holds
-    cards = sum(not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0) for gpu in node.gpus)
-    return min(holds, cards // spec.gpus)
+    return min(holds, len(suitable_gpus(spec, node)) // spec.gpus)
 
 
 def has_peer(job: Job, ledger: Ledger, slot: int) -> bool:
@@ -73,7 +84,7 @@ def fit(
     # A GPU should not stand idle for want of cores that nobody asked for, so half will do.
     if len(free) < (spec.cpus or math.ceil(wanted / 2)):
         return Obstacle.CPUS
-    if spec.mem_mib and spec.mem_mib > ledger.free_mem_mib():
+    if spec.mem_mib and spec.mem_mib > ledger.available_mem_mib():
         return Obstacle.MEMORY
     if ledger.uniform:
         cpu_slots = tuple(free[:wanted])
@@ -86,14 +97,17 @@ def fit(
 
 def _choose_gpus(job: Job, ledger: Ledger) -> tuple[int, ...] | Obstacle:
     spec = job.spec
-    if ledger.uniform and not (spec.gpu_mem_mib or ledger.node.reading.gpus):
+    if ledger.uniform and not (
+        spec.gpu_mem_mib or ledger.node.reading.gpus or ledger.node.gpu_health
+    ):
         idle = ledger.idle_gpu_slots()
         return tuple(idle[: spec.gpus]) if len(idle) >= spec.gpus else Obstacle.GPUS
     gpus = ledger.node.spec.gpus
-    roomy = [slot for slot in range(len(gpus)) if ledger.gpu_has_room(slot, spec.gpu_mem_mib)]
+    suitable = suitable_gpus(spec, ledger.node.spec)
+    roomy = [slot for slot in suitable if ledger.gpu_has_room(slot, spec.gpu_mem_mib)]
     usable = [slot for slot in roomy if ledger.gpu_usable(slot) and not has_peer(job, ledger, slot)]
     if len(usable) < spec.gpus:
-        if len(usable) + sum(not ledger.gpu_usable(s) for s in range(len(gpus))) >= spec.gpus:
+        if len(usable) + sum(not ledger.gpu_usable(s) for s in suitable) >= spec.gpus:
             return Obstacle.FOREIGN_GPU
         return Obstacle.GPU_MEMORY if spec.gpu_mem_mib else Obstacle.GPUS
     if spec.gpu_mem_mib:

@@ -9,6 +9,7 @@ from mlsched.core import (
     lifecycle,
     load,
     nodes,
+    quarantine,
     services,
     submissions,
 )
@@ -81,6 +82,7 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
             nodes.note_launch(state, ledger, event.outcome.message, at)
         if task.allocation.trial and event.outcome.reason is None:
             lifecycle.assign(state, job, caches.profiled(state, job, Sweep(), at))
+        quarantine.note_end(state, ledger, job, task, event.outcome, at)
         lifecycle.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
         return job if job.state is State.QUEUED else None
     if isinstance(event, events.TaskReady):

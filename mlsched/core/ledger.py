@@ -63,6 +63,12 @@ class Ledger:
     def free_mem_mib(self) -> int:
         return self.node.spec.mem_mib - self._mem_mib
 
+    def available_mem_mib(self) -> int:
+        """A task that has booked none counts with what it was seen to use."""
+        used = self.node.reading.tasks
+        unbooked = (key for key in used if key in self.holdings and not self.holdings[key].mem_mib)
+        return self.free_mem_mib() - sum(used[key].mem_mib for key in unbooked)
+
     def gpu_holders(self, slot: int) -> dict[str, Allocation]:
         return {key: held for key, held in self.holdings.items() if slot in held.gpu_slots}
 
@@ -71,17 +77,20 @@ class Ledger:
 
     def gpu_usable(self, slot: int) -> bool:
         reading = self.gpu_reading(slot)
-        return not (reading.foreign or reading.error)
+        is_closed = self.node.quarantine(self.node.spec.gpus[slot].uuid)
+        return not (reading.foreign or reading.error or is_closed)
 
     def free_gpu_mem_mib(self, slot: int) -> int:
-        """Each task counts with the larger of what it booked and what it was seen to use."""
+        """None is free beside a task that is over its booking, as a neighbour would end it."""
         gpu = self.node.spec.gpus[slot]
         free = gpu.mem_mib - self.gpu_reading(slot).other_mib
         for key, held in self.gpu_holders(slot).items():
             if held.gpu_mem_mib is None:
                 return 0
             usage = self.node.reading.tasks.get(key)
-            free -= max(held.gpu_mem_mib, usage.gpu_mem_mib.get(gpu.uuid, 0) if usage else 0)
+            if usage and usage.gpu_mem_mib.get(gpu.uuid, 0) > held.gpu_mem_mib:
+                return 0
+            free -= held.gpu_mem_mib
         return free
 
     def gpu_has_room(self, slot: int, gpu_mem_mib: int | None) -> bool:
@@ -115,7 +124,7 @@ class Ledger:
         for slot in cpus:
             if slot in self._cpus or not 0 <= slot < len(spec.cpus):
                 return "takes a core that is not free"
-        if wanted.mem_mib and wanted.mem_mib > self.free_mem_mib():
+        if wanted.mem_mib and wanted.mem_mib > self.available_mem_mib():
             return "takes more memory than is free"
         for slot in gpus:
             exists = 0 <= slot < len(spec.gpus)
@@ -142,4 +151,4 @@ def is_uniform(spec: NodeSpec) -> bool:
     one_thread_each = len({slot.core for slot in spec.cpus}) == len(spec.cpus)
     cpu_domains = {(slot.numa, slot.cache) for slot in spec.cpus}
     gpu_domains = {gpu.numa for gpu in spec.gpus}
-    return one_thread_each and len(cpu_domains) <= 1 and len(gpu_domains) <= 1
+    return one_thread_each and len(cpu_domains) <= 1 and len(gpu_domains) <= 1 and not spec.slices

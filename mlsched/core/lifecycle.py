@@ -85,6 +85,7 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         early_order=early_order,
         notes=task.notes,
         slurm_ids=job.slurm_ids,
+        replaces=() if task.site else _still_about(state, job, task),
         held=attempt.held,
         ready=task.ready,
         port=attempt.port,
@@ -94,6 +95,21 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         profile=bool(task.allocation.trial),
         orders=_orders(state, job, task, job.spec.service) if job.spec.service else None,
     )
+
+
+def _still_about(state: ClusterState, job: Job, task: Task) -> tuple[tuple[int, bool], ...]:
+    """A node that has not confirmed a task's end, or has been forgotten, may still run it."""
+    found = set()
+    for earlier in (each for attempt in job.attempts[:-1] for each in attempt.tasks):
+        if earlier.outcome and earlier.outcome.reason is Reason.NODE_LOST:
+            there, placement = (
+                state.ledgers.get(earlier.allocation.node),
+                ids.split_task_key(earlier.key)[1],
+            )
+            if not there or earlier.key in there.node.stale:
+                here = state.ledgers[task.allocation.node].node.spec.storage
+                found.add((placement, bool(there and there.node.spec.storage == here)))
+    return tuple(sorted(found))
 
 
 def _orders(state: ClusterState, job: Job, task: Task, service: Service) -> Orders:
@@ -172,6 +188,7 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
         )
         attempt.tasks.append(task)
         attempt.cores += len(allocation.cpu_slots)
+        attempt.memory_excess += accounts.memory_excess(allocation, node)
         attempt.gpus += accounts.gpu_share(allocation, ledger)
         ledger.book(task.key, allocation)
         state.touch_node(ledger)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from mlsched.core import lifecycle, retries
+from mlsched.core import lifecycle, quarantine, retries
 from mlsched.core.ledger import Ledger, is_uniform
 from mlsched.core.state import ClusterState
 from mlsched.model import events, ids
@@ -35,6 +35,7 @@ def hear(
     if isinstance(event, events.NodeLeft):
         ledger.node.state = NodeState.DOWN
     else:
+        quarantine.hear(ledger.node, event.reading, at)
         ledger.node.state, ledger.node.reading = NodeState.UP, event.reading
     state.touch_node(ledger)
 
@@ -85,6 +86,7 @@ def set_drained(state: ClusterState, name: str, reason: str | None) -> None:
         ledger.node.drained = reason
         if reason is None:
             ledger.node.faults, ledger.node.fault, ledger.node.rests_until = 0, None, 0.0
+            ledger.node.gpu_health.clear()
         state.touch_node(ledger)
 
 

@@ -58,6 +58,10 @@ def impossible(
     quota, least = roster.quotas.get(user), spec.shaped(spec.least).amount
     if quota and not least.within(allowance(quota, Amount())):
         return f"job asks for {describe_request(spec)}; the quota of {user} is {quota.describe()}"
+    if quota and quota.cpus is not None and spec.mem_mib and all_nodes:
+        least_worth = min(spec.mem_mib * len(n.cpus) // max(1, n.mem_mib) for n in all_nodes)
+        if (worth := least_worth * spec.shaped(spec.least).task_count) > quota.cpus:
+            return f"its memory counts as {worth} cores; the quota of {user} is {quota.describe()}"
     if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
         problem, closed = _too_large(spec, nodes), len(all_nodes) - len(nodes)
         return f"{problem} ({closed} more closed to {user})" if problem and closed else problem
@@ -105,6 +109,8 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     if spec.gpu_mem_mib and spec.gpu_mem_mib > most > 0:
         asked, have = wording.size(spec.gpu_mem_mib), wording.size(most)
         return f"job asks for {asked} on one GPU; the largest GPU has {have}"
+    if spec.total_gpus > 1 and any(node.slices for node in fitting):
+        return f"job asks for {describe_request(spec)}; a MIG slice serves only a job of one GPU"
     shapes = sorted({describe_node(node) for node in fitting})[:10]
     return f"no single node has {describe_request(spec)}; the nodes have {' or '.join(shapes)}"
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from mlsched.core.access import accepts, door
+from mlsched.core.accounts import memory_excess
 from mlsched.core.ledger import Ledger
 from mlsched.model import ids
 from mlsched.model.job import Allocation
@@ -33,7 +34,7 @@ class _Kinds:
     def numbers(self) -> list[int]:
         numbers: dict[object, int] = {}
         kinds = (
-            (door(s, one.roster), len(s.cpus), len(s.gpus), s.mem_mib, *s.labels.items())
+            (door(s, one.roster), len(s.cpus), len(s.gpus), s.slices, s.mem_mib, *s.labels.items())
             for one in self._ledgers
             for s in (one.node.spec,)
         )
@@ -111,7 +112,10 @@ class Room:
     def _count(self, key: str, allocation: Allocation, sign: int) -> None:
         job, _, task = ids.split_task_key(key)
         if left := self.allowances.get(user := ids.owner(job)):
-            amount = Amount(len(allocation.gpu_slots), len(allocation.cpu_slots), task == 0)
+            excess = memory_excess(allocation, self[allocation.node].node.spec)
+            amount = Amount(
+                len(allocation.gpu_slots), len(allocation.cpu_slots) + excess, task == 0
+            )
             self.allowances[user] = left.plus(amount, sign)
 
     def refresh(self, node: str) -> None:

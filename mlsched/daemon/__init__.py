@@ -1,1 +1,1 @@
-"""What the long-running roles share: logging, Celery and Flower."""
+"""What the long-running roles share: logging and Celery."""

@@ -4,13 +4,16 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
+import redis
 from celery import Celery
 from celery.worker.consumer import Consumer
 from kombu import Connection
 
 from mlsched.store.broker import broker
+from mlsched.store.link import check_fingerprint
 from mlsched.store.urls import public_url
 
 LAUNCH = "mlsched.node.launch"
@@ -31,11 +34,25 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPC
 _PLACEHOLDER = "redis://mlsched"
 
 
+class _PinnedConnection(redis.SSLConnection):
+    def __init__(self, ssl_fingerprint: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._fingerprint = ssl_fingerprint
+
+    def _connect(self) -> Any:
+        secure = super()._connect()  # type: ignore[no-untyped-call]
+        check_fingerprint(secure, self._fingerprint)
+        return secure
+
+
 def _connection_class(url: str) -> type[Connection]:
     """Celery tells its configuration and its connection's details to Flower, and to anyone who can
     read a reply, and kombu's masking misses socket and Sentinel URLs. So the secrets stay in here.
     """
     address, transport_options, use_ssl = broker(url)
+
+    if "ssl_fingerprint" in (use_ssl or ()):
+        import_module("kombu.transport.redis").Channel.connection_class_ssl = _PinnedConnection
 
     class DiscreetConnection(Connection):
         def __init__(self, hostname: str = _PLACEHOLDER, *args: Any, **options: Any) -> None:

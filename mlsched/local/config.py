@@ -7,7 +7,7 @@ from mlsched.errors import BadInput
 from mlsched.local.documents import read_document
 from mlsched.local.home import Home
 from mlsched.model import wording
-from mlsched.model.settings import KEYS, Settings, parse_settings
+from mlsched.model.settings import Settings, parse_settings
 from mlsched.policies import POLICIES, known_name
 from mlsched.policies.placement import PLACEMENTS
 
@@ -33,7 +33,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 def load_settings(home: Home, overrides: Sequence[str]) -> Settings:
     fields = {}
     if home.config.exists():
-        fields = parse_settings(dict(_flatten(read_document(home.config, KEYS))), str(home.config))
+        fields = parse_settings(dict(_flatten(read_document(home.config))), str(home.config))
     fields |= parse_overrides(overrides)
     for key, known in ("policy", POLICIES), ("placement", PLACEMENTS):
         if key in fields:

@@ -1,6 +1,7 @@
 """Starting, restarting and stopping the cluster of one home."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -25,7 +27,12 @@ from mlsched.model.node import NodeState
 from mlsched.store import records, requests
 from mlsched.store.connection import FormatMismatch, connect
 
-START_SECONDS = 60
+#: After so long a caller is told that it goes on waiting; and one that detaches is let go.
+SLOW_SECONDS, DETACHED_SECONDS = 20.0, 600.0
+
+
+class StillStarting(MlschedError):
+    pass
 
 
 def running(home: Home) -> dict[str, Any] | None:
@@ -34,7 +41,7 @@ def running(home: Home) -> dict[str, Any] | None:
 
 
 def start(
-    home: Home, layout: Layout, *, to_files: bool, outlive_caller: bool
+    home: Home, layout: Layout, tell: Callable[[str], None], *, to_files: bool, detach: bool
 ) -> subprocess.Popen[bytes] | None:
     """Return the keeper once jobs can run, or None if this very layout was running already."""
     settings = load_settings(home, layout.overrides)
@@ -47,7 +54,7 @@ def start(
     if (lock := _take_lock(home)) is None:
         if layout != Layout.load(home):
             raise BadInput("the cluster is up with other options; run `mlsched down` first")
-        _await_ready(home, layout)
+        _await_ready(home, layout, tell, DETACHED_SECONDS)
         return None
     try:
         _check_running_jobs(home, earlier, layout)
@@ -55,12 +62,14 @@ def start(
             listening.check(layout.listen, settings)
         home.remove("running")
         layout.save(home)
-        keeper = _spawn_keeper(home, lock, to_files, outlive_caller)
+        keeper = _spawn_keeper(home, lock, to_files, detach)
     finally:
         os.close(lock)
     try:
-        url = _await_ready(home, layout)
+        url = _await_ready(home, layout, tell, DETACHED_SECONDS if detach else math.inf)
         _retire(url, home, layout)
+    except StillStarting:
+        raise
     except BaseException:
         keeper.terminate()
         keeper.wait()
@@ -91,9 +100,7 @@ def _check_running_jobs(home: Home, earlier: Layout | None, layout: Layout) -> N
             )
 
 
-def _spawn_keeper(
-    home: Home, lock: int, to_files: bool, outlive_caller: bool
-) -> subprocess.Popen[bytes]:
+def _spawn_keeper(home: Home, lock: int, to_files: bool, detach: bool) -> subprocess.Popen[bytes]:
     with ExitStack() as stack:
         log = stack.enter_context((home.logs / "keeper.log").open("wb")) if to_files else None
         return subprocess.Popen(
@@ -105,12 +112,19 @@ def _spawn_keeper(
             stderr=log,
             pass_fds=[lock],
             start_new_session=True,
-            preexec_fn=None if outlive_caller else end_with_parent,
+            preexec_fn=None if detach else end_with_parent,
         )
 
 
-def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) -> str:
-    give_up = time.monotonic() + START_SECONDS
+def _await_ready(
+    home: Home,
+    layout: Layout,
+    tell: Callable[[str], None],
+    seconds: float,
+    unless_start: str | None = None,
+) -> str:
+    """A large store or a busy disk can make a start slow. Only a daemon's death is a failure."""
+    give_up, tell_at = time.monotonic() + seconds, time.monotonic() + SLOW_SECONDS
     exits_before = {
         child["name"]: child["exits"] for child in (running(home) or {}).get("children", ())
     }
@@ -127,8 +141,11 @@ def _await_ready(home: Home, layout: Layout, unless_start: str | None = None) ->
             with suppress(Unreachable, FormatMismatch, OSError):
                 if _is_ready(state, layout):
                     return str(state["url"])
+        if time.monotonic() > tell_at:
+            tell("the cluster is slow to start, and its daemons are alive; still waiting")
+            tell_at = math.inf
         time.sleep(0.02)
-    raise MlschedError(f"the cluster was not ready after {START_SECONDS}s; see {home.logs}")
+    raise StillStarting(f"the cluster is still starting after {seconds:g}s; see {home.logs}")
 
 
 def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
@@ -144,6 +161,8 @@ def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
     up = sum(node.state is NodeState.UP for node in ours)
     if up < len(layout.nodes) or not (cluster.scheduler_running and cluster.version):
         return False
+    if layout.own_tls and layout.listen:
+        socket.create_connection(layout.listen, 1).close()
     for url in filter(None, map(state.get, ("flower_url", "web_url"))):
         socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 1).close()
     return True
@@ -180,13 +199,13 @@ def _retire(url: str, home: Home, layout: Layout) -> None:
         scheduler_answers(connection, 5)
 
 
-def restart(home: Home) -> Layout:
+def restart(home: Home, tell: Callable[[str], None]) -> Layout:
     state, layout = running(home), Layout.load(home)
     if state is None or layout is None:
         raise Unreachable(f"no cluster is running from {home.path}; start one with `mlsched up`")
     load_settings(home, layout.overrides)
     os.kill(state["pid"], signal.SIGUSR1)
-    _await_ready(home, layout, unless_start=state["start"])
+    _await_ready(home, layout, tell, DETACHED_SECONDS, unless_start=state["start"])
     return layout
 
 

@@ -1,10 +1,7 @@
 """Reading TOML and YAML files as people save them."""
 
-import codecs
 import re
 import tomllib
-from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +12,10 @@ MAX_BYTES = 1024 * 1024
 
 
 def read_document(
-    path: Path, names: Iterable[str], *, is_yaml: bool = False, max_bytes: int = MAX_BYTES
+    path: Path, *, is_yaml: bool = False, max_bytes: int = MAX_BYTES
 ) -> dict[str, Any]:
     """The file's top-level table, with its keys folded to one spelling."""
-    text = _without_title(read_text(path, max_bytes), names)
+    text = read_text(path, max_bytes)
     try:
         content = _parse_yaml(text) if is_yaml else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -34,7 +31,6 @@ def read_document(
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """With plain line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -42,21 +38,17 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
         raise BadInput(f"{path}: larger than the limit of {max_bytes >> 20}M")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return decode(path, data)
+
+
+def decode(path: Path, data: bytes) -> str:
+    """With plain line ends."""
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
-
-
-def _without_title(text: str, names: Iterable[str]) -> str:
-    """A title is several words with no `=` or `:`, unless it looks like a broken setting."""
-    title = re.match(r"\s*((\w[^\s=:]*) [^\n=:]*)\n", text)
-    if not title or get_close_matches(values.key_name(title[2]), list(names), cutoff=0.75):
-        return text
-    return text.replace(title[1], "", 1)  # the line stays, so that line numbers are true
 
 
 def _parse_yaml(text: str) -> object:

@@ -18,7 +18,7 @@ import structlog
 
 from mlsched.daemon import logs
 from mlsched.errors import MlschedError
-from mlsched.local import redis_server
+from mlsched.local import append_only, redis_server, tls
 from mlsched.local.children import Child, stop_all
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
@@ -58,6 +58,8 @@ class Keeper:
         sets = [f"--set={override}" for override in layout.overrides]
         self._scheduler = [self._role("scheduler", "scheduler", *sets)]
         self._rest = [self._node(position, sets) for position in range(len(layout.nodes))]
+        if layout.own_tls and layout.listen:
+            self._rest.append(self._tls_child(str(socket_path), layout.listen))
         if layout.flower:
             self._add_page("flower", self._settings.flower_port)
         if layout.web:
@@ -72,11 +74,20 @@ class Keeper:
 
     def _redis_child(self, socket_path: Path) -> Child:
         data = redis_server.prepare(self._home)
-        command = redis_server.server_command(socket_path, self._layout.listen, self._settings)
+        listen = None if self._layout.own_tls else self._layout.listen
+        command = redis_server.server_command(socket_path, listen, self._settings)
         # Redis holds this too, so that two can never write one file, even after a keeper's death.
         lock = wait_for_lock(data / "lock", 20)
+        if copy := append_only.drop_zero_tail(data):
+            log.warning("dropped zeros from the end of the append-only file", copy=str(copy))
         env = redis_server.server_environment()
         return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
+
+    def _tls_child(self, socket_path: str, listen: tuple[str, int]) -> Child:
+        arguments = map(str, (tls.certificate(self._home), socket_path, *listen))
+        command = [sys.executable, "-P", "-m", tls.__name__, *arguments]
+        log_file = self._home.logs / "tls.log" if self._to_files else None
+        return Child("tls", "tls", command, self._home.path, dict(os.environ), log_file)
 
     def _node(self, position: int, sets: list[str]) -> Child:
         layout = self._layout
@@ -103,10 +114,11 @@ class Keeper:
         try:
             while True:
                 self._tend()
-                waiting = not self._described or any(
+                has_room = all(append_only.keep_room(each.cwd) for each in self._redis)
+                waiting = not (self._described and has_room) or any(
                     child.process is None for child in self._children
                 )
-                if select.select([signals], [], [], 0.05 if waiting else 30)[0]:
+                if select.select([signals], [], [], 0.05 if waiting else 5)[0]:
                     received = set(os.read(signals, 1024))
                     if received & {*_STOP_SIGNALS, signal.SIGUSR1}:
                         return not received & _STOP_SIGNALS
@@ -114,6 +126,8 @@ class Keeper:
             # Nodes first, so that the scheduler still records their leaving.
             for group in (self._rest, self._scheduler, self._redis):
                 stop_all(group)
+            for each in self._redis:
+                append_only.give_room_back(each.cwd)
 
     def _tend(self) -> None:
         changed = False

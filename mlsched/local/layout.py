@@ -16,6 +16,8 @@ class Layout(msgspec.Struct, frozen=True):
     overrides: tuple[str, ...] = ()
     #: A Redis that someone else runs.
     url: str | None = None
+    #: Whether `listen` is encrypted with the home's own certificate.
+    own_tls: bool = False
 
     @property
     def division(self) -> tuple[object, ...]:

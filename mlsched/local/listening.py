@@ -10,7 +10,7 @@ from mlsched.errors import BadInput
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
 from mlsched.local.layout import Layout
-from mlsched.model.addresses import EVERYWHERE, with_port
+from mlsched.model.addresses import EVERYWHERE, is_loopback, with_port
 from mlsched.model.settings import Settings
 from mlsched.store import members, urls
 from mlsched.store.connection import Connection
@@ -44,12 +44,23 @@ def check(listen: tuple[str, int], settings: Settings) -> None:
             raise BadInput(f"{key} = {path!r}: expected the full path of a readable file")
 
 
+def needs_own_tls(home: Home, layout: Layout, no_tls: bool) -> bool:
+    has_certificate = bool(load_settings(home, layout.overrides).tls_cert)
+    if no_tls and (has_certificate or not layout.listen):
+        raise BadInput("--no-tls goes with --listen, and not with the setting tls.cert")
+    return bool(layout.listen and not (no_tls or has_certificate or is_loopback(layout.listen[0])))
+
+
 def outside_url(home: Home, layout: Layout) -> str | None:
     """Without credentials. None if the cluster does not listen."""
     if layout.listen is None:
         return None
     settings, (host, port) = load_settings(home, layout.overrides), layout.listen
     address = with_port(socket.gethostname() if host in EVERYWHERE else host, port)
+    if layout.own_tls:
+        from mlsched.local import tls
+
+        return f"rediss://{address}?ssl_fingerprint={tls.fingerprint(home)}"
     if not settings.tls_cert:
         return f"redis://{address}"
     return f"rediss://{address}" + (

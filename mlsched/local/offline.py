@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from mlsched.errors import MlschedError, Unreachable
-from mlsched.local import control, redis_server
+from mlsched.local import append_only, control, redis_server
 from mlsched.local.children import end_with_parent
 from mlsched.local.finding import given_url
 from mlsched.local.home import Home
@@ -38,6 +38,7 @@ def _temporary_server(home: Home) -> Iterator[str]:
     with ExitStack() as stack:
         stack.callback(redis_server.remove_socket_folder, home, socket)
         stack.callback(os.close, lock := wait_for_lock(data / "lock", 5))
+        append_only.drop_zero_tail(data)
         server = subprocess.Popen(
             redis_server.server_command(socket, None, Settings()),
             cwd=data,

@@ -166,6 +166,8 @@ class Attempt(Struct, omit_defaults=True):
     revision: int = 0
     #: What its owner is charged for, and since when, if that has changed since it was placed.
     cores: int = 0
+    #: The further cores that its memory counts as, in shares and quotas.
+    memory_excess: int = 0
     gpus: float = 0.0
     rebooked_at: float | None = None
 
@@ -341,3 +343,5 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     profile: bool = False
     orders: Orders | None = None
     slurm_ids: tuple[int, int] | None = None
+    #: Placements that were given up and may still run, each with whether it had this storage.
+    replaces: tuple[tuple[int, bool], ...] = ()

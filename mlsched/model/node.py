@@ -1,6 +1,7 @@
 """A node: what it offers, and what it last measured."""
 
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct, field
 
@@ -29,10 +30,14 @@ class GpuSlot(Struct, frozen=True, omit_defaults=True):
     @property
     def cuda_name(self) -> str:
         """What stands for it in CUDA_VISIBLE_DEVICES. Only a UUID can name a MIG slice."""
-        return self.uuid if self.uuid.startswith("MIG-") else str(self.index)
+        return self.uuid if self.is_slice else str(self.index)
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
 
 
-class NodeSpec(Struct, frozen=True, omit_defaults=True):
+class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
     cpus: tuple[CpuSlot, ...]
     mem_mib: int
@@ -57,6 +62,10 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     #: For how many jobs at once it can partition them. With 0, ways are booked and not enforced.
     partitions: int = 0
 
+    @cached_property
+    def slices(self) -> int:
+        return sum(gpu.is_slice for gpu in self.gpus)
+
     def cores_of(self, domain: int) -> int:
         return sum(slot.cache == domain for slot in self.cpus)
 
@@ -77,6 +86,17 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
     percent: int | None = None
     foreign: tuple[ForeignProcess, ...] = ()
     error: str | None = None
+    #: The latest hardware fault that its driver has reported.
+    fault: str | None = None
+
+
+class GpuHealth(Struct, omit_defaults=True):
+    #: The latest jobs that have failed on it at once, in a row, and their families.
+    failed: dict[str, str] = {}
+    #: Whether one of those families has done well on another GPU since.
+    works_elsewhere: bool = False
+    closed_for: str | None = None
+    opens_at: float | None = None
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):
@@ -97,6 +117,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     partition_problem: str | None = None
     #: How busy each core is, in percent.
     cores: dict[int, int] = {}
+    #: Why some of its GPUs may be missing.
+    gpu_problem: str | None = None
 
 
 class NodeState(StrEnum):
@@ -130,6 +152,12 @@ class Node(Struct):
     rests_until: float = 0.0
     #: Tasks that were given up while it was silent, until it confirms that they are gone.
     stale: dict[str, Allocation] = {}
+    #: By UUID, for the GPUs that are in any doubt.
+    gpu_health: dict[str, GpuHealth] = {}
+
+    def quarantine(self, uuid: str) -> str | None:
+        """Why that GPU gets no jobs, if it gets none."""
+        return health.closed_for if (health := self.gpu_health.get(uuid)) else None
 
     def trouble(self, now: float) -> str | None:
         """Why it is out of use although it answers."""

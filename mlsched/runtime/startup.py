@@ -65,8 +65,15 @@ def _attach(hook: str, module: ModuleType) -> None:
         stand_aside(f"cannot attach to {module.__name__} ({error!r})")
 
 
-def _exit_quietly(*_: object) -> None:
+def _exit_quietly(number: int, _frame: object) -> None:
     """As SIGTERM would end it, but with the status that lets `&&` go on."""
+    from .writes import has_opened_more
+
+    if has_opened_more():
+        from threading import Timer
+
+        Timer(0.02, os.kill, (os.getpid(), number)).start()
+        return
     try:
         sys.stdout.flush()
         sys.stderr.flush()

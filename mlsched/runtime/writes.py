@@ -41,6 +41,20 @@ def watch() -> None:
     sys.addaudithook(_audit)
 
 
+def has_opened_more() -> bool:
+    """Whether it is writing a file that was not open when the supervisor sent it a stop."""
+    import json
+
+    try:
+        with open(os.path.join(os.environ["MLSCHED_CONTROL_DIR"], "open-files")) as file:
+            known = json.load(file)
+    except (OSError, ValueError):
+        return False
+    links = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
+    paths = (os.readlink(e) for e in links if os.path.isfile(e) and os.lstat(e).st_mode & 0o200)
+    return any(path not in known and not path.startswith(("/dev/", "/memfd")) for path in paths)
+
+
 def attach(serialization: ModuleType) -> None:
     """`torch.save` opens its file in C++, where Python does not see it."""
     if original := getattr(serialization, "_open_zipfile_writer", None):

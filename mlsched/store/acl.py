@@ -9,7 +9,7 @@ import hashlib
 from mlsched.model.members import Role
 from mlsched.store import keys
 
-_SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami"
+_SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami +role +wait"
 _ANYONE = "*"
 
 
@@ -40,8 +40,9 @@ def _user(name: str) -> list[str]:
         _allow("get set exists", keys.blob(name, "*")),
         _allow("sadd", keys.cancels(name)),
         _allow("hget", keys.finished_private(name)),
-        _allow("rpush expire", f"mlsched:in:{name}@*"),
-        _allow("xread xrevrange get", f"mlsched:out:{name}@*"),
+        _allow("xread xrevrange", f"mlsched:out:{name}@*"),
+        f"(+subscribe &mlsched:out:{name}@*)",
+        f"(+publish &mlsched:in:{name}@*)",
     ]
 
 
@@ -56,8 +57,9 @@ def _node(name: str) -> list[str]:
         # A blob's name is a keyed hash, which a node learns only from its own assignments.
         _allow("mget", keys.blob(_ANYONE, "*")),
         _allow("sismember", keys.cancels(_ANYONE)),
-        _allow("xadd xrevrange expire set", f"mlsched:out:*@{name}/*"),
-        _allow("blpop", f"mlsched:in:*@{name}/*"),
+        _allow("xadd xrevrange expire", f"mlsched:out:*@{name}/*"),
+        f"(+publish &mlsched:out:*@{name}/*)",
+        f"(+subscribe &mlsched:in:*@{name}/*)",
         _allow(
             "lpush rpush brpop rpop llen del exists expire pexpire evalsha script|exists "
             "script|load "

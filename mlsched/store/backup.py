@@ -9,7 +9,7 @@ from typing import Any
 
 import mlsched
 from mlsched.errors import BadInput
-from mlsched.store import keys, members
+from mlsched.store import keys, members, private
 from mlsched.store.connection import Command, Connection, FormatMismatch, check_format
 
 # One script, so that all records are of one moment. Blobs and tails, which are large and do not
@@ -67,7 +67,11 @@ def _entries(connection: Connection) -> Iterator[dict[str, Any]]:
     connection.call("EXISTS", keys.CREDENTIALS)  # refuses all but admins, in plain words
     stored = int(connection.call("HGET", keys.CLUSTER, "format") or keys.FORMAT)
     yield {"mlsched_backup": stored, "version": mlsched.__version__}
-    for key, kind, value in sorted(connection.script(_READ_ALL, [], keys.LEADER)):
+    stored_keys = {
+        key: (kind, value) for key, kind, value in connection.script(_READ_ALL, [], keys.LEADER)
+    }
+    _leave_out_finished(connection, stored_keys)
+    for key, (kind, value) in sorted(stored_keys.items()):
         if value is None:
             value = (
                 connection.call("XRANGE", key, "-", "+")
@@ -76,6 +80,25 @@ def _entries(connection: Connection) -> Iterator[dict[str, Any]]:
             )
         if value and value != [None]:
             yield {"key": _to_json(key), "type": kind.decode(), "value": _to_json(value)}
+
+
+def _leave_out_finished(connection: Connection, stored: dict[bytes, tuple[bytes, Any]]) -> None:
+    """Environments, snapshots and webhooks that are kept only for `rerun`. They hold secrets."""
+
+    def value(key: str) -> list[Any]:
+        return list(stored.get(key.encode(), (b"", []))[1])
+
+    users = (key.split(b":")[2] for key in stored if key.startswith(b"mlsched:user:"))
+    for user in {name.decode() for name in users}:
+        unread = b"".join(word for _, fields in value(keys.user_events(user)) for word in fields)
+        unused = value(keys.unused_blobs(user))[::2]
+        dropped = [blob for blob in unused if blob.rpartition(b":")[2] not in unread]
+        freed = sum(connection.call("STRLEN", blob) for blob in dropped if stored.pop(blob, None))
+        for total in value(keys.blob_bytes(user)):
+            stored[keys.blob_bytes(user).encode()] = b"string", [b"%d" % max(0, int(total) - freed)]
+        if parts := value(keys.finished_private(user)):
+            parts[1::2] = map(private.without_webhook, parts[1::2])
+            stored[keys.finished_private(user).encode()] = b"hash", parts
 
 
 def looks_like_one(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """One narrow door to Redis: raw replies in, our own errors out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -18,6 +18,11 @@ REPLY_SECONDS = 10.0
 _CONNECT_SECONDS = 1.0
 #: Short, so that a dead sentinel early in the list leaves time for the others.
 _SENTINEL_SECONDS = 0.6
+_REPLICA_MS = 3000
+
+
+#: Runs one command, if its caller still leads.
+LeadersWrite = Callable[[Command], None]
 
 
 class Refused(Unreachable):
@@ -67,6 +72,30 @@ class Connection:
         self, source: str, key_names: Sequence[str], *args: str | bytes | int | float
     ) -> Any:
         return self.call("EVAL", source, len(key_names), *key_names, *args)
+
+    def durably(self, commands: Sequence[Command]) -> list[Any]:
+        """As `atomically`, and under Sentinel a failover cannot undo it. It may be run twice."""
+        if not self._sentinels:
+            return self.atomically(commands)
+        for is_fresh in (False, True):
+            link = None
+            try:
+                link = (None if is_fresh else self._idle_link()) or self._new_link()
+                together = [("MULTI",), *commands, ("EXEC",), ("ROLE",)]
+                *_, results, role = self._checked(link.exchange(together, self.reply_seconds))
+                has_replicas = bool(role[2])
+                wait = [("WAIT", 1, _REPLICA_MS)] * has_replicas
+                copies = self._checked(link.exchange(wait, self.reply_seconds))
+            except BaseException as error:
+                raise self._failure(link, error) from None
+            self._idle.append(link)
+            if copies == [0]:
+                raise NoAnswer(f"no replica of {public_url(self.url)} has confirmed the write")
+            if has_replicas:
+                break
+            # A master that has been replaced has none either, so the sentinels are asked again.
+            self.close()
+        return self._checked(results)
 
     def subscribe(self, channel: str) -> "Subscription":
         link = None
@@ -164,10 +193,10 @@ class Subscription:
     def fileno(self) -> int:
         return self._link.fileno()
 
-    def messages(self) -> list[bytes]:
-        """Those that have come, without waiting."""
+    def messages(self, wait_seconds: float = 0) -> list[bytes]:
+        """Those that have come. It may return none before the time is up."""
         try:
-            return [message[-1] for message in self._link.messages()]
+            return [message[-1] for message in self._link.messages(wait_seconds)]
         except OSError as error:
             raise self._connection._failure(self._link, error) from None
 

@@ -5,8 +5,8 @@ core:         the scheduler and admins
 user:U:       user U writes; nodes read blobs and cancels
 node:N:       node N writes
 assigned:N    node N reads, the scheduler writes
-out:U@N/      node N writes, user U reads
-in:U@N/       user U writes, node N reads
+out:U@N/      node N writes, user U reads; also channels
+in:U@N/       channels on which user U sends, and node N listens
 """
 
 from mlsched.model import ids

@@ -1,11 +1,16 @@
-"""What is typed into `run --pty`, on its way from the client to the node."""
+"""What is typed into `run --pty`, on its way from the client to the node.
 
+It goes through a channel, since Redis would write a key to disk, passwords and all.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
 from mlsched.store import keys
-from mlsched.store.connection import Connection
+from mlsched.store.connection import Connection, Subscription
 
 #: A client that has been silent for this long has gone.
 SILENCE_SECONDS = 60
@@ -16,20 +21,18 @@ MAX_KEYS = 600
 Input = tuple[Literal["keys", "size"], str]
 
 
-def send(connection: Connection, node: str, task: str, given: Input) -> None:
-    key = keys.keystrokes(node, task)
-    connection.atomically(
-        [("RPUSH", key, msgspec.json.encode(given)), ("EXPIRE", key, SILENCE_SECONDS)]
-    )
+def send(connection: Connection, node: str, task: str, given: Input) -> bool:
+    """False if the node is not listening just now."""
+    return bool(connection.call("PUBLISH", keys.keystrokes(node, task), msgspec.json.encode(given)))
 
 
-def receive(connection: Connection, node: str, task: str) -> Input | None:
+def listen(connection: Connection, node: str, task: str) -> Subscription:
+    return connection.subscribe(keys.keystrokes(node, task))
+
+
+def receive(subscription: Subscription) -> Iterator[Input]:
     """Waits for up to a second."""
-    popped = connection.call("BLPOP", keys.keystrokes(node, task), 1)
-    if not popped:
-        return None
-    try:
-        given: Input = msgspec.json.decode(popped[1], type=Input)
-    except ValueError:
-        return None
-    return given[0], given[1][:MAX_KEYS]
+    for message in subscription.messages(1):
+        with suppress(ValueError):
+            given: Input = msgspec.json.decode(message, type=Input)
+            yield given[0], given[1][:MAX_KEYS]

@@ -52,6 +52,13 @@ return 'done'
 """
 
 
+_WRITE_ASIDE = """
+if string.match(redis.call('GET', KEYS[1]) or '', '(.*):') ~= ARGV[1] then return 0 end
+redis.call(unpack(ARGV, 2))
+return 1
+"""
+
+
 class NotLeader(Exception):
     """Another scheduler has taken over."""
 
@@ -148,6 +155,11 @@ class LeaderStore:
         commands += map(broker.send, nudges)
         if commands:
             self._write(commands)
+
+    def write_aside(self, command: Command) -> None:
+        """For a beat task's own record, from any thread. It too needs the lease."""
+        if not self.connection.script(_WRITE_ASIDE, [keys.LEADER], self._token, *command):
+            raise Unreachable("another scheduler has taken over")
 
     def show_policy_error(self, message: str | None) -> None:
         self._write([("HSET", keys.CLUSTER, "policy_error", message or "")])

@@ -3,7 +3,7 @@
 import msgspec
 
 from mlsched.store import keys
-from mlsched.store.connection import Connection
+from mlsched.store.connection import Connection, LeadersWrite
 
 #: Of retraining jobs.
 FAMILY = "mlsched-retraining"
@@ -24,8 +24,8 @@ def read(connection: Connection) -> Learning:
     return msgspec.json.decode(stored or b"{}", type=Learning)
 
 
-def write(connection: Connection, state: Learning) -> None:
-    connection.call("HSET", keys.CLUSTER, "learning", msgspec.json.encode(state))
+def write(as_leader: LeadersWrite, state: Learning) -> None:
+    as_leader(("HSET", keys.CLUSTER, "learning", msgspec.json.encode(state)))
 
 
 def policy_choices(connection: Connection) -> int:

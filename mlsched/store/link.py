@@ -4,11 +4,14 @@ the rest of a submission."""
 import select
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hiredis
 
 from mlsched.store.urls import Server, tls_checks
+
+if TYPE_CHECKING:
+    import ssl
 
 Command = tuple[str | bytes | int | float, ...]
 #: A reply that is an error. It is returned, and not raised.
@@ -61,11 +64,12 @@ class Link:
                 replies.append(reply)
         return replies
 
-    def messages(self) -> list[Any]:
+    def messages(self, wait_seconds: float) -> list[Any]:
         """What a subscription has delivered so far."""
-        if self.has_news():
+        found = list(iter(self._next, _NOT_YET))
+        if self._poll.poll(0 if found else 1000 * wait_seconds):
             self._receive()
-        return list(iter(self._next, _NOT_YET))
+        return found + list(iter(self._next, _NOT_YET))
 
     def has_news(self) -> bool:
         """Without a subscription, that can only be the server hanging up."""
@@ -109,7 +113,8 @@ def _open(server: Server, seconds: float) -> socket.socket:
 def _secure(plain: socket.socket, host: str, options: dict[str, str]) -> socket.socket:
     import ssl
 
-    context = ssl.create_default_context()
+    is_pinned = "ssl_fingerprint" in options  # which spares loading the system's authorities
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_pinned else ssl.create_default_context()
     # Python 3.13 turns this on, which refuses the certificates that `openssl req -x509` makes.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     checks, context.check_hostname = tls_checks(options)
@@ -118,4 +123,15 @@ def _secure(plain: socket.socket, host: str, options: dict[str, str]) -> socket.
         context.load_verify_locations(options["ssl_ca_certs"])
     if "ssl_certfile" in options:
         context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"))
-    return context.wrap_socket(plain, server_hostname=host)
+    secure = context.wrap_socket(plain, server_hostname=host)
+    check_fingerprint(secure, options.get("ssl_fingerprint"))
+    return secure
+
+
+def check_fingerprint(secure: "ssl.SSLSocket", expected: str | None) -> None:
+    """Before anything is sent."""
+    from hashlib import sha256
+
+    if expected and sha256(secure.getpeercert(True) or b"").hexdigest() != expected.lower():
+        secure.close()
+        raise ConnectionError("its certificate is not the one whose fingerprint is in the URL")

@@ -57,6 +57,12 @@ def is_member(connection: Connection, name: str) -> bool:
     return bool(connection.call("HEXISTS", keys.MEMBERS, name))
 
 
+def is_admin(connection: Connection, name: str) -> bool:
+    """Someone who has never been given a credential acts through Redis's `default` user."""
+    stored = connection.call("HGET", keys.CREDENTIALS, name)
+    return not stored or msgspec.json.decode(stored, type=_Credential).role is Role.ADMIN
+
+
 def _is_taken(connection: Connection, name: str) -> bool:
     known = is_member(connection, name) or connection.call("ACL", "GETUSER", name)
     return bool(known) or name == JOIN_USER

@@ -7,6 +7,7 @@ its data ends. So a repeated write is refused, trimming is by size, and a reader
 import struct
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 from mlsched.errors import MlschedError
 from mlsched.model import ids
@@ -18,7 +19,6 @@ TAIL_BYTES: dict[OutputKind, int] = {"log": 256 * 1024, "metrics": 1024 * 1024}
 #: For the tails of a task that ends after the scheduler has given it up.
 STALE_TAIL_SECONDS = 86400
 CHUNK_BYTES = 2 * 1024 * 1024
-_CHUNK_SECONDS = 15
 _FETCH_SECONDS = 10.0
 _OFFSET = struct.Struct("!Q")
 
@@ -53,25 +53,27 @@ def read_tail(
 
 
 def put_chunk(connection: Connection, request: OutputRequested, piece: Piece) -> None:
-    key = keys.output_chunk(request.node, request.task, request.kind, request.offset)
-    connection.call("SET", key, _OFFSET.pack(piece[0]) + piece[1], "EX", _CHUNK_SECONDS)
+    """Through a channel, which unlike a key is not written to Redis's disk."""
+    channel = keys.output_chunk(request.node, request.task, request.kind, request.offset)
+    connection.call("PUBLISH", channel, _OFFSET.pack(piece[0]) + piece[1])
 
 
 def fetch_chunk(connection: Connection, request: OutputRequested) -> Piece:
     """Ask the node, through the scheduler, for the first bytes it still has from an offset on."""
     user = ids.owner(ids.split_task_key(request.task)[0])
-    key = keys.output_chunk(request.node, request.task, request.kind, request.offset)
-    give_up, ask_at, pause = time.monotonic() + _FETCH_SECONDS, 0.0, 0.002
-    while (stored := connection.call("GET", key)) is None:
-        if (now := time.monotonic()) > give_up:
-            raise OutputUnavailable(f"node {request.node} does not answer")
-        if not connection.call("EXISTS", keys.LEASE):
-            raise OutputUnavailable("the scheduler is not running")
-        if now >= ask_at:
+    channel = keys.output_chunk(request.node, request.task, request.kind, request.offset)
+    give_up, ask_at = time.monotonic() + _FETCH_SECONDS, 0.0
+    with closing(connection.subscribe(channel)) as answers:
+        while not (chunks := answers.messages(max(0.0, ask_at - time.monotonic()))):
+            if (now := time.monotonic()) < ask_at:
+                continue
+            if now > give_up:
+                raise OutputUnavailable(f"node {request.node} does not answer")
+            if not connection.call("EXISTS", keys.LEASE):
+                raise OutputUnavailable("the scheduler is not running")
             connection.atomically(streams.append(keys.user_events(user), request))
             ask_at = now + 2
-        time.sleep(pause := min(0.05, pause * 1.5))
-    return _OFFSET.unpack_from(stored)[0], stored[_OFFSET.size :]
+    return _OFFSET.unpack_from(chunks[0])[0], chunks[0][_OFFSET.size :]
 
 
 def _end(entry_id: bytes) -> int:

@@ -26,6 +26,10 @@ def encode(spec: JobSpec) -> bytes:
     return msgspec.json.encode(parts)
 
 
+def without_webhook(encoded: bytes) -> bytes:
+    return msgspec.json.encode(replace(msgspec.json.decode(encoded, type=_Parts), webhook=None))
+
+
 def restore(spec: JobSpec, encoded: bytes | None) -> JobSpec:
     """With None, the spec as the public sees it."""
     parts = msgspec.json.decode(encoded, type=_Parts) if encoded else _Parts()

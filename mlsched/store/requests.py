@@ -12,7 +12,7 @@ from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
 from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys, streams
-from mlsched.store.connection import Connection, NoAnswer, Refused
+from mlsched.store.connection import Command, Connection, NoAnswer, Refused
 
 #: Smaller blobs always travel with the submission; larger ones only if Redis lacks them.
 _INLINE_BYTES = 64 * 1024
@@ -27,7 +27,10 @@ _SUBMIT = (
     streams.REGISTER
     + f"""
 local earlier = redis.call('GET', KEYS[3])
-if earlier then return {{'known', tonumber(earlier)}} end
+if earlier then
+  redis.call('PUBLISH', '{keys.BELL}', KEYS[1])  -- replicas get this too, so it can be waited for
+  return {{'known', tonumber(earlier)}}
+end
 local tally = redis.call('HGET', '{keys.TALLIES}', ARGV[1])
 local unfinished = redis.call('XLEN', KEYS[1]) + (tally and cjson.decode(tally).unfinished or 0)
 if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0}} end
@@ -90,9 +93,10 @@ def submit(
 
     def send() -> tuple[bytes, int]:
         small = [blob if len(blob) <= _INLINE_BYTES else b"" for blob in blobs.values()]
-        answer, number = connection.script(_SUBMIT, key_names, *arguments, *small)
+        script: Command = ("EVAL", _SUBMIT, len(key_names), *key_names, *arguments)
+        ((answer, number),) = connection.durably([(*script, *small)])
         if answer == b"missing":
-            answer, number = connection.script(_SUBMIT, key_names, *arguments, *blobs.values())
+            ((answer, number),) = connection.durably([(*script, *blobs.values())])
         return answer, number
 
     answer, number = _twice(send)
@@ -136,7 +140,7 @@ def cancel(connection: Connection, job: str) -> None:
     """Nodes consult the set before a launch, so a job cancelled while queued never starts."""
     user = ids.owner(job)
     entry = streams.append(keys.user_events(user), events.CancelRequested(job))
-    connection.atomically([("SADD", keys.cancels(user), job), *entry])
+    connection.durably([("SADD", keys.cancels(user), job), *entry])
 
 
 def amend(connection: Connection, event: events.Amended) -> None:

@@ -4,7 +4,7 @@ import msgspec
 
 from mlsched.model.deployment import Rollout
 from mlsched.store import keys
-from mlsched.store.connection import Connection
+from mlsched.store.connection import Connection, LeadersWrite
 
 
 def read(connection: Connection, gateway: str) -> Rollout:
@@ -13,10 +13,10 @@ def read(connection: Connection, gateway: str) -> Rollout:
     )
 
 
-def write(connection: Connection, gateway: str, rollout: Rollout) -> None:
-    connection.call("HSET", keys.ROLLOUTS, gateway, msgspec.json.encode(rollout))
+def write(as_leader: LeadersWrite, gateway: str, rollout: Rollout) -> None:
+    as_leader(("HSET", keys.ROLLOUTS, gateway, msgspec.json.encode(rollout)))
 
 
-def keep_only(connection: Connection, gateways: set[str]) -> None:
+def keep_only(connection: Connection, as_leader: LeadersWrite, gateways: set[str]) -> None:
     if gone := {raw.decode() for raw in connection.call("HKEYS", keys.ROLLOUTS)} - gateways:
-        connection.call("HDEL", keys.ROLLOUTS, *gone)
+        as_leader(("HDEL", keys.ROLLOUTS, *gone))

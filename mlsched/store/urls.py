@@ -9,7 +9,7 @@ from typing import NamedTuple
 _SENTINEL_SCHEMES = ("sentinel", "redis+sentinel", "rediss+sentinel")
 _TLS_OPTIONS = (
     *("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
-    *("ssl_cert_reqs", "ssl_check_hostname"),
+    *("ssl_cert_reqs", "ssl_check_hostname", "ssl_fingerprint"),
 )
 _FORMS = (
     "expected redis://HOST:PORT, rediss://HOST:PORT, unix://PATH or "
@@ -76,6 +76,9 @@ def parse(url: str) -> Target:
     tls, sentinels = None, list[Server]()
     if scheme.startswith("rediss"):
         tls = {name: options.pop(name) for name in _TLS_OPTIONS if name in options}
+    pinned = (tls or {}).get("ssl_fingerprint")
+    if pinned is not None and (scheme != "rediss" or not re.fullmatch("[0-9a-fA-F]{64}", pinned)):
+        raise ValueError("ssl_fingerprint is for rediss://, and has 64 hexadecimal digits")
     address: str | tuple[str, int]
     hosts, _, path = place.rstrip("/").partition("/")
     if scheme == "unix" and place:
@@ -112,7 +115,12 @@ def host(url: str) -> str | None:
 
 
 def tls_checks(options: dict[str, str]) -> tuple[bool, bool]:
-    """Whether the server's certificate is checked, and whether the name in it is."""
+    """Whether the server's certificate is checked, and whether the name in it is.
+
+    Both are against an authority. One that is known by its fingerprint needs none.
+    """
+    if "ssl_fingerprint" in options:
+        return False, False
     checks = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_") != "none"
     checks_name = options.get("ssl_check_hostname", "true").lower() not in ("0", "false", "no")
     return checks, checks and checks_name

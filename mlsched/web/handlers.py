@@ -1,7 +1,6 @@
 """Requests: their guards, whose they are, and their answers."""
 
 import asyncio
-from base64 import b64decode
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,10 @@ from tornado import web
 from mlsched.client.display import printable
 from mlsched.client.session import Session
 from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unreachable
-from mlsched.model.addresses import is_loopback
 from mlsched.web import prometheus
 from mlsched.web.pages import PAGES, Visit
 from mlsched.web.picture import Camera
-from mlsched.web.visitors import NotLoggedIn, Visitors, is_own_account
+from mlsched.web.visitors import NotLoggedIn, Visitors, credential, is_direct, is_own_account
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -27,7 +25,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip")
 _STATUSES = {NotLoggedIn: 401, NotAllowed: 403, UnknownJob: 404, BadInput: 400, Unreachable: 503}
 
 
@@ -89,27 +86,12 @@ class _Handler(_Guarded):
             raise NotAllowed("expected application/json")
 
     def is_local(self) -> bool:
-        """A foreign name that resolves to loopback does not count, and nor does a proxy."""
-        request = self.request
-        return (
-            not self.site.always_login
-            and is_loopback(request.host_name.strip("[]"))
-            and not any(name in request.headers for name in _PROXY_HEADERS)
-        )
-
-    def credential(self, scheme: str) -> str:
-        given, _, value = self.request.headers.get("Authorization", "").partition(" ")
-        return value if given.lower() == scheme else ""
+        return not self.site.always_login and is_direct(self.request)
 
     def visitor(self) -> Session:
-        if token := self.credential("bearer"):
+        if token := credential(self.request, "bearer"):
             return self.site.visitors.session(token)
-        context = getattr(self.request.connection, "context", None)
-        if (
-            self.is_local()
-            and context
-            and is_own_account(context.address[1], self.settings["port"])
-        ):
+        if self.is_local() and is_own_account(self.request, self.settings["port"]):
             return self.site.own
         raise NotLoggedIn("please log in")
 
@@ -169,7 +151,7 @@ class Actions(_Handler):
         }
 
     def _logout(self) -> object:
-        self.site.visitors.log_out(self.credential("bearer"))
+        self.site.visitors.log_out(credential(self.request, "bearer"))
         return {}
 
 
@@ -182,9 +164,5 @@ class Metrics(_Handler):
     def _read(self) -> bytes:
         site = self.site
         if not self.is_local():
-            try:
-                name, _, password = b64decode(self.credential("basic")).decode().partition(":")
-            except ValueError:
-                raise NotLoggedIn("expected basic authentication") from None
-            site.visitors.check(name, password).close()
+            site.visitors.check_basic(self.request)
         return prometheus.exposition(site.own, site.camera.picture())

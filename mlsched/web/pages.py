@@ -183,6 +183,7 @@ def sweep(visit: Visit) -> Data:
     jobs = {job.id: job for job in session.trials(whole)}
     board = arrays.leaderboard(jobs.values(), visit.picture.cluster.now)
     shown, paging = visit.page_of(board, ROWS)
+    drawn = (jobs[row["id"]] for row in board[:CURVES] if row["best"] is not None)
     return _summary(whole.id, list(jobs.values())) | {
         "name": whole.spec.name,
         "command": whole.spec.command,
@@ -192,7 +193,7 @@ def sweep(visit: Visit) -> Data:
         "gpu_hours": sum(row["gpu_hours"] for row in board),
         "rows": shown,
         "first_rank": (paging["page"] - 1) * ROWS + 1,
-        "series": [_curve(jobs[row["id"]]) for row in board[:CURVES] if row["best"] is not None],
+        "series": list(map(_curve, drawn)) if session.may_act_for(whole.user) else None,
         **paging,
     }
 

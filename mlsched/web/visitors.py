@@ -4,26 +4,44 @@ import os
 import secrets
 import threading
 import time
+from base64 import b64decode
 from contextlib import suppress
 from pathlib import Path
 
+from tornado.httputil import HTTPServerRequest
+
 from mlsched.client.session import Session
 from mlsched.errors import BadInput, MlschedError
+from mlsched.model.addresses import is_loopback
 from mlsched.store import urls
 from mlsched.store.connection import Refused, connect
 
 LOGIN_SECONDS = 7 * 86400
 _MOST_LOGINS = 500
 _ESTABLISHED = "01"
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip")
 
 
 class NotLoggedIn(MlschedError):
     pass
 
 
-def is_own_account(peer_port: int, own_port: int) -> bool:
+def is_direct(request: HTTPServerRequest) -> bool:
+    """Over loopback. A foreign name that resolves to it does not count, and nor does a proxy."""
+    is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
+    return is_loopback(request.host_name.strip("[]")) and not is_proxied
+
+
+def credential(request: HTTPServerRequest, scheme: str) -> str:
+    given, _, value = request.headers.get("Authorization", "").partition(" ")
+    return value if given.lower() == scheme else ""
+
+
+def is_own_account(request: HTTPServerRequest, own_port: int) -> bool:
     """Whether the other end of a loopback connection is a process of this Unix account."""
-    owners = []
+    if not (context := getattr(request.connection, "context", None)):
+        return False
+    owners, peer_port = [], context.address[1]
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
             for line in Path("/proc/net", table).read_text().splitlines()[1:]:
@@ -52,6 +70,13 @@ class Visitors:
                 session.overview()  # which a node's credential may not read
                 return session
         raise NotLoggedIn("the name or the password is wrong")
+
+    def check_basic(self, request: HTTPServerRequest) -> None:
+        try:
+            name, _, password = b64decode(credential(request, "basic")).decode().partition(":")
+        except ValueError:
+            raise NotLoggedIn("expected basic authentication") from None
+        self.check(name, password).close()
 
     def _lets_anyone_in(self, name: str) -> bool:
         try:

@@ -16,11 +16,9 @@ YAML = "command: python é.py\ngpu_mem: 4G\ntime: 1:00:00\npreemptible: yes\nenv
 SAVED = {
     "clean": lambda text: text.encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n\n" + text.replace("\n", "\n\n")).encode(),
-    "title": lambda text: ("My first job\n" + text).encode(),
     "spelling": lambda text: (
         text.replace("gpu_mem", "GPU-Mem").replace("command", "Command").encode()
     ),
@@ -40,6 +38,9 @@ def test_a_job_file_reads_like_its_flags(tmp_path, name, text, save):
     [
         ("a.toml", b'command = "x"\ngpus = \n', "line 2"),
         ("a.toml", b'gpus 4\ncommand = "x"\n', "line 1"),
+        ("a.toml", b'memory 8G\ncommand = "x"\n', "line 1"),
+        ("a.yaml", b"memory 8G\ncommand: x\n", "not valid YAML"),
+        ("a.toml", "gpus = 1".encode("utf-16"), "line 1 is not UTF-8"),
         ("a.toml", b'mem 8 G\ncommand = "x"\n', "line 1"),
         ("a.yaml", b"command: x\n  gpus: [\n", "line 2"),
         ("a.toml", b"gups = 1\n", "did you mean gpus"),

@@ -44,7 +44,7 @@ def test_times_are_slurms(read, given, seconds):
         ("-N 2-4 -n 3 --gpus-per-task=1", 2, 2, 2, None, 3),
         ("-N 4 -n 2", 2, 1, 0, None, 2),
         ("-G 2 --ntasks-per-gpu=2", None, 4, 2, None, 4),
-        ("--MEM = 2G \u2013cpus-per-t=2", None, 2, 0, 2048, 1),
+        ("--MEM = 2G --cpus-per-t=2", None, 2, 0, 2048, 1),
     ],
 )
 def test_resources_become_workers(read, directives, workers, cpus, gpus, mem, tasks):
@@ -59,13 +59,19 @@ def test_resources_become_workers(read, directives, workers, cpus, gpus, mem, ta
 
 
 @pytest.mark.parametrize(
-    "saved",
+    ("directive", "saved", "cause"),
     [
-        {"head": "My training job\n\n#!/bin/bash\n"},
-        {"head": "\n#!/bin/bash\n"},
-        {"encoding": "utf-16"},
+        ("-J a", {"head": "My training job\n\n#!/bin/bash\n"}, "before the #! line"),
+        ("-J a", {"encoding": "utf-16"}, "not UTF-8"),
+        ("--hold \u2013mem=2G", {}, "begins with a dash"),
     ],
 )
+def test_what_would_need_a_guess_is_refused(read, directive, saved, cause):
+    with pytest.raises(BadInput, match=cause):
+        read(directive, **saved)
+
+
+@pytest.mark.parametrize("saved", [{"head": "\n#!/bin/bash\n"}, {"encoding": "utf-8-sig"}])
 def test_a_script_reads_as_people_save_it(read, saved):
     assert read("-J a#b # it's a name", **saved) == read("-J a#b # it's a name")
     assert read("-J a#b # it's a name").options["name"] == "a#b"

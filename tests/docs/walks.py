@@ -49,6 +49,9 @@ CERTIFICATE = (
 )
 JOIN_PASSWORD = """$(python -c 'import json, sys; print(json.load(sys.stdin)["password"])' \
     < "$MLSCHED_HOME/join.json")"""
+FINGERPRINT = (
+    """$(openssl x509 -in "$MLSCHED_HOME/tls.pem" -outform der | sha256sum | cut -c -64)"""
+)
 NFS = {"/nfs/mlsched": "nfs"}
 
 
@@ -185,12 +188,13 @@ WALKS = [
             Read(SHARING, "sentinel://", is_a_sentinel_url),
             Given('mkdir "$MLSCHED_HOME"'),
             File(CLUSTER, "storage =", "../home/config.toml", fill=NFS),
-            Shell(SHARING, "--detach", prints=r"redis://join:\w+@\S+:6380", listens=True),
+            Shell(SHARING, "--detach", prints=r"rediss://join:\w+@\S+:6380", listens=True),
             Foreground(CLUSTER, "mlsched node", fill=NFS, probe="mlsched nodes | grep 'gpu1 *up'"),
             Foreground(
                 SHARING,
-                "@head:6380 mlsched node",
-                fill={"PASSWORD": JOIN_PASSWORD, "head": "127.0.0.1"},
+                "DIGITS mlsched node",
+                needs=("openssl",),
+                fill={"PASSWORD": JOIN_PASSWORD, "head": "127.0.0.1", "DIGITS": FINGERPRINT},
                 probe="test $(mlsched nodes | grep -cw up) = 2",
             ),
             Shell(SHARING, "user add", prints="redis://ann:.*removed ann"),

@@ -51,6 +51,8 @@ def _processes(handle, kind):
 
 def nvmlInit():
     global _ready
+    if (broken := Path(os.environ["FAKE_NVML"]).with_suffix(".broken")).exists():
+        raise real.NVMLError(int(broken.read_text()))
     _ready = True
 
 
@@ -96,6 +98,31 @@ def nvmlDeviceGetUtilizationRates(handle):
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
     return _processes(handle, "compute")
+
+
+def nvmlDeviceGetGraphicsRunningProcesses(handle):
+    return _processes(handle, "graphics")
+
+
+def nvmlDeviceGetTotalEccErrors(handle, errorType, counterType):
+    if "ecc" not in _device(handle):
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+    return _device(handle)["ecc"]
+
+
+def nvmlEventSetCreate():
+    return {"seen": 0}
+
+
+def nvmlDeviceRegisterEvents(handle, eventTypes, eventSet):
+    eventSet |= {"handle": handle, "seen": len(_device(handle).get("xids", []))}
+
+
+def nvmlEventSetWait_v2(eventSet, timeoutms):
+    if not (new := _device(eventSet["handle"]).get("xids", [])[eventSet["seen"] :]):
+        raise real.NVMLError(real.NVML_ERROR_TIMEOUT)
+    eventSet["seen"] += 1
+    return real.c_nvmlEventData_t(eventType=real.nvmlEventTypeXidCriticalError, eventData=new[0])
 
 
 def nvmlDeviceGetMigMode(device):

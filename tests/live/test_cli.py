@@ -1,5 +1,6 @@
 import signal
 import socket
+import time
 
 import pytest
 
@@ -175,3 +176,12 @@ def test_the_cli_loads_neither_celery_nor_structlog(cluster):
     imports = cluster.run("status", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "msgspec" in imports
     assert not any(name in imports for name in ("celery", "structlog", "torch", "psutil"))
+
+
+def test_a_deadline_goes_by_the_clusters_clock(cluster, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now - 86400)
+    job = cluster.submit(["true"], hold=True, deadline="1h")
+    assert cluster.json("show", job.id)["deadline_at"] == pytest.approx(now + 3600, abs=600)
+    job.update(deadline="2h")
+    assert cluster.json("show", job.id)["deadline_at"] == pytest.approx(now + 7200, abs=600)

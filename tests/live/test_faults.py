@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,13 +13,24 @@ import pytest
 
 from mlsched import Unreachable
 from mlsched.core.state import Changes
+from mlsched.model.deployment import Rollout
 from mlsched.model.family import Family
 from mlsched.model.settings import Settings
-from mlsched.store import keys
+from mlsched.store import keys, rollouts
 from mlsched.store.connection import connect
 from mlsched.store.inbox import Batch
 from mlsched.store.leader import LeaderStore, NotLeader
-from tests.cluster import counted, frozen, gate, is_alive, needs_root, reaches, starts, until
+from tests.cluster import (
+    counted,
+    frozen,
+    gate,
+    is_alive,
+    needs_root,
+    python,
+    reaches,
+    starts,
+    until,
+)
 
 IMPATIENT = ("--set=node_timeout=5s", "--set=requeue_after=5s", "--set=retry_delay=0.1s")
 
@@ -115,6 +127,9 @@ def test_a_replaced_leader_and_a_late_commit_write_nothing(make_cluster):
         assert not old.acquire()
         with pytest.raises(NotLeader):
             old.commit(change, Batch())
+        with pytest.raises(Unreachable, match="taken over"):
+            rollouts.write(old.write_aside, "ann-1", Rollout())
+        assert not cluster.redis.exists(keys.ROLLOUTS)
         behind = cluster.redis.get(keys.LEADER)
         new.renew()
         cluster.redis.set(keys.LEADER, behind)  # as on a replica that missed the last write
@@ -279,9 +294,13 @@ def test_a_full_disk_under_everything_loses_nothing(small_disk, make_cluster, tm
     with suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as filler:
         while filler.write(b"x" * 4096):
             pass
+    # The store has room of its own, until that too is used up.
+    assert cluster.submit(["true"], hold=True).cancel().wait(60).state == "cancelled"
+    assert running.id in cluster.run("status").stdout
+    assert re.search(r"problem +home", cluster.run("doctor", status=1).stdout)
     with pytest.raises(Unreachable):
         acknowledged.extend(
-            cluster.submit(counted(tmp_path / "starts", ["true"])).id for _ in range(1000)
+            cluster.submit(["true"], env={"LARGE": str(n) * 20_000}).id for n in range(1000)
         )
     assert is_alive(pid)
     (tmp_path / "go").touch()
@@ -306,3 +325,40 @@ def test_a_node_with_a_full_disk_says_so_and_recovers_by_itself(small_disk, make
     assert until(lambda: job.why()["obstacles"]) == {"node_down": 1}
     (small_disk / "filler").unlink()
     reaches(job, "succeeded")
+
+
+@pytest.mark.parametrize("unfinished", [b"", b"*3\r\n$3\r\nSET\r\n$1"])
+def test_zeros_that_a_power_cut_left_in_the_store_are_dropped(make_cluster, unfinished):
+    cluster = make_cluster().up("--nodes=0")
+    job = cluster.submit(["true"])
+    cluster.run("down")
+    (path,) = cluster.home.glob("redis/appendonlydir/*.incr.aof")
+    path.write_bytes(damaged := path.read_bytes() + unfinished + bytes(3_000_000))
+    assert cluster.up().client.job(job.id).wait(60).state == "succeeded"
+    assert [copy.read_bytes() for copy in cluster.home.glob("redis/*.before-*")] == [damaged]
+
+
+@pytest.mark.parametrize("end", ["time_limit", "cancelled", None])
+def test_a_supervisor_that_was_stopped_is_woken(cluster, end):
+    script = "sleep 0.5; kill -STOP $PPID; echo stopped" + "; sleep 600" * bool(end)
+    job = cluster.submit(["sh", "-c", script], time="3s" if end == "time_limit" else None)
+    if end == "cancelled":
+        supervisor = psutil.Process(reaches(job, "running").tasks[0]["pid"]).parent()
+        until(lambda: supervisor.status() == "stopped" or "stopped" in job.logs())
+        job.cancel()
+    assert job.wait(60).reason == end
+
+
+def test_a_machine_without_time_zone_data_runs_jobs(make_cluster):
+    cluster = make_cluster(env={"PYTHONTZPATH": ""}).up()
+    assert cluster.submit(["true"]).wait(60).state == "succeeded"
+
+
+def test_a_slow_start_is_waited_for(make_cluster):
+    impatient = (
+        "import sys; from mlsched.local import control; from mlsched.cli.main import main; "
+        "control.SLOW_SECONDS = control.DETACHED_SECONDS = 0.01; sys.exit(main())"
+    )
+    up = make_cluster().spawn("up", program=python(impatient))
+    assert "still waiting" in next(line for line in up.stderr if not line.startswith("{"))
+    assert "is up" in next(line for line in up.stderr if not line.startswith("{"))

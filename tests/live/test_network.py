@@ -2,17 +2,23 @@
 
 import shlex
 import shutil
+import socket
 import subprocess
+import sys
 import uuid
 
 import pytest
 import redis
 
 from mlsched import Client, Unreachable
+from mlsched.local import tls
+from mlsched.local.home import Home
+from mlsched.store import urls
 from tests.cluster import (
     MLSCHED,
     counted,
     free_port,
+    frozen,
     gate,
     is_alive,
     needs_root,
@@ -82,7 +88,7 @@ def test_a_node_is_cut_off_and_healed(namespaces, make_cluster, tmp_path):
     paths = {name: tmp_path / name for name in ("ends", "stays", "moves", "later")}
     ends = cluster.submit(counted(paths["ends"], gate(tmp_path / "cut")))
     stays = cluster.submit(counted(paths["stays"], gate(tmp_path / "go")))
-    moves = cluster.submit(counted(paths["moves"], gate(tmp_path / "go")), retries=1)
+    moves = cluster.submit(counted(paths["moves"], gate(tmp_path / "go")), retries=1, cwd=tmp_path)
     for job in (ends, stays, moves):
         reaches(job, "running")
     cluster.join(url, "second", "--cpus=1", program=in_second)
@@ -95,6 +101,7 @@ def test_a_node_is_cut_off_and_healed(namespaces, make_cluster, tmp_path):
     assert [job.refresh().state for job in (ends, stays)] == ["running", "running"]
     assert cluster.node_states() == {"first": "unreachable", "second": "up"}
     (_, stale), (where, _) = starts(paths["moves"])
+    assert not is_alive(stale)
     # It needs the stale attempt's core too, and fails if that process still lives.
     later = cluster.submit(counted(paths["later"], ["sh", "-c", f"! kill -0 {stale}"]), cpus=2)
 
@@ -120,11 +127,11 @@ def test_tls_carries_nodes_and_clients_and_an_unknown_certificate_is_refused(
     subprocess.run(
         ["openssl", *request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
     )
-    tls = [
+    own = [
         f"--set=tls.{name}={path}" for name, path in (("cert", cert), ("key", key), ("ca", cert))
     ]
     cluster = make_cluster()
-    joining = cluster.run("up", "--detach", "--nodes=0", f"--listen=127.0.0.1:{port}", *tls).stdout
+    joining = cluster.run("up", "--detach", "--nodes=0", f"--listen=127.0.0.1:{port}", *own).stdout
     url = shlex.split(joining)[0].removeprefix("MLSCHED_URL=")
     assert url.startswith("rediss://")
     cluster.join(url, "far")
@@ -163,7 +170,7 @@ def answers(client):
 def test_jobs_and_users_survive_a_failover(servers, make_cluster, tmp_path):
     common = ("requirepass pw", "masterauth pw", "appendonly yes", "repl-diskless-sync-delay 0")
     first, master = servers("first", *common)
-    second, _ = servers("second", *common, f"replicaof 127.0.0.1 {first}")
+    second, follower = servers("second", *common, f"replicaof 127.0.0.1 {first}")
     replica = redis.Redis(port=second, password="pw")
     until(lambda: answers(replica) and replica.info()["master_link_status"] == "up")
     watch = (
@@ -185,6 +192,8 @@ def test_jobs_and_users_survive_a_failover(servers, make_cluster, tmp_path):
         cluster.submit(counted(tmp_path / "starts", gate(tmp_path / "go"))), "running"
     )
     queued = cluster.submit(counted(tmp_path / "starts", ["seq", "100000"]))
+    with frozen(follower.pid):
+        assert "no replica" in cluster.run("submit", "--hold", "--", "true", status=3).stderr
     offset = redis.Redis(port=first, password="pw").info()["master_repl_offset"]
     until(lambda: replica.info()["slave_repl_offset"] >= offset)
 
@@ -215,3 +224,40 @@ def test_a_first_worker_on_the_head_machine_is_reached_by_the_others(namespaces,
     job = cluster.submit(python(meet), workers=2).wait(60)
     assert [task["node"] for task in job.tasks] == ["a-head", "b-other"]
     assert [job.logs(task=n) for n in (0, 1)] == ["192.0.2.1 bridge0\n", "192.0.2.1 eth0\n"]
+
+
+@needs_root
+def test_off_loopback_it_is_encrypted_with_nothing_to_set_up(namespaces, make_cluster):
+    (in_head, in_other, _), _ = namespaces
+    cluster = make_cluster(program=in_head)
+    up = cluster.json("up", "--detach", "--nodes=0", "--listen=192.0.2.1:6380")
+    url = shlex.split(up["join_command"])[0].removeprefix("MLSCHED_URL=")
+    cluster.join(url, "far", program=in_other)
+    admin = cluster.json("user", "add", "far-admin", "--role=node")["url"]
+    assert admin.startswith("rediss://")
+    admin = urls.with_credentials(url, *urls.credentials(cluster.url))
+
+    def run(url, *words, **options):
+        return cluster.run(words[0], f"--url={url}", *words[1:], program=in_other, **options)
+
+    assert len(run(admin, "run", "--", "seq", "500000").stdout.split()) == 500_000
+    assert len(run(admin, "logs", "1").stdout.split()) == 500_000  # this takes a Celery task
+    assert "fingerprint" in run(admin[:-64] + "0" * 64, "status", status=3).stderr
+    run(admin.replace("rediss", "redis").partition("?")[0], "status", status=3)
+    cluster.run("down")
+    plain = cluster.json("up", "--detach", "--nodes=0", "--listen=192.0.2.1:6380", "--no-tls")
+    assert "redis://join" in plain["join_command"]
+
+
+def test_celery_too_refuses_a_certificate_with_another_fingerprint(make_cluster):
+    cluster, port = make_cluster().up("--nodes=0"), free_port()
+    arguments = (tls.certificate(home := Home(cluster.home)), cluster.home / "redis/socket")
+    cluster.spawn(*arguments, "127.0.0.1", port, program=(sys.executable, "-m", tls.__name__))
+    url = urls.with_credentials(f"rediss://127.0.0.1:{port}", *urls.credentials(cluster.url))
+    until(lambda: not socket.socket().connect_ex(("127.0.0.1", port)))
+    code = "from mlsched.daemon.celery_app import make_app; import sys\n"
+    code += "make_app(sys.argv[1]).connection().connect()"
+    for fingerprint, status in (tls.fingerprint(home), 0), ("0" * 64, 1):
+        command = [*python(code), f"{url}?ssl_fingerprint={fingerprint}"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, "whose fingerprint" in done.stderr) == (status, bool(status))

@@ -186,3 +186,19 @@ def test_a_sweeps_losers_are_stopped_although_they_never_save(submit):
         "1.5": None,
         "2.5": "halved",
     }
+
+
+def test_a_save_that_begins_before_python_hears_of_the_stop_is_finished(submit, tmp_path):
+    late = """
+import signal, time
+stop, step = {signal.SIGRTMIN + 7}, 0
+signal.pthread_sigmask(signal.SIG_BLOCK, stop)  # as in a long call into a library
+while not signal.sigpending():
+    print("step", step := step + 1, "loss 0.5"); time.sleep(0.05)
+with open("model.pt", "w") as file:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop); time.sleep(0.2); file.write("whole")
+time.sleep(600)
+"""
+    job = submit(shlex.join([sys.executable, "-c", late]), stop_unsaved=True, **RULE).wait(60)
+    assert (job.reason, job.exit_code) == ("target", 0)
+    assert (tmp_path / "model.pt").read_text() == "whole"

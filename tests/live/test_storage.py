@@ -15,9 +15,9 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
-from mlsched.store import keys, migrations, private, records, retention, urls, use
+from mlsched.store import backup, keys, migrations, private, records, retention, urls, use
 from mlsched.store.connection import FormatMismatch, Refused, connect
-from tests.cluster import frozen, gate, reaches, until
+from tests.cluster import free_port, frozen, gate, reaches, until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -253,3 +253,27 @@ def test_older_data_is_migrated_step_by_step_or_refused(make_cluster, monkeypatc
     assert list(map(int, cluster.redis.lrange("steps", 0, -1))) == [stored, stored + 1]
     assert int(cluster.redis.hget(keys.CLUSTER, "format")) == stored + 2
     cluster.redis.hset(keys.CLUSTER, "format", stored)
+
+
+def test_a_backup_holds_no_secret_of_a_finished_job(make_cluster, tmp_path):
+    old = make_cluster("old").up("--cpus=1")
+    hook = f"http://127.0.0.1:{free_port()}/s3cret-hook"
+    done = old.submit(["true"], env={"TOKEN": "s3cret-env"}, webhook=hook).wait(60)
+    old.submit(["true"], env={"TOKEN": "again"}).wait(60)
+    old.redis.delete(keys.WEBHOOKS)
+    with frozen(*old.pids("scheduler")):  # an unread submission names a finished job's blob
+        unread = old.submit(["printenv", "TOKEN"], env={"TOKEN": "again"})
+        old.run("backup", file := tmp_path / "backup")
+    assert b"s3cret" not in repr(backup.parse(file.read_bytes().splitlines())).encode()
+    (new := make_cluster("new")).run("restore", file)
+    assert new.up().client.job(unread.id).wait(60).logs() == "again\n"
+    assert "no longer stored" in new.run("rerun", done.id, status=2).stderr
+
+
+def test_reading_a_log_does_not_grow_the_append_only_file(make_cluster):
+    cluster = make_cluster().up("--cpus=1")
+    job = cluster.submit(["seq", "1000000"]).wait(60)
+    (path,) = cluster.home.glob("redis/appendonlydir/*.incr.aof")
+    before = path.stat().st_size
+    assert job.logs().count("\n") == 1_000_000
+    assert path.stat().st_size - before < 500_000

@@ -120,3 +120,12 @@ def test_shells_complete_commands_values_and_ids(cluster, shell):
             expected
             in cluster.run("-c", script, program=[shell], env={"PATH": path}).stdout.split()
         )
+
+
+def test_a_typed_password_reaches_no_disk(cluster, terminal):
+    screen = terminal("run", "--pty", "--", "bash", "-c", 'read -sp "word?" w; echo "${#w} long"')
+    screen.expect("word?")
+    screen.type("hunter2hunter2\r")
+    screen.expect("14 long")
+    files = (path for path in cluster.home.rglob("*") if path.is_file())
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]

@@ -131,6 +131,9 @@ def test_a_plain_client_gives_a_user_nothing_of_anothers(lab_twice):
             ("LPUSH", keys.node_queue("n1"), "x"),
             ("XADD", keys.node_events("n1"), "*", "v", 1),
             ("PSUBSCRIBE", "*"),
+            ("SUBSCRIBE", keys.output_chunk("n1", f"{job}.1.0", "log", 0)),
+            ("SUBSCRIBE", keys.keystrokes("n1", f"{job}.1.0")),
+            ("PUBLISH", keys.keystrokes("n1", f"{job}.1.0"), "x"),
             ("DEL", keys.user_events("bob")),
             ("SET", keys.user_events("bob"), "not a stream"),
             *SNOOPING,
@@ -142,6 +145,8 @@ def test_a_plain_client_gives_a_user_nothing_of_anothers(lab_twice):
 def test_forged_events_on_ones_own_stream_do_nothing_to_another(lab_twice):
     lab, job = lab_twice, lab_twice.anns_job
     plain, task = redis.Redis.from_url(lab.urls["bob"]), f"{job.id}.1.0"
+    chunks = lab.cluster.redis.pubsub(ignore_subscribe_messages=True)
+    chunks.subscribe(keys.output_chunk("n1", task, "log", 0))
     for event in (
         events.CancelRequested(job.id),
         events.OutputRequested("n1", task, "log", 0),
@@ -150,7 +155,7 @@ def test_forged_events_on_ones_own_stream_do_nothing_to_another(lab_twice):
         plain.xadd(keys.user_events("bob"), {"v": 1, "event": msgspec.json.encode(event)})
     assert reaches(lab.submit("bob", "true"), "succeeded").user == "bob"
     assert job.refresh().state == "running"
-    assert not lab.cluster.redis.exists(keys.output_chunk("n1", task, "log", 0))
+    assert [chunks.get_message(), chunks.get_message()] == [None, None]
 
 
 def test_a_node_gets_nothing_of_another_nodes(lab_twice):
@@ -375,3 +380,15 @@ def test_no_job_runs_as_root_once_there_are_users(lab):
         in lab.cluster.run("user", "add", "sly", "--account=root", status=2).stderr
     )
     assert "no Unix account boss" in lab.submit("boss", "true").wait(60).message
+
+
+@needs_root
+def test_flower_asks_other_accounts_for_a_login(lab):
+    def status(*options):
+        command = ["curl", "-s", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}"]
+        command += [*options, f"{lab.flower_url}/api/tasks"]
+        return subprocess.run(command, user="nobody", capture_output=True, text=True).stdout
+
+    name, password = urls.credentials(lab.urls["ann"])
+    logins = ((), ("-u", f"{name}:wrong"), ("-u", f"{name}:{password}"))
+    assert [status(*login) for login in logins] == ["401", "401", "200"]

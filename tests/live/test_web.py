@@ -129,3 +129,13 @@ def test_roles_hold(lab):
 )
 def test_bad_requests_get_plain_answers(lab, path, status):
     assert ask(lab.web, path)[0] == status
+
+
+def test_a_sweeps_curves_are_its_owners(make_cluster):
+    cluster = make_cluster().up("--cpus=1")
+    sweep = cluster.submit(["echo", "step 1 loss 0.{x}"], sweep={"x": [1, 2]}).wait(60)
+    name, password = urls.credentials(cluster.json("user", "add", "ann")["url"])
+    web, page = cluster.serve_web(), f"/api/sweep?id={sweep.id}"
+    token = json.loads(ask(web, "/api/login", {"name": name, "password": password})[1])["token"]
+    assert json.loads(ask(web, page, Authorization=f"Bearer {token}")[1])["series"] is None
+    assert len(json.loads(ask(web, page)[1])["series"]) == 2

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from mlsched import Client
 from mlsched.store import keys
 from mlsched_beat import webhooks
 from tests.cluster import until
@@ -56,7 +57,19 @@ def test_an_array_calls_once_and_no_redirect_is_followed(cluster, receiver):
     assert receiver.calls.empty()
 
 
-@pytest.mark.parametrize("host", ["169.254.1.1", "fe80::1", "::ffff:169.254.1.1"])
-def test_link_local_addresses_are_refused_before_anything_is_sent(host):
-    with pytest.raises(Exception, match="link-local"):
-        webhooks.check_host("http", host, ["*"])
+@pytest.mark.parametrize("host", ["169.254.1.1", "fe80::1", "::ffff:127.0.0.1", "0.0.0.0", "127.1"])
+def test_inside_addresses_are_refused_before_anything_is_sent(host):
+    with pytest.raises(Exception, match="link-local or this machine's"):
+        webhooks.vetted_addresses(host, ["*"], is_admins=False)
+    assert webhooks.vetted_addresses(host, ["*", host], is_admins=False)
+
+
+def test_only_an_admins_job_may_call_the_schedulers_own_machine(make_cluster, receiver):
+    cluster = make_cluster().up("--nodes=0")
+    for role in ("user", "admin"):
+        with Client(cluster.json("user", "add", role, f"--role={role}")["url"]) as client:
+            url = f"http://localhost:{receiver.server_port}/{role}"
+            client.submit(["true"], hold=True, webhook=url).cancel()
+    assert receiver.calls.get(timeout=60)[0] == "/admin"
+    until(lambda: not cluster.redis.exists(keys.WEBHOOKS))
+    assert receiver.calls.empty()

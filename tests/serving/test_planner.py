@@ -141,8 +141,7 @@ model:
 @pytest.mark.parametrize(
     ("content", "name"),
     [
-        ("\ufeffOur plan for spring\r\n\r\n" + CLEAN.replace("\n", "\r\n\r\n"), "a.toml"),
-        (CLEAN.encode("utf-16"), "a.toml"),
+        ("\ufeff\r\n" + CLEAN.replace("\n", "\r\n\r\n"), "a.toml"),
         (CLEAN.replace("slo_ms", "SLO-ms").replace("[[model]]", "[Model]"), "a.toml"),
         (YAML, "a.yaml"),
     ],

@@ -31,7 +31,7 @@ def decimal_commas(row):
 
 FORMS = {
     "BOM and CRLF": lambda rows, s: b"\xef\xbb\xbf" + written(rows, s),
-    "UTF-16": lambda rows, s: written(rows, "\t").decode().encode("utf-16"),
+    "tabs": lambda rows, s: written(rows, "\t"),
     "semicolons": lambda rows, s: written(map(decimal_commas, rows), ";"),
     "upper case": lambda rows, s: written(rows, s).upper(),
     "blank rows": lambda rows, s: written([r for row in rows for r in ([], row, [""] * 7)], s),

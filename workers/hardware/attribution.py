@@ -45,12 +45,16 @@ class Attribution:
         self._shared = shared_with_other_nodes
         #: The task key of each pid on the GPU; None for those that are not ours.
         self.owners: dict[int, str | None] = {}
+        #: The tasks whose processes on it were all found by their pids.
+        self.certain: set[str] = set()
 
     def read(
         self, sample: GpuSample, holders: list[Holder]
     ) -> tuple[GpuReading, Mapping[str, int]]:
         """The GPU's reading, and the MiB that each task uses on it."""
         self.owners = {p.pid: self._owner(p.pid, holders) for p in sample.processes}
+        theirs = ((h, {pid for pid, key in self.owners.items() if key == h.key}) for h in holders)
+        self.certain = {holder.key for holder, pids in theirs if pids and pids <= holder.pids}
         used: Counter[str] = Counter()
         foreign = []
         for process in sample.processes:
@@ -61,13 +65,13 @@ class Attribution:
         if not sample.processes and holders:
             # Some containers are shown memory and no processes.
             used.update({holder.key: sample.used_mib // len(holders) for holder in holders})
-        elif (
-            not (sample.processes or self._host_pids) and sample.used_mib > 2 * self._threshold_mib
-        ):
-            foreign.append(ForeignProcess(None, None, None, sample.used_mib))
+        elif not (holders or foreign):
+            listed = sample.drawing_mib + sum(each.mem_mib or 0 for each in sample.processes)
+            if (unlisted := sample.used_mib - listed) > 2 * self._threshold_mib:
+                foreign.append(ForeignProcess(None, None, None, unlisted))
         other_mib = max(0, sample.used_mib - used.total())
         return GpuReading(
-            sample.used_mib, other_mib, sample.percent, tuple(foreign), sample.error
+            sample.used_mib, other_mib, sample.percent, tuple(foreign), sample.error, sample.fault
         ), used
 
     def _owner(self, pid: int, holders: list[Holder]) -> str | None:

@@ -73,6 +73,8 @@ class Monitor:
         cores = {cpu: round(percent) for cpu, percent in busy.items()}
         used_mib = (memory.total - memory.available) >> 20
         reading = Reading(cpu_percent, used_mib, gpus, usage, cores=cores)
+        if self._nvml.problem and not self._nvml.lacks_driver:
+            reading = replace(reading, gpu_problem=f"NVML fails: {self._nvml.problem}")
         return self._with_contention(reading, tasks, busy)
 
     def _with_contention(
@@ -99,6 +101,17 @@ class Monitor:
             and 100 * reading.gpus[gpu.uuid].used_mib > contention.FULL_PERCENT * gpu.mem_mib > 0
             for gpu in self._node.gpus
         )
+
+    def is_over_on_shared_gpu(self, task: Watched, reading: Reading) -> int | None:
+        """The MiB that it uses there, if so. Use that was only divided by guess does not count."""
+        for uuid, used in reading.tasks[task.key].gpu_mem_mib.items():
+            is_shared = any(
+                uuid in u.gpu_mem_mib for k, u in reading.tasks.items() if k != task.key
+            )
+            is_known = task.key in self._gpus[uuid].certain
+            if task.gpu_mem_mib and used > task.gpu_mem_mib and is_shared and is_known:
+                return used
+        return None
 
     def is_on_gpu(self, key: str) -> bool:
         """Whether the last measurement found a process of the task on a GPU."""

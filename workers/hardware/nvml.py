@@ -1,14 +1,19 @@
 """GPUs, through NVML. They are known by UUID, and numbered in PCI bus order as CUDA will be."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
+from mlsched.model import wording
 from mlsched.model.node import GpuSlot
 
 T = TypeVar("T")
+#: The Xid errors that a program's own bug causes. The card is none the worse for them.
+_PROGRAMS_XIDS = {13, 31, 43, 45, 68, 109}
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
 class GpuProcess(NamedTuple):
@@ -22,13 +27,15 @@ class GpuSample(NamedTuple):
     #: Those that compute. One that only draws, as a desktop does, is left out.
     processes: tuple[GpuProcess, ...] = ()
     error: str | None = None
+    fault: str | None = None
+    drawing_mib: int = 0
 
 
 def _optional(query: Callable[[], T]) -> T | None:
     """For what some cards, drivers or versions of the module do not offer."""
     try:
         return query()
-    except (pynvml.NVMLError, AttributeError, TypeError):
+    except (pynvml.NVMLError, AttributeError, TypeError, NotImplementedError):
         return None
 
 
@@ -71,6 +78,12 @@ def _mig_slices(card: Any) -> list[Any] | None:
     return [handle for handle in handles if handle is not None]
 
 
+def _watch_xids(handle: Any) -> Any:
+    events = pynvml.nvmlEventSetCreate()
+    pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    return events
+
+
 def visible(gpus: list[GpuSlot], visible_list: str | None) -> list[GpuSlot]:
     """Apply a CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at its first invalid entry."""
     if visible_list is None:
@@ -92,12 +105,16 @@ class Nvml:
         self.gpus: list[GpuSlot] = []
         #: Why GPUs, or some of them, cannot be seen.
         self.problem: str | None = None
+        self.lacks_driver = False
         self._handles: dict[str, Any] = {}
+        self._xid_events: dict[str, Any] = {}
+        self._faults: dict[str, str] = {}
+        self._missing: set[str] = set()
         try:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
-            self.problem = str(error)
+            self.problem, self.lacks_driver = str(error), error.value in _NO_DRIVER
             return
         for index, (bus_id, card) in enumerate(self._cards(count)):
             try:
@@ -125,7 +142,33 @@ class Nvml:
         self.gpus.append(GpuSlot(index, uuid, name, _memory(handle)[0], numa))
         self._handles[uuid] = handle
 
+    def expect(self, earlier: list[GpuSlot]) -> None:
+        """While it has a problem, GPUs that it once showed are kept. Jobs may still be on them."""
+        missing = [gpu for gpu in earlier if self.problem and gpu.uuid not in self._handles]
+        self.gpus = sorted([*self.gpus, *missing], key=lambda gpu: gpu.index)
+        self._missing = {gpu.uuid for gpu in missing}
+
+    def has_recovered(self) -> bool:
+        """Whether a new start would see GPUs that this one does not."""
+        is_awaited = self.problem and (self._missing or not self.lacks_driver)
+        return bool(is_awaited and Nvml()._handles.keys() - self._handles.keys())
+
+    def _fault(self, uuid: str, handle: Any) -> str | None:
+        if uuid not in self._xid_events:
+            self._xid_events[uuid] = _optional(lambda: _watch_xids(handle))
+        while (events := self._xid_events[uuid]) and (
+            event := _optional(lambda: pynvml.nvmlEventSetWait_v2(events, 0))
+        ):
+            if event.eventData not in _PROGRAMS_XIDS:
+                self._faults[uuid] = f"it had Xid error {event.eventData} at {time.ctime()}"
+        kind = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+        count = _optional(lambda: pynvml.nvmlDeviceGetTotalEccErrors(handle, *kind))
+        ecc = count and f"it has had {wording.count(count, 'uncorrectable ECC error')}"
+        return " and ".join(filter(None, (self._faults.get(uuid), ecc))) or None
+
     def sample(self, uuid: str) -> GpuSample:
+        if uuid in self._missing:
+            return GpuSample(error=f"NVML does not show it: {self.problem}")
         if (handle := self._handles.get(uuid)) is None:
             return GpuSample()  # declared, and not seen by NVML
         try:
@@ -133,8 +176,11 @@ class Nvml:
         except pynvml.NVMLError as error:
             return GpuSample(error=str(error))
         running = _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) or ()
+        drawing = _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle)) or ()
         return GpuSample(
             used_mib,
             _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
             tuple(GpuProcess(p.pid, p.usedGpuMemory and p.usedGpuMemory >> 20) for p in running),
+            fault=self._fault(uuid, handle),
+            drawing_mib=sum(p.usedGpuMemory or 0 for p in drawing) >> 20,
         )

@@ -1,5 +1,6 @@
 """Noticing that a task has written a checkpoint, wherever it keeps them."""
 
+import json
 import math
 import os
 import re
@@ -11,7 +12,7 @@ from itertools import islice
 
 from .account import Account, acting_as
 from .curves.recorder import Recorder
-from .folder import read_bytes
+from .folder import read_bytes, write_control
 from .launch import Launch
 
 _WEIGHTS = re.compile(
@@ -69,6 +70,7 @@ class Checkpoints:
         self._folder = os.path.realpath(launch.checkpoint_dir)
         self._account = Account(*launch.account) if launch.account else None
         self._own = {self._folder: None}
+        self._control = launch.control_dir
         self._told, self._told_bytes = f"{launch.control_dir}/written", 0
         words = (word for each in launch.command[1:] for word in re.split(r"[\s=]", each))
         named = [os.path.join(launch.workdir, w) for w in words if w.startswith(("/", "../"))]
@@ -83,7 +85,10 @@ class Checkpoints:
         return is_checkpoint(path, path.startswith(self._folder))
 
     def is_being_written(self, pids: list[int]) -> bool:
-        return any(self._is_one(path) for pid in pids for path in _open_for_writing(pid))
+        """A Python is told what was open, since it may open another before it hears a signal."""
+        paths = [path for pid in pids for path in _open_for_writing(pid)]
+        write_control(self._control, "open-files", json.dumps(paths))
+        return any(map(self._is_one, paths))
 
     def look(self, pids: list[int], is_python: bool, output_bytes: int, recorder: Recorder) -> None:
         """Only what was written while it trained counts: not its first weights, nor its last."""

@@ -23,16 +23,24 @@ QUIET_EXIT = signal.SIGRTMIN + 7
 _SETTLING_SECONDS = 30.0
 
 
+def _stands_still(pid: int) -> bool:
+    """A thread that waits for the disk may be emptying a file that it does not show as open yet."""
+    try:
+        states = [family.status(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return True
+    return not any(b"State:\t" + busy in each for each in states for busy in (b"R", b"S", b"D"))
+
+
 @contextmanager
-def _paused(pid: int) -> Iterator[None]:
-    """So that it cannot begin to save between our look at it and our signal."""
+def _paused(pid: int) -> Iterator[bool]:
+    """So that it cannot begin to save between our look and our signal. False if it is slow."""
     family.send([pid], signal.SIGSTOP)
     try:
-        for _ in range(100):
-            if b"State:\tR" not in (status := family.status(pid)) and b"State:\tS" not in status:
-                break
+        give_up = time.monotonic() + 1
+        while not (is_still := _stands_still(pid)) and time.monotonic() < give_up:
             time.sleep(0.002)
-        yield
+        yield is_still
     finally:
         family.send([pid], signal.SIGCONT)
 
@@ -126,8 +134,8 @@ class EarlyStops:
             return
         with ExitStack() as stack:
             unprepared = [each.pid for each in trainers if not each.handles_sigterm]
-            for pid in unprepared:
-                stack.enter_context(_paused(pid))
+            if not all(stack.enter_context(_paused(pid)) for pid in unprepared):
+                return
             helpers = [pid for each in trainers for pid in family.descendants(each.pid)]
             if unprepared and self._checkpoints.is_being_written(unprepared + helpers):
                 return

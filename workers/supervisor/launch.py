@@ -1,5 +1,6 @@
 """What a node tells a supervisor, and the two ways in which that can come to nothing."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -36,6 +37,10 @@ class Launch(NamedTuple):
     has_rule: bool = False
     #: Whether its folder is that of an earlier job, which it goes on from.
     resumes: bool = False
+    #: Whether the job may be given up here, and started elsewhere.
+    may_restart: bool = False
+    #: Earlier placements that may still run, each with whether its node has this one's storage.
+    replaces: Sequence[tuple[int, bool]] = ()
 
 
 class LaunchFailed(Exception):

@@ -21,7 +21,9 @@ def pin(cpus: list[int]) -> None:
         raise NodeFault(f"cannot pin to cores {cpus}: {error.strerror}") from None
 
 
-def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[bytes]:
+def start(
+    launch: Launch, output: int, memory: MemoryGuard, inherited: tuple[int, ...]
+) -> subprocess.Popen[bytes]:
     account = Account(*launch.account) if launch.account else None
 
     def prepare() -> None:
@@ -44,6 +46,7 @@ def start(launch: Launch, output: int, memory: MemoryGuard) -> subprocess.Popen[
             stdin=output if launch.terminal else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            pass_fds=inherited,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
             preexec_fn=prepare if memory.cgroup or account or launch.terminal else None,

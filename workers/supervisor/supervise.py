@@ -18,6 +18,7 @@ from .curves.recorder import Recorder
 from .curves.scanner import Scanner
 from .early_stop import EARLY_STOPS, EarlyStops
 from .ending import Ending
+from .fence import Fence
 from .folder import (
     EARLY_ORDER,
     TaskFolder,
@@ -57,9 +58,11 @@ def supervise(path: str) -> bool:
     terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
     if not claim(folder, {**terms, "boot": family.BOOT_ID}):
         return False
-    workspace = Workspace(launch, folder.snapshot)
-    result = _Supervisor(launch, folder).run(workspace)
-    result["saved_state"] = workspace.tidy()
+    workspace, fence = Workspace(launch, folder.snapshot), Fence(launch, folder.key)
+    result = _Supervisor(launch, folder, fence).run(workspace)
+    fence.watch()
+    result["saved_state"] = not fence.is_replaced and workspace.tidy()
+    fence.leave()
     remove_control(launch.control_dir)
     with suppress(OSError):
         os.unlink(folder.snapshot)
@@ -74,12 +77,12 @@ def supervise(path: str) -> bool:
     send_line(launch.wake_pipe, folder.key)
     with suppress(OSError):  # the node need not wait for the disk
         os.fsync(os.open(folder.result, os.O_RDONLY))
-    return not launch.tree  # its archive is an open file
+    return not (launch.tree or fence.is_looking)  # a snapshot's archive is an open file
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch, folder: TaskFolder) -> None:
-        self._launch, self._folder = launch, folder
+    def __init__(self, launch: Launch, folder: TaskFolder, fence: Fence) -> None:
+        self._launch, self._folder, self._fence = launch, folder, fence
         self._log = SegmentWriter(folder.path, "log", launch.log_limit_bytes)
         metrics = SegmentWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
         self._recorder = Recorder(
@@ -103,9 +106,13 @@ class _Supervisor:
     def run(self, workspace: Workspace) -> dict[str, Any]:
         try:
             pin(self._launch.cpus)
-            workspace.prepare()
+            workspace.enter()
             self._open_pipes()
-            self._process = start(self._launch, self._output_sink, self._memory)
+            if not self._fence.enter(self._is_called_off):
+                self._memory.close()
+                return {"at": time.time(), "reason": "declined"}
+            workspace.prepare()
+            self._process = start(self._launch, self._output_sink, self._memory, self._fence.locks)
         except (LaunchFailed, NodeFault, OSError) as error:
             self._memory.close()
             result = {"at": time.time(), "reason": "declined", "message": str(error)}
@@ -115,6 +122,10 @@ class _Supervisor:
         self._begin()
         self._watch()
         return self._result()
+
+    def _is_called_off(self, wait_seconds: float) -> bool:
+        """Until the task has started, a node sends nothing but a stop."""
+        return bool(select.select([self._commands, self._signals], [], [], wait_seconds)[0])
 
     def _open_pipes(self) -> None:
         launch, folder = self._launch, self._folder
@@ -278,6 +289,9 @@ class _Supervisor:
         self._log.write(f"\nmlsched: {message}\n".encode())
 
     def _check_limits(self) -> None:
+        self._fence.watch()
+        if self._fence.is_replaced:
+            self._stop("node_lost", 0)
         pids = family.descendants(os.getpid())
         self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
         if self._memory.exceeded(pids):

@@ -35,7 +35,12 @@ def judge(
 ) -> Verdict:
     """A reason and a message. `status` is negative for a signal."""
     if ending.cause == "out_of_memory" or (status and memory.cgroup_killed()):
-        return "out_of_memory", f"used more than its {launch.mem_mib}M of memory; raise --mem"
+        return (
+            "out_of_memory",
+            f"used more than its {launch.mem_mib}M of memory; raise --mem"
+            if launch.mem_mib
+            else None,
+        )
     asked = ending.forced or ending.heard
     if ending.cause == "time_limit" and asked:
         return "time_limit", f"ran past its limit of {launch.time_seconds:g}s"

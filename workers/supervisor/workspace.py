@@ -27,7 +27,6 @@ class Workspace:
     def prepare(self) -> None:
         launch = self._launch
         try:
-            self._make_folder()
             if launch.tree:
                 from .snapshot import Snapshot
 
@@ -47,7 +46,8 @@ class Workspace:
                 f"cannot prepare a job's folders: {error}"
             ) from None
 
-    def _make_folder(self) -> None:
+    def enter(self) -> None:
+        """Make the job's folder, and change nothing in it."""
         try:
             if self._launch.attempt == 1 and not (self._launch.has_peers or self._launch.resumes):
                 set_aside(self._folder)

@@ -75,9 +75,9 @@ def read_script(path: Path, names: Collection[str]) -> Script:
         raise BadInput(f"{path}: expected a text of at most {MAX_BYTES:,} bytes")
     if binary := next((n for n, line in enumerate(lines, start=1) if "\0" in line), None):
         raise BadInput(f"{path}, line {binary}: a NUL character, which no script can have")
-    # Blank lines and a title may have got in front of the #! line.
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    first = next((n for n in filled[:2] if lines[n].lstrip().startswith("#!")), 0)
+    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    if not lines[first].lstrip().startswith("#") and "".join(lines[first + 1 :]).startswith("#!"):
+        raise BadInput(f"{path}, line {first + 1}: nothing may stand before the #! line")
     script, has_commands = Script("\n".join(lines[first:]).lstrip(), [], []), False
     for number, line in enumerate(lines[first:], start=first + 1):
         if not (match := _DIRECTIVE.match(line)):
@@ -92,7 +92,6 @@ def read_script(path: Path, names: Collection[str]) -> Script:
 
 
 def _words(text: str) -> list[str]:
-    text = re.sub(r"(^|\s)[\u2013\u2014]-?(?=\w\w)", r"\1--", text)  # a web page's idea of --
     words = []
     for word in _WORD.findall(re.sub(r"(--[\w-]+)\s*=\s*", r"\1=", text)):
         if word.startswith("#"):
@@ -103,6 +102,8 @@ def _words(text: str) -> list[str]:
 
 def _options(path: Path, line: int, text: str, names: Collection[str]) -> Iterator[Directive]:
     words = _words(text)
+    if dashed := next((word for word in words if word.startswith(("\u2013", "\u2014"))), None):
+        raise BadInput(f"{path}, line {line}: {dashed!r} begins with a dash; type -- in its place")
     while words:
         word = words.pop(0)
         if word.lower() in ("hetjob", "packjob"):

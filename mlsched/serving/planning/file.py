@@ -121,7 +121,7 @@ def _demand(table: dict[str, Any], devices: Mapping[str, str]) -> Demand:
 def read_plan_file(path: Path) -> PlanFile:
     kinds = ("device", "model")
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    document = read_document(path, kinds, is_yaml=is_yaml, max_bytes=MAX_BYTES)
+    document = read_document(path, is_yaml=is_yaml, max_bytes=MAX_BYTES)
     try:
         if unknown := next((key for key in document if key not in kinds), None):
             raise BadInput(f"unknown key {excerpt(unknown)}; {values.suggest(unknown, kinds)}")

@@ -22,6 +22,7 @@ from mlsched.model.spec import JobSpec
 from mlsched.serving.planning.planner import make_plan
 from mlsched.serving.replicas import hardware, rollout
 from mlsched.store import records, requests, rollouts
+from mlsched.store.connection import LeadersWrite
 
 log = structlog.get_logger()
 
@@ -34,7 +35,10 @@ RETRY_SECONDS, REPLACE_SECONDS = 60.0, 5.0
 class Steward:
     """`spec` is the gateway's, with the names of its environment and snapshot."""
 
-    def __init__(self, session: Session, gateway: Job, spec: JobSpec) -> None:
+    def __init__(
+        self, session: Session, gateway: Job, spec: JobSpec, as_leader: LeadersWrite
+    ) -> None:
+        self._as_leader = as_leader
         self._connection, self._gateway, self._spec = session.connection, gateway, spec
         self._cluster = session.overview()
         self._now = self._cluster.now
@@ -76,7 +80,7 @@ class Steward:
 
     def _save(self) -> None:
         if (encoded := msgspec.json.encode(self._state)) != self._saved:
-            rollouts.write(self._connection, self._gateway.id, self._state)
+            rollouts.write(self._as_leader, self._gateway.id, self._state)
             self._saved = encoded
 
     def _rates(self, problem: Problem) -> dict[str, float]:

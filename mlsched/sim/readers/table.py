@@ -1,6 +1,5 @@
 """Reading a table as people save it. Whatever is wrong in one is named by its line."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlsched.errors import BadInput
+from mlsched.local.documents import decode
 from mlsched.model import values, wording
 from mlsched.sim.readers import cells
 
@@ -33,16 +33,10 @@ def read_text(path: Path, max_bytes: int = 0) -> str:
             raise BadInput(f"{path}: larger than the limit of {max_bytes >> 20}M")
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+    text = decode(path, data)
     if "\0" in text:
         raise BadInput(f"{path}: not a text file; save it as CSV")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return text
 
 
 def fold(name: str) -> str:

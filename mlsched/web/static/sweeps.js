@@ -33,7 +33,7 @@ export function sweeps(data) {
 }
 
 export function sweep(data, width) {
-  const series = data.series.map((each, place) => ({ ...each, kind: ["first", "second", "third"][place] ?? "faint" }));
+  const series = (data.series ?? []).map((each, place) => ({ ...each, kind: ["first", "second", "third"][place] ?? "faint" }));
   const columns = [
     ["", (row, place) => row.best != null && `${data.first_rank + place}.`, "head"],
     ["Job", (row) => link("job", row.id), "head"],
@@ -52,13 +52,14 @@ export function sweep(data, width) {
     "GPU-hours": data.gpu_hours > 0 && number(data.gpu_hours),
     Submitted: clock(data.submitted_at),
   });
+  const nothing = data.series ? `No job has reported ${data.metric}.` : "Only its owner and admins see its curves.";
   const hasPoints = series.some(({ points }) => points.length);
   return [
     h("div.title", null, h("h1", null, data.id, h("span.quiet", null, data.name)), badge(data.state), cancelButton(data)),
     h(
       "div.halves",
       null,
-      card(data.metric, hasPoints ? chart(series, width) : empty(`No job has reported ${data.metric}.`)),
+      card(data.metric, hasPoints ? chart(series, width) : empty(nothing)),
       card("About", about),
     ),
     table(columns, data.rows),

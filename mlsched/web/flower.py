@@ -1,19 +1,44 @@
 """Flower, read-only, on the cluster's broker."""
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from flower.app import Flower
 from flower.urls import settings as web_settings
+from tornado.httputil import HTTPServerRequest
 from tornado.options import options
+from tornado.web import RequestHandler
 
 from mlsched.daemon import logs
 from mlsched.daemon.celery_app import make_app
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, MlschedError
 from mlsched.model.addresses import is_loopback
+from mlsched.web.visitors import Visitors, is_direct, is_own_account
 
 USER = "mlsched"
 MAX_TASKS = 5000
+
+
+class _LogIn(RequestHandler):
+    def prepare(self) -> None:
+        self.set_status(401)
+        self.set_header("WWW-Authenticate", 'Basic realm="mlsched"')
+        self.finish("Log in with the name and password of your MLSCHED_URL.\n")
+
+
+class _GuardedFlower(Flower):  # type: ignore[misc]
+    """It lets in whom the dashboard does."""
+
+    visitors: Visitors
+
+    def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
+        with suppress(MlschedError):
+            if not (is_direct(request) and is_own_account(request, options.port)):
+                self.visitors.check_basic(request)
+            return super().find_handler(request, **kwargs)
+        return self.get_handler_delegate(request, _LogIn)
 
 
 def run(url: str, host: str, port: int, password: str | None) -> None:
@@ -27,10 +52,12 @@ def run(url: str, host: str, port: int, password: str | None) -> None:
     options.enable_events = False  # our workers always send them
     options.purge_offline_workers = 600
     options.basic_auth = [f"{USER}:{password}"] if password else []
-    # Without a password Flower closes its API even to loopback, where it only reads.
+    # Without a password Flower closes its API even to those whom we let in.
     os.environ["FLOWER_UNAUTHENTICATED_API"] = "true"
     web_settings["cookie_secret"] = options.cookie_secret
-    flower = Flower(capp=make_app(url), options=options, **web_settings)
+    kind = Flower if password else _GuardedFlower
+    flower = kind(capp=make_app(url), options=options, **web_settings)
+    flower.visitors = Visitors(url)
     try:
         flower.start_http_server()
     except OSError as error:

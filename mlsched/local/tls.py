@@ -1,0 +1,83 @@
+"""TLS with nothing to set up: a certificate of the home's own, and a port that speaks with it.
+
+The port hands each connection on to Redis's socket, since the Valkey that pip brings has no TLS.
+"""
+
+import asyncio
+import datetime
+import hashlib
+import resource
+import socket
+import ssl
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from mlsched.local.files import write_private
+from mlsched.local.home import Home
+
+_BYTES_AT_ONCE = 256 * 1024
+
+
+def certificate(home: Home) -> Path:
+    """With its key. It is made on first use, and known by its fingerprint, not by a name."""
+    if not (path := home.path / "tls.pem").exists():
+        write_private(path, _new_certificate())
+    return path
+
+
+def fingerprint(home: Home) -> str:
+    _, header, body = certificate(home).read_text().partition(ssl.PEM_HEADER)
+    return hashlib.sha256(ssl.PEM_cert_to_DER_cert(header + body)).hexdigest()
+
+
+def _new_certificate() -> str:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=mlsched")
+    years = (datetime.datetime(2020, 1, 1), datetime.datetime(9999, 12, 31))
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), *years
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return (private + builder.sign(key, hashes.SHA256()).public_bytes(pem)).decode()
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while data := await source.read(_BYTES_AT_ONCE):
+            sink.write(data)
+            await sink.drain()
+    sink.close()
+
+
+async def _join(redis: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        # Or a machine that has vanished would stay subscribed for ever.
+        peer = writer.get_extra_info("socket")
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 300)
+        replies, commands = await asyncio.open_unix_connection(redis)
+        await asyncio.gather(_copy(reader, commands), _copy(replies, writer))
+    writer.close()
+
+
+async def _serve(pem: str, redis: str, host: str, port: str) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    server = await asyncio.start_server(
+        partial(_join, redis), host, int(port), ssl=context, ssl_handshake_timeout=10, backlog=1024
+    )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(*sys.argv[1:]))
