@@ -37,9 +37,10 @@ services:
     cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
     command:
       [python, -m, mlsched.local.compose_setup, --owner, "1000", --secrets, /secrets,
-       --outputs, /outputs, --data, /data]
+       --joining, /joining, --outputs, /outputs, --data, /data]
     volumes:
       - secrets:/secrets
+      - joining:/joining
       - redis:/data
       - ./outputs:/outputs
 
@@ -80,9 +81,14 @@ services:
     <<: *role
     command:
       [mlsched, node, --name, worker, --replica, --set, storage=/outputs, --health-file, /tmp/alive]
+    # Its jobs can read its files, so it has none with the admin's password.
+    environment:
+      MLSCHED_URL: redis://join@redis:6379/0
+      MLSCHED_PASSWORD_FILE: /joining/password
+      MLSCHED_HOME: /var/lib/mlsched
     shm_size: 8gb
     volumes:
-      - secrets:/secrets:ro
+      - joining:/joining:ro
       - nodes:/var/lib/mlsched
       - ./outputs:/outputs
     healthcheck: *alive
@@ -125,5 +131,6 @@ services:
 
 volumes:
   secrets:
+  joining:
   redis:
   nodes:

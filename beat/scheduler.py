@@ -214,7 +214,7 @@ class Scheduler:
 
     def _commit(self, cluster: Cluster, batch: Batch) -> None:
         changes = cluster.state.take_changes(_WAITS_IN_A_COMMIT)
-        self._store.commit(changes, batch, nudges(changes, batch, cluster.state.ledgers))
+        self._store.commit(changes, batch, nudges(changes, batch, cluster.state))
         self._services = {job.id: job.spec for job in cluster.state.services.values()}
         self.has_jobs = bool(cluster.state.jobs)
         if changes.announcements:

@@ -1,4 +1,4 @@
-"""Real jobs on three nodes, while every role is killed and frozen at random."""
+"""Real jobs on four nodes, while every role is killed and frozen at random, and a node cut off."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from chaos_node import FarNode
 from harness import cli, cluster
 
 from mlsched import Client, Job, MlschedError, Unreachable
@@ -29,7 +30,7 @@ SETTINGS = (
     "--set=gang_timeout=4s",
 )
 UP = ("--nodes=3", f"--cpus={NODE_CORES}", "--gpus=1", *SETTINGS)
-ROLES = ("redis", "scheduler", "standby", "node", "forker", "supervisor", "keeper")
+ROLES = ("redis", "scheduler", "standby", "node", "forker", "supervisor", "keeper", "link")
 JOB = str(Path(__file__).with_name("chaos_job.py"))
 
 
@@ -39,6 +40,7 @@ class Faults:
     def __init__(self, home: Path, rng: random.Random, longest_freeze: float) -> None:
         self._home, self._rng, self._longest_freeze = home, rng, longest_freeze
         self._standby: subprocess.Popen[bytes] | None = None
+        self._far = FarNode(home, NODE_CORES)
         self._thaws: list[threading.Timer] = []
         self._turns: list[tuple[str, str]] = []
         self.done: Counter[str] = Counter()
@@ -48,6 +50,8 @@ class Faults:
         state = json.loads((self._home / "running.json").read_text())
         if role == "keeper":
             return [psutil.Process(state["pid"])]
+        if role == "link":
+            return [psutil.Process(self._far.link().pid)]
         if role == "standby":
             return [psutil.Process(self._standby.pid)] if self._standby else []
         kind = "node" if role in ("forker", "supervisor") else role
@@ -72,6 +76,7 @@ class Faults:
         if self._standby is None or self._standby.poll() is not None:
             command = [sys.executable, "-m", "mlsched", "scheduler", *SETTINGS]
             self._standby = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        self._far.link()
         if not self._turns:
             self._turns = [(role, how) for role in ROLES for how in ("kill", "freeze")]
             self._rng.shuffle(self._turns)
@@ -84,6 +89,8 @@ class Faults:
                 self._kill_keeper(victim)
             else:
                 victim.kill()
+                if role == "link":  # it stays cut until the next fault
+                    victim.wait()
         except (IndexError, psutil.NoSuchProcess):
             self._turns.insert(0, (role, how))
         else:
@@ -117,6 +124,10 @@ class Faults:
         if self._standby:
             self._standby.terminate()
             self._standby.wait()
+        self._far.link()
+
+    def stop_far_node(self) -> None:
+        self._far.stop()
 
 
 def make_options(rng: random.Random) -> dict[str, Any]:
@@ -132,7 +143,9 @@ def submit(folder: Path, name: str, options: dict[str, Any], seconds: float) -> 
     command = [sys.executable, "-S", "-I", JOB, folder, name, options["cpus"], NODE_CORES, seconds]
     while True:
         with suppress(Unreachable), Client() as client:
-            return client.submit(list(map(str, command)), name=name, key=name, **options).id
+            return client.submit(
+                list(map(str, command)), name=name, key=name, cwd=folder, **options
+            ).id
         time.sleep(0.2)
 
 
@@ -249,6 +262,7 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
         verdict = judge(
             folder, plans, ids, finished_jobs(60 + job_count), faults.done["kill supervisor"]
         )
+        faults.stop_far_node()
     return {
         **verdict,
         "faults": dict(sorted(faults.done.items())),
@@ -259,7 +273,7 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000)
-    parser.add_argument("--faults", type=int, default=140)
+    parser.add_argument("--faults", type=int, default=160)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--longest-freeze", type=float, default=12, metavar="SECONDS")
     arguments = parser.parse_args()

@@ -270,6 +270,7 @@ class Agent:
                 relay.end_for_gpu_memory(used)
         ending = "it is ending tasks that were given up" if self._unwanted else None
         problem = self._disk.shortage() or ending
+        reading = replace(reading, storage_free_mib=self._disk.storage_free_mib)
         return replace(reading, problem=problem, partition_problem=self._caches.problem)
 
 

@@ -46,6 +46,8 @@ class NodeDisk:
         self._locks = folder / cluster / "locks"
         self._storage = home.storage(settings) / cluster
         self._spool = home.path / settings.spool / cluster
+        self.storage_free_mib: int | None = None
+        self.job_roots = (self._storage, self._spool)
         self._has_shared_storage = settings.storage is not None
         try:
             for path in (self._locks, self.tasks, self._storage):
@@ -62,9 +64,7 @@ class NodeDisk:
         return TaskFolder(str(self.tasks / key))
 
     def places(self, assignment: Assignment, for_another_account: bool) -> Places:
-        job = ids.split_task_key(key := assignment.key)[0]
-        if earlier := assignment.spec.resumes_from:
-            job = earlier + job.removeprefix(ids.array_of(job))
+        job = assignment.spec.folder_of(ids.split_task_key(key := assignment.key)[0])
         if not for_another_account:
             return Places(self._storage / job, f"{self.tasks / key}/control", self._library)
         storage = self._storage if self._has_shared_storage else self._spool
@@ -76,6 +76,10 @@ class NodeDisk:
         for path in (self._spool.parent, self._spool, control, library, storage):
             path.chmod(path.stat().st_mode & 0o7777 | 0o055)  # whatever root's umask is
         return Places(storage / job, str(control / key), library)
+
+    def measure_storage(self) -> None:
+        """It may hang with the file system, so it is not done for each reading."""
+        self.storage_free_mib = shutil.disk_usage(self._storage).free >> 20
 
     def shortage(self) -> str | None:
         try:

@@ -22,6 +22,8 @@ class Janitor:
     def run(self) -> None:
         while True:
             with suppress(OSError):
+                self._disk.measure_storage()
+            with suppress(OSError):
                 self.sweep()
             time.sleep(_EVERY_SECONDS)
 

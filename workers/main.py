@@ -10,7 +10,7 @@ import structlog
 from msgspec.structs import replace
 
 from mlsched.daemon import logs
-from mlsched.daemon.celery_app import make_app, run_worker
+from mlsched.daemon.celery_app import JOB_FOLDERS, add_task, make_app, run_worker
 from mlsched.daemon.process import Daemon, hide_memory, machine_id
 from mlsched.errors import BadInput, MlschedError, NotAllowed
 from mlsched.local.finding import host_name
@@ -18,9 +18,9 @@ from mlsched.local.home import Home
 from mlsched.local.roles import NodeOptions
 from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
-from mlsched.store import urls
+from mlsched.store import members, urls
 from mlsched.store.broker import node_queue
-from mlsched.store.connection import Refused
+from mlsched.store.connection import Connection, Refused
 from mlsched.store.node import CLAIM_SECONDS, NodeStore
 
 from . import accounts
@@ -37,6 +37,7 @@ from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
 from .identity import identity
 from .janitor import Janitor
+from .job_folders import JobFolders
 from .launcher import Launcher
 from .rendezvous import own_address
 from .seats import Seat
@@ -57,6 +58,8 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     capacity = _capacity(options, nvml, seat)
     home_identity = identity(home.path / "identity")
     name, connection = sign_in(url, name, home, home_identity)
+    if settings.trust_all and os.geteuid() != 0:
+        _require_nothing_to_steal(home, connection)
     store = NodeStore(connection, name)
     disk = NodeDisk(home, name, _register(store, home_identity), settings)
     node = _describe(name, capacity, options, disk, settings)
@@ -86,6 +89,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
 
     app, queue = make_app(connection.url), node_queue(name)
     tasks = NodeTasks(app, queue, agent, after_monitor, on_displaced)
+    add_task(app, JOB_FOLDERS, JobFolders(disk, store).handle)
     log.info("node starting", name=name, cpus=len(node.cpus), gpus=len(node.gpus))
     daemon.spawn("relay", relay)
     daemon.spawn("celery", lambda: run_worker(app, f"node@{name}", queue, threads=2))
@@ -103,6 +107,16 @@ def _recall_gpus(home: Home, nvml: Nvml) -> None:
     if nvml.gpus != earlier:
         with suppress(OSError):  # another node of this home may be writing the same
             home.write("gpus", {"gpus": msgspec.to_builtins(nvml.gpus)})
+
+
+def _require_nothing_to_steal(home: Home, connection: Connection) -> None:
+    """Its jobs are other people's, and can read whatever this account can."""
+    is_heads_account = connection.url.startswith("unix:") or home.read("admin")
+    if is_heads_account or not members.is_node(connection):
+        raise BadInput(
+            "with --trust-all, anyone's job could read the admin's password; run the node as root, "
+            "or under another account than `up`, with the join URL or a node's"
+        )
 
 
 def _register(store: NodeStore, home_identity: str) -> str:

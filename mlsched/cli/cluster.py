@@ -97,8 +97,6 @@ def up(parser: Parser) -> int:
         arguments.json,
         invite=True,
     )
-    if arguments.trust_all and layout.nodes and os.geteuid() != 0:
-        say("with --trust-all, anyone's job can read this home, and so act as an admin")
     if keeper is None or arguments.detach:
         return 0
     for number in (signal.SIGINT, signal.SIGTERM):

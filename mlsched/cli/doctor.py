@@ -65,7 +65,7 @@ def _machine(home: Home, needs_server: bool) -> Iterator[Finding]:
             "set MLSCHED_HOME",
         )
     elif free_mib < _LOW_DISK_MIB:
-        remedy = "free some space, or set MLSCHED_HOME"
+        remedy = "free some space, as with `mlsched clean`, or set MLSCHED_HOME"
         yield Finding("home", "problem" if free_mib < _FULL_DISK_MIB else "note", detail, remedy)
     else:
         yield Finding("home", "ok", detail)

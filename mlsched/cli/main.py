@@ -35,6 +35,7 @@ COMMANDS = {
     "release": ("amend", "let held jobs start"),
     "update": ("amend", "change the urgency or deadline of jobs"),
     "rerun": ("amend", "submit finished jobs again, or the failed jobs of an array"),
+    "clean": ("clean", "delete the checkpoints and snapshots of your finished jobs"),
     "leaderboard": ("leaderboard", "rank the jobs of a sweep"),
     "usage": ("usage", "show each user's GPU hours and core hours"),
     "quota": ("usage", "show or set the most that a user may hold at once"),

@@ -24,7 +24,7 @@ def nodes(parser: Parser) -> None:
         say("no nodes; start one with `mlsched node`")
         return
     print_table(
-        ("NODE", "STATE", "JOBS", "CORES", "GPUS", "BOOKED MEM", "CPU", "NOTE"),
+        ("NODE", "STATE", "JOBS", "CORES", "GPUS", "BOOKED MEM", "CPU", "DISK FREE", "NOTE"),
         map(_node_row, views),
     )
     if gpus := [_gpu_row(view["name"], device) for view in views for device in view["devices"]]:
@@ -103,6 +103,7 @@ def _node_row(view: dict[str, Any]) -> list[object]:
         f"{booked['gpus']}/{view['gpus']}",
         f"{size(booked['mem_mib'])}/{size(view['mem_mib'])}",
         f"{view['cpu_percent']:.0f}%",
+        None if view["storage_free_mib"] is None else size(view["storage_free_mib"]),
         "; ".join(
             filter(
                 None,

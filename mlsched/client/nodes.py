@@ -57,6 +57,7 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "cpu_percent": reading.cpu_percent,
         "core_percent": {str(core): percent for core, percent in reading.cores.items()},
         "mem_used_mib": reading.mem_used_mib,
+        "storage_free_mib": reading.storage_free_mib,
         "net_percent": reading.net_percent,
         "overloaded": list(reading.contended),
         "cores": sorted({slot.cpu for slot in spec.cpus}),

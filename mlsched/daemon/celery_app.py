@@ -19,6 +19,7 @@ from mlsched.store.urls import public_url
 LAUNCH = "mlsched.node.launch"
 STOP = "mlsched.node.stop"
 MONITOR = "mlsched.node.monitor"
+JOB_FOLDERS = "mlsched.node.job_folders"
 FETCH_OUTPUT = "mlsched.node.fetch_output"
 
 #: Task events, which are for Flower, wait this long for others to be sent with.

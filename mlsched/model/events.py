@@ -17,6 +17,8 @@ from mlsched.model.stops import Notes
 
 OutputKind = Literal["log", "metrics"]
 
+MOST_FOLDERS = 1000
+
 
 class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
@@ -72,6 +74,14 @@ class OutputRequested(_Event, frozen=True):
     task: str
     kind: OutputKind
     offset: Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+class FoldersRequested(_Event, frozen=True):
+    """A client wants to know what its owner's jobs have left on a node, or to have some deleted."""
+
+    node: str
+    token: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    delete: Annotated[tuple[str, ...], Meta(max_length=MOST_FOLDERS)] = ()
 
 
 class NodeJoined(_Event, frozen=True):
@@ -207,14 +217,14 @@ class EnrolRequested(_Event, frozen=True):
     password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-UserRequest = CancelRequested | Amended | Tuned | Redeployed | OutputRequested
+UserRequest = CancelRequested | Amended | Tuned | Redeployed | OutputRequested | FoldersRequested
 UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 #: These free nothing and ask for nothing. The periodic round sees to any effect that they have.
-CALM_EVENTS = (Reported, TaskStarted, NodeMeasured, OutputRequested)
+CALM_EVENTS = (Reported, TaskStarted, NodeMeasured, OutputRequested, FoldersRequested)
 
 
 class Envelope(NamedTuple):

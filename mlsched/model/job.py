@@ -262,6 +262,10 @@ class Job(Struct, omit_defaults=True):
     slurm_ids: tuple[int, int] | None = None
 
     @property
+    def folder(self) -> str:
+        return self.spec.folder_of(self.id)
+
+    @property
     def slurm_id(self) -> int:
         return (self.slurm_ids or first_slurm_ids(self.id))[1]
 

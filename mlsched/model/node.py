@@ -119,6 +119,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     cores: dict[int, int] = {}
     #: Why some of its GPUs may be missing.
     gpu_problem: str | None = None
+    storage_free_mib: int | None = None
 
 
 class NodeState(StrEnum):

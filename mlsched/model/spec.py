@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mlsched.model import arrays
+from mlsched.model import arrays, ids
 from mlsched.model.service import Service
 from mlsched.model.shares import Amount
 
@@ -193,6 +193,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
             span[0] <= (new or 0) <= span[1] if span else new == old
             for new, old, span in zip(shape, self.shape, self.ranges, strict=True)
         )
+
+    def folder_of(self, job_id: str) -> str:
+        """The name of the job's folder, which is an earlier job's if it resumes that."""
+        array = ids.array_of(job_id)
+        return (self.resumes_from or array) + job_id.removeprefix(array)
 
     def shaped(self, shape: Shape) -> "JobSpec":
         return replace(self, workers=shape.workers, servers=shape.servers, batch=shape.batch)

@@ -133,6 +133,10 @@ def output_chunk(node: str, task: str, kind: str, offset: int) -> str:
     return f"{output(node, task, kind)}/{offset}"
 
 
+def folder_answers(user: str, node: str, token: str) -> str:
+    return f"mlsched:out:{user}@{node}/folders/{token}"
+
+
 def role_and_sender(key: str) -> tuple[str, str]:
     """For a stream or blob: `user`, `node`, `join` or `core`, and whose it is."""
     _, role, sender, *_ = key.split(":")

@@ -41,6 +41,7 @@ class Containers:
         for inside, here in {
             "/tmp/alive": f"{self.folder}/{instance}.alive",
             "//redis:": "//127.0.0.1:",
+            "@redis:": "@127.0.0.1:",
             "0.0.0.0": "127.0.0.1",
             "$$": "$",
         }.items():
@@ -101,6 +102,11 @@ def test_services_are_unprivileged_checked_and_on_loopback():
             True,
         ), name
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
+
+
+def test_workers_cannot_read_the_admins_password_or_the_store():
+    mounted = {volume.partition(":")[0] for volume in SERVICES["worker"]["volumes"]}
+    assert mounted.isdisjoint({"secrets", "redis"})
 
 
 def test_the_image_is_built_from_files_that_exist_and_are_sent():

@@ -39,14 +39,14 @@ IMPATIENT = ("--set=node_timeout=5s", "--set=requeue_after=5s", "--set=retry_del
 def test_a_short_run_of_chaos_breaks_no_guarantee():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     run = subprocess.run(
-        [sys.executable, script, "--jobs=60", "--faults=14", "--seed=1", "--longest-freeze=7"],
+        [sys.executable, script, "--jobs=60", "--faults=16", "--seed=1", "--longest-freeze=7"],
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
     result = json.loads(run.stdout)
     assert result["acknowledged"] >= 60
-    assert len(result["faults"]) == 14
+    assert len(result["faults"]) == 16
 
 
 def test_redis_is_killed_under_load_and_no_id_or_job_is_lost(make_cluster, tmp_path):

@@ -15,9 +15,19 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
-from mlsched.store import backup, keys, migrations, private, records, retention, urls, use
+from mlsched.store import (
+    backup,
+    job_folders,
+    keys,
+    migrations,
+    private,
+    records,
+    retention,
+    urls,
+    use,
+)
 from mlsched.store.connection import FormatMismatch, Refused, connect
-from tests.cluster import free_port, frozen, gate, reaches, until
+from tests.cluster import free_port, frozen, gate, printed, reaches, until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -277,3 +287,29 @@ def test_reading_a_log_does_not_grow_the_append_only_file(make_cluster):
     before = path.stat().st_size
     assert job.logs().count("\n") == 1_000_000
     assert path.stat().st_size - before < 500_000
+
+
+def test_clean_deletes_only_the_folders_of_ones_own_finished_jobs(make_cluster, tmp_path):
+    cluster = make_cluster().up("--cpus=2")
+    (precious := tmp_path / "data").mkdir()
+    (precious / "set").touch()
+    save = f"cd $MLSCHED_CHECKPOINT_DIR; head -c 3000000 /dev/zero > a; ln -s {precious} link"
+    done, resumed = (cluster.submit(["sh", "-c", save]).wait(60) for _ in "ab")
+    resumed.rerun(resume=True, hold=True)
+    running = cluster.submit(["sh", "-c", f"{save}; echo saved; sleep 600"])
+    printed(running, "saved")
+    (root,) = cluster.home.glob("jobs/*")
+    for name in ("other-1", f"{done.user}-1-2", forgotten := f"{done.user}-999"):
+        (root / name).mkdir()
+    before = set(os.listdir(root))
+    assert cluster.json("clean", "--older-than=1h") == []
+    listed = {each["id"]: each["mib"] for each in cluster.json("clean", "--dry-run")}
+    assert (listed, set(os.listdir(root))) == ({done.id: 3, forgotten: 0}, before)
+    assert "deleted 2 folders" in cluster.run("clean").stderr
+    assert set(os.listdir(root)) == before - listed.keys()
+    assert (precious / "set").exists()
+    in_use = job_folders.ask(
+        connect(cluster.url), done.user, running.refresh().tasks[0]["node"], [running.id, "other-1"]
+    )
+    assert list(in_use) == []
+    until(lambda: cluster.client.nodes()[0]["storage_free_mib"])

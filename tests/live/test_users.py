@@ -392,3 +392,12 @@ def test_flower_asks_other_accounts_for_a_login(lab):
     name, password = urls.credentials(lab.urls["ann"])
     logins = ((), ("-u", f"{name}:wrong"), ("-u", f"{name}:{password}"))
     assert [status(*login) for login in logins] == ["401", "401", "200"]
+
+
+def test_a_node_that_trusts_all_as_one_account_holds_only_a_nodes_credential(lab, tmp_path):
+    as_anyone = "import os, sys; from mlsched.cli.main import main; os.geteuid = lambda: 1000; "
+    program = (sys.executable, "-c", as_anyone + "sys.exit(main())")
+    for url in (lab.cluster.url, lab.urls["boss"]):
+        env = {"MLSCHED_URL": url, "MLSCHED_HOME": str(tmp_path)}
+        refused = lab.cluster.run("node", "--trust-all", env=env, program=program, status=2)
+        assert "admin's password" in refused.stderr

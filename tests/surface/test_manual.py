@@ -55,7 +55,9 @@ def test_every_command_is_there_with_its_arguments():
     assert {name for name in rows if name[0].islower()} == listed("command").keys()
     for command, entries in listed("command").items():
         shown = words(rows[command][1]) - {"--json", "--", "COMMAND"}
-        plain = {part for e in entries if not re.match("--no-|.*=", e) for part in e.split("|")}
+        plain = {
+            part for e in entries if not re.match("--no-(?!tls)|.*=", e) for part in e.split("|")
+        }
         assert shown | ({"FILE"} if command == "run" else set()) == plain - {"--url", "--json"}, (
             command
         )

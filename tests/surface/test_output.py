@@ -103,6 +103,9 @@ def see_jobs(witness, folder):
     run("Trial", "leaderboard", array)
     run("Top", "top")
     run("Job", "cancel", array)
+    saver = run("Job", "submit", "--", "sh", "-c", "touch $MLSCHED_CHECKPOINT_DIR/a")["id"]
+    run("Job", "wait", saver)
+    run("Folder", "clean")
     run("Use", "usage")
     run("Export", "history", "export", folder / "past.csv")
     run("Result", "simulate", folder / "past.csv", "--per-job", folder / "jobs.csv")

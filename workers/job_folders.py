@@ -1,0 +1,59 @@
+"""Measuring, and when their owner asks for it deleting, the folders that jobs have left."""
+
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from threading import Thread
+
+from mlsched.errors import MlschedError
+from mlsched.store import job_folders, keys
+from mlsched.store.job_folders import Folder
+from mlsched.store.node import NodeStore
+
+from .disk import NodeDisk
+
+
+def _measure(path: Path) -> Folder:
+    found = Folder(path.name, str(path), 0, path.lstat().st_mtime)
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(os.path.join(folder, name))
+                found.size_bytes += 512 * status.st_blocks
+                found.changed_at = max(found.changed_at, status.st_mtime)
+    return found
+
+
+class JobFolders:
+    def __init__(self, disk: NodeDisk, store: NodeStore) -> None:
+        self._disk, self._store = disk, store
+        self._worker = ThreadPoolExecutor(1)
+
+    def handle(self, user: str, token: str, delete: list[str] | None) -> None:
+        """It can take minutes, so it is not done in Celery's threads."""
+        Thread(target=self._answer, args=(user, token, delete), daemon=True).start()
+
+    def _answer(self, user: str, token: str, delete: list[str] | None) -> None:
+        work = self._worker.submit(self._visit, user, None if delete is None else set(delete))
+        channel = keys.folder_answers(user, self._store.name, token)
+        with suppress(MlschedError):
+            while not wait([work], job_folders.SILENCE_SECONDS / 10).done:
+                job_folders.answer(self._store.connection, channel, [], is_last=False)
+            job_folders.answer(self._store.connection, channel, work.result(), is_last=True)
+
+    def _visit(self, user: str, delete: set[str] | None) -> list[Folder]:
+        own, found = re.compile(rf"{re.escape(user)}-\d+(\.\d+)?"), []
+        for path in (each for root in self._disk.job_roots for each in root.glob(f"{user}-*")):
+            if not (own.fullmatch(path.name) and (delete is None or path.name in delete)):
+                continue
+            with suppress(FileNotFoundError):
+                found.append(folder := _measure(path))
+                try:
+                    if delete is not None:
+                        shutil.rmtree(path)  # which follows no link
+                except (OSError, RecursionError) as error:
+                    folder.error = str(error)
+        return found
