@@ -40,6 +40,7 @@ def _user(name: str) -> list[str]:
         _allow("get set exists", keys.blob(name, "*")),
         _allow("sadd", keys.cancels(name)),
         _allow("hget", keys.finished_private(name)),
+        _allow("hmget", keys.curves(name)),
         _allow("xread xrevrange", f"mlsched:out:{name}@*"),
         f"(+subscribe &mlsched:out:{name}@*)",
         f"(+publish &mlsched:in:{name}@*)",

@@ -81,6 +81,10 @@ def finished_private(user: str) -> str:
     return f"mlsched:user:{user}:private"
 
 
+def curves(user: str) -> str:
+    return f"mlsched:user:{user}:curves"
+
+
 def cancels(user: str) -> str:
     return f"mlsched:user:{user}:cancels"
 

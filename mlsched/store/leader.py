@@ -15,7 +15,7 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
-from mlsched.store import broker, keys, migrations, private, records, streams, use, webhooks
+from mlsched.store import broker, curves, keys, migrations, private, records, streams, use, webhooks
 from mlsched.store.connection import Command, Connection, as_dict, check_format, server_seconds
 from mlsched.store.inbox import Batch
 from mlsched.store.node import NodeStore
@@ -166,7 +166,7 @@ class LeaderStore:
 
     def tidy(self, settings: Settings) -> bool:
         """Drop a little of what is past its bounds. Returns whether there may be more."""
-        if commands := self._retention.overdue(settings):
+        if commands := self._retention.overdue(settings) or curves.move_out(self.connection):
             self._write(commands)
         self._retention.drop_unused_blobs(settings, f"{self._token}:{self._commits}")
         return bool(commands)
@@ -213,7 +213,7 @@ class LeaderStore:
             yield _put(keys.TALLIES, user, tally)
 
     def _job_commands(self, job: Job) -> Iterator[Command]:
-        yield _put(keys.JOBS, job.id, replace(job, spec=private.restore(job.spec, None)))
+        yield from curves.write(replace(job, spec=private.restore(job.spec, None)))
         if job.finished_at is None:
             if job.id in self._unfinished:
                 return

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mlsched.model.job import Job
 from mlsched.model.spec import JobSpec
-from mlsched.store import keys, records
+from mlsched.store import curves, keys, records
 from mlsched.store.connection import Connection
 
 
@@ -54,6 +54,7 @@ def whole_unfinished_jobs(connection: Connection) -> Iterator[Job]:
     for start in range(0, len(job_ids), records.PAGE):
         page = job_ids[start : start + records.PAGE]
         stored = connection.atomically([("HMGET", key, *page) for key in (keys.JOBS, keys.PRIVATE)])
+        jobs = []
         for raw, parts in zip(*stored, strict=True):
             if raw is None:
                 continue
@@ -66,4 +67,6 @@ def whole_unfinished_jobs(connection: Connection) -> Iterator[Job]:
             if before and before[2].priority == job.priority:
                 job.priority = before[2].priority
             job.user, before = sys.intern(job.user), (public, parts, job)
-            yield job
+            jobs.append(job)
+        curves.fill(connection, jobs)
+        yield from jobs

@@ -18,7 +18,7 @@ from mlsched.model.node import Node
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota, Standings
-from mlsched.store import brief, keys, streams
+from mlsched.store import brief, curves, keys, streams
 from mlsched.store.brief import Brief
 from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
 
@@ -126,6 +126,7 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
         index = job_id.removeprefix(ids.array_of(job_id))[1:]
         pending = submission.expand(whole, int(index or -1)) if whole else []
     job = decode(raw, type=Job) if raw else next((job for job in pending if job.id == job_id), None)
+    curves.fill(connection, [job] if job else [])
     return _as_cancelled(job) if job and any(cancelled) else job
 
 
@@ -233,7 +234,11 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 
 
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
-    return [decode(raw, type=Job) for page in _pages(connection, job_ids) for raw in page]
+    jobs = []
+    for page in _pages(connection, job_ids):
+        curves.fill(connection, some := [decode(raw, type=Job) for raw in page])
+        jobs += some
+    return jobs
 
 
 def _pages(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[list[bytes]]:

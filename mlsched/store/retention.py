@@ -107,6 +107,7 @@ class Retention:
         lasts = {ids.array_of(job.id): job for job in reversed(jobs)}
         arrays = records.array_records(self._connection, lasts)
         yield from (("HDEL", keys.finished_private(job.user), job.id) for job in jobs)
+        yield from (("HDEL", keys.curves(job.user), job.id) for job in jobs)
         for name, job in lasts.items():
             if array := arrays.get(name):
                 if array.finished_at is None or array.finished_at > (job.finished_at or 0):

@@ -7,9 +7,10 @@ import shutil
 import subprocess
 
 import pytest
+import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlsched.store import urls
+from mlsched.store import keys, urls
 from tests.cluster import LiveCluster, free_port, needs_root, reaches, until
 from tests.gpus import Cards, card
 
@@ -138,4 +139,8 @@ def test_a_sweeps_curves_are_its_owners(make_cluster):
     web, page = cluster.serve_web(), f"/api/sweep?id={sweep.id}"
     token = json.loads(ask(web, "/api/login", {"name": name, "password": password})[1])["token"]
     assert json.loads(ask(web, page, Authorization=f"Bearer {token}")[1])["series"] is None
-    assert len(json.loads(ask(web, page)[1])["series"]) == 2
+    assert [len(each["points"]) for each in json.loads(ask(web, page)[1])["series"]] == [1, 1]
+    plain = redis.Redis.from_url(urls.with_credentials(cluster.url, name, password))
+    assert b"points" not in plain.hget(keys.JOBS, f"{sweep.id}.0")
+    with pytest.raises(redis.exceptions.NoPermissionError):
+        plain.hmget(keys.curves(sweep.user), [f"{sweep.id}.0"])
