@@ -107,7 +107,7 @@ class Webhooks:
         )
         if parts.scheme not in ("http", "https") or "%" in (host := parts.hostname or ""):
             raise _Refused("it is no plain HTTP address")
-        pinned = _Pinned(host, vetted_addresses(host, self._hosts, is_admins))
+        pinned = _Pinned(vetted_addresses(host, self._hosts, is_admins))
         login, _, place = parts.netloc.rpartition("@")
         if login:
             headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
@@ -149,14 +149,13 @@ def vetted_addresses(host: str, patterns: list[str], is_admins: bool) -> list[st
 class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
     """Connects to the addresses that were vetted. Asked again, a name might give others."""
 
-    def __init__(self, host: str, addresses: list[str]) -> None:
+    def __init__(self, addresses: list[str]) -> None:
         super().__init__()
-        self._host, self._addresses = host, addresses
+        self._addresses = addresses
 
     def _connect(self, place: tuple[str, int], *args: Any) -> socket.socket:
-        is_proxy = place[0].lower() != self._host
         error = OSError("its name does not resolve")
-        for address in [place[0]] if is_proxy else self._addresses:
+        for address in self._addresses:
             try:
                 return socket.create_connection((address, place[1]), *args)
             except OSError as failure:
@@ -169,7 +168,8 @@ class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
             connection._create_connection = self._connect
             return connection
 
-        return super().do_open(pinned, req, **options)
+        is_proxied = req.has_proxy() or vars(req).get("_tunnel_host")
+        return super().do_open(http_class if is_proxied else pinned, req, **options)
 
 
 def _body(view: dict[str, Any]) -> bytes:

@@ -8,8 +8,10 @@ from mlsched.model.node import GpuHealth, Node, Reading
 
 #: So many jobs in a row that fail so soon put a GPU under suspicion.
 FAILURES, QUICK_SECONDS = 3, 60.0
-#: Jobs may be to blame after all, so then it gets another. One more failure closes it again.
-REST_SECONDS = 1800.0
+#: Jobs may be to blame after all, so it gets another. One more failure doubles the rest.
+REST_SECONDS = 300.0
+#: Someone who submits so long after a failure has seen it, and is mending their script.
+_EDITING_SECONDS = 5.0
 
 
 def hear(node: Node, reading: Reading, at: float) -> None:
@@ -37,10 +39,19 @@ def note_end(
     elif outcome.reason is Reason.EXIT_CODE:
         for uuid in task.gpu_uuids:
             health = healths.setdefault(uuid, GpuHealth())
+            is_same_person = job.user in map(ids.owner, list(health.failed)[-1:])
+            if (
+                is_same_person
+                and job.submitted_at > health.failed_at + _EDITING_SECONDS
+                and not health.rests
+            ):
+                health = healths[uuid] = GpuHealth(closed_for=health.closed_for)
+            health.failed_at = at
             health.failed = dict([*health.failed.items(), (job.id, job.family)][-FAILURES:])
             if not health.closed_for and _is_to_blame(state, ledger, uuid, at - 2 * seconds):
                 health.closed_for = f"{', '.join(health.failed)} each failed on it at once"
-                health.opens_at = at + REST_SECONDS
+                health.opens_at = at + REST_SECONDS * 2 ** min(health.rests, 10)
+                health.rests += 1
 
 
 def _is_to_blame(state: ClusterState, ledger: Ledger, uuid: str, before: float) -> bool:

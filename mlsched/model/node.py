@@ -93,10 +93,12 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
 class GpuHealth(Struct, omit_defaults=True):
     #: The latest jobs that have failed on it at once, in a row, and their families.
     failed: dict[str, str] = {}
+    failed_at: float = 0.0
     #: Whether one of those families has done well on another GPU since.
     works_elsewhere: bool = False
     closed_for: str | None = None
     opens_at: float | None = None
+    rests: int = 0
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):

@@ -24,6 +24,15 @@ def test_one_persons_broken_scripts_close_no_gpu():
     assert story.submit(gpus=2).state is State.RUNNING
 
 
+def test_mending_a_script_beside_a_good_run_of_it_closes_no_gpu():
+    story = Scenario(node_spec(cpus=4, gpus=2))
+    story.submit("a", gpus=1, cpus=1)
+    for _ in range(5):
+        story.after(20)
+        fail_at_once(story, "a")
+    assert story.submit("a", gpus=1, cpus=1).state is State.RUNNING
+
+
 def test_a_gpu_that_fails_what_runs_elsewhere_rests_and_gets_one_more_try():
     story = Scenario(node_spec(cpus=4, gpus=2))
     story.submit("a", gpus=1, cpus=1)

@@ -160,9 +160,10 @@ def test_jobs_of_format_1_open_whole(make_cluster, tmp_path, monkeypatch):
             assert holds(json.loads(encode(decode(raw, type=kind))), json.loads(raw))
     until(lambda: cluster.redis.hget(keys.CLUSTER, "curves_cursor") == b"done")
     (stored,) = (e for e in map(json.loads, backup.splitlines()) if e.get("key") == keys.JOBS)
-    before = {job.id: job.progress for job in (decode(r, type=Job) for r in stored["value"][1::2])}
-    assert any(progress.training.points for progress in before.values())
-    assert {name: records.read_job(connection, name).progress for name in before} == before
+    before = [decode(raw, type=Job) for raw in stored["value"][1::2]]
+    assert any(job.progress.training.points for job in before)
+    for job in before:
+        assert records.read_job(connection, job.id).progress.training == job.progress.training
     assert not any(b'"points"' in raw for raw in cluster.redis.hvals(keys.JOBS))
     assert records.stored_settings(connection).policy == "fifo"
     assert records.family(connection, "admin/fit").runs

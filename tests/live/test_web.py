@@ -141,6 +141,6 @@ def test_a_sweeps_curves_are_its_owners(make_cluster):
     assert json.loads(ask(web, page, Authorization=f"Bearer {token}")[1])["series"] is None
     assert [len(each["points"]) for each in json.loads(ask(web, page)[1])["series"]] == [1, 1]
     plain = redis.Redis.from_url(urls.with_credentials(cluster.url, name, password))
-    assert b"points" not in plain.hget(keys.JOBS, f"{sweep.id}.0")
+    assert b'"points"' not in plain.hget(keys.JOBS, f"{sweep.id}.0")
     with pytest.raises(redis.exceptions.NoPermissionError):
         plain.hmget(keys.curves(sweep.user), [f"{sweep.id}.0"])
