@@ -5,6 +5,7 @@ import select
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 
 import structlog
 from msgspec.structs import replace
@@ -91,10 +92,12 @@ class Agent:
         ):
             self._node, self._joined = self._caches.described(), False
         self._caches.enforce(wanted)
+        # If a failover lost an assignment, the job would be started a second time.
+        is_safe = cache(self._store.orders_are_safe)
         for key, assignment in wanted.items():
             if key not in self._relays and assignment.held:
                 self._get_ready(assignment, up_to_date)
-            elif key not in self._relays:
+            elif key not in self._relays and (assignment.started or is_safe()):
                 self._take_on(assignment)
             if relay := self._relays.get(key):
                 relay.assignment = assignment

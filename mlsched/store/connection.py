@@ -61,6 +61,10 @@ class Connection:
         """Whom Redis authenticates, unless it is the `default` user."""
         return None if self._server.username == "default" else self._server.username
 
+    @property
+    def can_fail_over(self) -> bool:
+        return bool(self._sentinels)
+
     def call(self, *command: str | bytes | int | float) -> Any:
         return self._exchange([command])[0]
 

@@ -9,7 +9,7 @@ from mlsched.model import events, ids
 from mlsched.model.job import Assignment, Reason
 from mlsched.model.pace import Pace
 from mlsched.store import keys, output, streams
-from mlsched.store.connection import Command, Connection, as_dict, check_format
+from mlsched.store.connection import Command, Connection, NoAnswer, as_dict, check_format
 
 _ASSIGNMENT = msgspec.json.Decoder(Assignment)
 _UNHURRIED = (events.NodeMeasured, events.TaskStarted)
@@ -69,6 +69,15 @@ class NodeStore:
         self.pace = msgspec.json.decode(pace or b"{}", type=Pace)
         wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
         return Orders((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
+
+    def orders_are_safe(self) -> bool:
+        """Whether a failover would keep what has been read so far, as replicas get all in order."""
+        try:
+            if self.connection.can_fail_over:
+                self.connection.durably([("PUBLISH", keys.BELL, keys.node_events(self.name))])
+        except NoAnswer:
+            return False
+        return True
 
     def launch_files(self, assignment: Assignment) -> LaunchFiles:
         job = ids.split_task_key(assignment.key)[0]

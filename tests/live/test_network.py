@@ -14,6 +14,8 @@ from mlsched import Client, Unreachable
 from mlsched.local import tls
 from mlsched.local.home import Home
 from mlsched.store import urls
+from mlsched.store.connection import connect
+from mlsched.store.node import NodeStore
 from tests.cluster import (
     MLSCHED,
     counted,
@@ -194,6 +196,9 @@ def test_jobs_and_users_survive_a_failover(servers, make_cluster, tmp_path):
     queued = cluster.submit(counted(tmp_path / "starts", ["seq", "100000"]))
     with frozen(follower.pid):
         assert "no replica" in cluster.run("submit", "--hold", "--", "true", status=3).stderr
+        store = NodeStore(connect(url), "spare")
+        assert not store.orders_are_safe()
+    until(store.orders_are_safe)
     offset = redis.Redis(port=first, password="pw").info()["master_repl_offset"]
     until(lambda: replica.info()["slave_repl_offset"] >= offset)
 

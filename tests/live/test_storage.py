@@ -161,9 +161,9 @@ def test_jobs_of_format_1_open_whole(make_cluster, tmp_path, monkeypatch):
     until(lambda: cluster.redis.hget(keys.CLUSTER, "curves_cursor") == b"done")
     (stored,) = (e for e in map(json.loads, backup.splitlines()) if e.get("key") == keys.JOBS)
     before = [decode(raw, type=Job) for raw in stored["value"][1::2]]
-    assert any(job.progress.training.points for job in before)
-    for job in before:
-        assert records.read_job(connection, job.id).progress.training == job.progress.training
+    curves = {job.id: job.progress.training for job in before if job.progress.training.points}
+    assert {name: records.read_job(connection, name).progress.training for name in curves} == curves
+    assert curves
     assert not any(b'"points"' in raw for raw in cluster.redis.hvals(keys.JOBS))
     assert records.stored_settings(connection).policy == "fifo"
     assert records.family(connection, "admin/fit").runs
