@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Thread
 
 from mlsched.errors import MlschedError
-from mlsched.store import job_folders, keys
+from mlsched.store import job_folders
 from mlsched.store.job_folders import Folder
 from mlsched.store.node import NodeStore
 
@@ -38,11 +38,10 @@ class JobFolders:
 
     def _answer(self, user: str, token: str, delete: list[str] | None) -> None:
         work = self._worker.submit(self._visit, user, None if delete is None else set(delete))
-        channel = keys.folder_answers(user, self._store.name, token)
         with suppress(MlschedError):
             while not wait([work], job_folders.SILENCE_SECONDS / 10).done:
-                job_folders.answer(self._store.connection, channel, [], is_last=False)
-            job_folders.answer(self._store.connection, channel, work.result(), is_last=True)
+                job_folders.answer(self._store, user, token, [], is_last=False)
+            job_folders.answer(self._store, user, token, work.result(), is_last=True)
 
     def _visit(self, user: str, delete: set[str] | None) -> list[Folder]:
         own, found = re.compile(rf"{re.escape(user)}-\d+(\.\d+)?"), []

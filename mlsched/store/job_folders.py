@@ -11,6 +11,7 @@ from mlsched.errors import MlschedError
 from mlsched.model.events import FoldersRequested
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection
+from mlsched.store.node import NodeStore
 
 #: A node that is at work says so more often than this.
 SILENCE_SECONDS = 20.0
@@ -47,5 +48,6 @@ def ask(
     raise MlschedError(f"node {node} does not answer")
 
 
-def answer(connection: Connection, channel: str, folders: list[Folder], is_last: bool) -> None:
-    connection.call("PUBLISH", channel, msgspec.json.encode(_Answer(folders, is_last)))
+def answer(store: NodeStore, user: str, token: str, folders: list[Folder], is_last: bool) -> None:
+    channel = keys.folder_answers(user, store.name, token)
+    store.connection.call("PUBLISH", channel, msgspec.json.encode(_Answer(folders, is_last)))

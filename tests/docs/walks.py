@@ -197,7 +197,7 @@ WALKS = [
                 fill={"PASSWORD": JOIN_PASSWORD, "head": "127.0.0.1", "DIGITS": FINGERPRINT},
                 probe="test $(mlsched nodes | grep -cw up) = 2",
             ),
-            Shell(SHARING, "user add", prints="redis://ann:.*removed ann"),
+            Shell(SHARING, "user add", prints="rediss://ann:.*removed ann"),
             Shell(SHARING, "mlsched quota"),
             Shell(SHARING, "mlsched backup", fill={"/new/home": "../new"}, prints="restored"),
             Given(CERTIFICATE, needs=("openssl", "curl")),
