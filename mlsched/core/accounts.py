@@ -22,9 +22,8 @@ def gpu_share(allocation: Allocation, ledger: Ledger) -> float:
 
 
 def memory_excess(allocation: Allocation, node: NodeSpec) -> int:
-    """Memory counts as the same part of the node's cores. This is what that adds to its own."""
-    worth = allocation.mem_mib * len(node.cpus) // max(1, node.mem_mib)
-    return max(0, worth - len(allocation.cpu_slots))
+    """The cores that its memory counts as, beyond its own."""
+    return max(0, node.cores_for_memory(allocation.mem_mib) - len(allocation.cpu_slots))
 
 
 def holding(job: Job) -> Amount:

@@ -59,7 +59,7 @@ def impossible(
     if quota and not least.within(allowance(quota, Amount())):
         return f"job asks for {describe_request(spec)}; the quota of {user} is {quota.describe()}"
     if quota and quota.cpus is not None and spec.mem_mib and all_nodes:
-        least_worth = min(spec.mem_mib * len(n.cpus) // max(1, n.mem_mib) for n in all_nodes)
+        least_worth = min(node.cores_for_memory(spec.mem_mib) for node in all_nodes)
         if (worth := least_worth * spec.shaped(spec.least).task_count) > quota.cpus:
             return f"its memory counts as {worth} cores; the quota of {user} is {quota.describe()}"
     if nodes := [node for node in all_nodes if accepts(node, user, roster)]:

@@ -66,6 +66,10 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     def slices(self) -> int:
         return sum(gpu.is_slice for gpu in self.gpus)
 
+    def cores_for_memory(self, mem_mib: int) -> int:
+        """In shares and quotas, memory counts as the same part of the node's cores."""
+        return mem_mib * len(self.cpus) // max(1, self.mem_mib)
+
     def cores_of(self, domain: int) -> int:
         return sum(slot.cache == domain for slot in self.cpus)
 
