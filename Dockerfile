@@ -1,5 +1,8 @@
 FROM python:3.11-slim-bookworm
 
+RUN apt-get update && apt-get install -y --no-install-recommends redis-server \
+    && rm -rf /var/lib/apt/lists/*
+
 # The folders that become volumes belong to the account that the services run as.
 RUN useradd --create-home --uid 1000 mlsched \
     && install -d -o mlsched -g mlsched /var/lib/mlsched /outputs

@@ -45,13 +45,14 @@ services:
       - ./outputs:/outputs
 
   redis:
-    image: redis:7.4-bookworm
-    init: true
+    <<: *image
     user: "1000:1000"
     restart: unless-stopped
     security_opt: ["no-new-privileges:true"]
     cap_drop: [ALL]
-    command: [redis-server, /secrets/redis.conf, --dir, /data, --bind, 0.0.0.0, --port, "6379"]
+    command:
+      [python, -m, mlsched.local.compose_redis, /data,
+       redis-server, /secrets/redis.conf, --bind, 0.0.0.0, --port, "6379"]
     ports: ["127.0.0.1:${MLSCHED_REDIS_PORT:-6380}:6379"]
     volumes:
       - secrets:/secrets:ro
@@ -114,7 +115,8 @@ services:
   # Log in with the name `default` and Redis's password, or as a user that you have added.
   web:
     <<: *role
-    command: [mlsched, web, --host, 0.0.0.0, --port, "8470"]
+    # Its port is published on the host's loopback only.
+    command: [mlsched, web, --host, 0.0.0.0, --port, "8470", --no-tls]
     ports: ["127.0.0.1:${MLSCHED_WEB_PORT:-8470}:8470"]
     volumes:
       - secrets:/secrets:ro

@@ -17,9 +17,9 @@ import torch
 from fastapi import FastAPI, Request, Response
 
 from mlsched.serving import models, protocol
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.engine.runner import Runner
 from mlsched.serving.engine.sources import Model
-from mlsched.serving.tuning.generator import Endpoint
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from harness import cli
 
 from mlsched.serving.catalogue import BUILT_IN
-from mlsched.serving.tuning.generator import Endpoint
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.tuning.live import LiveService
 from mlsched.serving.tuning.sizes import RECOMMENDATION, parse_sizes
 

@@ -34,6 +34,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+def curl(url, *options, through=(), **popen):
+    """The status of the answer, or 000."""
+    command = [*through, "curl", "-s", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}"]
+    return subprocess.run([*command, *options, url], capture_output=True, text=True, **popen).stdout
+
+
 def is_alive(pid):
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 import structlog
 from msgspec.structs import replace
 
@@ -111,7 +112,11 @@ def _recall_gpus(home: Home, nvml: Nvml) -> None:
 
 def _require_nothing_to_steal(home: Home, connection: Connection) -> None:
     """Its jobs are other people's, and can read whatever this account can."""
-    is_heads_account = connection.url.startswith("unix:") or home.read("admin")
+    processes = (each.info for each in psutil.process_iter(["uids", "cmdline"]))
+    is_heads_account = home.read("admin") or any(
+        "mlsched.local.keeper" in (each["cmdline"] or ()) and each["uids"].effective == os.geteuid()
+        for each in processes
+    )
     if is_heads_account or not members.is_node(connection):
         raise BadInput(
             "with --trust-all, anyone's job could read the admin's password; run the node as root, "

@@ -14,17 +14,19 @@ from msgspec.structs import replace
 from mlsched.cli.job_options import add_option
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import say
+from mlsched.cli.tls_options import add_tls_options, choose_certificate
 from mlsched.client.output import last_lines
 from mlsched.client.patience import Patience
 from mlsched.client.request import Request, prepare
 from mlsched.client.session import Session
 from mlsched.client.views import job_view
 from mlsched.errors import BadInput, MlschedError
-from mlsched.local import listening
+from mlsched.local import certificates, listening
+from mlsched.local.home import Home
 from mlsched.model import values
 from mlsched.model.addresses import LOOPBACK, is_loopback
 from mlsched.model.job import Job, Reason, State
-from mlsched.model.service import RESTARTS, TOKEN_VARIABLE, Service
+from mlsched.model.service import RESTARTS, TLS_VARIABLE, TOKEN_VARIABLE, Service
 
 
 def add_gateway_options(parser: Parser, job_options: Iterable[str]) -> None:
@@ -33,24 +35,45 @@ def add_gateway_options(parser: Parser, job_options: Iterable[str]) -> None:
     add("--listen", type=listen, metavar="HOST:PORT", help="default: a free port on loopback")
     add("--cool-down", type=duration, default=60.0, help="before spare hardware goes (default 60s)")
     add("--timeout", type=duration, help="cancel it unless it answers within this time")
+    add_tls_options(parser)
     for name in job_options:
         add_option(parser, name)
 
 
 def gateway_request(
-    arguments: Namespace, name: str, service: Service, options: dict[str, Any], words: list[str]
+    session: Session,
+    arguments: Namespace,
+    name: str,
+    service: Service,
+    options: dict[str, Any],
+    words: list[str],
 ) -> tuple[Request, str | None]:
     """With its token, if one had to be made up."""
     host, port = arguments.listen or (LOOPBACK, 0)
     token = given_token(arguments.env)
     made_up = None if token or is_loopback(host) else secrets.token_urlsafe(32)
     secret = [f"{TOKEN_VARIABLE}={token or made_up}"] if token or made_up else []
+    specs = [node.spec for node in session.overview().nodes.values()]
+    hosts = [host, *(spec.host for spec in specs), *(spec.address for spec in specs)]
+    if pem := choose_certificate(arguments, host, lambda: certificates.generate(hosts)):
+        secret.append(f"{TLS_VARIABLE}={pem}")
+        service = replace(service, certificate=certificates.public_part(pem))
     options = options | {"env": [*(arguments.env or ()), *secret], "name": name}
     options |= {"urgency": 10, "retries": RESTARTS}
     options |= {"metric": "p95_ms", "mode": "min", "family": f"service:{name}"}
     request = prepare([sys.executable, "-P", "-m", "mlsched.serving.gateway", *words], options)
     service = replace(service, host=host, port=port, cool_down_seconds=arguments.cool_down)
     return request._replace(spec=replace(request.spec, service=service)), made_up
+
+
+def tell_secrets(job: Job, made_up_token: str | None) -> None:
+    """What its clients need."""
+    if made_up_token:
+        say(f"its token, shown only now: {made_up_token}")
+    if job.spec.service and job.spec.service.certificate:
+        (home := Home.find()).create()
+        (path := home.path / f"{job.spec.name}.crt").write_text(job.spec.service.certificate)
+        say(f"its certificate, as for `curl --cacert`: {path}")
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from mlsched.client.session import Session
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
 from mlsched.model.job import Job
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.tuning import traffic
-from mlsched.serving.tuning.generator import Endpoint
 from mlsched.serving.tuning.live import LiveService
 from mlsched.serving.tuning.search import MISSES
 from mlsched.serving.tuning.sizes import FORMS
@@ -27,7 +27,8 @@ def add_service_and_sizes(parser: Parser) -> None:
 
 def connect(session: Session, arguments: Namespace) -> tuple[Job, LiveService]:
     job, url, name = find_service(session, arguments.name)
-    return job, LiveService(Endpoint(url, name, given_token()))
+    certificate = job.spec.service.certificate if job.spec.service else None
+    return job, LiveService(Endpoint(url, name, given_token(), certificate))
 
 
 def load(parser: Parser) -> int:

@@ -120,7 +120,9 @@ class Target:
             }
             slo_seconds = min(1e9, max(demand.slo_ms for demand in problem.models) / 1000)
             service = Service(slo_seconds, 1, deployment=deployment)
-            request, made_up = gateways.gateway_request(arguments, self._name, service, options, [])
+            request, made_up = gateways.gateway_request(
+                session, arguments, self._name, service, options, []
+            )
             if self.runs_as_here:
                 need_serving()
             job = session.submit(request)[0]
@@ -129,8 +131,7 @@ class Target:
             began = time.monotonic()
             job = gateways.await_answer(session, job, arguments.timeout)
             state = self._await_replicas(job, deployment.revision, began)
-        if made_up:
-            say(f"its token, shown only now: {made_up}")
+        gateways.tell_secrets(job, made_up)
         say(f"{job.id} answers at /v2/models/NAME/infer, until `mlsched cancel {job.id}`")
         plan, about = self._view(job, state)
         return plan, about | {"token": made_up}

@@ -6,6 +6,8 @@ from pathlib import Path
 from mlsched.cli.cluster import add_node_options, overrides
 from mlsched.cli.extras import need_linux
 from mlsched.cli.parser import Parser, checked
+from mlsched.cli.terminal import say
+from mlsched.cli.tls_options import add_tls_options, choose_certificate
 from mlsched.errors import BadInput
 from mlsched.local import roles
 from mlsched.local.config import load_settings
@@ -98,12 +100,16 @@ def web(parser: Parser) -> None:
     parser.add_argument(
         "--login", action="store_true", help="ask for a login on loopback too, as behind a proxy"
     )
-    parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="serve HTTPS")
-    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="(default: in --tls-cert)")
+    add_tls_options(parser)
     arguments = parser.read(json=False)
-    if arguments.tls_key and not arguments.tls_cert:
-        parser.error("--tls-key goes with --tls-cert")
-    from mlsched.web.server import run, tls_context
+    from mlsched.local import certificates, tls
+    from mlsched.web.server import run
 
-    tls = arguments.tls_cert and tls_context(arguments.tls_cert, arguments.tls_key)
-    run(find_url(arguments.url), arguments.host, arguments.port, arguments.login, tls)
+    def own_certificate() -> str:
+        (home := Home.find()).create()
+        say(f"its certificate is self-signed, with the SHA-256 {tls.fingerprint(home)}")
+        return tls.certificate(home).read_text()
+
+    pem = choose_certificate(arguments, arguments.host, own_certificate)
+    context = certificates.server_context(pem) if pem else None
+    run(find_url(arguments.url), arguments.host, arguments.port, arguments.login, context)

@@ -4,7 +4,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from mlsched.cli.extras import need_serving
-from mlsched.cli.gateways import add_gateway_options, await_answer, cancelling, gateway_request
+from mlsched.cli.gateways import (
+    add_gateway_options,
+    await_answer,
+    cancelling,
+    gateway_request,
+    tell_secrets,
+)
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, say
 from mlsched.client.request import Request
@@ -44,7 +50,7 @@ def _read(parser: Parser) -> Namespace:
     return parser.read()
 
 
-def _request(arguments: Namespace, source: Source) -> tuple[Request, str | None]:
+def _request(session: Session, arguments: Namespace, source: Source) -> tuple[Request, str | None]:
     if arguments.scale and source.kind != "built-in":
         raise BadInput("--scale is for the built-in models")
     if arguments.threshold and not (arguments.gpus not in (None, "0") or arguments.gpu_mem):
@@ -59,13 +65,14 @@ def _request(arguments: Namespace, source: Source) -> tuple[Request, str | None]
         tuning=Tuning(arguments.batch_size, arguments.threshold),
     )
     options["cpus"] = arguments.cpus[0]
-    return gateway_request(arguments, name, service, options, [arguments.model])
+    return gateway_request(session, arguments, name, service, options, [arguments.model])
 
 
 def serve(parser: Parser) -> None:
     arguments = _read(parser)
-    request, made_up = _request(arguments, source := parse_source(arguments.model))
-    session, name = Session(arguments.url), request.spec.name
+    source, session = parse_source(arguments.model), Session(arguments.url)
+    request, made_up = _request(session, arguments, source)
+    name = request.spec.name
     if not request.options.get("node_env", session.overview().settings.node_env):
         need_serving()
         if source.kind != "built-in" and not Path(request.spec.cwd, source.name).is_file():
@@ -77,8 +84,7 @@ def serve(parser: Parser) -> None:
     with cancelling(session, job):
         job = await_answer(session, job, arguments.timeout)
     url = service_url(job, cluster := session.overview())
-    if made_up:
-        say(f"its token, shown only now: {made_up}")
+    tell_secrets(job, made_up)
     if arguments.json:
         print_json(job_view(job, cluster) | {"url": url, "token": made_up})
     else:

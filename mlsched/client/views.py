@@ -81,7 +81,7 @@ def service_url(job: Job, cluster: Overview) -> str | None:
     host, node = job.spec.service.host, cluster.nodes.get(job.attempt.tasks[0].allocation.node)
     if node and host in addresses.EVERYWHERE:
         host = node.spec.address or node.spec.host
-    return f"http://{addresses.with_port(host, job.port)}"
+    return f"http{'s' * bool(job.spec.service.certificate)}://{addresses.with_port(host, job.port)}"
 
 
 def _service(job: Job, cluster: Overview) -> dict[str, Any] | None:
@@ -89,6 +89,7 @@ def _service(job: Job, cluster: Overview) -> dict[str, Any] | None:
         return None
     return {
         "url": service_url(job, cluster),
+        "certificate": asked.certificate,
         "slo_seconds": asked.slo_seconds,
         "engines": len(job.attempt.tasks[0].allocation.cpu_slots) if job.attempt else 0,
         "wanted": job.attempt.wants if job.attempt else 0,

@@ -55,8 +55,21 @@ def could_fit(spec: JobSpec, room: Room) -> bool:
 
 
 def within_quota(job: Job, room: Room) -> bool:
-    left = room.allowances.get(job.user)
-    return left is None or job.spec.amount.within(left)
+    if (left := room.allowances.get(job.user)) is None:
+        return True
+    spec = job.spec
+    memory = room.cores_for_memory(spec.mem_mib) * spec.task_count if spec.mem_mib else 0
+    return spec.amount._replace(cpus=max(spec.amount.cpus, memory)).within(left)
+
+
+def _only_within_quota(job: Job, room: Room, admits: Admits | None) -> Admits:
+    """Memory counts as more cores on a node that has little of it."""
+
+    def within(found: Allocation) -> bool:
+        worth = room[found.node].node.spec.cores_for_memory(found.mem_mib)
+        return worth <= room.allowances[job.user].cpus and (admits is None or admits(found))
+
+    return within
 
 
 def place(
@@ -65,6 +78,8 @@ def place(
     """Book every task in the room. If one does not fit, the room stays as it was."""
     if not (might_fit(job.spec, room) and within_quota(job, room)):
         return None
+    if job.user in room.allowances:
+        admits = _only_within_quota(job, room, admits)
     if placement.whole:
         return placement.whole(job, room, admits)
     nodes: dict[int, str] = {}

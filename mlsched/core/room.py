@@ -13,6 +13,7 @@ from mlsched.core.accounts import memory_excess
 from mlsched.core.ledger import Ledger
 from mlsched.model import ids
 from mlsched.model.job import Allocation
+from mlsched.model.node import NodeSpec
 from mlsched.model.shares import Amount
 
 #: Whether it is overloaded, its idle GPUs, and its free cores.
@@ -29,6 +30,12 @@ class _Kinds:
     def doors(self) -> list[Ledger]:
         """One node for each different rule of whose jobs it takes."""
         return list({door(one.node.spec, one.roster): one for one in self._ledgers}.values())
+
+    @cached_property
+    def sizes(self) -> list[NodeSpec]:
+        """One node for each different pair of cores and memory."""
+        specs = (one.node.spec for one in self._ledgers)
+        return list({(len(spec.cpus), spec.mem_mib): spec for spec in specs}.values())
 
     @cached_property
     def numbers(self) -> list[int]:
@@ -117,6 +124,10 @@ class Room:
                 len(allocation.gpu_slots), len(allocation.cpu_slots) + excess, task == 0
             )
             self.allowances[user] = left.plus(amount, sign)
+
+    def cores_for_memory(self, mem_mib: int) -> int:
+        """The fewest cores that this memory counts as, on any of the nodes."""
+        return min((spec.cores_for_memory(mem_mib) for spec in self._kinds.sizes), default=0)
 
     def refresh(self, node: str) -> None:
         """After a change that was made to the node's ledger directly."""

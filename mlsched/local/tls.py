@@ -4,7 +4,6 @@ The port hands each connection on to Redis's socket, since the Valkey that pip b
 """
 
 import asyncio
-import datetime
 import hashlib
 import resource
 import socket
@@ -14,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from mlsched.local import certificates
 from mlsched.local.files import write_private
 from mlsched.local.home import Home
 
@@ -23,31 +23,13 @@ _BYTES_AT_ONCE = 256 * 1024
 def certificate(home: Home) -> Path:
     """With its key. It is made on first use, and known by its fingerprint, not by a name."""
     if not (path := home.path / "tls.pem").exists():
-        write_private(path, _new_certificate())
+        write_private(path, certificates.generate([socket.gethostname()]))
     return path
 
 
 def fingerprint(home: Home) -> str:
-    _, header, body = certificate(home).read_text().partition(ssl.PEM_HEADER)
-    return hashlib.sha256(ssl.PEM_cert_to_DER_cert(header + body)).hexdigest()
-
-
-def _new_certificate() -> str:
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=mlsched")
-    years = (datetime.datetime(2020, 1, 1), datetime.datetime(9999, 12, 31))
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), x509.random_serial_number(), *years
-    )
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return (private + builder.sign(key, hashes.SHA256()).public_bytes(pem)).decode()
+    public = certificates.public_part(certificate(home).read_text())
+    return hashlib.sha256(ssl.PEM_cert_to_DER_cert(public)).hexdigest()
 
 
 async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:

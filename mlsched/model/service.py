@@ -11,6 +11,8 @@ MAX_SIZE = 100_000
 #: A gateway finds its first orders in this variable, and later ones in a control file.
 ORDERS_VARIABLE, ORDERS_FILE = "MLSCHED_SERVICE", "service"
 TOKEN_VARIABLE = "MLSCHED_TOKEN"
+#: The gateway's certificate with its key, which is as private as the rest of its environment.
+TLS_VARIABLE = "MLSCHED_TLS_PEM"
 #: Set to `cpu`, a process on the cores stands in for each GPU. For machines without one.
 STAND_IN_VARIABLE = "MLSCHED_ACCELERATOR"
 #: Starts in a row that may go wrong, once it has answered.
@@ -37,6 +39,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     host: Annotated[str, Meta(pattern=r"^[\w.:-]{1,255}\Z")] = LOOPBACK
     #: 0 leaves the choice to the scheduler.
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    #: As PEM. With one, the gateway speaks only TLS.
+    certificate: Annotated[str, Meta(max_length=16384)] | None = None
     max_size: _Size = 1024
     scale: Annotated[float, Meta(gt=0, le=1)] | None = None
     cool_down_seconds: _Seconds = 60.0

@@ -4,6 +4,7 @@ import math
 import socket
 import struct
 from collections.abc import Sequence
+from ssl import SSLSocket
 
 import msgspec
 import numpy as np
@@ -83,7 +84,7 @@ def unpack(data: bytes | memoryview, header_length: int) -> tuple[Message, list[
 
 def send_some(link: socket.socket, parts: list[bytes | memoryview]) -> None:
     """One write. What it took is removed from `parts`."""
-    sent = link.sendmsg(parts[:512])
+    sent = link.send(parts[0]) if isinstance(link, SSLSocket) else link.sendmsg(parts[:512])
     while parts and sent >= len(parts[0]):
         sent -= len(parts.pop(0))
     if sent:
@@ -98,8 +99,9 @@ def send(link: socket.socket, message: Message, arrays: Sequence[Array] = ()) ->
 
 def read_exactly(link: socket.socket, length: int) -> memoryview:
     data, filled = np.empty(length, np.uint8).data, 0
+    flags = 0 if isinstance(link, SSLSocket) else socket.MSG_WAITALL
     while filled < length:
-        if not (count := link.recv_into(data[filled:], 0, socket.MSG_WAITALL)):
+        if not (count := link.recv_into(data[filled:], 0, flags)):
             raise ConnectionResetError
         filled += count
     return data

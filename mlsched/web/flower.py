@@ -15,7 +15,7 @@ from mlsched.daemon.celery_app import make_app
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, MlschedError
 from mlsched.model.addresses import is_loopback
-from mlsched.web.visitors import Visitors, is_direct, is_own_account
+from mlsched.web.visitors import Visitors, is_own_account
 
 USER = "mlsched"
 MAX_TASKS = 5000
@@ -35,7 +35,7 @@ class _GuardedFlower(Flower):  # type: ignore[misc]
 
     def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
         with suppress(MlschedError):
-            if not (is_direct(request) and is_own_account(request, options.port)):
+            if not is_own_account(request):
                 self.visitors.check_basic(request)
             return super().find_handler(request, **kwargs)
         return self.get_handler_delegate(request, _LogIn)

@@ -15,7 +15,7 @@ from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unrea
 from mlsched.web import prometheus
 from mlsched.web.pages import PAGES, Visit
 from mlsched.web.picture import Camera
-from mlsched.web.visitors import NotLoggedIn, Visitors, credential, is_direct, is_own_account
+from mlsched.web.visitors import NotLoggedIn, Visitors, credential, is_own_account
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -86,12 +86,12 @@ class _Handler(_Guarded):
             raise NotAllowed("expected application/json")
 
     def is_local(self) -> bool:
-        return not self.site.always_login and is_direct(self.request)
+        return not self.site.always_login and is_own_account(self.request)
 
     def visitor(self) -> Session:
         if token := credential(self.request, "bearer"):
             return self.site.visitors.session(token)
-        if self.is_local() and is_own_account(self.request, self.settings["port"]):
+        if self.is_local():
             return self.site.own
         raise NotLoggedIn("please log in")
 

@@ -11,7 +11,7 @@ from tornado import web
 from mlsched.client.session import Session
 from mlsched.daemon import logs
 from mlsched.daemon.process import await_store
-from mlsched.errors import BadInput, MlschedError
+from mlsched.errors import MlschedError
 from mlsched.model.addresses import is_loopback, with_port
 from mlsched.web.handlers import Actions, Files, Metrics, Pages, Site
 from mlsched.web.pages import PAGES
@@ -21,15 +21,6 @@ from mlsched.web.visitors import Visitors
 log = structlog.get_logger()
 
 _MAX_BODY_BYTES = 64 * 1024
-
-
-def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key)
-    except OSError as error:
-        raise BadInput(f"cannot use the certificate {certificate} and its key: {error}") from None
-    return context
 
 
 def routes(site: Site) -> list[Any]:
@@ -49,10 +40,8 @@ def run(url: str, host: str, port: int, always_login: bool, tls: ssl.SSLContext 
     own, is_exposed = Session(url), not is_loopback(host)
     site = Site(own, Camera(own), Visitors(url), always_login or is_exposed)
     application = web.Application(
-        routes(site), port=port, compress_response=True, log_function=lambda handler: None
+        routes(site), compress_response=True, log_function=lambda handler: None
     )
-    if is_exposed and not tls:
-        log.warning("without --tls-cert, passwords and logs cross the network unencrypted")
 
     async def serve() -> None:
         try:

@@ -1,24 +1,22 @@
 """Who is asking. A visitor acts through their own credential, so Redis enforces their role."""
 
-import os
 import secrets
 import threading
 import time
 from base64 import b64decode
 from contextlib import suppress
-from pathlib import Path
 
 from tornado.httputil import HTTPServerRequest
 
 from mlsched.client.session import Session
 from mlsched.errors import BadInput, MlschedError
+from mlsched.local.peers import is_trusted_account
 from mlsched.model.addresses import is_loopback
 from mlsched.store import urls
 from mlsched.store.connection import Refused, connect
 
 LOGIN_SECONDS = 7 * 86400
 _MOST_LOGINS = 500
-_ESTABLISHED = "01"
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip")
 
 
@@ -26,7 +24,7 @@ class NotLoggedIn(MlschedError):
     pass
 
 
-def is_direct(request: HTTPServerRequest) -> bool:
+def _is_direct(request: HTTPServerRequest) -> bool:
     """Over loopback. A foreign name that resolves to it does not count, and nor does a proxy."""
     is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
     return is_loopback(request.host_name.strip("[]")) and not is_proxied
@@ -37,20 +35,16 @@ def credential(request: HTTPServerRequest, scheme: str) -> str:
     return value if given.lower() == scheme else ""
 
 
-def is_own_account(request: HTTPServerRequest, own_port: int) -> bool:
-    """Whether the other end of a loopback connection is a process of this Unix account."""
-    if not (context := getattr(request.connection, "context", None)):
-        return False
-    owners, peer_port = [], context.address[1]
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError):
-            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
-                _, near, far, state, _, _, _, uid, *_ = line.split()
-                ports = (int(near[-4:], 16), int(far[-4:], 16))
-                # A socket that has been closed is listed as root's.
-                if ports == (peer_port, own_port) and state == _ESTABLISHED:
-                    owners.append(int(uid))
-    return owners == [os.geteuid()]
+def is_own_account(request: HTTPServerRequest) -> bool:
+    """Whether it comes straight from a process of this Unix account, or of root."""
+    link = request.connection.stream.socket  # type: ignore[union-attr]
+    with suppress(OSError):  # the visitor has gone
+        return bool(
+            link
+            and _is_direct(request)
+            and is_trusted_account(link.getpeername(), link.getsockname())
+        )
+    return False
 
 
 class Visitors:

@@ -76,3 +76,11 @@ def test_memory_counts_as_cores_in_shares_and_quotas():
     roster = Roster(quotas={"ann": quota})
     refusal = impossible(job_spec(mem="7G"), "ann", [node_spec(cpus=8, mem_mib=8192)], roster)
     assert "counts as 7 cores" in refusal
+
+
+def test_memory_cannot_take_a_user_past_their_quota():
+    story = Scenario(node_spec("large", cpus=8, mem_mib=16384), node_spec(cpus=8, mem_mib=8192))
+    story.send(events.QuotaChanged("ann", Quota(cpus=4)), "admin")
+    jobs = [story.submit(mem="6G", cpus=1) for _ in range(2)]
+    assert [job.state is State.QUEUED for job in jobs] == [False, True]
+    assert story.state.accounts.held["ann"].cpus == 3

@@ -136,6 +136,13 @@ def test_a_job_runs_through_the_services_own_commands(containers, tmp_path):
     assert (tmp_path / "secrets/redis-password").read_text() == password
     containers.start("redis")
     until(lambda: containers.is_healthy("redis"))
+    (appended,) = (tmp_path / "redis/appendonlydir").glob("*.incr.aof")
+    until(lambda: appended.stat().st_blocks > 1000)  # room that no checkpoint can take
+    containers.processes["redis"].terminate()
+    assert containers.processes["redis"].wait() == 0
+    appended.write_bytes(appended.read_bytes() + bytes(4096))  # as after a power cut
+    containers.start("redis")
+    until(lambda: containers.is_healthy("redis"))
     with pytest.raises(Unreachable, match="credentials"):
         Client(f"redis://127.0.0.1:{containers.redis_port}")
     for instance in (instances := ("scheduler", "flower", "web")):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import uuid
+from functools import partial
 
 import pytest
 import redis
@@ -19,6 +20,7 @@ from mlsched.store.node import NodeStore
 from tests.cluster import (
     MLSCHED,
     counted,
+    curl,
     free_port,
     frozen,
     gate,
@@ -29,6 +31,7 @@ from tests.cluster import (
     starts,
     until,
 )
+from tests.serving.deployed import Deployed, model
 
 needs_system_redis = pytest.mark.skipif(
     not shutil.which("redis-server"), reason="needs redis-server"
@@ -252,6 +255,24 @@ def test_off_loopback_it_is_encrypted_with_nothing_to_set_up(namespaces, make_cl
     cluster.run("down")
     plain = cluster.json("up", "--detach", "--nodes=0", "--listen=192.0.2.1:6380", "--no-tls")
     assert "redis://join" in plain["join_command"]
+
+
+@needs_root
+def test_off_loopback_services_and_the_dashboard_speak_tls(namespaces, make_cluster):
+    (in_head, in_other, _), _ = namespaces
+    cluster = make_cluster(program=in_head, env={"MLSCHED_TOKEN": "sesame"}).up("--cpus=2")
+    (plan := Deployed(cluster)).write(model("first"))
+    plan.apply("--listen=192.0.2.1:8000")
+    loaded = cluster.json("load", "first", "--rate=20", "--duration=0.5", "--sizes=1000")
+    assert (plan.url, loaded["answered"]) == ("https://192.0.2.1:8000", 10)
+    assert "PRIVATE" not in cluster.run("show", "--json", plan.gateway.id).stdout
+    web = cluster.spawn("web", "--host=192.0.2.1")
+    assert tls.fingerprint(Home(cluster.home)) in web.stderr.readline()
+    assert "https://192.0.2.1:8470" in web.stderr.readline()
+    ask = partial(curl, through=in_other[:2])
+    assert ask(f"{plan.url}/v2/health/ready", "--cacert", cluster.home / "shop.crt") == "200"
+    assert ask("https://192.0.2.1:8470/metrics", "--insecure") == "401"
+    assert ask("http://192.0.2.1:8000/v2/health/ready") == ask("http://192.0.2.1:8470/") == "000"
 
 
 def test_celery_too_refuses_a_certificate_with_another_fingerprint(make_cluster):

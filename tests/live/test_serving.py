@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.cluster import until
+from tests.cluster import curl, needs_root, until
 from tests.serving import oip
 from tests.serving.own_model import CRASH, RAISE, SLEEP, inputs
 from tests.serving.service import MODEL, TOKEN, Service
@@ -74,6 +74,13 @@ def test_a_service_from_start_to_cancel(make_cluster):
     assert service.job.wait(60).state == "cancelled"
     assert not psutil.wait_procs(processes, 60)[1]
     assert "Traceback" not in service.job.logs()
+
+
+@needs_root
+def test_without_a_token_it_answers_its_own_account_only(cluster):
+    page = cluster.run("serve", MODEL, "--name=own", "--slo=30s").stdout.strip() + "/v2/models/own"
+    assert curl(page) == "200"
+    assert curl(page, user="nobody") == curl(page, "-H", "Host: rebound.test") == "401"
 
 
 def test_under_overload_it_sheds_and_takes_another_core_and_then_gives_it_back(make_cluster):

@@ -21,7 +21,7 @@ from mlsched.model.node import Reading
 from mlsched.store import keys, urls
 from mlsched.store.connection import connect
 from mlsched.store.node import NodeStore
-from tests.cluster import LiveCluster, free_port, needs_root, reaches, until
+from tests.cluster import LiveCluster, curl, free_port, needs_root, reaches, until
 from tests.scenario import node_spec
 
 ACCOUNTS = {"ann": "nobody", "bob": "daemon"}
@@ -60,6 +60,8 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def _lab():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.chmod(folder, 0o755)
         with closing(LiveCluster(Path(folder, "home"), cwd="/")) as cluster:
@@ -384,14 +386,13 @@ def test_no_job_runs_as_root_once_there_are_users(lab):
 
 @needs_root
 def test_flower_asks_other_accounts_for_a_login(lab):
-    def status(*options):
-        command = ["curl", "-s", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}"]
-        command += [*options, f"{lab.flower_url}/api/tasks"]
-        return subprocess.run(command, user="nobody", capture_output=True, text=True).stdout
-
     name, password = urls.credentials(lab.urls["ann"])
     logins = ((), ("-u", f"{name}:wrong"), ("-u", f"{name}:{password}"))
-    assert [status(*login) for login in logins] == ["401", "401", "200"]
+    assert [curl(f"{lab.flower_url}/api/tasks", *login, user="nobody") for login in logins] == [
+        "401",
+        "401",
+        "200",
+    ]
 
 
 def test_a_node_that_trusts_all_as_one_account_holds_only_a_nodes_credential(lab, tmp_path):
@@ -399,5 +400,10 @@ def test_a_node_that_trusts_all_as_one_account_holds_only_a_nodes_credential(lab
     program = (sys.executable, "-c", as_anyone + "sys.exit(main())")
     for url in (lab.cluster.url, lab.urls["boss"]):
         env = {"MLSCHED_URL": url, "MLSCHED_HOME": str(tmp_path)}
+        refused = lab.cluster.run("node", "--trust-all", env=env, program=program, status=2)
+        assert "admin's password" in refused.stderr
+
+    with subprocess.Popen(["sh", "-c", "read line", "mlsched.local.keeper"], user=1000, stdin=-1):
+        env["MLSCHED_URL"] = lab.urls["n2"]
         refused = lab.cluster.run("node", "--trust-all", env=env, program=program, status=2)
         assert "admin's password" in refused.stderr

@@ -96,8 +96,9 @@ def test_a_request_that_is_not_plainly_ours_cancels_nothing(lab, headers, status
 
 
 @needs_root
-def test_another_unix_account_must_log_in_on_loopback_too(lab):
-    request = r"GET /api/queue HTTP/1.0\r\nHost: localhost\r\n\r\n"
+@pytest.mark.parametrize("path", ["/api/queue", "/metrics"])
+def test_another_unix_account_must_log_in_on_loopback_too(lab, path):
+    request = rf"GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n"
     script = f'exec 3<>/dev/tcp/127.0.0.1/$0; printf "{request}" >&3; head -1 <&3'
     command = ["bash", "-c", script, lab.web.rpartition(":")[2]]
     assert b" 200 " in subprocess.check_output(command)

@@ -192,8 +192,8 @@ def test_the_routes_of_a_gateway():
     async def status(path):
         sent = asyncio.Queue()
         method = "POST" if path.endswith("/infer") else "GET"
-        scope = {"method": method, "path": path, "headers": []}
-        await app.App({"NAME": None}, "", door=1)(scope, None, sent.put)
+        scope = {"method": method, "path": path, "headers": [(b"authorization", b"Bearer t")]}
+        await app.App({"NAME": None}, "t", door=1)(scope, None, sent.put)
         return sent.get_nowait()["status"]
 
     paths = {*LISTED["routes of a gateway"], *LISTED["internal routes of a gateway"]}

@@ -7,15 +7,17 @@ import resource
 import socket
 import sys
 from contextlib import suppress
+from ssl import SSLContext
 
 import uvicorn
 import uvloop
 
 from mlsched.daemon import logs
 from mlsched.errors import BadInput, MlschedError
+from mlsched.local import certificates
 from mlsched.local.listening import bind
 from mlsched.model.addresses import is_loopback
-from mlsched.model.service import STAND_IN_VARIABLE, TOKEN_VARIABLE, Orders
+from mlsched.model.service import STAND_IN_VARIABLE, TLS_VARIABLE, TOKEN_VARIABLE, Orders
 from mlsched.serving.catalogue import parse_source
 from mlsched.serving.gateway.app import App
 from mlsched.serving.gateway.fleet import Fleet
@@ -57,7 +59,7 @@ async def _one_model(
     return App({orders.name: served}, token)
 
 
-async def _serve(model: str | None, orders: Orders, token: str) -> None:
+async def _serve(model: str | None, orders: Orders, token: str, tls: SSLContext | None) -> None:
     listener = _listen(orders)
     port = listener.getsockname()[1]
     async with asyncio.TaskGroup() as tasks:
@@ -65,7 +67,7 @@ async def _serve(model: str | None, orders: Orders, token: str) -> None:
             app = await _one_model(model, orders, port, token, tasks)
         else:
             fleet, door = Fleet(orders.service), bind((orders.service.host, 0))
-            tasks.create_task(fleet.run(port, door))
+            tasks.create_task(fleet.run(port, door, tls))
             app = App(fleet.models, token, door.getsockname()[1])
         config = uvicorn.Config(
             app,
@@ -80,6 +82,8 @@ async def _serve(model: str | None, orders: Orders, token: str) -> None:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         gc.freeze()
         # After a signal this finishes what is under way, and then ends the process by that signal.
         await uvicorn.Server(config).serve([listener])
@@ -95,7 +99,8 @@ def main(model: str | None = None) -> int:
     try:
         if not (token or is_loopback(orders.service.host)):
             raise BadInput(f"a service on {orders.service.host} needs {TOKEN_VARIABLE}")
-        uvloop.run(_serve(model, orders, token))
+        pem = os.environ.pop(TLS_VARIABLE, "")
+        uvloop.run(_serve(model, orders, token, certificates.server_context(pem) if pem else None))
     except* MlschedError as errors:
         print(first := errors.exceptions[0], file=sys.stderr)
         status = getattr(first, "exit_status", 1)

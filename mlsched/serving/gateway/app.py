@@ -1,12 +1,16 @@
 """The routes of the Open Inference Protocol, as an ASGI application."""
 
 import hmac
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
 
 import mlsched
+from mlsched.local.peers import is_trusted_account
+from mlsched.model.addresses import is_loopback
+from mlsched.model.service import TOKEN_VARIABLE
 from mlsched.model.wording import excerpt
 from mlsched.serving import wire
 from mlsched.serving.gateway.served import BINARY, JSON, Headers, Receive, Response, Served
@@ -25,6 +29,18 @@ def _json(content: object) -> Response:
 def _check_ready(model: Served | None) -> None:
     if not (model and model.dispatcher.engines):
         raise Refusal(503, "no engine is running")
+
+
+def _check_account(scope: dict[str, Any], headers: Headers) -> None:
+    """A web page can reach loopback through the owner's browser, but only under its own name."""
+    host = headers.get(b"host", b"localhost").decode("latin-1")
+    is_local = is_loopback(re.sub(r":\d+$", "", host).strip("[]"))
+    if not (is_local and scope["client"] and is_trusted_account(scope["client"], scope["server"])):
+        raise Refusal(
+            401,
+            "this service answers only its own Unix account, on loopback; "
+            f"to let others in, start it with {TOKEN_VARIABLE} set",
+        )
 
 
 class App:
@@ -47,8 +63,10 @@ class App:
 
     async def _route(self, scope: dict[str, Any], receive: Receive) -> Response:
         headers, words = dict(scope["headers"]), scope["path"].strip("/").split("/")
-        if words not in _OPEN:
+        if words not in _OPEN and self._token:
             self._check_token(headers)
+        elif words not in _OPEN:
+            _check_account(scope, headers)
         if words[:2] == ["v2", "models"] and words[3:4] == ["versions"]:
             if words[4:5] != ["1"]:
                 raise Refusal(404, f"unknown version; {self._model(words[2]).name} has version 1")
@@ -61,8 +79,7 @@ class App:
 
     def _check_token(self, headers: Headers) -> None:
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        is_right = scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._token)
-        if self._token and not is_right:
+        if not (scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._token)):
             raise Refusal(401, "this service needs its token, as `Authorization: Bearer TOKEN`")
 
     def _model(self, name: str) -> Served:

@@ -7,6 +7,7 @@ import socket
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from ssl import SSLContext
 from typing import NamedTuple
 
 import msgspec
@@ -52,8 +53,10 @@ class Fleet:
         self._unreported: list[float] = []
         self._route()
 
-    async def run(self, port: int, listener: socket.socket) -> None:
-        self._server = await asyncio.start_server(self._admit, sock=listener, limit=BUFFER_BYTES)
+    async def run(self, port: int, listener: socket.socket, tls: SSLContext | None) -> None:
+        self._server = await asyncio.start_server(
+            self._admit, sock=listener, ssl=tls, limit=BUFFER_BYTES
+        )
         report(port=port, cores=1)
         counted_at = reported_at = time.monotonic()
         while True:

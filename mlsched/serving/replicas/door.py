@@ -9,11 +9,10 @@ import http.client
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import closing
-from urllib.parse import urlsplit
 
 from mlsched.model.environment import SECRET_VARIABLE
 from mlsched.serving import wire
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.signature import Array
 
 ROUTE = "/mlsched/door"
@@ -33,15 +32,12 @@ def prepare(link: socket.socket) -> None:
         link.setsockopt(socket.IPPROTO_TCP, option, 5)
 
 
-def enter(url: str, hello: wire.Joining, example: Sequence[Array]) -> socket.socket:
-    address = urlsplit(url)
+def enter(gateway: Endpoint, hello: wire.Joining, example: Sequence[Array]) -> socket.socket:
     try:
-        with closing(http.client.HTTPConnection(address.netloc, timeout=PATIENCE_SECONDS)) as page:
-            page.request("GET", ROUTE)
-            port = int(page.getresponse().read(20))
+        port = int(gateway.get(ROUTE, PATIENCE_SECONDS)[1])
     except (http.client.HTTPException, ValueError):
-        raise ConnectionRefusedError(f"what answers at {url} is not a gateway") from None
-    prepare(link := socket.create_connection((address.hostname, port), PATIENCE_SECONDS))
+        raise ConnectionRefusedError(f"what answers at {gateway.url} is not a gateway") from None
+    prepare(link := gateway.connect(PATIENCE_SECONDS, port))
     link.sendall(proof(bytes(wire.read_exactly(link, CHALLENGE_BYTES))))
     wire.send(link, hello, example)
     wire.receive(link)

@@ -19,10 +19,12 @@ from mlsched.errors import BadInput, Unreachable
 from mlsched.model.deployment import EngineOrder
 from mlsched.serving import wire
 from mlsched.serving.catalogue import parse_source
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.engine import sources
 from mlsched.serving.engine.answers import answer
 from mlsched.serving.engine.failures import cause, describe
 from mlsched.serving.merging.merger import Merged
+from mlsched.serving.orders import read_orders
 from mlsched.serving.replicas import door
 
 log = structlog.get_logger()
@@ -54,7 +56,8 @@ def _enter(url: str, order: EngineOrder, merged: Merged) -> list[socket.socket]:
         loaded = wire.Loaded(runner.signature, runner.measure(hosted.batch, runner.own_clock))
         one = runner.signature.resized(runner.example, 1) if runner.signature.splits else None
         hellos.append((wire.Joining(hosted, loaded, os.getpid()), one or runner.example))
-    return [door.enter(url, *hello) for hello in hellos]
+    gateway = Endpoint(url, certificate=read_orders().service.certificate)
+    return [door.enter(gateway, *hello) for hello in hellos]
 
 
 def _serve(links: list[socket.socket], merged: Merged, hung_seconds: float) -> None:

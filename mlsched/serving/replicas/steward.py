@@ -53,7 +53,7 @@ class Steward:
             or self._gateway.state is not State.RUNNING
         ):
             return
-        self._url = url
+        self._url, self._certificate = url, service.certificate
         self._nodes = hardware.usable_nodes(self._cluster, self._gateway.user, self._spec.require)
         if is_loopback(service.host):
             home = self._cluster.nodes.get(attempt.tasks[0].allocation.node)
@@ -171,7 +171,9 @@ class Steward:
             require=self._spec.require | {"node": node.spec.name},
             retries=0,
             key=f"{gateway.id} device {slot.number}",  # so a takeover submits no second one
-            service=Service(slo_seconds=1, max_cpus=1, hosting=hosting),
+            service=Service(
+                slo_seconds=1, max_cpus=1, hosting=hosting, certificate=self._certificate
+            ),
         )
         number = requests.submit(self._connection, gateway.user, spec, {}, self._cluster.settings)
         slot.job = ids.job_id(gateway.user, number)

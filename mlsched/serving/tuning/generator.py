@@ -4,16 +4,17 @@ import re
 import select
 import selectors
 import socket
+import ssl
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
 
 from mlsched.errors import MlschedError
 from mlsched.serving import protocol, wire
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.lanes import Setting
 from mlsched.serving.signature import Array, Signature
 from mlsched.serving.tuning.traffic import Result, Traffic
@@ -23,12 +24,6 @@ MOST_CONNECTIONS = 900
 #: A run ends when no byte has come for this long while queries are under way.
 SILENCE_SECONDS = 60.0
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.I)
-
-
-class Endpoint(NamedTuple):
-    url: str
-    name: str
-    token: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,12 +46,12 @@ class Generator:
     def run(self, traffic: Traffic, trial: Setting | None = None) -> Result:
         if (needed := self._starts + max(traffic.sizes)) > self._signature.size(self._items):
             self._items = self._signature.resized(self._items, needed)
-        url, name, token = self._endpoint
+        url, name, token, _ = self._endpoint
         head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nhost: {urlsplit(url).netloc}\r\n".encode()
         head += f"authorization: Bearer {token}\r\n".encode() if token else b""
         head += b"%s: %d,%d\r\n" % (protocol.TRIAL_HEADER, *trial) if trial else b""
         starts = np.random.default_rng(0).integers(self._starts, size=len(traffic.sizes))
-        with _Run(url) as run:
+        with _Run(self._endpoint) as run:
             for index, size in enumerate(traffic.sizes):
                 if traffic.arrivals is None:
                     run.work_until_under(traffic.at_once)
@@ -76,10 +71,9 @@ class Generator:
 
 
 class _Run(selectors.DefaultSelector):
-    def __init__(self, url: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         super().__init__()
-        self._url, parts = url, urlsplit(url)
-        self._address = parts.hostname or "", parts.port or 80
+        self._endpoint = endpoint
         self._idle: list[_Connection] = []
         self._waiting: deque[tuple[float, list[bytes | memoryview]]] = deque()
         self._latencies: list[float] = []
@@ -115,7 +109,9 @@ class _Run(selectors.DefaultSelector):
     def work_until_under(self, count: int) -> None:
         while self._under_way >= count:
             if not self._work(SILENCE_SECONDS):
-                raise MlschedError(f"{self._url} has said nothing for {SILENCE_SECONDS:g} s")
+                raise MlschedError(
+                    f"{self._endpoint.url} has said nothing for {SILENCE_SECONDS:g} s"
+                )
 
     def _work(self, seconds: float) -> bool:
         events = self.select(seconds)
@@ -137,8 +133,7 @@ class _Run(selectors.DefaultSelector):
                 self._step(connection, may_read=False)
 
     def _connect(self) -> _Connection:
-        link = socket.create_connection(self._address, timeout=3)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link = self._endpoint.connect(timeout_seconds=3)
         link.setblocking(False)
         self.register(link, selectors.EVENT_READ, connection := _Connection(link))
         return connection
@@ -153,7 +148,7 @@ class _Run(selectors.DefaultSelector):
                 self._read(connection)
             if connection.unsent:
                 wire.send_some(connection.link, connection.unsent)
-        except BlockingIOError:
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         except OSError as error:
             self.unregister(connection.link)

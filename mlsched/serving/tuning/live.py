@@ -2,8 +2,6 @@
 
 import http.client
 import time
-from contextlib import closing
-from urllib.parse import urlsplit
 
 import msgspec
 import numpy as np
@@ -11,10 +9,11 @@ import numpy as np
 from mlsched.errors import MlschedError, NotAllowed
 from mlsched.model.service import TOKEN_VARIABLE
 from mlsched.serving import wire
+from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.lanes import Setting
 from mlsched.serving.latency import Profile, doublings
 from mlsched.serving.status import Status
-from mlsched.serving.tuning.generator import Endpoint, Generator
+from mlsched.serving.tuning.generator import Generator
 from mlsched.serving.tuning.search import RUNS, Rig
 from mlsched.serving.tuning.simulation import Costs
 from mlsched.serving.tuning.sizes import RECOMMENDATION, Sizes, parse_sizes
@@ -36,13 +35,9 @@ class LiveService:
         self.generator = Generator(endpoint, self.status.signature, self.example)
 
     def _get(self, page: str) -> bytes:
-        url, name, token = self._endpoint
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        url, name, *_ = self._endpoint
         try:
-            with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)) as link:
-                link.request("GET", f"/mlsched/{name}/{page}", headers=headers)
-                response = link.getresponse()
-                status, content = response.status, response.read()
+            status, content = self._endpoint.get(f"/mlsched/{name}/{page}", timeout_seconds=10)
         except (OSError, http.client.HTTPException) as error:
             raise MlschedError(
                 f"{name} does not answer at {url} ({error}); loopback is open on its node only"
