@@ -9,19 +9,19 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
+from mlsched.api.controllers import Leader
 from mlsched.daemon import logs
-from mlsched.daemon.celery_app import make_app, run_worker
+from mlsched.daemon.celery_app import Outbox, make_app, run_worker
 from mlsched.daemon.process import Daemon, await_store
 from mlsched.errors import Unreachable
-from mlsched.local.roles import SEAT_VARIABLE
+from mlsched.local.roles import IDENTITY_VARIABLE
 from mlsched.model.settings import KEYS, Settings
-from mlsched.store import learning
+from mlsched.registry import CONTROLLERS
 from mlsched.store.broker import SCHEDULER_QUEUE
 from mlsched.store.leader import LeaderStore
 from mlsched.store.records import stored_settings
 
-from .periodic import add_chores, add_periodic_task, run_beat
-from .replanning import REPLAN_SECONDS, Replanning
+from .beat_schedule import add_periodic_task, add_scheduler_tasks, run_beat
 from .scheduler import Scheduler
 from .webhooks import Webhooks
 
@@ -31,22 +31,16 @@ log = structlog.get_logger()
 def run(url: str, settings: Settings, health_file: Path | None) -> None:
     logs.configure("scheduler")
     daemon = Daemon(health_file)
-    store = LeaderStore(await_store(url, older_too=True), os.environ.get(SEAT_VARIABLE))
+    store = LeaderStore(await_store(url, older_too=True), os.environ.get(IDENTITY_VARIABLE))
     _stand_by(store, daemon, settings)
     sys.setswitchinterval(0.001)  # or each wait for Redis could end 5 ms late, behind Celery
     app = make_app(url)
-    scheduler = Scheduler(store, settings)
-    add_chores(app, scheduler, daemon.show_health)
-    replan = Replanning(url, scheduler.plan_jobs, store.write_aside).tick
-    add_periodic_task(app, "replan", REPLAN_SECONDS, replan, lambda: scheduler.has_services)
-    if every := settings.learn_every_seconds:
-        from .retraining import PERIOD_SECONDS, Retraining
-
-        period = min(PERIOD_SECONDS, max(1.0, every))
-        add_periodic_task(app, "retrain", period, Retraining(url, settings, store.write_aside).tick)
-    elif (state := learning.read(store.connection)).job:
-        outcome = f"{state.job} is not awaited, as learn.every is 0"
-        learning.write(store.write_aside, learning.Learning(state.at, outcome=outcome))
+    scheduler = Scheduler(store, settings, Outbox(app))
+    add_scheduler_tasks(app, scheduler, daemon.show_health)
+    leader = Leader(url, settings, store.write_aside, scheduler.persistent_jobs)
+    for name, kind in CONTROLLERS.items():
+        if controller := kind.create(leader):
+            add_periodic_task(app, name, controller.seconds, controller.tick, controller.is_needed)
 
     def lead() -> None:
         scheduler.run_events()

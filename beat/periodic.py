@@ -1,57 +1,125 @@
-"""The beat schedule. Only the scheduler that holds the lease runs it."""
+"""The periodic work. Beat asks for it, and the event loop does it in steps between events."""
 
-from collections.abc import Callable
-from datetime import datetime
-from functools import partial
-from typing import Any
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from celery import Celery, beat, schedules
+from mlsched.scheduling.cluster import Cluster
+from mlsched.store.leader import LeaderStore
 
-from mlsched.daemon.celery_app import add_task
-from mlsched.store.broker import SCHEDULER_QUEUE
-
-from .chores import PERIODS, RESTING_SECONDS
-from .scheduler import Scheduler
-
-
-class _Resting(schedules.schedule):
-    """Slows down while there is nothing for the task to do, to spare an idle cluster's CPU."""
-
-    def __init__(self, seconds: float, is_needed: Callable[[], bool]) -> None:
-        super().__init__(seconds)
-        self._is_needed, self._has_run = is_needed, False
-
-    def is_due(self, last_run_at: datetime) -> Any:
-        rested = (self.now() - last_run_at).total_seconds() >= RESTING_SECONDS
-        if self._has_run and not (rested or self._is_needed()):
-            return False, 1.0
-        answer = super().is_due(last_run_at)
-        self._has_run |= answer[0]
-        return answer
+#: The work that Celery beat asks for, and how often.
+PERIODS = {"update_priorities": 1.0, "schedule": 1.0}
+#: The scheduler's own timer checks the nodes. After a longer gap it must itself have stalled.
+CHECK_SECONDS, _STALLED_SECONDS = 2.0, 6.0
+_STARVED_SECONDS = 0.05
+#: Reports wait for a step this long at most. Other events end it.
+_LONGEST_STEP_SECONDS = 0.02
+_RANKED_IN_A_STEP, _RANKING_STEPS = 20, 45
 
 
-def add_chores(app: Celery, scheduler: Scheduler, show_health: Callable[[], None]) -> None:
-    def tick(name: str) -> None:
-        if scheduler.tick(name):
-            show_health()
+class PeriodicWork:
+    def __init__(
+        self, store: LeaderStore, now: Callable[[], float], has_events: Callable[[], bool]
+    ) -> None:
+        self._store, self._now, self._has_events = store, now, has_events
+        #: Readable once a chore has been asked for.
+        self.wake_up = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stepped_at = 0.0
+        self._asked: set[str] = set()
+        self._checked_at = 0.0
+        self._under_way: dict[str, Iterator[None]] = {}
+        #: The time that the steps of each took, the last time that it was done.
+        self.seconds: dict[str, float] = {}
+        self._seconds_so_far: dict[str, float] = {}
 
-    for name, seconds in PERIODS.items():
-        add_periodic_task(app, name, seconds, partial(tick, name), lambda: scheduler.has_jobs)
+    def ask(self, name: str) -> None:
+        """From any thread."""
+        self._asked.add(name)
+        os.eventfd_write(self.wake_up, 1)
 
+    def start_over(self) -> None:
+        self._under_way.clear()
+        self._checked_at = self._now()
 
-def add_periodic_task(
-    app: Celery,
-    name: str,
-    seconds: float,
-    run: Callable[[], None],
-    is_needed: Callable[[], bool] | None = None,
-) -> None:
-    add_task(app, task := f"mlsched.beat.{name}", run)
-    schedule = _Resting(seconds, is_needed) if is_needed else seconds
-    entry = {"task": task, "schedule": schedule, "options": {"queue": SCHEDULER_QUEUE}}
-    app.conf.beat_schedule = {**app.conf.beat_schedule, name: entry}
+    def check_nodes_if_due(self) -> None:
+        if not 0 <= self._now() - self._checked_at < CHECK_SECONDS:
+            self.ask("check_nodes")
 
+    @property
+    def are_pending(self) -> bool:
+        return bool(self._under_way or self._asked)
 
-def run_beat(app: Celery) -> None:
-    # The base scheduler keeps no file: a missed tick needs no making up.
-    beat.Service(app, max_interval=1, scheduler_cls=beat.Scheduler).start()
+    @property
+    def are_starved(self) -> bool:
+        return time.monotonic() - self._stepped_at > _STARVED_SECONDS
+
+    def step(self, cluster: Cluster, commit: Callable[[], None]) -> None:
+        """Do a little of the chore whose turn it is, if there is one."""
+        self._stepped_at = time.monotonic()
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.wake_up)
+        for name in list(self._asked):
+            if name not in self._under_way:
+                self._asked.discard(name)
+                self._under_way[name] = getattr(self, f"_{name}")(cluster)
+                self._seconds_so_far[name] = 0.0
+        if not self._under_way:
+            return
+        name, began = next(iter(self._under_way)), time.perf_counter()
+        steps = self._under_way.pop(name)
+        goes_on = next(steps, False) is None
+        if not (goes_on and self._has_events()):  # else their commit takes this along
+            commit()
+        self._seconds_so_far[name] += time.perf_counter() - began
+        if goes_on:
+            self._under_way[name] = steps
+        else:
+            self.seconds[name] = self._seconds_so_far[name]
+
+    def _update_priorities(self, cluster: Cluster) -> Iterator[None]:
+        for _ in range(0, len(cluster.state.reranked), _RANKED_IN_A_STEP):
+            cluster.state.touch_reranked(_RANKED_IN_A_STEP)  # those that no commit took along
+            yield
+        cluster.refresh_running()
+        for _ in range(_RANKING_STEPS):
+            if cluster.rank_due(self._now(), _RANKED_IN_A_STEP) < _RANKED_IN_A_STEP:
+                return
+            yield
+
+    def _schedule(self, cluster: Cluster) -> Iterator[None]:
+        return self._look_into(cluster, cluster.survey(self._now()))
+
+    def _explain(self, cluster: Cluster) -> Iterator[None]:
+        """Lanes that are new need not wait for their turn in a periodic round."""
+        return self._look_into(cluster, list(cluster.state.queue.new))
+
+    def _look_into(self, cluster: Cluster, job_classes: list[str]) -> Iterator[None]:
+        left = deque(job_classes)
+
+        def until_interrupted() -> Iterator[str]:
+            give_way_at = time.monotonic() + _LONGEST_STEP_SECONDS
+            while left:
+                yield left.popleft()
+                if self._has_events() or time.monotonic() > give_way_at:
+                    return
+
+        while True:
+            count = len(left)
+            cluster.schedule(self._now(), cluster.budget(until_interrupted()))
+            if len(left) in (0, count):
+                break  # done; or the pass was unlimited, or the cluster is paused
+            yield
+        while cluster.state.changes.waits:
+            yield
+
+    def _check_nodes(self, cluster: Cluster) -> Iterator[None]:
+        now = self._now()
+        since, self._checked_at = now - self._checked_at, now
+        if not 0 <= since < _STALLED_SECONDS:
+            cluster.watching_since = now  # this process, Redis or its clock has stalled
+        cluster.check_nodes(now)
+        yield
+        while self._store.tidy(cluster.state.settings):
+            yield

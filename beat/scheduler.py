@@ -9,27 +9,27 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from mlsched.core.cluster import Cluster
-from mlsched.core.lifecycle import array_state
-from mlsched.core.state import Changes
+from mlsched.daemon.celery_app import Outbox
 from mlsched.daemon.process import machine_id
-from mlsched.errors import BadInput, NotAllowed, Unreachable
+from mlsched.errors import BadInput, NotAllowed, Refused, Unreachable
 from mlsched.model import events, ids
-from mlsched.model.effort import Effort
 from mlsched.model.job import State
-from mlsched.model.pace import pace_for
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
-from mlsched.policies import POLICIES
-from mlsched.store import learning, members, records
-from mlsched.store.connection import Refused
+from mlsched.model.stats import SchedulerStats, intervals_for
+from mlsched.registry import POLICIES
+from mlsched.scheduling.cluster import Cluster
+from mlsched.scheduling.lifecycle.transitions import array_state
+from mlsched.scheduling.lifecycle.user_requests import known_state
+from mlsched.scheduling.policies.base import make_policy
+from mlsched.scheduling.state import Changes
+from mlsched.store import members, records
 from mlsched.store.inbox import Batch, Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
-from mlsched.weights import choose, kind_of, make_policy
 
-from .chores import Chores
 from .garbage import Garbage
-from .nudges import nudges
+from .node_messages import forward_requests, send_assignments
+from .periodic import PeriodicWork
 
 log = structlog.get_logger()
 
@@ -43,19 +43,19 @@ class Scheduler:
     """Only the event loop touches the core. If a step fails, memory may be ahead of the store, and
     the loop loads everything again."""
 
-    def __init__(self, store: LeaderStore, settings: Settings) -> None:
-        self._store = store
+    def __init__(self, store: LeaderStore, settings: Settings, outbox: Outbox) -> None:
+        self._store, self._outbox = store, outbox
         self._settings = settings
         self._deciding = threading.Lock()
-        self._chores = Chores(store, self._now, lambda: self._inbox.has_events())
+        self._periodic = PeriodicWork(store, self._now, lambda: self._inbox.has_events())
         self._garbage = Garbage()
-        self._effort = Effort()
+        self._stats = SchedulerStats()
         self._clock_offset = 0.0
         self._renewed_at = 0.0
         self._shown_error: str | None = None
         self._logged_states: dict[str, State] = {}
         #: As of the last commit, for other threads. None while they are not known.
-        self._services: dict[str, JobSpec] | None = None
+        self._persistent: dict[str, JobSpec] | None = None
         self.has_jobs = False
         #: Set when a commit has entered a webhook.
         self.webhooks_due = threading.Event()
@@ -64,11 +64,13 @@ class Scheduler:
         """Handle events as they come. Returns if another scheduler takes over."""
         while True:
             try:
-                self._inbox: Inbox = Inbox(self._store.connection)
+                self.start()
                 with closing(self._inbox):
-                    self._serve(self._inbox)
+                    while True:
+                        self._wait()
+                        self.step()
             except Unreachable as error:
-                self._services = None
+                self._persistent = None
                 log.warning("Redis is away", error=str(error))
                 time.sleep(0.5)
                 self._garbage.collect()
@@ -76,24 +78,43 @@ class Scheduler:
                 log.warning("another scheduler has taken over")
                 return
 
-    def tick(self, name: str) -> bool:
-        """Ask for a chore. Returns whether the event loop is turning."""
-        self._chores.ask(name)
-        return time.monotonic() - self._renewed_at < _STALLED_SECONDS
+    def start(self) -> None:
+        """Read the cluster's state from the store."""
+        with self._deciding:
+            self._cluster = self._load()
+            self._inbox: Inbox = Inbox(self._store.connection)
 
     @property
-    def has_services(self) -> bool:
-        return bool(self._services)
+    def is_busy(self) -> bool:
+        return self._periodic.are_pending or self._cluster.is_cut_short
 
-    def plan_jobs(self) -> dict[str, JobSpec] | None:
-        """The gateways and devices of deployed plans, with their whole specs, if that is known."""
-        if (specs := self._services) is None:
-            return None
-        return {
-            i: s
-            for i, s in specs.items()
-            if s.service and (s.service.deployment or s.service.hosting)
-        }
+    def _wait(self) -> None:
+        renew_in = self._renewed_at + _RENEW_SECONDS - time.monotonic()
+        self._inbox.wait(0 if self.is_busy else renew_in, self._periodic.wake_up)
+
+    def step(self) -> None:
+        """One turn of the loop: a batch of events, a little periodic work, and the lease."""
+        with self._deciding:
+            began, inbox = time.perf_counter(), self._inbox
+            if (batch := inbox.read()).positions or self._cluster.is_cut_short:
+                self._cluster = self._handle(self._cluster, batch)
+                if not batch.is_calm:
+                    self._stats.note_decision(time.perf_counter() - began)
+            # Events go first, but even a flood of them leaves periodic work a turn now and then.
+            if not inbox.has_events() or self._periodic.are_starved:
+                self._periodic.step(self._cluster, partial(self._commit, self._cluster, Batch()))
+                self._garbage.collect()
+            if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
+                self._renew(self._cluster)
+
+    def tick(self, name: str) -> bool:
+        """Ask for a chore. Returns whether the event loop is turning."""
+        self._periodic.ask(name)
+        return time.monotonic() - self._renewed_at < _STALLED_SECONDS
+
+    def persistent_jobs(self) -> dict[str, JobSpec] | None:
+        """With their whole specs, as of the last commit. None while the store is away."""
+        return self._persistent
 
     def resign(self) -> None:
         self._deciding.acquire()  # for good: nothing is decided after this
@@ -109,13 +130,13 @@ class Scheduler:
         self._renewed_at = time.monotonic()
 
     def _load(self) -> Cluster:
-        self._services = self._shown_error = None
+        self._persistent = self._shown_error = None
         settings = self._store.settings_in_force(self._settings, POLICIES)
         try:
-            weights = learning.chosen_weights(self._store.connection)
-            policy, problem = choose(settings.policy, weights, "the stored model"), None
+            weights = records.chosen_weights(self._store.connection)
+            policy, problem = make_policy(settings.policy, weights, "the stored model"), None
         except BadInput as error:
-            name = "auto" if kind_of(self._settings.policy) else self._settings.policy
+            name = "auto" if POLICIES[self._settings.policy].model_kind else self._settings.policy
             settings, policy = replace(settings, policy=name), make_policy(name)
             problem = f"{name} is running, because {error}"
         stored = self._store.load(settings, machine_id(), policy.model)
@@ -125,15 +146,22 @@ class Scheduler:
             log.error("cannot apply the users' credentials", error=str(error))
         self._read_clock()
         self._logged_states = {job.id: job.state for job in stored.jobs}
-        self._chores.start_over()
+        self._periodic.start_over()
         log.info("scheduling", policy=settings.policy, unfinished_jobs=len(stored.jobs))
         cluster = Cluster(settings, policy, stored, self._now())
         cluster.policy_error = (math.inf, problem) if problem else None
-        cluster.state.look_up = self._state_of
         self._garbage.keep_all()
         return cluster
 
-    def _state_of(self, job_id: str) -> State | None:
+    def _with_earlier_jobs(self, cluster: Cluster, event: events.Event) -> events.Event:
+        """The core forgets finished jobs, and a submission may come after one."""
+        if not (isinstance(event, events.Submitted) and event.spec.after):
+            return event
+        unknown = (job for job in event.spec.after[:1000] if not known_state(cluster.state, job))
+        found = {job: state for job in unknown if (state := self._stored_state(job))}
+        return replace(event, earlier=found)
+
+    def _stored_state(self, job_id: str) -> State | None:
         with suppress(ValueError):
             if ids.parse_job_id(job_id, "-") != job_id:
                 return None
@@ -143,34 +171,16 @@ class Scheduler:
             return array_state(array) if array else None
         return None
 
-    def _serve(self, inbox: Inbox) -> None:
-        with self._deciding:
-            cluster = self._load()
-        while True:
-            renew_in = self._renewed_at + _RENEW_SECONDS - time.monotonic()
-            is_busy = self._chores.are_pending or cluster.is_cut_short
-            inbox.wait(0 if is_busy else renew_in, self._chores.alarm)
-            with self._deciding:
-                began = time.perf_counter()
-                if (batch := inbox.read()).positions or cluster.is_cut_short:
-                    cluster = self._handle(cluster, batch)
-                    if not batch.is_calm:
-                        self._effort.note_decision(time.perf_counter() - began)
-                # Events go first, and even a flood of them leaves chores a turn now and then.
-                if not inbox.has_events() or self._chores.are_starved:
-                    self._chores.step(cluster, partial(self._commit, cluster, Batch()))
-                    self._garbage.collect()
-                if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
-                    self._renew(cluster)
-
     def _renew(self, cluster: Cluster) -> None:
-        effort, seconds, state = self._effort, self._chores.seconds, cluster.state
-        effort.round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
-        effort.running = len(state.active)
-        pace = pace_for(effort.running, len(state.ledgers), self._settings.node_timeout_seconds)
-        self._store.renew({"effort": effort, "pace": pace})
+        stats, seconds, state = self._stats, self._periodic.seconds, cluster.state
+        stats.round_seconds = seconds.get("schedule", 0.0) + seconds.get("update_priorities", 0.0)
+        stats.running = len(state.active)
+        intervals = intervals_for(
+            stats.running, len(state.node_infos), self._settings.node_timeout_seconds
+        )
+        self._store.renew({"effort": stats, "pace": intervals})
         self._read_clock()
-        self._chores.ask_for_late_ones(self.has_jobs)
+        self._periodic.check_nodes_if_due()
 
     def _handle(self, cluster: Cluster, batch: Batch) -> Cluster:
         while spoiler := self._apply(cluster, batch):
@@ -180,7 +190,7 @@ class Scheduler:
         if cluster.is_cut_short or not batch.is_calm:
             cluster.react(self._now())
             if cluster.state.queue.new:
-                self._chores.ask("explain")
+                self._periodic.ask("explain")
         else:
             cluster.state.touch_reranked(_RERANKED_IN_A_COMMIT)
         self._commit(cluster, batch)
@@ -195,8 +205,11 @@ class Scheduler:
                 elif isinstance(envelope.event, events.PolicyChosen):
                     self._choose_policy(cluster, envelope.event)
                 else:
+                    event = self._with_earlier_jobs(cluster, envelope.event)
                     # A sender may choose its entry's id, and with it a time that has not come.
-                    cluster.handle(envelope._replace(at=min(envelope.at, self._now() + 1)))
+                    cluster.handle(
+                        envelope._replace(event=event, at=min(envelope.at, self._now() + 1))
+                    )
             except Exception as error:
                 if isinstance(error, Unreachable) and not isinstance(error, Refused):
                     raise
@@ -207,17 +220,19 @@ class Scheduler:
         return None
 
     def _choose_policy(self, cluster: Cluster, chosen: events.PolicyChosen) -> None:
-        choices = learning.policy_choices(self._store.connection)
+        choices = records.policy_choices(self._store.connection)
         if chosen.after_choices in (None, choices + bool(cluster.state.changes.settings)):
-            policy = choose(chosen.name, chosen.weights, "the model")
+            policy = make_policy(chosen.name, chosen.weights, "the model")
             cluster.use(chosen.name, policy, self._now(), chosen.weights)
 
     def _commit(self, cluster: Cluster, batch: Batch) -> None:
         changes = cluster.state.take_changes(_WAITS_IN_A_COMMIT)
-        self._store.commit(changes, batch, nudges(changes, batch, cluster.state))
-        self._services = {job.id: job.spec for job in cluster.state.services.values()}
+        send_assignments(self._outbox, changes)
+        forward_requests(self._outbox, batch, cluster.state)
+        self._store.commit(changes, batch, self._outbox.take())
+        self._persistent = {job.id: job.spec for job in cluster.state.persistent.values()}
         self.has_jobs = bool(cluster.state.jobs)
-        if changes.announcements:
+        if changes.webhooks:
             self.webhooks_due.set()
         self._announce(cluster, changes, batch)
 

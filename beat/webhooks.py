@@ -18,8 +18,8 @@ import msgspec
 import psutil
 import structlog
 
-from mlsched.client.session import Session
-from mlsched.client.views import job_view
+from mlsched.api.session import Session
+from mlsched.api.views import job_view
 from mlsched.errors import MlschedError, UnknownJob
 from mlsched.store import members, webhooks
 
@@ -48,7 +48,7 @@ class Webhooks:
     def __init__(self, url: str, hosts: str, wake: threading.Event) -> None:
         self._url, self._wake = url, wake
         self._hosts = hosts.lower().replace(",", " ").split()
-        self._under_way: set[webhooks.Call] = set()
+        self._under_way: set[webhooks.WebhookCall] = set()
 
     @cached_property
     def _session(self) -> Session:
@@ -73,7 +73,7 @@ class Webhooks:
                 threading.Thread(target=self._make, args=(call,), daemon=True).start()
         return None
 
-    def _make(self, call: webhooks.Call) -> None:
+    def _make(self, call: webhooks.WebhookCall) -> None:
         try:
             webhooks.settle(self._session.connection, call, self._try(call))
         except MlschedError:
@@ -82,7 +82,7 @@ class Webhooks:
             self._under_way.remove(call)
             self._wake.set()
 
-    def _try(self, call: webhooks.Call) -> float | None:
+    def _try(self, call: webhooks.WebhookCall) -> float | None:
         """Returns the wait before the next try, if there is to be one."""
         try:
             view = job_view(self._session.load(call.job), self._session.overview())

@@ -105,10 +105,10 @@ class Faults:
         self._thaws.append(threading.Timer(self._rng.uniform(0.2, self._longest_freeze), thaw))
         self._thaws[-1].start()
 
-    def _kill_keeper(self, keeper: psutil.Process) -> None:
+    def _kill_keeper(self, manager: psutil.Process) -> None:
         """All daemons die at once, as in a crash of the head machine."""
         self.settle()
-        for process in [keeper, *keeper.children()]:
+        for process in [manager, *manager.children()]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         while is_locked(self._home / "keeper.lock"):

@@ -13,7 +13,7 @@ from harness import cli
 
 from mlsched.local import tls
 from mlsched.local.home import Home
-from mlsched.store import urls
+from mlsched.model import urls
 
 
 class FarNode:

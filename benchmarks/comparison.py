@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from mlsched.policies import POLICIES
+from mlsched.registry import POLICIES
 from mlsched.sim.engine import simulate
 from mlsched.sim.setup import prepare
 from mlsched.sim.workloads import mlfs
-from mlsched.weights import kind_of
 
 LOADS = (155, 310, 620, 1240, 1860)
 SEEDS = range(5)
@@ -24,7 +23,7 @@ URGENT = 8
 COMPARED = [
     name
     for name, policy in POLICIES.items()
-    if name == "auto" or not (policy.sizes or kind_of(name))
+    if name == "auto" or not (policy.sizes or POLICIES[name].model_kind)
 ]
 
 

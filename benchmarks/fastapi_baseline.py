@@ -40,7 +40,7 @@ def make_app() -> FastAPI:
     signature = Runner(Model(module, example, {})).signature
     app, pool = FastAPI(), ThreadPoolExecutor(int(queries))
 
-    def answer(request: protocol.Request) -> list[bytes | memoryview]:
+    def answer(request: protocol.InferRequest) -> list[bytes | memoryview]:
         with torch.inference_mode():
             scores = module(*map(torch.from_numpy, request.inputs))
         return protocol.format_response(name, signature, request, [scores.numpy()])

@@ -20,7 +20,7 @@ from mlsched.model.arrays import ArrayRecord
 from mlsched.model.events import Sample
 from mlsched.model.job import Attempt, Job, State
 from mlsched.model.spec import JobSpec
-from mlsched.predict import halving, progress
+from mlsched.scheduling.predict import halving, progress
 
 ROOT = Path(__file__).parents[1]
 ORDERS = 1000

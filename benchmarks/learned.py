@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 from comparison import print_table
 
-from mlsched import weights
+from mlsched.learn import weights
+from mlsched.learn.policies.agent import Agent, Choice
+from mlsched.learn.policies.base import with_agent
+from mlsched.learn.policies.sizing_state import SizingState
 from mlsched.model.spec import Shape
-from mlsched.policies.learned.agent import Agent, Choice
-from mlsched.policies.learned.board import Board
 from mlsched.sim.engine import simulate
 from mlsched.sim.machines import choose_machines
 from mlsched.sim.setup import prepare
@@ -63,10 +64,10 @@ class Counted(Agent):
         self.actions += 1
         return self._model.choose(choice)
 
-    def allocate(self, board: Board) -> None:
-        before = sum(map(len, board.paths))
-        self._model.allocate(board)
-        self.actions += 1 + sum(map(len, board.paths)) - before
+    def allocate(self, state: SizingState) -> None:
+        before = sum(map(len, state.paths))
+        self._model.allocate(state)
+        self.actions += 1 + sum(map(len, state.paths)) - before
 
 
 def bound(trace: Trace) -> float:
@@ -89,20 +90,22 @@ def run(case: Case, policy: str, seed: int, imitation: Agent | None) -> dict[str
     model = imitation if policy == IMITATION else None
     name = case.kind if model else policy
     agent = Counted(model or weights.shipped(case.kind))
-    result = simulate(prepare(trace, choose_machines(trace, case.cluster), name, agent=agent))
+    result = simulate(
+        prepare(trace, choose_machines(trace, case.cluster), name, instance=with_agent(name, agent))
+    )
     return result.summary() | {"action_ms": agent.actions and sum(result.round_ms) / agent.actions}
 
 
 def imitate(kind: str) -> Agent:
     """What `policy train` starts reinforcement from."""
-    from mlsched.learn.episodes import Source
+    from mlsched.learn.episodes import EpisodeSource
     from mlsched.learn.training import Training, usual_teacher
 
     data = os.environ.get("MLSCHED_REFERENCE_DATA")
     source = (
-        Source("dl2", profiles=Path(data, "dl2") if data else None)
+        EpisodeSource("dl2", profiles=Path(data, "dl2") if data else None)
         if kind == "dl2"
-        else Source("mlfs")
+        else EpisodeSource("mlfs")
     )
     with closing(Training(kind, source, usual_teacher(kind), 0)) as training:
         training.run()

@@ -16,8 +16,8 @@ from comparison import print_table
 from harness import cli, cluster
 
 from mlsched import Client, Job
-from mlsched.model.cache import Point, Sweep
-from mlsched.predict import cache
+from mlsched.cache import needs
+from mlsched.model.cache import CachePoint, CacheProfile
 
 #: The kernel, and its data as a multiple of the cache.
 PROGRAMS = {"streaming": ("triad", 4.0), "reusing": ("gather", 0.75), "compute": ("matmul", 0.01)}
@@ -52,10 +52,10 @@ def rates(client: Client, *names: str) -> list[float]:
 
 def predict(own: dict[str, Any], other: dict[str, Any], domain: dict[str, Any]) -> float:
     """Its speed with the cache that the other leaves, or with its part of a full bus."""
-    sweep = Sweep(tuple(Point(*point.values()) for point in own["points"]))
+    profile = CacheProfile(tuple(CachePoint(*point.values()) for point in own["points"]))
     wanted = sum(each["points"][-1]["bandwidth_gb_s"] for each in (own, other))
     left = domain["mib"] - other["takes_mib"]
-    return float(min(cache.at(sweep, left).speed, domain["bandwidth_gb_s"] / (wanted or 1e-9)))
+    return float(min(needs.at(profile, left).speed, domain["bandwidth_gb_s"] / (wanted or 1e-9)))
 
 
 def main() -> None:

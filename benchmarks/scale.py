@@ -27,11 +27,11 @@ from mlsched.local import control
 from mlsched.local.finding import find_url
 from mlsched.local.home import Home
 from mlsched.model import events
-from mlsched.model.effort import BOUNDS_SECONDS, Effort
 from mlsched.model.environment import Environment
 from mlsched.model.job import Outcome
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
+from mlsched.model.stats import BOUNDS_SECONDS, SchedulerStats
 from mlsched.store import keys, records, requests
 from mlsched.store.connection import Connection
 from mlsched.store.node import NodeStore
@@ -54,17 +54,19 @@ class Rig:
     def is_read(self, stream: str) -> bool:
         return not self.connection.call("XLEN", stream)
 
-    def effort(self) -> Effort:
-        return records.effort(self.connection)
+    def stats(self) -> SchedulerStats:
+        return records.stats(self.connection)
 
     def counts(self) -> tuple[int, int]:
         """Running and queued."""
-        running = self.effort().running
+        running = self.stats().running
         return running, self.connection.call("SCARD", keys.UNFINISHED) - running
 
     def steps(self) -> dict[str, float]:
         """How many reports the scheduler's record of each running job has taken in."""
-        wanted = (NodeStore(self.connection, node.name).orders().wanted for node in self.nodes)
+        wanted = (
+            NodeStore(self.connection, node.name).desired_state().wanted for node in self.nodes
+        )
         job_ids = list({key.rsplit(".", 2)[0] for tasks in wanted for key in tasks})
         return {j.id: j.progress.step or 0 for j in records.load_jobs(self.connection, job_ids)}
 
@@ -111,7 +113,7 @@ def _arrival(rig: Rig, probe: Probe, submission: Submission) -> float:
 
 def _completion(rig: Rig, probe: Probe, node: str) -> float | None:
     store = NodeStore(rig.connection, node)
-    wanted = store.orders().wanted.values()
+    wanted = store.desired_state().wanted.values()
     if not (tasks := [t.key for t in wanted if t.started and t.spec.task_count == 1]):
         return None
     ended = events.TaskEnded(key := random.choice(tasks), 0, Outcome(0))
@@ -127,7 +129,7 @@ def watch(rig: Rig, seconds: float, arrivals: Iterator[Submission]) -> None:
     draws, processes = random.Random(0), daemons()
     names = [node.name for node in draws.sample(rig.nodes, len(rig.nodes))]
     timings: dict[str, list[Future[float | None]]] = {"arrival": [], "completion": []}
-    rounds, peak, earlier = [], 0, rig.effort().decisions
+    rounds, peak, earlier = [], 0, rig.stats().decisions
     before = {role: sum(each.cpu_times()[:2]) for role, each in processes.items()}
     with closing(Probe(rig.connection.url)) as probe, ThreadPoolExecutor(32) as pool:
         began = sampled_at = time.monotonic()
@@ -139,12 +141,12 @@ def watch(rig: Rig, seconds: float, arrivals: Iterator[Submission]) -> None:
                 node = names[len(timings["completion"]) % len(names)]
                 timings["completion"].append(pool.submit(_completion, rig, probe, node))
             if time.monotonic() - sampled_at > 1:
-                rounds.append(rig.effort().round_seconds)
+                rounds.append(rig.stats().round_seconds)
                 peak, sampled_at = max(peak, _resident(processes)), time.monotonic()
     for kind, futures in timings.items():
         if done := [s for future in futures if (s := future.result()) is not None]:
             print(f"  {kind}, from being stored to its decision being stored: {spread(done)}")
-    within = list(accumulate(map(sub, rig.effort().decisions, earlier)))
+    within = list(accumulate(map(sub, rig.stats().decisions, earlier)))
     shares = (
         f"{n / within[-1]:.1%} in {1000 * s:g} ms"
         for n, s in zip(within, BOUNDS_SECONDS[:8], strict=False)
@@ -206,7 +208,7 @@ def mlfs(seconds: float, policy: str) -> None:
         rounds = []
         for _ in range(int(seconds)):
             time.sleep(1)
-            rounds.append(one.effort().round_seconds)
+            rounds.append(one.stats().round_seconds)
         print(f"  periodic round: {spread(rounds)}")
         print("  {} running, {} queued".format(*one.counts()))
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from mlsched.client.request import prepare
+from mlsched.api.request import prepare
 from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec
 from mlsched.model.spec import JobSpec
 from mlsched.sim.workloads import mlfs

@@ -18,7 +18,7 @@ from mlsched.errors import Unreachable
 from mlsched.model import events
 from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
 from mlsched.model.node import GpuReading, NodeSpec, Reading
-from mlsched.model.pace import MONITOR_SECONDS
+from mlsched.model.stats import MONITOR_SECONDS
 from mlsched.store.broker import node_queue
 from mlsched.store.connection import Connection
 from mlsched.store.node import NodeStore
@@ -45,14 +45,14 @@ class StandIn:
         self._store.publish([events.NodeJoined(spec, Reading())])
 
     def beat(self, reports_per_task: float) -> None:
-        _, wanted, up_to_date = self._store.orders()
+        _, wanted, up_to_date = self._store.desired_state()
         answers = [self._answer(order) for order in wanted.values()] if up_to_date else []
         self._tasks = {key: task for key, task in self._tasks.items() if key in wanted}
         if any(answers):
             self._store.connection.call("DEL", node_queue(self._spec.name))
         if (
             time.monotonic() - self._read_at
-            >= self._store.pace.reading_seconds - MONITOR_SECONDS / 2
+            >= self._store.intervals.reading_seconds - MONITOR_SECONDS / 2
         ):
             answers.append(events.NodeMeasured(self._reading()))
             self._read_at = time.monotonic()
@@ -67,11 +67,11 @@ class StandIn:
             return events.TaskEnded(
                 order.key, 0, Outcome(0, order.stop if order.started else Reason.DECLINED)
             )
-        if order.held:
+        if order.at_barrier:
             return None if order.ready else events.TaskReady(order.key)
         if order.started:
             return None
-        self._tasks[order.key] = _Task(order, self._store.pace.shipping_seconds)
+        self._tasks[order.key] = _Task(order, self._store.intervals.shipping_seconds)
         return events.TaskStarted(order.key, 0, Site(12345, order.spec.cwd, "/checkpoints"))
 
     def _reading(self) -> Reading:
@@ -86,7 +86,7 @@ class StandIn:
         task.owed += rate * (now - task.shipped_at)
         task.shipped_at, task.due_at = (
             now,
-            max(now, task.due_at + self._store.pace.shipping_seconds),
+            max(now, task.due_at + self._store.intervals.shipping_seconds),
         )
         if not (count := math.floor(task.owed)):
             return

@@ -23,13 +23,13 @@ from harness import cli, cluster
 from services import SIZES, TARGETS_MS, served
 
 from mlsched.serving import models
-from mlsched.serving.lanes import Setting
+from mlsched.serving.batcher import Setting
 from mlsched.serving.latency import doublings
 from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.generator import Generator
 from mlsched.serving.tuning.live import LiveService
 from mlsched.serving.tuning.search import RUNS, Search
-from mlsched.serving.tuning.simulation import Machine
+from mlsched.serving.tuning.simulation import SimulatedServer
 
 MODELS = ("dlrm-rmc1", "dlrm-rmc3", "din")
 SCALE, STAGES, FRESH_SECONDS, FAULT_SECONDS = 0.1, 3, 20, 20
@@ -46,7 +46,7 @@ def sweep(service: LiveService, rivals: dict[Setting, Generator], also: Setting)
     """Throughputs, live and simulated. All take turns, as the machine's speed drifts."""
     status = service.status
 
-    def run(queries: traffic.Traffic, setting: Setting) -> traffic.Result:
+    def run(queries: traffic.Traffic, setting: Setting) -> traffic.LoadResult:
         if setting in rivals:
             return rivals[setting].run(queries)
         return service.generator.run(queries, setting)
@@ -62,7 +62,9 @@ def sweep(service: LiveService, rivals: dict[Setting, Generator], also: Setting)
         live.race([*close, *rivals])
         stages[0].append([live.measured[setting].rate for setting in (*close, *rivals)])
         costs = service.measure_costs(SIZES)
-        simulated = Search(Machine(costs, status.slo_seconds, status.cores).rig(SIZES, 1024))
+        simulated = Search(
+            SimulatedServer(costs, status.slo_seconds, status.cores).rig(SIZES, 1024)
+        )
         simulated.race(close)
         stages[1].append([simulated.measured[setting].rate for setting in close])
     means = [dict(zip((*close, *rivals), np.mean(each, 0), strict=False)) for each in stages]
@@ -121,7 +123,7 @@ def overhead(name: str, service: LiveService) -> None:
 
 def under_load(
     service: LiveService, rate: float, each_second: Callable[[], None]
-) -> traffic.Result:
+) -> traffic.LoadResult:
     done = threading.Event()
 
     def repeat() -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from harness import cluster
 from services import SIZES, TARGETS_MS, served
 
-from mlsched.serving.lanes import Setting
+from mlsched.serving.batcher import Setting
 from mlsched.serving.latency import Profile
 from mlsched.serving.tuning.search import RUNS, Search
-from mlsched.serving.tuning.simulation import FREE, Costs, Machine
+from mlsched.serving.tuning.simulation import FREE, Costs, SimulatedServer
 
 CORES, SCALE = 40, 1.0
 GPU_SPEEDUPS = {
@@ -36,7 +36,7 @@ def on_gpu(name: str, core: Profile) -> Profile:
 
 def tuned(name: str, costs: Costs) -> tuple[Setting, float, float]:
     """The best setting, its throughput and that of the static one, on fresh arrivals."""
-    machine = Machine(costs, TARGETS_MS[name] / 1000, CORES, 1 if costs.accelerator else 0)
+    machine = SimulatedServer(costs, TARGETS_MS[name] / 1000, CORES, 1 if costs.accelerator else 0)
     search = Search(rig := machine.rig(SIZES, 1024))
     best = search.best(rig.static)
     search.race(list({best, rig.static}), 3 * RUNS)

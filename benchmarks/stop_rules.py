@@ -17,8 +17,8 @@ from mlsched.model.events import Sample
 from mlsched.model.family import Family
 from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.spec import JobSpec
-from mlsched.predict import jumps, stopping
-from mlsched.predict.progress import absorb
+from mlsched.scheduling.predict import jumps, stopping
+from mlsched.scheduling.predict.progress import absorb
 from mlsched.sim.workloads.curves import example_runs, measured_curves
 
 
@@ -55,7 +55,7 @@ def oracle(curve: Curve) -> int:
     return next(n for n, loss in enumerate(curve.losses, 1) if loss <= best + 0.01 * abs(best))
 
 
-def patience(curve: Curve, epochs: int = 10) -> int:
+def backoff(curve: Curve, epochs: int = 10) -> int:
     losses = curve.losses
     tired = (n for n in range(1, len(losses)) if n - 1 - losses.index(min(losses[:n])) >= epochs)
     return next(tired, len(losses))
@@ -94,8 +94,8 @@ RULES = {
     "`converged`": after_the_one_before,
     "No history": each(lambda curve: replay(curve, "converged", Family())[0]),
     "No history or `--steps`": each(lambda c: replay(c, "converged", Family(), False)[0]),
-    "Patience 10": each(patience),
-    "Patience 20": each(lambda curve: patience(curve, 20)),
+    "Patience 10": each(backoff),
+    "Patience 20": each(lambda curve: backoff(curve, 20)),
     "MLFS, literally": each(literal_mlfs),
 }
 

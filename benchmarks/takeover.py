@@ -19,15 +19,15 @@ def outage_seconds(fault: signal.Signals) -> float:
             assert standby.stderr is not None
             standby.stderr.readline()  # it says that it stands by
             leader = daemons()["scheduler"]
-            keeper = leader.parent()
-            assert keeper is not None
-            keeper.suspend()  # or its own restart of the leader would compete
+            manager = leader.parent()
+            assert manager is not None
+            manager.suspend()  # or its own restart of the leader would compete
             leader.send_signal(fault)
             began = time.monotonic()
             client.submit(["true"]).wait(60)
             seconds = time.monotonic() - began
             leader.resume()
-            keeper.resume()
+            manager.resume()
             standby.terminate()
     return seconds
 

@@ -6,8 +6,8 @@ from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unrea
 from mlsched.runtime.reporting import report, should_stop
 
 if TYPE_CHECKING:
-    from mlsched.client.client import Client
-    from mlsched.client.job import Job
+    from mlsched.api.client import Client
+    from mlsched.api.job import Job
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,5 +28,5 @@ def __getattr__(name: str) -> object:
     if name in ("Client", "Job"):
         from importlib import import_module
 
-        return getattr(import_module(f"mlsched.client.{name.lower()}"), name)
+        return getattr(import_module(f"mlsched.api.{name.lower()}"), name)
     raise AttributeError(f"module 'mlsched' has no attribute {name!r}")

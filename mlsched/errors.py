@@ -25,3 +25,7 @@ class Unreachable(MlschedError, ConnectionError):
     """The cluster did not answer."""
 
     exit_status = 3
+
+
+class Refused(Unreachable):
+    """Redis answered, and will not do it."""

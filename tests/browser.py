@@ -22,7 +22,7 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, url, **options):
+def request(browser, url, **options):
     page, faults = browser.new_page(**options), []
     page.set_default_timeout(60_000)
     page.on("pageerror", faults.append)

@@ -3,18 +3,18 @@
 import msgspec
 from msgspec.structs import replace
 
-from mlsched.core.cluster import Cluster
-from mlsched.core.invariants import violations
-from mlsched.core.state import Records
-from mlsched.core.view import View
 from mlsched.model import events
-from mlsched.model.building import build_spec
 from mlsched.model.job import Outcome, Reason, Site, State
+from mlsched.model.messages import Evidence, Notes
 from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
-from mlsched.model.options import parse_options
 from mlsched.model.settings import Settings
-from mlsched.model.stops import Evidence, Notes
-from mlsched.weights import make_policy
+from mlsched.scheduling.cluster import Cluster
+from mlsched.scheduling.invariants import violations
+from mlsched.scheduling.policies.base import make_policy
+from mlsched.scheduling.state import Records
+from mlsched.scheduling.view import View
+from mlsched.spec.building import build_spec
+from mlsched.spec.options import parse_options
 
 SITE = Site(1, "/work", "/checkpoints")
 
@@ -47,7 +47,7 @@ def decide(cluster, now, surveys=True):
     while cluster.is_cut_short:
         cluster.react(now)
     if surveys and cluster.is_large:
-        cluster.schedule(now, cluster.survey(now))
+        cluster.schedule(now, cluster.budget(cluster.survey(now)))
 
 
 class Scenario:
@@ -77,10 +77,10 @@ class Scenario:
         state = self.state
         kept = Records(
             list(state.jobs.values()),
-            [ledger.node for ledger in state.ledgers.values()],
-            tallies=state.tallies,
+            [node_info.node for node_info in state.node_infos.values()],
+            counters=state.counters,
             arrays={name: array.record for name, array in state.arrays.items()},
-            standings=state.accounts.standings,
+            fair_shares=state.accounts.fair_shares,
         )
         records = msgspec.json.decode(msgspec.json.encode(kept), type=Records)
         self.cluster = Cluster(state.settings, self.cluster.policy, records, self.now)
@@ -102,15 +102,15 @@ class Scenario:
                 for job in self.state.active.values()
                 for task in job.attempt.tasks
                 if not (task.site or task.outcome or task.allocation.node in self.silent)
-                and not (job.attempt.held and task.ready and not job.attempt.stop)
+                and not (job.attempt.at_barrier and task.ready and not job.attempt.stop)
             ]
             for task in tasks:
                 node, refusal = task.allocation.node, Outcome(None, Reason.DECLINED, "no space")
                 broken = node in self.broken
                 attempt = self.state.jobs[task.key.rsplit(".", 2)[0]].attempt
-                if attempt.held and attempt.stop and not broken:
+                if attempt.at_barrier and attempt.stop and not broken:
                     broken, refusal = True, Outcome(None, Reason.DECLINED)
-                if attempt.held and not broken:
+                if attempt.at_barrier and not broken:
                     ready = events.Envelope(events.TaskReady(task.key), node, self.now)
                     self.cluster.handle(ready)
                     continue
@@ -128,14 +128,14 @@ class Scenario:
 
     def submit(self, command=None, user="ann", shape=(), **options):
         """`shape` has fields of the spec that are set directly."""
-        number = self.state.tally(user).highest + 1
+        number = self.state.counter(user).highest + 1
         spec = replace(job_spec(command or f"job{number}.py", self.now, **options), **dict(shape))
         self.send(events.Submitted(number, spec), user)
         return self.jobs[f"{user}-{number}"]
 
     def after(self, seconds):
         self.now += seconds
-        self.cluster.review_running()
+        self.cluster.refresh_running()
         self.cluster.rank_due(self.now)
         self.cluster.check_nodes(self.now)
         self._settle()
@@ -205,7 +205,7 @@ class Scenario:
         self.send(events.NodeMeasured(Reading(**reading)), node)
 
     def wait_of(self, job):
-        return self.state.waits[job.lane]
+        return self.state.waits[job.job_class]
 
     def remaining(self, job):
         return View(self.state, self.now).remaining_seconds(job)

@@ -1,11 +1,12 @@
-"""Keeping what a node runs equal to what the store says that it should run."""
+"""The node's link between the store, its disk and its supervisors. `reconciler.py` decides."""
 
 import os
 import select
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
@@ -14,24 +15,42 @@ from mlsched.errors import MlschedError, Unreachable
 from mlsched.model import events
 from mlsched.model.job import Assignment, Outcome, Reason
 from mlsched.model.node import NodeSpec, Reading
-from mlsched.model.pace import MONITOR_SECONDS
+from mlsched.model.stats import MONITOR_SECONDS
+from mlsched.seams import NodePlugin
 from mlsched.store import output
 from mlsched.store.node import NodeStore
 
-from .cache.control import CacheControl
 from .disk import NodeDisk
 from .hardware.monitor import Monitor
 from .keyboard import pass_keystrokes
 from .launcher import Launcher, NotLaunched
 from .orphans import end_orphans, wake_supervisor
-from .relay import Relay, request_stop
-from .supervisor import segments
-from .supervisor.family import BOOT_ID
+from .reconciler import (
+    Adopt,
+    Answered,
+    Assigned,
+    CleanUp,
+    Decline,
+    DiskFailed,
+    Event,
+    Forget,
+    Instruction,
+    Kill,
+    Launch,
+    Leftovers,
+    Prepare,
+    Reconciler,
+    Update,
+    Watching,
+)
+from .supervisor import log_files
 from .supervisor.folder import TaskFolder, open_pipe, read_json, send_line
+from .supervisor.process_tree import BOOT_ID
+from .watcher import TaskWatcher, request_stop
 
 log = structlog.get_logger()
 
-_RELAY_SECONDS = 0.2
+_WATCH_SECONDS = 0.2
 #: After this, a process that has not left its GPU is shown as a stranger's, and the task may end.
 _GPU_RELEASE_SECONDS = 60.0
 
@@ -40,7 +59,7 @@ class Displaced(MlschedError):
     """The store is another one now, or this node's name has gone to another machine."""
 
 
-class Agent:
+class NodeAgent:
     def __init__(
         self,
         node: NodeSpec,
@@ -48,91 +67,130 @@ class Agent:
         store: NodeStore,
         launcher: Launcher,
         monitor: Monitor,
-        caches: CacheControl,
+        plugins: Sequence[NodePlugin],
         identity: str,
     ) -> None:
         self._node, self._disk, self._store = node, disk, store
-        self._launcher, self._monitor, self._caches = launcher, monitor, caches
-        self._lock = threading.Lock()
-        self._relays: dict[str, Relay] = {}
+        self._launcher, self._monitor, self._plugins = launcher, monitor, plugins
+        self._identity, self._lock = identity, threading.Lock()
+        self._reconciler = Reconciler()
+        self._watchers: dict[str, TaskWatcher] = {}
         self._wake = open_pipe(disk.wake_pipe)
-        self._identity = identity
-        self._reading_sent_at = 0.0
-        self._joined = self._caught_up = False
-        #: The tasks that were assigned before this process began.
-        self._inherited: set[str] | None = None
+        #: The tasks that were given up, and still have processes.
         self._unwanted: set[str] = set()
-        #: The held tasks for which it has said whether it is ready.
-        self._answered: set[str] = set()
+        #: What it last told the scheduler of itself, and when.
+        self._joined_as: NodeSpec | None = None
+        self._reading: Reading | None = None
+        self._reading_sent_at = 0.0
 
     @property
     def is_idle(self) -> bool:
-        return not self._relays
+        return not self._watchers
 
-    def reconcile(self) -> None:
-        """Start, adopt and stop tasks. Calling this again, at any time, does no harm."""
+    def reconcile(self, keys: Sequence[str] | None = None) -> None:
+        """Start, adopt, change or stop these tasks, or all. Calling it again does no harm."""
         with self._lock:
-            self._reconcile()
+            self._reconcile(keys if self._reconciler.has_caught_up else None)
 
-    def _reconcile(self) -> set[str]:
-        """Returns the keys of the tasks that the store assigns."""
-        cluster, wanted, up_to_date = self._store.orders()
-        if cluster != self._disk.cluster:
-            raise Displaced("the cluster's data has been replaced")
-        # An earlier process of this node may have handed a task back. Until the scheduler has read
-        # that, the assignment still stands, and starting it would run the job twice.
-        self._caught_up = self._caught_up or up_to_date
-        if self._inherited is None:
-            self._inherited = set(wanted)
-        books = any(assignment.caches for assignment in wanted.values())
-        if (
-            books
-            and not (self._relays or self._inherited & wanted.keys())
-            and self._caches.calibrate()
-        ):
-            self._node, self._joined = self._caches.described(), False
-        self._caches.enforce(wanted)
-        # If a failover lost an assignment, the job would be started a second time.
-        is_safe = cache(self._store.orders_are_safe)
-        for key, assignment in wanted.items():
-            if key not in self._relays and assignment.held:
-                self._get_ready(assignment, up_to_date)
-            elif key not in self._relays and (assignment.started or is_safe()):
-                self._take_on(assignment)
-            if relay := self._relays.get(key):
-                relay.assignment = assignment
-                relay.forward_orders()
-                if up_to_date:
-                    relay.repeat_what_was_lost()
-        self._answered &= wanted.keys()
-        for key in self._relays.keys() - wanted.keys():
-            if self._relays.pop(key).end_published:
-                self._disk.confirm(key)
-        return set(wanted)
-
-    def monitor(self) -> None:
-        """Measure the hardware and tell the scheduler, for which this is also a sign of life."""
+    def check_everything(self) -> None:
+        """For the timer, which makes up for lost messages, dead supervisors and a busy Celery."""
         with self._lock:
             if not self._store.claim_name(self._identity):
                 raise Displaced(f"another machine now runs as node {self._node.name}")
-            backlog, known = self._store.backlog_and_membership()
-            self._end_unwanted(self._reconcile())
-            for key in filter(self._disk.is_supervised, {*self._relays, *self._unwanted}):
+            self._reconcile(None)
+            self._unwanted = self._disk.unconfirmed_tasks() - self._reconciler.wanted.keys()
+            self._handle(Leftovers({key: self._disk.find(key) for key in self._unwanted}))
+            for key in filter(self._disk.is_supervised, {*self._watchers, *self._unwanted}):
                 wake_supervisor(self._disk.task_folder(key))
-            if not self._joined or not (known or backlog):
-                self._store.publish([events.NodeJoined(self._node, self._measure())])
-                self._joined = True
+            silence = time.monotonic() - self._reading_sent_at
+            is_late = silence > self._store.intervals.reading_seconds + MONITOR_SECONDS / 2
+            if self._reading and is_late and not self._store.backlog_and_membership()[0]:
+                self._send(self._reading, [])  # as a sign of life
+
+    def monitor(self) -> None:
+        """Measure the hardware, and tell the scheduler."""
+        with self._lock:
+            if self._reconciler.inherited is None:
+                return  # it does not know its tasks yet
+            backlog, known = self._store.backlog_and_membership()
+            node = self._node
+            for plugin in self._plugins:
+                node = plugin.describe(node)
+            if node != self._joined_as or not (known or backlog):
+                self._store.publish([events.NodeJoined(node, reading := self._measure())])
+                self._joined_as, self._reading = node, reading
+                self._reading_sent_at = time.monotonic()
             elif not backlog:
-                measured = events.NodeMeasured(self._measure())
-                news = list[events.NodeEvent](self._caches.profile(self._relays))
+                self._reading = self._measure()
+                running = {key: each for key, each in self._watchers.items() if each.started}
+                news = [event for plugin in self._plugins for event in plugin.events(running)]
                 # Half a tick early, as ticks are not exact.
-                pause = self._store.pace.reading_seconds - MONITOR_SECONDS / 2
+                pause = self._store.intervals.reading_seconds - MONITOR_SECONDS / 2
                 if news or time.monotonic() - self._reading_sent_at >= pause:
-                    self._store.publish([measured, *news])
-                    self._reading_sent_at = time.monotonic()
+                    self._send(self._reading, news)
+
+    def _send(self, reading: Reading, news: list[events.NodeEvent]) -> None:
+        self._store.publish([events.NodeMeasured(reading), *news])
+        self._reading_sent_at = time.monotonic()
+
+    def _reconcile(self, keys: Sequence[str] | None) -> None:
+        cluster, wanted, up_to_date = self._store.desired_state(keys)
+        if cluster != self._disk.cluster:
+            raise Displaced("the cluster's data has been replaced")
+        new = [t for key, t in wanted.items() if not (key in self._watchers or t.at_barrier)]
+        on_disk, failures = {}, []
+        for task in new:
+            try:
+                _set_aside_namesake(self._disk.task_folder(task.key), task)
+                on_disk[task.key] = self._disk.find(task.key)
+            except OSError as error:
+                failures.append((task, error))
+        is_replicated = all(task.started for task in new) or self._store.is_replicated()
+        event = Assigned(wanted, on_disk, up_to_date, keys, is_replicated)
+        instructions = self._reconciler.handle(event)
+        self._apply_plugins()
+        for instruction in instructions:
+            self._execute(instruction)
+        for task, failure in failures:
+            self._disk_failed(task, failure)
+
+    def _apply_plugins(self) -> None:
+        ended = {key for key, watcher in self._watchers.items() if watcher.end_published}
+        wanted = {key: task for key, task in self._reconciler.wanted.items() if key not in ended}
+        is_idle = wanted.keys().isdisjoint({*self._watchers, *(self._reconciler.inherited or ())})
+        for plugin in self._plugins:
+            plugin.apply(wanted, is_idle)
+
+    def _handle(self, event: Event) -> None:
+        for instruction in self._reconciler.handle(event):
+            self._execute(instruction)
+
+    def _execute(self, instruction: Instruction) -> None:
+        match instruction:
+            case Prepare(task):
+                self._prepare(task)
+            case Launch(task, is_fresh):
+                self._start(task, launches=True, is_fresh=is_fresh)
+            case Adopt(task):
+                self._start(task, launches=False, is_fresh=False)
+            case Decline(task, error):
+                self._watch(task, True, NotLaunched(Reason.DECLINED, error).result)
+            case Update(task, resend):
+                self._watchers[task.key].update(task, resend)
+            case Forget(key):
+                if self._watchers.pop(key).end_published:
+                    self._disk.confirm(key)
+            case Kill(key):
+                request_stop(self._disk.task_folder(key), Reason.NODE_LOST, 0)
+            case CleanUp(key):
+                if os.path.exists((folder := self._disk.task_folder(key)).result) or end_orphans(
+                    folder
+                ):
+                    self._disk.confirm(key)
+                    self._unwanted.discard(key)
 
     def fetch_output(self, task: str, kind: events.OutputKind, offset: int) -> None:
-        piece = segments.read(self._disk.task_folder(task).path, kind, offset, output.CHUNK_BYTES)
+        piece = log_files.read(self._disk.task_folder(task).path, kind, offset, output.CHUNK_BYTES)
         request = events.OutputRequested(self._node.name, task, kind, offset)
         output.put_chunk(self._store.connection, request, piece)
 
@@ -140,141 +198,122 @@ class Agent:
         with suppress(Displaced, Unreachable):
             self.reconcile()
         self._lock.acquire()  # for good: nothing is launched after this
-        self._caches.enforce({})
+        for plugin in self._plugins:
+            plugin.apply({}, is_idle=False)
         self._store.leave()
 
-    def run_relays(self) -> None:
+    def run_watchers(self) -> None:
         """Pass on news when a supervisor says there is some, and on a timer in any case."""
         relay_at = 0.0
         while True:
-            busy = self._relays or not self._caught_up
+            busy = self._watchers or not self._reconciler.has_caught_up
             timeout = max(0.0, relay_at - time.monotonic()) if busy else 1.0
             woken = select.select([self._wake], [], [], timeout)[0]
             keys = os.read(self._wake, 65536).decode(errors="replace").split() if woken else []
             try:
                 if time.monotonic() >= relay_at:
-                    if not self._caught_up:
+                    if not self._reconciler.has_caught_up:
                         self.reconcile()
-                    keys, relay_at = list(self._relays), time.monotonic() + _RELAY_SECONDS
+                    keys, relay_at = list(self._watchers), time.monotonic() + _WATCH_SECONDS
                 for key in dict.fromkeys(keys):
                     with self._lock:
-                        if key in self._relays:
-                            self._advance_alone(self._relays[key])
+                        if key in self._watchers:
+                            self._advance_alone(self._watchers[key])
             except Unreachable:
                 time.sleep(0.5)
 
-    def _get_ready(self, assignment: Assignment, up_to_date: bool) -> None:
-        """Answer once, and again if the scheduler has read all and still lacks the answer."""
-        key = assignment.key
-        on_its_way = not self._caught_up or (key in self._answered and not up_to_date)
-        if not assignment.stop and (assignment.ready or on_its_way):
-            return
-        answer: events.NodeEvent = events.TaskReady(key)
+    def _prepare(self, task: Assignment) -> None:
+        answer: events.NodeEvent = events.TaskReady(task.key)
         try:
-            self._launcher.get_ready(assignment)
+            self._launcher.get_ready(task)
         except NotLaunched as refusal:
-            answer = events.TaskEnded(key, 0, Outcome(None, Reason.DECLINED, refusal.message))
+            answer = events.TaskEnded(task.key, 0, Outcome(None, Reason.DECLINED, refusal.message))
         self._store.publish([answer])
-        self._answered.add(key)
+        self._handle(Answered(task.key))
 
-    def _take_on(self, assignment: Assignment) -> None:
-        key, folder = assignment.key, self._disk.task_folder(assignment.key)
+    def _start(self, task: Assignment, launches: bool, is_fresh: bool) -> None:
         lock, result = None, None
         try:
-            _set_aside_namesake(folder, assignment)
-            is_new = not (
-                assignment.started
-                or self._disk.is_supervised(key)
-                or os.path.exists(folder.claimed)
-            )
-            if is_new and not self._caught_up:
-                return
-            lock = self._disk.lock_task(key)
-            if is_new and lock is not None:
-                self._launcher.launch(assignment, lock)
+            lock = self._disk.lock_task(task.key)
+            if launches and lock is not None:
+                self._launcher.launch(task, lock)
         except NotLaunched as refusal:
             result = refusal.result
         except Unreachable:
             raise
         except OSError as error:
-            # Without its folder the node cannot tell whether it once started the task.
-            log.warning("cannot take on a task", task=key, error=str(error))
-            if assignment.started or not self._fresh_key(key):
-                return
-            is_new, result = True, NotLaunched(Reason.DECLINED, str(error)).result
+            self._disk_failed(task, error)
+            return
         finally:
             if lock is not None:
                 os.close(lock)
-        log.info("launching task" if is_new else "adopting task", task=key)
-        self._relays[key] = Relay(assignment, folder, self._store, is_new and self._fresh_key(key))
-        self._relays[key].result = result
+        log.info("launching task" if launches else "adopting task", task=task.key)
+        self._watch(task, is_fresh, result)
+
+    def _disk_failed(self, task: Assignment, error: OSError) -> None:
+        log.warning("cannot take on a task", task=task.key, error=str(error))
+        self._handle(DiskFailed(task, str(error)))
+
+    def _watch(self, task: Assignment, is_fresh: bool, result: dict[str, Any] | None) -> None:
+        watcher = TaskWatcher(task, self._disk.task_folder(task.key), self._store, is_fresh)
+        self._watchers[task.key], watcher.result = watcher, result
+        self._handle(Watching(task.key))
+        watcher.instruct()
         if result:
-            send_line(self._disk.wake_pipe, key)
-        elif assignment.spec.pty:
-            typist = (self._relays[key], self._store)
-            threading.Thread(target=pass_keystrokes, args=typist, daemon=True).start()
+            send_line(self._disk.wake_pipe, task.key)
+        elif task.spec.pty:
+            threading.Thread(
+                target=pass_keystrokes, args=(watcher, self._store), daemon=True
+            ).start()
 
-    def _fresh_key(self, key: str) -> bool:
-        """Whether the task was assigned after this process began."""
-        return key not in (self._inherited or ())
-
-    def _advance_alone(self, relay: Relay) -> None:
+    def _advance_alone(self, watcher: TaskWatcher) -> None:
         """Whatever is wrong with one task's files, the node and its other tasks carry on."""
         try:
-            self._advance(relay)
+            self._advance(watcher)
         except MlschedError:
             raise
         except Exception:
-            if not relay.has_failed:
-                log.exception("cannot relay a task", task=relay.assignment.key)
-            relay.has_failed = True
+            if not watcher.has_failed:
+                log.exception("cannot relay a task", task=watcher.assignment.key)
+            watcher.has_failed = True
 
-    def _advance(self, relay: Relay) -> None:
-        if relay.end_published:
+    def _advance(self, watcher: TaskWatcher) -> None:
+        if watcher.end_published:
             return
         # In this order, a supervisor that has just finished is not taken for a dead one.
-        supervised = relay.result is not None or self._disk.is_supervised(relay.assignment.key)
-        relay.look()
-        if not supervised and relay.result is None and end_orphans(relay.folder):
-            relay.result = _lost(relay)
-        relay.forward_orders()
-        ended, also = relay.result is not None, list[events.NodeEvent]()
-        if relay.result and relay.assignment.gpu_uuids:
-            ended = self._has_left_gpus(relay.assignment.key, relay.result["at"])
+        supervised = watcher.result is not None or self._disk.is_supervised(watcher.assignment.key)
+        watcher.look()
+        if not supervised and watcher.result is None and end_orphans(watcher.folder):
+            watcher.result = _lost(watcher)
+        watcher.instruct()
+        ended, also = watcher.result is not None, list[events.NodeEvent]()
+        if watcher.result and watcher.assignment.gpu_uuids:
+            ended = self._has_left_gpus(watcher.assignment.key, watcher.result["at"])
             if ended:
-                also.append(events.NodeMeasured(self._measure(without=relay)))
-        relay.publish(ended, also)
+                also.append(events.NodeMeasured(self._measure(without=watcher)))
+        watcher.publish(ended, also)
 
     def _has_left_gpus(self, key: str, ended_at: float) -> bool:
         """A driver can take seconds to free a dead process's memory."""
         self._measure()
         return not self._monitor.is_on_gpu(key) or time.time() - ended_at > _GPU_RELEASE_SECONDS
 
-    def _end_unwanted(self, wanted: set[str]) -> None:
-        """End tasks that run here although the store no longer assigns them."""
-        self._unwanted = self._disk.unconfirmed_tasks() - wanted
-        for key in list(self._unwanted):
-            folder = self._disk.task_folder(key)
-            if self._disk.is_supervised(key):
-                request_stop(folder, Reason.NODE_LOST, 0)
-            elif os.path.exists(folder.result) or end_orphans(folder):
-                self._disk.confirm(key)
-                self._unwanted.remove(key)
-
-    def _measure(self, without: Relay | None = None) -> Reading:
-        relays = [r for r in self._relays.values() if not r.end_published and r is not without]
-        for relay in relays:
-            relay.look()
-        reading = self._monitor.measure([relay.watched() for relay in relays])
-        for relay in relays:
-            for uuid, mib in reading.tasks[relay.assignment.key].gpu_mem_mib.items():
-                relay.peak_gpu_mem_mib[uuid] = max(mib, relay.peak_gpu_mem_mib.get(uuid, 0))
-            if used := self._monitor.is_over_on_shared_gpu(relay.watched(), reading):
-                relay.end_for_gpu_memory(used)
+    def _measure(self, without: TaskWatcher | None = None) -> Reading:
+        watchers = [r for r in self._watchers.values() if not r.end_published and r is not without]
+        for watcher in watchers:
+            watcher.look()
+        reading = self._monitor.measure([watcher.watched() for watcher in watchers])
+        for watcher in watchers:
+            for uuid, mib in reading.tasks[watcher.assignment.key].gpu_mem_mib.items():
+                watcher.peak_gpu_mem_mib[uuid] = max(mib, watcher.peak_gpu_mem_mib.get(uuid, 0))
+            if used := self._monitor.is_over_on_shared_gpu(watcher.watched(), reading):
+                watcher.end_for_gpu_memory(used)
         ending = "it is ending tasks that were given up" if self._unwanted else None
         problem = self._disk.shortage() or ending
-        reading = replace(reading, storage_free_mib=self._disk.storage_free_mib)
-        return replace(reading, problem=problem, partition_problem=self._caches.problem)
+        reading = replace(reading, problem=problem, storage_free_mib=self._disk.storage_free_mib)
+        for plugin in self._plugins:
+            reading = plugin.annotate(reading)
+        return reading
 
 
 def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:
@@ -284,17 +323,17 @@ def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:
         os.rename(folder.path, f"{folder.path}.before-{int(time.time())}")
 
 
-def _lost(relay: Relay) -> dict[str, object]:
+def _lost(watcher: TaskWatcher) -> dict[str, object]:
     """The result of a task that has none, and no supervisor either."""
-    if os.path.exists(relay.folder.claimed):
-        rebooted = (read_json(relay.folder.claimed) or {}).get("boot", BOOT_ID) != BOOT_ID
+    if os.path.exists(watcher.folder.claimed):
+        rebooted = (read_json(watcher.folder.claimed) or {}).get("boot", BOOT_ID) != BOOT_ID
         reason = Reason.NODE_LOST if rebooted else Reason.SUPERVISOR_LOST
         message = "its machine restarted" if rebooted else "its supervisor was killed"
-    elif relay.assignment.started:
+    elif watcher.assignment.started:
         reason, message = Reason.NODE_LOST, "its node came back without any trace of it"
     else:
         reason, message = Reason.DECLINED, "a supervisor did not start"
-    log.warning("task lost", task=relay.assignment.key, cause=message)
+    log.warning("task lost", task=watcher.assignment.key, cause=message)
     with suppress(OSError):
-        os.unlink(relay.folder.launch)
+        os.unlink(watcher.folder.launch)
     return {"at": time.time(), "reason": reason, "message": message}

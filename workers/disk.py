@@ -11,6 +11,7 @@ Each path has the cluster's id, so that a new cluster never takes an old one's j
 
 import os
 import shutil
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from mlsched.model.job import Assignment
 from mlsched.model.settings import Settings
 
 from . import job_library
-from .identity import identity
+from .reconciler import OnDisk
 from .supervisor.folder import TaskFolder
 
 #: With less than this free, a task's result might not fit.
@@ -97,6 +98,12 @@ class NodeDisk:
     def is_supervised(self, key: str) -> bool:
         return is_locked(self._locks / key)
 
+    def find(self, key: str) -> OnDisk:
+        if self.is_supervised(key):
+            return OnDisk.SUPERVISED
+        is_claimed = os.path.exists(self.task_folder(key).claimed)
+        return OnDisk.UNSUPERVISED if is_claimed else OnDisk.NOTHING
+
     def unconfirmed_tasks(self) -> set[str]:
         try:
             return set(os.listdir(self._locks))
@@ -106,3 +113,21 @@ class NodeDisk:
     def confirm(self, key: str) -> None:
         with suppress(OSError):
             (self._locks / key).unlink()
+
+
+def identity(path: Path, mode: int = 0o600) -> str:
+    """A random name that the first to ask gives a folder, and that everyone after reads."""
+    if not path.exists():
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            draft.touch(mode)
+            draft.write_text(uuid.uuid4().hex)
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                pass
+            except OSError:  # a file system without hard links
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return path.read_text()

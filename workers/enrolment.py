@@ -8,11 +8,12 @@ from itertools import count
 import structlog
 
 from mlsched.daemon.process import await_store
-from mlsched.errors import BadInput, Unreachable
+from mlsched.errors import BadInput, Refused, Unreachable
 from mlsched.local.finding import host_name
 from mlsched.local.home import Home
-from mlsched.store import members, urls
-from mlsched.store.connection import Connection, Refused, connect
+from mlsched.model import urls
+from mlsched.store import members
+from mlsched.store.connection import Connection, connect
 
 log = structlog.get_logger()
 

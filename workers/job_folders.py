@@ -9,8 +9,8 @@ from pathlib import Path
 from threading import Thread
 
 from mlsched.errors import MlschedError
+from mlsched.model.node import Folder
 from mlsched.store import job_folders
-from mlsched.store.job_folders import Folder
 from mlsched.store.node import NodeStore
 
 from .disk import NodeDisk

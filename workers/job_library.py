@@ -14,7 +14,7 @@ mlsched = _mlsched.hooks.for_lightning:for_lightning
 [pytorch_lightning.callbacks_factory]
 mlsched = _mlsched.hooks.for_lightning:for_pytorch_lightning
 """
-_AT_THE_TOP = {"standin.py": "mlsched.py", "sitecustomize.py": "sitecustomize.py"}
+_AT_THE_TOP = {"shim.py": "mlsched.py", "sitecustomize.py": "sitecustomize.py"}
 
 
 @cache

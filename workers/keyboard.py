@@ -10,31 +10,31 @@ from mlsched.store import keystrokes
 from mlsched.store.connection import Subscription
 from mlsched.store.node import NodeStore
 
-from .relay import Relay, request_stop
 from .supervisor.folder import send_line
+from .watcher import TaskWatcher, request_stop
 
 
-def pass_keystrokes(relay: Relay, store: NodeStore) -> None:
+def pass_keystrokes(watcher: TaskWatcher, store: NodeStore) -> None:
     """Until the task ends. If its client has gone, that is brought about."""
-    while _is_running(relay):
+    while _is_running(watcher):
         try:
-            keys = keystrokes.listen(store.connection, store.name, relay.assignment.key)
+            keys = keystrokes.listen(store.connection, store.name, watcher.assignment.key)
             with closing(keys):
-                _pass_on(keys, relay)
+                _pass_on(keys, watcher)
         except MlschedError:  # the client cannot speak through an outage either
             time.sleep(1)
 
 
-def _is_running(relay: Relay) -> bool:
-    return relay.result is None and not relay.assignment.stop
+def _is_running(watcher: TaskWatcher) -> bool:
+    return watcher.result is None and not watcher.assignment.stop
 
 
-def _pass_on(keys: Subscription, relay: Relay) -> None:
+def _pass_on(keys: Subscription, watcher: TaskWatcher) -> None:
     heard_at = time.monotonic()
-    while _is_running(relay):
+    while _is_running(watcher):
         for given in keystrokes.receive(keys):
-            while not (send_line(relay.folder.commands, json.dumps(given)) or relay.result):
+            while not (send_line(watcher.folder.commands, json.dumps(given)) or watcher.result):
                 time.sleep(0.01)
             heard_at = time.monotonic()
         if time.monotonic() - heard_at > keystrokes.SILENCE_SECONDS:
-            request_stop(relay.folder, Reason.CANCELLED, relay.assignment.grace_seconds)
+            request_stop(watcher.folder, Reason.CANCELLED, watcher.assignment.grace_seconds)

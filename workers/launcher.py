@@ -8,21 +8,20 @@ import sys
 import time
 from pathlib import Path
 
-from mlsched.model import mpirun, ports
+from mlsched.model import ports, urls
 from mlsched.model.environment import Environment
 from mlsched.model.ids import split_task_key
 from mlsched.model.job import Assignment, Reason
 from mlsched.model.node import NodeSpec
 from mlsched.model.settings import Settings
-from mlsched.model.spec import JobSpec
-from mlsched.store import urls
+from mlsched.seams import TaskContext
 from mlsched.store.node import LaunchFiles, NodeStore
 
 from . import accounts
 from .disk import NodeDisk
-from .environment import task_environment
-from .launchers.local import PROGRAM
-from .rendezvous import port_is_free
+from .drivers import driver_of
+from .drivers.environment import task_environment
+from .drivers.gang import port_is_free
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
 from .supervisor.workspace import set_aside
@@ -35,19 +34,6 @@ class NotLaunched(Exception):
     def __init__(self, reason: Reason, message: str | None = None) -> None:
         self.message = message
         self.result = {"at": time.time(), "reason": reason, "message": message}
-
-
-def _command(spec: JobSpec, task: int) -> tuple[list[str], dict[str, str]]:
-    """What the supervisor runs, and the variables that the command asks for."""
-    if spec.launcher == "mpi":
-        launcher, program, _, variables = mpirun.parse(spec.fill(spec.command))
-        return [*PROGRAM, "mpi", str(len(launcher)), *launcher, *program], variables
-    if spec.launcher == "spark":
-        return [*PROGRAM, "spark", str(spec.mem_mib or 0), *spec.fill(spec.command)], {}
-    if spec.service and spec.node_env:  # the submitter's interpreter may not exist here
-        return [sys.executable, *spec.command[1:]], {}
-    command = spec.fill((spec.graph and spec.graph[task].command) or spec.command)
-    return [*PROGRAM, "slurm", *command] if spec.script else command, {}
 
 
 class Launcher:
@@ -100,7 +86,7 @@ class Launcher:
         if assignment.stop or not self._is_as_placed(assignment):
             raise NotLaunched(Reason.DECLINED)
         # A gang's ports were tried while it was held. The next placement brings others.
-        tries_port = assignment.held or assignment.spec.task_count == 1
+        tries_port = assignment.at_barrier or assignment.spec.task_count == 1
         own = ports.of(assignment.port, assignment.spec)[split_task_key(assignment.key)[2] :][:1]
         if tries_port and not all(map(port_is_free, own)):
             raise NotLaunched(Reason.DECLINED)
@@ -121,6 +107,8 @@ class Launcher:
                 self._requests.close()
                 self._start_forker()
             socket.send_fds(self._requests, [os.fsencode(folder.path)], [lock])
+        except ValueError as error:
+            raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
         except OSError as error:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise NotLaunched(Reason.DECLINED, str(error)) from None
@@ -137,15 +125,10 @@ class Launcher:
 
     def _describe(self, assignment: Assignment, files: LaunchFiles) -> Launch:
         spec = assignment.spec
-        try:
-            submitted = Environment.decode(files.environment or b"")
-            login = (
-                accounts.look_up(assignment.account, self._variables)
-                if assignment.account
-                else None
-            )
-        except ValueError as error:
-            raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
+        submitted = Environment.decode(files.environment or b"")
+        login = (
+            accounts.look_up(assignment.account, self._variables) if assignment.account else None
+        )
         job_folder, control_dir, library = self._disk.places(assignment, login is not None)
         tree = job_folder / "work"
         workdir = str(tree / spec.tree.subfolder) if spec.tree else spec.cwd
@@ -155,30 +138,27 @@ class Launcher:
             self._cgroup_parent
             and self._cgroup_parent / f"mlsched-{self._disk.cluster}-{assignment.key}"
         )
-        command, variables = _command(spec, split_task_key(assignment.key)[2])
-        explicit = dict(
-            zip(submitted.explicit, spec.fill(submitted.explicit.values()), strict=True)
-        )
-        submitted = submitted._replace(explicit=explicit | variables)
+        own_gpus = [gpus[uuid] for uuid in assignment.gpu_uuids]
+        task = TaskContext(assignment, own_gpus, workdir, urls.host(self._store.connection.url))
+        driver = driver_of(spec)
         return Launch(
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
             has_rule=spec.has_rule,
             resumes=spec.resumes_from is not None,
-            may_restart=bool(spec.preemptible or spec.retries or spec.is_restartable),
+            may_restart=spec.may_run_again,
             replaces=assignment.replaces,
-            command=command,
+            takes_announcements=spec.persistent,
+            command=driver.command(task),
             env=task_environment(
-                assignment,
+                driver,
+                task,
                 submitted,
                 login.variables if login else self._variables,
-                [gpus[uuid] for uuid in assignment.gpu_uuids],
                 node=self._node.name,
-                workdir=workdir,
                 checkpoint_dir=checkpoint_dir,
                 control_dir=control_dir,
                 library=library,
-                redis_host=urls.host(self._store.connection.url),
             ),
             umask=submitted.umask,
             attempt=assignment.attempt,

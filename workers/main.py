@@ -13,35 +13,33 @@ from msgspec.structs import replace
 from mlsched.daemon import logs
 from mlsched.daemon.celery_app import JOB_FOLDERS, add_task, make_app, run_worker
 from mlsched.daemon.process import Daemon, hide_memory, machine_id
-from mlsched.errors import BadInput, MlschedError, NotAllowed
+from mlsched.errors import BadInput, MlschedError, NotAllowed, Refused
+from mlsched.local.cpus import read_cpus
 from mlsched.local.finding import host_name
 from mlsched.local.home import Home
 from mlsched.local.roles import NodeOptions
+from mlsched.model import urls
 from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
-from mlsched.store import members, urls
+from mlsched.registry import NODE_PLUGINS
+from mlsched.store import members
 from mlsched.store.broker import node_queue
-from mlsched.store.connection import Connection, Refused
+from mlsched.store.connection import Connection
 from mlsched.store.node import CLAIM_SECONDS, NodeStore
 
 from . import accounts
-from .agent import Agent
-from .cache.control import CacheControl
-from .cache.partitions import Partitions
-from .cache.resctrl import Files, Resctrl
-from .disk import NodeDisk
+from .agent import NodeAgent
+from .disk import NodeDisk, identity
+from .drivers.gang import own_address
 from .enrolment import sign_in
 from .hardware import cgroups
-from .hardware.capacity import Capacity, Share, divide
-from .hardware.cpus import read_caches, read_cpus
+from .hardware.devices import Devices, Share, divide
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
-from .identity import identity
-from .janitor import Janitor
 from .job_folders import JobFolders
 from .launcher import Launcher
-from .rendezvous import own_address
-from .seats import Seat
+from .log_cleanup import LogCleanup
+from .replicas import NodeReplica
 from .tasks import NodeTasks
 
 log = structlog.get_logger()
@@ -54,37 +52,40 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     _recall_gpus(home, nvml)
     if urls.credentials(url)[0]:
         hide_memory()
-    seat = Seat(home.path / "seats") if options.replica else None
-    name = f"{options.name or host_name()}-{seat.number}" if seat else options.name
-    capacity = _capacity(options, nvml, seat)
+    replica = NodeReplica(home.path / "seats") if options.replica else None
+    name = f"{options.name or host_name()}-{replica.number}" if replica else options.name
+    devices = _devices(options, nvml, replica)
     home_identity = identity(home.path / "identity")
     name, connection = sign_in(url, name, home, home_identity)
     if settings.trust_all and os.geteuid() != 0:
         _require_nothing_to_steal(home, connection)
     store = NodeStore(connection, name)
     disk = NodeDisk(home, name, _register(store, home_identity), settings)
-    node = _describe(name, capacity, options, disk, settings)
+    node = _describe(name, devices, options, disk, settings)
     node = replace(node, address=settings.address or own_address(urls.host(url)))
-    caches = _cache_control(node, options, settings, home.node_folder(name), home_identity)
-    node = caches.described()
+    owns_machine = not (options.replica or options.share[1] > 1 or node.oversubscribed)
+    plugins = [
+        kind.create(node, settings, home.node_folder(name), home_identity, owns_machine)
+        for kind in NODE_PLUGINS.values()
+    ]
     launcher = Launcher(
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )
     monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib, settings.overload_after_seconds)
-    agent = Agent(node, disk, store, launcher, monitor, caches, home_identity)
+    agent = NodeAgent(node, disk, store, launcher, monitor, plugins, home_identity)
 
     def after_monitor() -> None:
         daemon.show_health()
-        if nvml.has_recovered() or (seat and seat.is_outdated() and agent.is_idle):
+        if nvml.has_recovered() or (replica and replica.is_outdated() and agent.is_idle):
             daemon.start_afresh()
 
     def on_displaced(error: MlschedError) -> None:
         log.warning(str(error))
         daemon.start_afresh()
 
-    def relay() -> None:
+    def watch_tasks() -> None:
         try:
-            agent.run_relays()
+            agent.run_watchers()
         except MlschedError as error:
             on_displaced(error)
 
@@ -92,10 +93,10 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     tasks = NodeTasks(app, queue, agent, after_monitor, on_displaced)
     add_task(app, JOB_FOLDERS, JobFolders(disk, store).handle)
     log.info("node starting", name=name, cpus=len(node.cpus), gpus=len(node.gpus))
-    daemon.spawn("relay", relay)
+    daemon.spawn("watchers", watch_tasks)
     daemon.spawn("celery", lambda: run_worker(app, f"node@{name}", queue, threads=2))
-    daemon.spawn("monitor", tasks.time_monitoring)
-    daemon.spawn("janitor", Janitor(disk, settings.node_log_limit_mib).run)
+    daemon.spawn("timer", tasks.run_timer)
+    daemon.spawn("log cleanup", LogCleanup(disk, settings.node_log_limit_mib).run)
     daemon.run_until_stopped(agent.leave)
 
 
@@ -143,7 +144,7 @@ def _register(store: NodeStore, home_identity: str) -> str:
 
 
 def _describe(
-    name: str, capacity: Capacity, options: NodeOptions, disk: NodeDisk, settings: Settings
+    name: str, devices: Devices, options: NodeOptions, disk: NodeDisk, settings: Settings
 ) -> NodeSpec:
     return NodeSpec(
         name=name,
@@ -156,25 +157,11 @@ def _describe(
         is_root=os.geteuid() == 0,
         trust_all=settings.trust_all,
         owner=settings.owner,
-        **capacity._asdict(),
+        **devices._asdict(),
     )
 
 
-def _cache_control(
-    node: NodeSpec, options: NodeOptions, settings: Settings, folder: Path, owner: str
-) -> CacheControl:
-    """Only a node that has the machine's cores to itself partitions their caches."""
-    partitions = None
-    with suppress(OSError):
-        partitions = Partitions(Resctrl(Files()), owner[:8], folder / "resctrl.json")
-    shares = options.replica or options.share[1] > 1 or node.oversubscribed
-    if partitions and (shares or not settings.resctrl):
-        partitions.apply({})
-        partitions = None
-    return CacheControl(node, read_caches(node.cpus), partitions, settings, folder / "memory.json")
-
-
-def _capacity(options: NodeOptions, nvml: Nvml, seat: Seat | None) -> Capacity:
+def _devices(options: NodeOptions, nvml: Nvml, replica: NodeReplica | None) -> Devices:
     cpus, gpus = read_cpus(), visible(nvml.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
     def devices_of(share: Share) -> list[str] | None:
@@ -185,5 +172,5 @@ def _capacity(options: NodeOptions, nvml: Nvml, seat: Seat | None) -> Capacity:
             gpu.uuid.replace("/", "_") for gpu in own.gpus
         ]
 
-    share = seat.claim(devices_of) if seat else Share(*options.share)
+    share = replica.claim(devices_of) if replica else Share(*options.share)
     return divide(cpus, gpus, share, options.cpus, options.gpus)

@@ -9,8 +9,8 @@ import psutil
 
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
-from .supervisor.family import birth, send, status
 from .supervisor.folder import TaskFolder, read_json, remove_control
+from .supervisor.process_tree import birth, send, status
 
 
 def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Process]:

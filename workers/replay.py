@@ -11,10 +11,10 @@ from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
 from mlsched.model.job import Attempt, Job, Reason, State
 from mlsched.model.spec import JobSpec
-from mlsched.predict import doubts, halving, jumps, stopping
-from mlsched.predict.progress import absorb
+from mlsched.scheduling.predict import doubts, halving, jumps, stopping
+from mlsched.scheduling.predict.progress import absorb
 
-from .samples import read_reports
+from .reports import read_reports
 from .supervisor.curves.parser import LogParser
 from .supervisor.curves.recorder import Recorder
 from .supervisor.curves.scanner import Scanner

@@ -1,6 +1,5 @@
 """A node's Celery tasks. Each is short, and none holds anything that the store does not."""
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,13 +9,11 @@ from celery import Celery
 
 from mlsched.daemon import celery_app
 from mlsched.errors import MlschedError, Unreachable
-from mlsched.model.pace import MONITOR_SECONDS
+from mlsched.model.stats import MONITOR_SECONDS
 
-from .agent import Agent
+from .agent import NodeAgent
 
 log = structlog.get_logger()
-
-_CELERY_SECONDS = 1.5
 
 
 class NodeTasks:
@@ -24,40 +21,36 @@ class NodeTasks:
         self,
         app: Celery,
         queue: str,
-        agent: Agent,
+        agent: NodeAgent,
         after_monitor: Callable[[], None],
         on_displaced: Callable[[MlschedError], None],
     ) -> None:
         self._app, self._queue, self._agent = app, queue, agent
         self._after_monitor, self._on_displaced = after_monitor, on_displaced
-        self._monitored = threading.Event()
-        celery_app.add_task(app, celery_app.LAUNCH, self._reconcile)
-        celery_app.add_task(app, celery_app.STOP, self._reconcile)
+        for name in (celery_app.LAUNCH, celery_app.STOP, celery_app.UPDATE):
+            celery_app.add_task(app, name, self._act_on)
         celery_app.add_task(app, celery_app.MONITOR, self._monitor)
         celery_app.add_task(app, celery_app.FETCH_OUTPUT, agent.fetch_output)
 
-    def _reconcile(self, *_task_keys: str) -> None:
-        """The keys are for people who watch Flower. The store says what is to be done."""
-        with suppress(MlschedError):  # the monitoring task meets the same, and deals with it
-            self._agent.reconcile()
+    def _act_on(self, job: str, task_keys: list[str]) -> None:
+        """A message may come late or twice, so the tasks' assignments have the last word."""
+        with suppress(MlschedError):  # the timer meets the same error, and deals with it
+            self._agent.reconcile(task_keys)
 
     def _monitor(self) -> None:
-        self._monitored.set()
-        try:
+        with suppress(MlschedError):
             self._agent.monitor()
-        except Unreachable as error:
-            log.warning("Redis is away", error=str(error))
-        except MlschedError as error:
-            self._on_displaced(error)
-        else:
             self._after_monitor()
 
-    def time_monitoring(self) -> None:
+    def run_timer(self) -> None:
+        """Reconcile everything, and have the hardware measured."""
         while True:
-            self._monitored.clear()
-            with suppress(Exception):  # the task itself says when Redis is away
-                self._app.send_task(celery_app.MONITOR, queue=self._queue)
-            # Celery may still be reconnecting. The node works without it, and must not fall silent.
-            if not self._monitored.wait(timeout=_CELERY_SECONDS):
-                self._monitor()
+            try:
+                self._agent.check_everything()
+                with suppress(Exception):  # Celery may be reconnecting; the next tick tries again
+                    self._app.send_task(celery_app.MONITOR, queue=self._queue)
+            except Unreachable as error:
+                log.warning("Redis is away", error=str(error))
+            except MlschedError as error:
+                self._on_displaced(error)
             time.sleep(MONITOR_SECONDS)

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NoReturn, TypeVar
 
 from mlsched.errors import BadInput
@@ -75,3 +76,9 @@ def checked(parse: Callable[[object], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
 
     return convert
+
+
+def run_command(parser: Parser, module: str) -> int:
+    """Call the function that has the command's name, and return its exit status."""
+    command = getattr(import_module(f"mlsched.{module}"), parser.prog.split()[-1])
+    return int(command(parser) or 0)

@@ -3,13 +3,15 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
-from mlsched.client.display import printable
+from mlsched.api.display import printable
 from mlsched.model.wording import csv_cell
 
+UNANSWERED = "the scheduler has not answered; the order is stored, and it will be carried out"
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "up", "ok"), 32),
     **dict.fromkeys(("starting", "stopping", "note"), 33),
@@ -87,3 +89,29 @@ def clock(moment: float | None) -> str | None:
 
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+_WIDTH = 30
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many are done."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    drawn_at = -1.0
+
+    def show(done: int) -> None:
+        nonlocal drawn_at
+        if (now := time.monotonic()) - drawn_at >= 0.1:
+            drawn_at, bar = now, "#" * (_WIDTH * done // total)
+            print(
+                f"\r{label} [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True
+            )
+
+    show(0)
+    try:
+        yield show
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,23 +1,26 @@
-"""Celery as mlsched uses it: short tasks that carry ids, and that may be lost or repeated."""
+"""Celery as mlsched uses it: short tasks, which may be lost or repeated."""
 
 import os
 import socket
 import time
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import redis
 from celery import Celery
 from celery.worker.consumer import Consumer
-from kombu import Connection
+from kombu import Connection, Producer
+from kombu.transport import virtual
+from kombu.utils.json import dumps
 
+from mlsched.model.urls import public_url
 from mlsched.store.broker import broker
-from mlsched.store.link import check_fingerprint
-from mlsched.store.urls import public_url
+from mlsched.store.resp import check_fingerprint
 
 LAUNCH = "mlsched.node.launch"
 STOP = "mlsched.node.stop"
+UPDATE = "mlsched.node.update"
 MONITOR = "mlsched.node.monitor"
 JOB_FOLDERS = "mlsched.node.job_folders"
 FETCH_OUTPUT = "mlsched.node.fetch_output"
@@ -113,6 +116,37 @@ def add_task(app: Celery, name: str, function: Callable[..., object]) -> None:
         return function(*args)
 
     app.task(name=name, shared=False, lazy=False)(run)
+
+
+class _OutboxChannel(virtual.Channel):
+    def _put(self, queue: str, message: object, **_: object) -> None:
+        cast(_OutboxTransport, self.connection).messages.append((queue, dumps(message)))
+
+
+class _OutboxTransport(virtual.Transport):
+    Channel = _OutboxChannel
+    messages: list[tuple[str, str]]
+
+
+class Outbox:
+    """Sends tasks through a transport that holds them back, to go out with the next commit.
+
+    So a task is never sent for a change that was not stored, and it costs no second sync to disk.
+    """
+
+    def __init__(self, app: Celery) -> None:
+        self._app, connection = app, Connection(transport=cast(Any, _OutboxTransport))
+        self._transport = cast(_OutboxTransport, connection.transport)
+        self._transport.messages = []
+        self._producer = Producer(connection.default_channel, auto_declare=False)
+
+    def send_task(self, name: str, queue: str, *args: object) -> None:
+        options: dict[str, Any] = {"queue": queue, "declare": [], "ignore_result": True}
+        self._app.send_task(name, args, producer=self._producer, **options)
+
+    def take(self) -> list[tuple[str, str]]:
+        messages, self._transport.messages = self._transport.messages, []
+        return messages
 
 
 class _GatheringConsumer(Consumer):

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 import structlog
 
-from mlsched.errors import MlschedError, Unreachable
-from mlsched.store.connection import Connection, FormatMismatch, Refused, connect
+from mlsched.errors import MlschedError, Refused, Unreachable
+from mlsched.store.connection import Connection, FormatMismatch, connect
 
 log = structlog.get_logger()
 

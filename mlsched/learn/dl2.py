@@ -17,9 +17,9 @@ from torch.nn import functional
 
 from mlsched.learn import size_episodes
 from mlsched.learn.networks import Learner, Scorer, under
+from mlsched.learn.policies.sizing_state import FEATURES, START
+from mlsched.learn.policies.speed_table import LEAST_GAIN, best_gains, best_thrift, reachable
 from mlsched.learn.size_episodes import Experience, Lesson
-from mlsched.policies.learned.board import FEATURES, START
-from mlsched.policies.learned.surface import LEAST_GAIN, best_gains, best_thrift, reachable
 
 #: The power of weight over work in a job's reward. DL2's is 1.
 PREFERENCE = 0.35

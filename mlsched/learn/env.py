@@ -11,14 +11,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from mlsched import weights
 from mlsched.errors import BadInput
-from mlsched.learn.episodes import Source
+from mlsched.learn.episodes import EpisodeSource
+from mlsched.learn.policies import sizing_state, tasks
+from mlsched.learn.policies.agent import WINDOW, Agent, Choice
+from mlsched.learn.policies.model import CLIP
 from mlsched.learn.rewards import Reward
-from mlsched.policies import known_name
-from mlsched.policies.learned import board, tasks
-from mlsched.policies.learned.agent import WINDOW, Agent, Choice
-from mlsched.policies.learned.model import CLIP
+from mlsched.registry import POLICIES, known_name
 from mlsched.sim.engine import Simulation
 
 __all__ = ["SchedulingEnv"]
@@ -26,7 +25,7 @@ __all__ = ["SchedulingEnv"]
 Observation = dict[str, Any]
 _FEATURES = {
     "mlf-rl": tasks.FEATURES,
-    "dl2": {"size": (*board.FEATURES, *board.STEPS)},
+    "dl2": {"size": (*sizing_state.FEATURES, *sizing_state.STEPS)},
 }
 
 
@@ -71,8 +70,8 @@ class SchedulingEnv(gymnasium.Env[Observation, int]):
     ) -> None:
         self._policy = known_name(policy, ("mlf-rl", "mlfs", "dl2"), "learned policy")
         #: The names of the features, by kind of choice, in the order of the observation's `kind`.
-        self.features = _FEATURES[weights.kind_of(self._policy) or ""]
-        self._source = Source(
+        self.features = _FEATURES[POLICIES[self._policy].model_kind or ""]
+        self._source = EpisodeSource(
             None if trace else "dl2" if self._policy == "dl2" else "mlfs",
             Path(trace) if trace else None,
             cluster,

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.learn.candidate import FEWEST_JOBS
-from mlsched.policies.learned.agent import Agent
+from mlsched.learn.policies.agent import Agent
+from mlsched.learn.policies.base import with_agent
 from mlsched.sim.engine import simulate
 from mlsched.sim.machines import choose_machines
 from mlsched.sim.readers import read_trace
@@ -48,7 +49,7 @@ def mean_score(scores: list[Score]) -> Score:
 
 
 @dataclass(frozen=True)
-class Source:
+class EpisodeSource:
     workload: str | None = None
     trace: Path | None = None
     cluster: str | None = None
@@ -90,7 +91,7 @@ class Source:
             settings=self.settings,
             round_seconds=self.round_seconds,
             restart_seconds=self.restart_seconds,
-            agent=agent,
+            instance=with_agent(policy, agent),
         )
 
     def _stretch(self, trace: Trace, part: Part, number: int, draws: random.Random) -> Trace:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mlsched.learn.episodes import Source
-from mlsched.policies.learned.model import CLIP, HIDDEN, NETWORKS, Model
+from mlsched.learn.episodes import EpisodeSource
+from mlsched.learn.policies.model import CLIP, HIDDEN, NETWORKS, TrainedModel
 
 
 class Scorer(nn.Module):
@@ -35,8 +35,8 @@ class Learner(ABC):
     demonstrations: ClassVar[int]
     episodes: ClassVar[int]
     #: They run in other processes, on a source, an episode's number, and a teacher or model.
-    demonstrate: ClassVar["staticmethod[[Source, int, str], Any]"]
-    play: ClassVar["staticmethod[[Source, int, Model], Any]"]
+    demonstrate: ClassVar["staticmethod[[EpisodeSource, int, str], Any]"]
+    play: ClassVar["staticmethod[[EpisodeSource, int, TrainedModel], Any]"]
 
     def __init__(self, rate: float, **others: Scorer) -> None:
         own = {name: Scorer(*shape) for name, shape in NETWORKS[self.kind].items()}
@@ -59,12 +59,12 @@ class Learner(ABC):
     def slow_down(self, done: float) -> None:
         self.optimizer.param_groups[0]["lr"] = self._rate * (1 - 0.9 * done)
 
-    def model(self) -> Model:
+    def model(self) -> TrainedModel:
         tensors = self.networks.state_dict().items()
         own = {n: t.numpy().copy() for n, t in tensors if n.split(".")[0] in NETWORKS[self.kind]}
-        return Model(self.kind, own)
+        return TrainedModel(self.kind, own)
 
-    def start_from(self, model: Model) -> None:
+    def start_from(self, model: TrainedModel) -> None:
         tensors = {name: torch.tensor(tensor) for name, tensor in model.tensors.items()}
         self.networks.load_state_dict(tensors, strict=False)
 

@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mlsched.learn.episodes import Score
-from mlsched.learn.training import Point
+from mlsched.learn.training import CurvePoint
 
 
 def draw(
-    file: BinaryIO, form: str, kind: str, curve: Sequence[Point], others: dict[str, Score]
+    file: BinaryIO, form: str, kind: str, curve: Sequence[CurvePoint], others: dict[str, Score]
 ) -> None:
     unit, seconds = ("hours", 3600) if curve[0].avg_jct > 7200 else ("minutes", 60)
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")

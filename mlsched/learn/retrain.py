@@ -10,22 +10,25 @@ from pathlib import Path
 import msgspec
 
 import mlsched
-from mlsched import weights
 from mlsched.errors import MlschedError
+from mlsched.learn import weights
 from mlsched.learn.candidate import HISTORY, MARK, MODEL, Candidate
-from mlsched.learn.episodes import Source
+from mlsched.learn.episodes import EpisodeSource
 from mlsched.learn.training import Training, usual_teacher
+from mlsched.registry import POLICIES
 
 
 def retrain(policy: str, incumbent: str, iterations: int) -> Candidate:
-    kind, current = weights.kind_of(policy) or "", weights.kind_of(incumbent)
+    kind, current = POLICIES[policy].model_kind or "", POLICIES[incumbent].model_kind
     model = None
     if current:
         own = Path(MODEL)
         model = weights.load(own, current) if own.exists() else weights.shipped(current)
     teacher = usual_teacher(kind, incumbent)
     start = model if current == kind else None
-    with closing(Training(kind, Source(trace=Path(HISTORY)), teacher, iterations, start)) as run:
+    with closing(
+        Training(kind, EpisodeSource(trace=Path(HISTORY)), teacher, iterations, start)
+    ) as run:
         run.run(lambda done: mlsched.report(step=done, jct=run.curve[-1].avg_jct))
         new, old = run.score("held-out", policy, run.best), run.score("held-out", incumbent, model)
     command = f"retrained on the cluster's history, from {incumbent}"

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from mlsched.policies.learned.agent import Floats
+from mlsched.learn.policies.agent import Floats
 from mlsched.sim.engine import Simulation
 from mlsched.sim.results import Finished
 

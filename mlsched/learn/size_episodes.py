@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlsched.learn.episodes import Source
-from mlsched.policies.base import BasePolicy
-from mlsched.policies.learned.agent import Agent, Choice, Floats
-from mlsched.policies.learned.board import STEPS, Board
-from mlsched.policies.learned.model import Model
+from mlsched.learn.episodes import EpisodeSource
+from mlsched.learn.policies.agent import Agent, Choice, Floats
+from mlsched.learn.policies.model import TrainedModel
+from mlsched.learn.policies.sizing_state import STEPS, SizingState
+from mlsched.scheduling.policies.base import BasePolicy, make_policy
 from mlsched.sim.engine import simulate
-from mlsched.weights import make_policy
 
 #: [DL2] The chance of overriding the policy for a job in a poor state, and the ratio that is poor.
 EXPLORATION, POOR_RATIO = 0.4, 10
@@ -49,35 +48,35 @@ class _Pupil(_Sizer):
         self._teacher = teacher
         self.lessons: list[Lesson] = []
 
-    def allocate(self, board: Board) -> None:
-        share = self._teacher.share(board.view)
+    def allocate(self, state: SizingState) -> None:
+        share = self._teacher.share(state.view)
         assert share
-        goals = [size.shape[:2] for size in share(board.jobs, copy(board.budget))]
+        goals = [size.shape[:2] for size in share(state.jobs, copy(state.pool))]
         at, legal, taken = [], [], []
-        while steps := board.legal_steps():
-            at.append([board.row(job) for job in range(len(goals))])
+        while steps := state.legal_steps():
+            at.append([state.row(job) for job in range(len(goals))])
             legal.append(mask := np.zeros((len(goals), len(STEPS)), bool))
             mask[tuple(zip(*steps, strict=True))] = True
             # The smallest job first, and a pair where both are wanted.
             towards = [
-                (board.budget.share(board.size(job)), -step, job)
+                (state.pool.share(state.size(job)), -step, job)
                 for job, step in steps
                 if all(
                     a <= b
-                    for a, b in zip(board.size(job, step).shape[:2], goals[job], strict=False)
+                    for a, b in zip(state.size(job, step).shape[:2], goals[job], strict=False)
                 )
             ]
             _, step, job = min(towards, default=(0, 0, None))
             taken.append(0 if job is None else 1 + len(STEPS) * job - step)
             if job is None:
                 break
-            board.take(job, -step)
+            state.take(job, -step)
         if taken:
-            self.lessons.append(Lesson(board.rows, np.array(at), np.array(legal), np.array(taken)))
+            self.lessons.append(Lesson(state.rows, np.array(at), np.array(legal), np.array(taken)))
 
 
 class _Explorer(_Sizer):
-    def __init__(self, model: Model, draws: np.random.Generator) -> None:
+    def __init__(self, model: TrainedModel, draws: np.random.Generator) -> None:
         self._model, self._draws = model, draws
         #: By job and shape that it was given: the features, and the speed that was expected.
         self._pending: dict[str, dict[tuple[int, int], tuple[Floats, float]]] = {}
@@ -85,45 +84,45 @@ class _Explorer(_Sizer):
         self.grids: list[Floats] = []
         self.outcomes: list[Floats] = []
 
-    def allocate(self, board: Board) -> None:
-        for sizes in board.jobs:
+    def allocate(self, state: SizingState) -> None:
+        for sizes in state.jobs:
             current, job = sizes.current, sizes.job
             pending = self._pending.pop(job.id, {}) if job.attempt and job.attempt.measured else {}
             if current and (given := pending.get(current.shape[:2])):
                 self.outcomes.append(np.append(given[0], math.log(current.rate / given[1])))
-        self._model.allocate(board)
-        for index, (sizes, grid) in enumerate(zip(board.jobs, board.surfaces, strict=True)):
-            self._explore(board, index)
+        self._model.allocate(state)
+        for index, (sizes, grid) in enumerate(zip(state.jobs, state.surfaces, strict=True)):
+            self._explore(state, index)
             if sizes.tried and not sizes.current:
-                start = board.starts[index]
+                start = state.starts[index]
                 self._pending[sizes.job.id] = {
-                    grid.sizes[cell].shape[:2]: (board.rows[start + cell], grid.sizes[cell].rate)
-                    for cell in board.paths[index]
+                    grid.sizes[cell].shape[:2]: (state.rows[start + cell], grid.sizes[cell].rate)
+                    for cell in state.paths[index]
                 }
-        index = int(self._draws.integers(len(board.jobs)))
-        grid, rows = board.surfaces[index], board.rows[slice(*board.starts[index : index + 2])]
+        index = int(self._draws.integers(len(state.jobs)))
+        grid, rows = state.surfaces[index], state.rows[slice(*state.starts[index : index + 2])]
         if len(rows) > 1:
             columns = np.column_stack([rows, grid.gpus, grid.cores])
             self.grids.append(columns.reshape(grid.height, grid.width, -1))
 
-    def _explore(self, board: Board, index: int) -> None:
+    def _explore(self, state: SizingState, index: int) -> None:
         """Give a lopsided job some of the role that it is short of. It is drawn once an attempt."""
-        job = board.jobs[index].job
-        workers, servers, _ = board.size(index).shape
+        job = state.jobs[index].job
+        workers, servers, _ = state.size(index).shape
         if job.spec.server_range and max(workers, servers) > POOR_RATIO * min(workers, servers):
-            attempt = (job.id, len(job.attempts) + (board.jobs[index].current is None))
+            attempt = (job.id, len(job.attempts) + (state.jobs[index].current is None))
             if self._explores.setdefault(attempt, self._draws.random() < EXPLORATION):
-                board.take(
+                state.take(
                     index, STEPS.index(f"adds a {'worker' if workers < servers else 'server'}")
                 )
 
 
-def demonstrate(source: Source, number: int, teacher: str) -> list[Lesson]:
+def demonstrate(source: EpisodeSource, number: int, teacher: str) -> list[Lesson]:
     simulate(source.setup("training", number, "dl2", pupil := _Pupil(make_policy(teacher))))
     return pupil.lessons[:: len(pupil.lessons) // _LESSONS + 1]
 
 
-def play(source: Source, number: int, model: Model) -> Experience:
+def play(source: EpisodeSource, number: int, model: TrainedModel) -> Experience:
     explorer = _Explorer(model, np.random.default_rng((source.seed, number)))
     simulate(source.setup("training", number, "dl2", explorer))
     grids = explorer.grids[:: len(explorer.grids) // _GRIDS + 1]

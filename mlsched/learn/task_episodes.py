@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlsched.learn.episodes import Source
+from mlsched.learn.episodes import EpisodeSource
+from mlsched.learn.policies.agent import Agent, Choice, Floats
+from mlsched.learn.policies.model import TrainedModel
+from mlsched.learn.policies.tasks import FEATURES
 from mlsched.learn.rewards import DEADLINE, JCT, Reward
-from mlsched.policies.base import BasePolicy
-from mlsched.policies.learned.agent import Agent, Choice, Floats
-from mlsched.policies.learned.model import Model
-from mlsched.policies.learned.tasks import FEATURES
+from mlsched.scheduling.policies.base import BasePolicy, make_policy
 from mlsched.sim.engine import Simulation, simulate
-from mlsched.weights import make_policy
 
 #: The same jobs are played so many times, and the plays are each other's baseline.
 PLAYS = 4
@@ -45,12 +44,12 @@ class _Made(NamedTuple):
 
 
 class _Recorder(Agent):
-    def __init__(self, chooser: BasePolicy | Model, seed: tuple[int, ...] = (0,)) -> None:
+    def __init__(self, chooser: BasePolicy | TrainedModel, seed: tuple[int, ...] = (0,)) -> None:
         self._chooser, self._draws = chooser, np.random.default_rng(seed)
         self.made: dict[str, list[_Made]] = {kind: [] for kind in FEATURES}
 
     def choose(self, choice: Choice) -> int:
-        if isinstance(self._chooser, Model):
+        if isinstance(self._chooser, TrainedModel):
             scores = self._chooser.scores(choice.kind, choice.rows)[:, 0]
             taken = int((scores + self._draws.gumbel(size=len(scores))).argmax())
         else:
@@ -67,7 +66,7 @@ def _examples(made: list[_Made], advantages: Floats, effects: Floats) -> Example
     return Examples(rows, counts, taken, advantages.astype(np.float32), effects.astype(np.float32))
 
 
-def demonstrate(source: Source, number: int, teacher: str) -> dict[str, Examples]:
+def demonstrate(source: EpisodeSource, number: int, teacher: str) -> dict[str, Examples]:
     recorder = _Recorder(make_policy(teacher))
     simulate(source.setup("training", number, "mlf-rl", recorder))
     return {kind: _examples(m, np.zeros(0), np.zeros(0)) for kind, m in recorder.made.items() if m}
@@ -99,7 +98,7 @@ class _Hindsight:
         return math.log((JCT + _PATIENCE * at_stake) / (1 + seconds * gpus))
 
 
-def play(source: Source, number: int, model: Model) -> dict[str, Examples]:
+def play(source: EpisodeSource, number: int, model: TrainedModel) -> dict[str, Examples]:
     recorders = [_Recorder(model, (source.seed, number, each)) for each in range(PLAYS)]
     runs = [Simulation(source.setup("training", number, "mlf-rl", each)) for each in recorders]
     reward, results = Reward(runs[0]), [run.run().jobs for run in runs]

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
-from mlsched import weights
 from mlsched.errors import BadInput
+from mlsched.learn import weights
 from mlsched.learn.dl2 import Dl2Learner
-from mlsched.learn.episodes import Part, Score, Source, mean_score, read_once
+from mlsched.learn.episodes import EpisodeSource, Part, Score, mean_score, read_once
 from mlsched.learn.mlf_rl import MlfRlLearner
 from mlsched.learn.networks import Learner, under
-from mlsched.learn.players import Players
-from mlsched.policies import POLICIES
-from mlsched.policies.learned import FEATURE_VERSION
-from mlsched.policies.learned.model import Model
+from mlsched.learn.policies import FEATURE_VERSION
+from mlsched.learn.policies.model import TrainedModel
+from mlsched.learn.rollout_workers import Players
+from mlsched.registry import POLICIES
 
 LEARNERS: dict[str, Callable[[], Learner]] = {"mlf-rl": MlfRlLearner, "dl2": Dl2Learner}
 _EPISODES = {"validation": 8, "held-out": 8}
@@ -31,13 +31,13 @@ _VALIDATIONS = 8
 
 def usual_teacher(kind: str, wished: str = "") -> str:
     """The one that is wished for, if it can teach this kind of model."""
-    is_heuristic = wished in POLICIES and not weights.kind_of(wished)
+    is_heuristic = wished in POLICIES and not POLICIES[wished].model_kind
     if is_heuristic and (kind != "dl2" or POLICIES[wished].sizes):
         return wished
     return "drf" if kind == "dl2" else "mlf-h"
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     """On the learning curve. Iteration 0 is the start."""
 
     iteration: int
@@ -48,11 +48,11 @@ class Point(NamedTuple):
 @dataclass
 class Training:
     kind: str
-    source: Source
+    source: EpisodeSource
     teacher: str
     iterations: int
     #: To go on from, in place of imitating the teacher.
-    start: Model | None = None
+    start: TrainedModel | None = None
     #: Where the run is kept after each iteration.
     checkpoint: Path | None = None
 
@@ -65,19 +65,19 @@ class Training:
         torch.set_num_threads(1)
         torch.manual_seed(self.source.seed)
         self._learner = LEARNERS[self.kind]()
-        self.curve: list[Point] = []
+        self.curve: list[CurvePoint] = []
         self.done = -1
         #: The weights at the start, and those that did best on the validation episodes.
         self.first = self.best = self._learner.model()
-        self._players = Players()
+        self._workers = Players()
 
     def close(self) -> None:
-        self._players.close()
+        self._workers.close()
 
-    def score(self, part: Part, policy: str, model: Model | None = None) -> Score:
+    def score(self, part: Part, policy: str, model: TrainedModel | None = None) -> Score:
         numbers = range(self.source.count(part, _EPISODES[part]))
         return mean_score(
-            self._players.map(partial(self.source.score, part, policy=policy, agent=model), numbers)
+            self._workers.map(partial(self.source.score, part, policy=policy, agent=model), numbers)
         )
 
     def run(self, progress: Callable[[int], None] = lambda done: None) -> None:
@@ -102,11 +102,11 @@ class Training:
     def _gather(
         self, run: Callable[..., object], numbers: Iterable[int], who: object
     ) -> list[object]:
-        return self._players.map(partial(run, self.source), numbers, repeat(who))
+        return self._workers.map(partial(run, self.source), numbers, repeat(who))
 
     def _validate(self, iteration: int) -> None:
         model = self._learner.model()
-        point = Point(iteration, *self.score("validation", self.kind, model))
+        point = CurvePoint(iteration, *self.score("validation", self.kind, model))
         if not self.curve:
             self.first = model
         self.curve.append(point)
@@ -143,10 +143,12 @@ class Training:
             self._learner.restore(state)
             self.done, points = json.loads(about["progress"])
             self.first, self.best = (
-                Model(self.kind, {key: each.numpy() for key, each in under(name, state).items()})
+                TrainedModel(
+                    self.kind, {key: each.numpy() for key, each in under(name, state).items()}
+                )
                 for name in ("first", "best")
             )
         except Exception as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise BadInput(f"cannot resume from {self.checkpoint}: {cause}") from None
-        self.curve = [Point(*point) for point in points]
+        self.curve = [CurvePoint(*point) for point in points]

@@ -6,7 +6,7 @@ import secrets
 import stat
 from pathlib import Path
 
-from mlsched.local.files import write_private
+from mlsched.local.home import write_private
 from mlsched.local.redis_server import ACL_FILE, DURABILITY
 from mlsched.model.members import Role
 from mlsched.store.acl import first_acl_file, password_hash, rules

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mlsched.errors import BadInput
-from mlsched.local.documents import read_document
 from mlsched.local.home import Home
 from mlsched.model import wording
 from mlsched.model.settings import Settings, parse_settings
-from mlsched.policies import POLICIES, known_name
-from mlsched.policies.placement import PLACEMENTS
+from mlsched.registry import PLACEMENTS, POLICIES, known_name
+from mlsched.spec.documents import read_document
 
 
 def _flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

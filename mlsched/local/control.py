@@ -19,8 +19,8 @@ from mlsched.local.children import end_with_parent
 from mlsched.local.config import load_settings
 from mlsched.local.finding import host_name
 from mlsched.local.home import Home
-from mlsched.local.layout import Layout
-from mlsched.local.locks import KEEPER_LOCK_VARIABLE, is_locked, try_lock
+from mlsched.local.locks import MANAGER_LOCK_VARIABLE, is_locked, try_lock
+from mlsched.local.up_options import UpOptions
 from mlsched.local.waiting import scheduler_answers, wait_until
 from mlsched.model import events
 from mlsched.model.node import NodeState
@@ -37,61 +37,61 @@ class StillStarting(MlschedError):
 
 def running(home: Home) -> dict[str, Any] | None:
     """What the keeper last said of itself, if it lives."""
-    return home.read("running") if is_locked(home.keeper_lock) else None
+    return home.read("running") if is_locked(home.manager_lock) else None
 
 
 def start(
-    home: Home, layout: Layout, tell: Callable[[str], None], *, to_files: bool, detach: bool
+    home: Home, options: UpOptions, tell: Callable[[str], None], *, to_files: bool, detach: bool
 ) -> subprocess.Popen[bytes] | None:
     """Return the keeper once jobs can run, or None if this very layout was running already."""
-    settings = load_settings(home, layout.overrides)
-    if layout.url:
-        connect(layout.url, older_too=True).close()
+    settings = load_settings(home, options.overrides)
+    if options.url:
+        connect(options.url, older_too=True).close()
     else:
         redis_server.find_server()
     home.create()
-    earlier = Layout.load(home)
+    earlier = UpOptions.load(home)
     if (lock := _take_lock(home)) is None:
-        if layout != Layout.load(home):
+        if options != UpOptions.load(home):
             raise BadInput("the cluster is up with other options; run `mlsched down` first")
-        _await_ready(home, layout, tell, DETACHED_SECONDS)
+        _await_ready(home, options, tell, DETACHED_SECONDS)
         return None
     try:
-        _check_running_jobs(home, earlier, layout)
-        if layout.listen:
-            listening.check(layout.listen, settings)
+        _check_running_jobs(home, earlier, options)
+        if options.listen:
+            listening.check(options.listen, settings)
         home.remove("running")
-        layout.save(home)
-        keeper = _spawn_keeper(home, lock, to_files, detach)
+        options.save(home)
+        manager = _spawn_manager(home, lock, to_files, detach)
     finally:
         os.close(lock)
     try:
-        url = _await_ready(home, layout, tell, DETACHED_SECONDS if detach else math.inf)
-        _retire(url, home, layout)
+        url = _await_ready(home, options, tell, DETACHED_SECONDS if detach else math.inf)
+        _retire(url, home, options)
     except StillStarting:
         raise
     except BaseException:
-        keeper.terminate()
-        keeper.wait()
+        manager.terminate()
+        manager.wait()
         raise
-    return keeper
+    return manager
 
 
 def _take_lock(home: Home) -> int | None:
     for _ in range(5):  # someone who only looks holds it for an instant
-        if (lock := try_lock(home.keeper_lock)) is not None:
+        if (lock := try_lock(home.manager_lock)) is not None:
             return lock
         time.sleep(0.01)
     return None
 
 
-def _check_running_jobs(home: Home, earlier: Layout | None, layout: Layout) -> None:
+def _check_running_jobs(home: Home, earlier: UpOptions | None, options: UpOptions) -> None:
     """Jobs outlive their daemons, and only the nodes that started them can take them back."""
-    if earlier is None or earlier.division == layout.division:
+    if earlier is None or earlier.division == options.division:
         return
     for name in earlier.nodes:
         locks = list(home.node_folder(name).glob("*/locks/*"))
-        if any(map(is_locked, locks)) or (locks and name not in layout.nodes):
+        if any(map(is_locked, locks)) or (locks and name not in options.nodes):
             sizes = {"nodes": len(earlier.nodes), "cpus": earlier.cpus, "gpus": earlier.gpus}
             flags = " ".join(f"--{flag} {n}" for flag, n in sizes.items() if n is not None)
             raise BadInput(
@@ -100,13 +100,13 @@ def _check_running_jobs(home: Home, earlier: Layout | None, layout: Layout) -> N
             )
 
 
-def _spawn_keeper(home: Home, lock: int, to_files: bool, detach: bool) -> subprocess.Popen[bytes]:
+def _spawn_manager(home: Home, lock: int, to_files: bool, detach: bool) -> subprocess.Popen[bytes]:
     with ExitStack() as stack:
         log = stack.enter_context((home.logs / "keeper.log").open("wb")) if to_files else None
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "mlsched.local.keeper", *["--to-files"] * to_files],
             cwd=home.path,
-            env={**os.environ, "MLSCHED_HOME": str(home.path), KEEPER_LOCK_VARIABLE: str(lock)},
+            env={**os.environ, "MLSCHED_HOME": str(home.path), MANAGER_LOCK_VARIABLE: str(lock)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -118,7 +118,7 @@ def _spawn_keeper(home: Home, lock: int, to_files: bool, detach: bool) -> subpro
 
 def _await_ready(
     home: Home,
-    layout: Layout,
+    options: UpOptions,
     tell: Callable[[str], None],
     seconds: float,
     unless_start: str | None = None,
@@ -129,7 +129,7 @@ def _await_ready(
         child["name"]: child["exits"] for child in (running(home) or {}).get("children", ())
     }
     while time.monotonic() < give_up:
-        if not is_locked(home.keeper_lock):
+        if not is_locked(home.manager_lock):
             raise MlschedError(f"the cluster did not start: {_last_words(home, 'keeper')}")
         state = home.read("running")
         if state and state["start"] != unless_start:
@@ -139,7 +139,7 @@ def _await_ready(
                         f"{child['name']} did not start: {_last_words(home, child['name'])}"
                     )
             with suppress(Unreachable, FormatMismatch, OSError):
-                if _is_ready(state, layout):
+                if _is_ready(state, options):
                     return str(state["url"])
         if time.monotonic() > tell_at:
             tell("the cluster is slow to start, and its daemons are alive; still waiting")
@@ -148,7 +148,7 @@ def _await_ready(
     raise StillStarting(f"the cluster is still starting after {seconds:g}s; see {home.logs}")
 
 
-def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
+def _is_ready(state: dict[str, Any], options: UpOptions) -> bool:
     """A node's record names its process only once Celery, Redis and the scheduler all work."""
     with closing(connect(state["url"])) as connection:
         cluster = records.overview(connection)
@@ -156,13 +156,13 @@ def _is_ready(state: dict[str, Any], layout: Layout) -> bool:
     ours = [
         node
         for name, node in cluster.nodes.items()
-        if name in layout.nodes and node.spec.pid in pids
+        if name in options.nodes and node.spec.pid in pids
     ]
     up = sum(node.state is NodeState.UP for node in ours)
-    if up < len(layout.nodes) or not (cluster.scheduler_running and cluster.version):
+    if up < len(options.nodes) or not (cluster.scheduler_running and cluster.version):
         return False
-    if layout.own_tls and layout.listen:
-        socket.create_connection(layout.listen, 1).close()
+    if options.own_tls and options.listen:
+        socket.create_connection(options.listen, 1).close()
     for url in filter(None, map(state.get, ("flower_url", "web_url"))):
         socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 1).close()
     return True
@@ -183,7 +183,7 @@ def _last_words(home: Home, name: str) -> str:
     return "see its output"
 
 
-def _retire(url: str, home: Home, layout: Layout) -> None:
+def _retire(url: str, home: Home, options: UpOptions) -> None:
     """Local nodes of an earlier start would otherwise count as down for ever.
 
     Returns once the scheduler is handling events.
@@ -192,25 +192,25 @@ def _retire(url: str, home: Home, layout: Layout) -> None:
     with closing(connect(url)) as connection:
         for name, node in records.overview(connection).nodes.items():
             ours = local.fullmatch(name) and home.node_folder(name).is_dir()
-            gone = not (name in layout.nodes or is_locked(home.node_folder(name) / "lock"))
+            gone = not (name in options.nodes or is_locked(home.node_folder(name) / "lock"))
             if ours and gone and not node.booked.tasks:
                 requests.administer(connection, events.NodeForgotten(name))
-        requests.knock(connection)
+        requests.ping(connection)
         scheduler_answers(connection, 5)
 
 
-def restart(home: Home, tell: Callable[[str], None]) -> Layout:
-    state, layout = running(home), Layout.load(home)
-    if state is None or layout is None:
+def restart(home: Home, tell: Callable[[str], None]) -> UpOptions:
+    state, options = running(home), UpOptions.load(home)
+    if state is None or options is None:
         raise Unreachable(f"no cluster is running from {home.path}; start one with `mlsched up`")
-    load_settings(home, layout.overrides)
+    load_settings(home, options.overrides)
     os.kill(state["pid"], signal.SIGUSR1)
-    _await_ready(home, layout, tell, DETACHED_SECONDS, unless_start=state["start"])
-    return layout
+    _await_ready(home, options, tell, DETACHED_SECONDS, unless_start=state["start"])
+    return options
 
 
 def stop(home: Home) -> None:
     if state := running(home):
         os.kill(state["pid"], signal.SIGTERM)
-        if not wait_until(lambda: not is_locked(home.keeper_lock), 60):
+        if not wait_until(lambda: not is_locked(home.manager_lock), 60):
             raise MlschedError(f"the cluster is still stopping; see {home.logs}")

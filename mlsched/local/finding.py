@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 
 from mlsched.errors import BadInput, Unreachable
-from mlsched.model import ids
-from mlsched.store import urls
+from mlsched.model import ids, urls
 
 
 def host_name() -> str:

@@ -1,13 +1,13 @@
 """The folder that holds a local cluster."""
 
 import json
+import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlsched.errors import BadInput
-from mlsched.local.files import write_private
 from mlsched.local.finding import home_folder, read_note
 from mlsched.model.settings import Settings
 
@@ -36,7 +36,7 @@ class Home:
         return self.path / "logs"
 
     @property
-    def keeper_lock(self) -> Path:
+    def manager_lock(self) -> Path:
         return self.path / "keeper.lock"
 
     def node_folder(self, name: str) -> Path:
@@ -59,3 +59,15 @@ class Home:
 
     def remove(self, name: str) -> None:
         (self.path / f"{name}.json").unlink(missing_ok=True)
+
+
+def write_private(path: Path, text: str, owner: int | None = None) -> None:
+    """It is whole or absent after a crash. Only root can give it to another `owner`."""
+    draft = path.with_name(f"{path.name}.new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    if owner is not None and os.geteuid() == 0:
+        os.chown(draft, owner, owner)
+    draft.replace(path)

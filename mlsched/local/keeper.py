@@ -1,16 +1,12 @@
-"""The process behind `mlsched up`. It starts the daemons, and starts again any that dies.
+"""The entry point of the process manager. SIGTERM stops it, and SIGUSR1 runs it afresh.
 
-SIGTERM stops them all. SIGUSR1 stops them and runs this afresh, which picks up an upgrade.
+On `mlsched restart` a running process manager of any release executes this module by name, which
+is how it picks up an upgrade. So the name has to stay.
 """
 
 import os
-import select
 import signal
-import socket
 import sys
-import time
-import uuid
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,146 +14,13 @@ import structlog
 
 from mlsched.daemon import logs
 from mlsched.errors import MlschedError
-from mlsched.local import append_only, redis_server, tls
-from mlsched.local.children import Child, stop_all
-from mlsched.local.config import load_settings
+from mlsched.local import redis_server
 from mlsched.local.home import Home
-from mlsched.local.layout import Layout
-from mlsched.local.locks import KEEPER_LOCK_VARIABLE, wait_for_lock
-from mlsched.local.roles import SEAT_VARIABLE
+from mlsched.local.locks import MANAGER_LOCK_VARIABLE
+from mlsched.local.process_manager import STOP_SIGNALS, ProcessManager
+from mlsched.local.up_options import UpOptions
 
 log = structlog.get_logger()
-
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-
-
-def _free_port(preferred: int, claim: socket.socket) -> int:
-    """`claim` takes a name that keeps other keepers off the port, also while nobody listens."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            claim.bind(f"\0mlsched-port-{preferred}")
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-class Keeper:
-    def __init__(
-        self, home: Home, layout: Layout, to_files: bool, socket_path: Path | None
-    ) -> None:
-        self._home, self._layout, self._to_files = home, layout, to_files
-        self._settings = load_settings(home, layout.overrides)
-        self._url = redis_server.admin_url(home, socket_path) if socket_path else str(layout.url)
-        self._start_id = uuid.uuid4().hex
-        self._pages: dict[str, str] = {}
-        self._port_claims: list[socket.socket] = []
-        self._described = False
-        self._redis = [self._redis_child(socket_path)] if socket_path else []
-        sets = [f"--set={override}" for override in layout.overrides]
-        self._scheduler = [self._role("scheduler", "scheduler", *sets)]
-        self._rest = [self._node(position, sets) for position in range(len(layout.nodes))]
-        if layout.own_tls and layout.listen:
-            self._rest.append(self._tls_child(str(socket_path), layout.listen))
-        if layout.flower:
-            self._add_page("flower", self._settings.flower_port)
-        if layout.web:
-            self._add_page("web", self._settings.web_port)
-        self._children = self._redis + self._scheduler + self._rest
-
-    def _add_page(self, role: str, preferred_port: int) -> None:
-        self._port_claims.append(socket.socket(socket.AF_UNIX))
-        port = _free_port(preferred_port, self._port_claims[-1])
-        self._pages[f"{role}_url"] = f"http://127.0.0.1:{port}"
-        self._rest.append(self._role(role, role, f"--port={port}"))
-
-    def _redis_child(self, socket_path: Path) -> Child:
-        data = redis_server.prepare(self._home)
-        listen = None if self._layout.own_tls else self._layout.listen
-        command = redis_server.server_command(socket_path, listen, self._settings)
-        # Redis holds this too, so that two can never write one file, even after a keeper's death.
-        lock = wait_for_lock(data / "lock", 20)
-        if copy := append_only.drop_zero_tail(data):
-            log.warning("dropped zeros from the end of the append-only file", copy=str(copy))
-        env = redis_server.server_environment()
-        return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
-
-    def _tls_child(self, socket_path: str, listen: tuple[str, int]) -> Child:
-        arguments = map(str, (tls.certificate(self._home), socket_path, *listen))
-        command = [sys.executable, "-P", "-m", tls.__name__, *arguments]
-        log_file = self._home.logs / "tls.log" if self._to_files else None
-        return Child("tls", "tls", command, self._home.path, dict(os.environ), log_file)
-
-    def _node(self, position: int, sets: list[str]) -> Child:
-        layout = self._layout
-        sizes = {"cpus": layout.cpus, "gpus": layout.gpus}
-        return self._role(
-            "node",
-            f"node-{layout.nodes[position]}",
-            f"--name={layout.nodes[position]}",
-            f"--share={position + 1}/{len(layout.nodes)}",
-            *(f"--{name}={size}" for name, size in sizes.items() if size is not None),
-            *sets,
-        )
-
-    def _role(self, role: str, name: str, *arguments: str) -> Child:
-        # -P keeps the current folder off the import path. The URL stays out of the process list.
-        command = [sys.executable, "-P", "-m", "mlsched", role, *arguments]
-        env = {**os.environ, "MLSCHED_HOME": str(self._home.path), "MLSCHED_URL": self._url}
-        env[SEAT_VARIABLE] = self._start_id
-        log_file = self._home.logs / f"{name}.log" if self._to_files else None
-        return Child(role, name, command, self._home.path, env, log_file)
-
-    def run(self, signals: int) -> bool:
-        """Keep the daemons running until told otherwise. Returns whether to start afresh."""
-        try:
-            while True:
-                self._tend()
-                has_room = all(append_only.keep_room(each.cwd) for each in self._redis)
-                waiting = not (self._described and has_room) or any(
-                    child.process is None for child in self._children
-                )
-                if select.select([signals], [], [], 0.05 if waiting else 5)[0]:
-                    received = set(os.read(signals, 1024))
-                    if received & {*_STOP_SIGNALS, signal.SIGUSR1}:
-                        return not received & _STOP_SIGNALS
-        finally:
-            # Nodes first, so that the scheduler still records their leaving.
-            for group in (self._rest, self._scheduler, self._redis):
-                stop_all(group)
-            for each in self._redis:
-                append_only.give_room_back(each.cwd)
-
-    def _tend(self) -> None:
-        changed = False
-        for child in self._children:
-            child.trim_log()
-            if (status := child.collect()) is not None:
-                log.warning("daemon died; starting it again", daemon=child.name, status=status)
-                changed = True
-            elif child.process is None and time.monotonic() >= child.start_at:
-                child.start()
-                changed = True
-        self._described = self._described and not changed
-        if not self._described:
-            with suppress(OSError):  # the disk may be full
-                self._describe()
-                self._described = True
-
-    def _describe(self) -> None:
-        children = [
-            {
-                "role": c.role,
-                "name": c.name,
-                "pid": c.process and c.process.pid,
-                "exits": c.exits,
-                "status": c.last_status,
-            }
-            for c in self._children
-        ]
-        about = {"pid": os.getpid(), "start": self._start_id, "url": self._url}
-        self._home.write("running", {**about, **self._pages, "children": children})
 
 
 def _socket_for(home: Home, restarting: bool) -> Path:
@@ -171,18 +34,18 @@ def main() -> int:
     home = Home.find()
     signals, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
-    for number in (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGCHLD):
+    for number in (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    lock = int(os.environ.pop(KEEPER_LOCK_VARIABLE))
-    layout = Layout.load(home)
-    assert layout is not None
-    socket_path = None if layout.url else _socket_for(home, restarting="--again" in sys.argv)
+    lock = int(os.environ.pop(MANAGER_LOCK_VARIABLE))
+    options = UpOptions.load(home)
+    assert options is not None
+    socket_path = None if options.url else _socket_for(home, restarting="--again" in sys.argv)
     try:
-        if Keeper(home, layout, "--to-files" in sys.argv, socket_path).run(signals):
-            signal.pthread_sigmask(signal.SIG_BLOCK, {*_STOP_SIGNALS, signal.SIGUSR1})
+        if ProcessManager(home, options, "--to-files" in sys.argv, socket_path).run(signals):
+            signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGUSR1})
             arguments = [sys.executable, *dict.fromkeys([*sys.orig_argv[1:], "--again"])]
-            os.execve(sys.executable, arguments, {**os.environ, KEEPER_LOCK_VARIABLE: str(lock)})
+            os.execve(sys.executable, arguments, {**os.environ, MANAGER_LOCK_VARIABLE: str(lock)})
     except (MlschedError, OSError) as error:
         log.error(str(error))
         return 1

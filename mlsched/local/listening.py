@@ -9,10 +9,11 @@ from urllib.parse import quote
 from mlsched.errors import BadInput
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
-from mlsched.local.layout import Layout
+from mlsched.local.up_options import UpOptions
+from mlsched.model import urls
 from mlsched.model.addresses import EVERYWHERE, is_loopback, with_port
 from mlsched.model.settings import Settings
-from mlsched.store import members, urls
+from mlsched.store import members
 from mlsched.store.connection import Connection
 
 
@@ -44,20 +45,22 @@ def check(listen: tuple[str, int], settings: Settings) -> None:
             raise BadInput(f"{key} = {path!r}: expected the full path of a readable file")
 
 
-def needs_own_tls(home: Home, layout: Layout, no_tls: bool) -> bool:
-    has_certificate = bool(load_settings(home, layout.overrides).tls_cert)
-    if no_tls and (has_certificate or not layout.listen):
+def needs_own_tls(home: Home, options: UpOptions, no_tls: bool) -> bool:
+    has_certificate = bool(load_settings(home, options.overrides).tls_cert)
+    if no_tls and (has_certificate or not options.listen):
         raise BadInput("--no-tls goes with --listen, and not with the setting tls.cert")
-    return bool(layout.listen and not (no_tls or has_certificate or is_loopback(layout.listen[0])))
+    return bool(
+        options.listen and not (no_tls or has_certificate or is_loopback(options.listen[0]))
+    )
 
 
-def outside_url(home: Home, layout: Layout) -> str | None:
+def outside_url(home: Home, options: UpOptions) -> str | None:
     """Without credentials. None if the cluster does not listen."""
-    if layout.listen is None:
+    if options.listen is None:
         return None
-    settings, (host, port) = load_settings(home, layout.overrides), layout.listen
+    settings, (host, port) = load_settings(home, options.overrides), options.listen
     address = with_port(socket.gethostname() if host in EVERYWHERE else host, port)
-    if layout.own_tls:
+    if options.own_tls:
         from mlsched.local import tls
 
         return f"rediss://{address}?ssl_fingerprint={tls.fingerprint(home)}"
@@ -68,12 +71,12 @@ def outside_url(home: Home, layout: Layout) -> str | None:
     )
 
 
-def open_for_nodes(home: Home, layout: Layout, connection: Connection) -> str:
+def open_for_nodes(home: Home, options: UpOptions, connection: Connection) -> str:
     """Let nodes enrol, and return the command that joins one."""
     if not members.is_member(connection, members.JOIN_USER):
         home.remove("join")  # an admin has removed it, so its password must not work again
     members.allow_joining(connection, home.secret("join"))
     url = urls.with_credentials(
-        outside_url(home, layout) or "", members.JOIN_USER, home.secret("join")
+        outside_url(home, options) or "", members.JOIN_USER, home.secret("join")
     )
     return f"MLSCHED_URL={shlex.quote(url)} mlsched node"

@@ -8,7 +8,7 @@ from pathlib import Path
 from mlsched.errors import MlschedError
 
 #: Names the descriptor of the keeper's lock, as it is handed over and kept through a restart.
-KEEPER_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
+MANAGER_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
 
 
 def try_lock(path: Path) -> int | None:

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mlsched.errors import MlschedError
-from mlsched.local.files import write_private
-from mlsched.local.home import Home
+from mlsched.local.home import Home, write_private
+from mlsched.model import urls
 from mlsched.model.settings import Settings
-from mlsched.store import acl, urls
+from mlsched.store import acl
 
 MIN_VERSION = 7
 ACL_FILE = "users.acl"

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from mlsched.model.node import Finding
 from mlsched.model.settings import Settings
 
 #: Equal for the schedulers that one keeper starts, one after another.
-SEAT_VARIABLE = "MLSCHED_LEADER_SEAT"
+IDENTITY_VARIABLE = "MLSCHED_LEADER_SEAT"
 
 
 class NodeOptions(NamedTuple):
@@ -23,13 +24,6 @@ class NodeOptions(NamedTuple):
     replica: bool
 
 
-class Finding(NamedTuple):
-    check: str
-    status: Literal["ok", "note", "problem"]
-    detail: str
-    remedy: str | None = None
-
-
 def run_scheduler(url: str, settings: Settings, health_file: Path | None) -> None:
     import_module("mlsched_beat.main").run(url, settings, health_file)
 
@@ -39,5 +33,5 @@ def run_node(url: str, settings: Settings, options: NodeOptions, health_file: Pa
 
 
 def node_findings() -> Iterator[Finding]:
-    findings: Callable[[], Iterator[Finding]] = import_module("mlsched_workers.checkup").findings
+    findings: Callable[[], Iterator[Finding]] = import_module("mlsched_workers.doctor").findings
     return findings()

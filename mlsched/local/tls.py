@@ -14,8 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from mlsched.local import certificates
-from mlsched.local.files import write_private
-from mlsched.local.home import Home
+from mlsched.local.home import Home, write_private
 
 _BYTES_AT_ONCE = 256 * 1024
 

@@ -1,6 +1,8 @@
 """The last-level cache and the memory behind it: what there is, is booked, and was measured."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from statistics import fmean, pstdev
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -42,7 +44,7 @@ class CacheShare(Struct, frozen=True, omit_defaults=True):
     alone: bool = False
 
 
-class Point(NamedTuple):
+class CachePoint(NamedTuple):
     """Cache and bandwidth are for each of the job's cores."""
 
     mib: float
@@ -50,11 +52,11 @@ class Point(NamedTuple):
     bandwidth: float
 
 
-class Sweep(Struct, frozen=True, omit_defaults=True):
+class CacheProfile(Struct, frozen=True, omit_defaults=True):
     """How a program ran with more and less cache, while it had its domain to itself."""
 
     #: By rising cache. None at all if the program showed no speed.
-    points: tuple[Point, ...] = ()
+    points: tuple[CachePoint, ...] = ()
     #: Instructions a cycle, or steps a second.
     measure: Literal["ipc", "steps"] = "steps"
     #: Whether cache was withheld by a mask, or taken by a program on another core.
@@ -73,3 +75,15 @@ def share_out(ways: int, booked: Sequence[int]) -> list[int]:
     """What each has booked, and an equal part of the ways that nobody has."""
     each, rest = divmod(ways - sum(booked), len(booked) or 1)
     return [own + each + (index < rest) for index, own in enumerate(booked)]
+
+
+def condense(samples: Sequence[CachePoint]) -> tuple[tuple[CachePoint, ...], float]:
+    """A sweep's points, with speed that never falls as cache grows, and its noise."""
+    sizes = sorted({sample.mib for sample in samples}, reverse=True)
+    groups = [[sample for sample in samples if sample.mib == mib] for mib in sizes]
+    speeds = accumulate((fmean(s.speed for s in group) for group in groups), min)
+    points = [
+        CachePoint(mib, speed, fmean(s.bandwidth for s in group))
+        for mib, speed, group in zip(sizes, speeds, groups, strict=True)
+    ]
+    return tuple(reversed(points)), pstdev(s.speed for s in groups[0]) / points[0].speed

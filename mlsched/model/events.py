@@ -2,18 +2,16 @@
 
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from mlsched.model.cache import Sweep
-from mlsched.model.deployment import Deployment, Hosting
-from mlsched.model.job import Outcome, Site
+from mlsched.model.cache import CacheProfile
+from mlsched.model.job import Outcome, Site, State
 from mlsched.model.members import Member
+from mlsched.model.messages import Notes
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.model.progress import Doubt
-from mlsched.model.service import Tuning
 from mlsched.model.shares import Quota
 from mlsched.model.spec import JobSpec
-from mlsched.model.stops import Notes
 
 OutputKind = Literal["log", "metrics"]
 
@@ -29,6 +27,8 @@ class Submitted(_Event, frozen=True):
     spec: JobSpec
     #: The jobs of an array have the numbers that follow.
     slurm_id: int = 0
+    #: The scheduler adds the states of those jobs in `spec.after` that only the store still knows.
+    earlier: dict[str, State] = {}
 
 
 class SubmittedUnreadable(_Event, frozen=True):
@@ -52,19 +52,13 @@ class Amended(_Event, frozen=True):
     deadline_at: Annotated[float, Meta(ge=0, lt=1e12)] | None = None
 
 
-class Tuned(_Event, frozen=True):
-    job: str
-    tuning: Tuning
-
-
-class Redeployed(_Event, frozen=True):
-    """For a plan's gateway, or for one of its devices."""
+class Configured(_Event, frozen=True):
+    """Changes some entries of a job's `config`."""
 
     job: str
-    deployment: Deployment | None = None
-    hosting: Hosting | None = None
-    #: It counts only while the deployment has this revision.
-    instead_of: int | None = None
+    changes: dict[str, str]
+    #: It counts only while these entries have these values.
+    expected: dict[str, str] = {}
 
 
 class OutputRequested(_Event, frozen=True):
@@ -150,12 +144,6 @@ class Sample(Struct, frozen=True, array_like=True):
     batch: float | None = None
     iteration_seconds: float | None = None
     noise_scale: float | None = None
-    #: From a gateway: where it answers, and the cores that it asks for.
-    port: float | None = None
-    cores: float | None = None
-    #: From a plan's jobs: the orders that it is about, and the rates that a gateway asks for.
-    revision: float | None = None
-    rates: dict[str, float] | None = None
     #: The training loss, of a job that watches another value.
     loss: float | Literal["nan"] | None = None
     context: Context = Context()
@@ -173,7 +161,7 @@ class Reported(_Event, frozen=True):
 
 class Profiled(_Event, frozen=True):
     task: str
-    sweep: Sweep
+    profile: CacheProfile = field(name="sweep")
 
 
 class Paused(_Event, frozen=True):
@@ -217,7 +205,7 @@ class EnrolRequested(_Event, frozen=True):
     password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-UserRequest = CancelRequested | Amended | Tuned | Redeployed | OutputRequested | FoldersRequested
+UserRequest = CancelRequested | Amended | Configured | OutputRequested | FoldersRequested
 UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from mlsched.model.cache import Sweep
+from mlsched.model.cache import CacheProfile
 
 
-class Run(Struct, frozen=True, array_like=True):
+class PastRun(Struct, frozen=True, array_like=True):
     seconds: float
     workers: int = 1
     worker_seconds: float = 0.0
@@ -34,10 +34,10 @@ class Jump(Struct, frozen=True):
 
 class Family(Struct, frozen=True, omit_defaults=True):
     #: The latest successful runs.
-    runs: tuple[Run, ...] = ()
+    runs: tuple[PastRun, ...] = ()
     #: Of the latest runs that went to their end with a curve; None for one without a jump.
     jumps: tuple[Jump | None, ...] = ()
     speeds: tuple[Speed, ...] = ()
     #: From a start to the first report.
     restart_seconds: float | None = None
-    sweeps: tuple[Sweep, ...] = ()
+    profiles: tuple[CacheProfile, ...] = field(default=(), name="sweeps")

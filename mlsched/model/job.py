@@ -6,10 +6,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from mlsched.model.cache import CacheShare
+from mlsched.model.messages import Announcement, EarlyStop, Notes
 from mlsched.model.progress import Progress
-from mlsched.model.service import Orders
 from mlsched.model.spec import JobSpec, Shape
-from mlsched.model.stops import EarlyStop, Notes
 
 
 class State(StrEnum):
@@ -137,7 +136,7 @@ class Attempt(Struct, omit_defaults=True):
     workers: int = 1
     port: int = 0
     #: Whether its tasks must not start yet, as not all their nodes are ready.
-    held: bool = False
+    at_barrier: bool = field(default=False, name="held")
     #: The task whose reports count, and whether they have shown its speed yet.
     reporter: int | None = None
     measured: bool = False
@@ -160,10 +159,8 @@ class Attempt(Struct, omit_defaults=True):
     resumed: bool | None = None
     #: The trained model that started it, if one did.
     model: str | None = None
-    #: The cores that a service's gateway asks for; 0 until it answers queries.
-    wants: int = 0
-    #: What a device of a plan says that it runs; negative if it cannot.
-    revision: int = 0
+    #: The cores that a persistent job asks for; 0 until it is ready.
+    wanted_cores: int = field(default=0, name="wants")
     #: What its owner is charged for, and since when, if that has changed since it was placed.
     cores: int = 0
     #: The further cores that its memory counts as, in shares and quotas.
@@ -249,11 +246,11 @@ class Job(Struct, omit_defaults=True):
     #: While it waits to be retried: until when.
     not_before: float | None = None
     #: While queued: its line of the queue, under which the reason for waiting is kept.
-    lane: str | None = None
-    #: Where a service has answered. It keeps that through restarts.
+    job_class: str | None = field(default=None, name="lane")
+    #: What a persistent job has announced: its port, and details for its controller. It keeps
+    #: them through restarts.
     port: int = 0
-    #: Where they differ from its file's, the rates that a plan's gateway asks to be planned for.
-    rates: dict[str, float] = {}
+    details: dict[str, str] = {}
     #: Whether its owner keeps it out of the queue.
     held: bool = False
     #: How many rungs of halving it has come to.
@@ -335,7 +332,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     #: What the scheduler has heard from its supervisor.
     notes: Notes = Notes()
     #: While it is held, the node only says whether it is ready.
-    held: bool = False
+    at_barrier: bool = field(default=False, name="held")
     ready: bool = False
     port: int = 0
     #: Where the first task's node is reached, and another of the gang's nodes. An empty address
@@ -345,7 +342,10 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     peers: tuple[str, ...] = ()
     caches: tuple[CacheShare, ...] = ()
     profile: bool = False
-    orders: Orders | None = None
+    #: For a persistent job: its cores in the order in which they were granted, and what it has
+    #: announced so far.
+    granted_cpus: tuple[int, ...] = ()
+    announced: Announcement | None = None
     slurm_ids: tuple[int, int] | None = None
     #: Placements that were given up and may still run, each with whether it had this storage.
     replaces: tuple[tuple[int, bool], ...] = ()

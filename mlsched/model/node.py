@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -171,3 +172,21 @@ class Node(Struct):
         if self.reading.problem or now >= self.rests_until:
             return self.reading.problem
         return f"{self.faults} launches in a row failed: {self.fault}"
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    remedy: str | None = None
+
+
+class Folder(Struct):
+    """What a job has left on a node's storage."""
+
+    job: str
+    path: str
+    size_bytes: int
+    changed_at: float
+    #: Why it could not be deleted.
+    error: str | None = None

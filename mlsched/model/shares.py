@@ -43,18 +43,18 @@ def allowance(quota: Quota, held: Amount) -> Amount:
     return Amount(*(float("inf") if n is None else n for n in limits)).plus(held, -1)
 
 
-class Standing(Struct, array_like=True):
+class FairShareUsage(Struct, array_like=True):
     """A user's past use, decayed."""
 
     #: What they had beyond an equal share while others waited, in seconds of the whole cluster.
-    lead: float = 0.0
+    excess: float = 0.0
     #: Their mean share of the cluster, whether or not anyone waited.
     use: float = 0.0
 
 
-class Standings(Struct):
+class FairShares(Struct):
     at: float = 0.0
-    users: dict[str, Standing] = {}
+    users: dict[str, FairShareUsage] = {}
 
 
 def by_day(start: float, end: float) -> dict[int, float]:

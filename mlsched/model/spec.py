@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mlsched.model import arrays, ids
-from mlsched.model.service import Service
 from mlsched.model.shares import Amount
 
 #: The whole spec, encoded.
@@ -102,7 +101,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     server_range: tuple[int, int] | None = None
     batch_range: tuple[int, int] | None = None
     graph: tuple[TaskSpec, ...] = ()
-    launcher: Literal["mpi", "spark"] | None = None
+    launcher: str | None = None
     tolerance: float | None = None
     #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
@@ -120,13 +119,24 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     webhook: str | None = None
     #: Whether it is known beforehand to keep its work when it is preempted.
     resumes: bool = False
-    service: Service | None = None
+    #: The driver that an extension has chosen for it, and that driver's own settings as JSON.
+    #: The scheduler passes them on unread. Its owner may change them while it runs.
+    driver: str | None = None
+    config: dict[str, str] = {}
+    #: Whether it runs until it is cancelled, while callers wait for its answers. Such a job goes
+    #: before others, is restarted on the same machine, and may ask for up to `max_cpus` cores.
+    persistent: bool = False
+    max_cpus: int | None = None
     #: Of a rerun, the first job or array of those that repeat each other.
     repeats: str | None = None
     #: The job or array in whose folder it goes on, and in a submission the storage that has that,
     #: by `INDEX.TASK`.
     resumes_from: str | None = None
     storages: dict[str, str] = {}
+
+    @property
+    def driver_name(self) -> str:
+        return self.driver or self.launcher or ("script" if self.script else "plain")
 
     @property
     def task_count(self) -> int:
@@ -183,6 +193,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def is_restartable(self) -> bool:
         return self.preemptible or self.is_resizable
+
+    @property
+    def may_run_again(self) -> bool:
+        return self.is_restartable or bool(self.retries)
 
     @property
     def is_elastic(self) -> bool:

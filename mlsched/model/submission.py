@@ -1,5 +1,6 @@
 """The records with which a submission starts. Clients make the same ones while it is unread."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mlsched.model import arrays, events, ids
@@ -50,3 +51,25 @@ def expand(whole: Job, only: int | None = None) -> list[Job]:
 
 def first_record(spec: JobSpec, array: arrays.Array) -> ArrayRecord:
     return ArrayRecord(spec.name, array.indices, array.rerun_of)
+
+
+_GAPS_KEPT = 100
+
+
+class JobCounter(Struct):
+    highest: int = 0
+    #: Ranges below `highest`, ends included, that have not been seen.
+    gaps: list[tuple[int, int]] = []
+    unfinished: int = 0
+
+    def take(self, number: int) -> bool:
+        """Note a number. False if it was seen before."""
+        if number > self.highest:
+            around, self.highest = (self.highest + 1, number), number
+        elif gap := next((g for g in self.gaps if g[0] <= number <= g[1]), None):
+            self.gaps.remove(around := gap)
+        else:
+            return False
+        rest = ((around[0], number - 1), (number + 1, around[1]))
+        self.gaps = [*self.gaps, *(gap for gap in rest if gap[0] <= gap[1])][-_GAPS_KEPT:]
+        return True

@@ -180,3 +180,9 @@ def read_control(name: str) -> str:
     with contextlib.suppress(OSError), open(_control(name)) as file:
         return file.read()
     return ""
+
+
+def announce(port: int = 0, cores: int = 0, details: dict[str, str] | None = None) -> None:
+    """For a persistent job: tell the scheduler where it answers, and how many cores it wants."""
+    with open(_control("announcements"), "a") as pipe:
+        pipe.write(_ENCODER.encode({"port": port, "cores": cores, "details": details or {}}) + "\n")

@@ -63,7 +63,7 @@ _decode_body = msgspec.json.Decoder(_Body).decode
 _NO_PARAMETERS = _Parameters()
 
 
-class Request(NamedTuple):
+class InferRequest(NamedTuple):
     id: str | None
     #: In the order of the signature.
     inputs: list[Array]
@@ -82,7 +82,7 @@ def check_lengths(length: int, json_length: int | None) -> None:
 
 def parse_request(
     content: bytes, json_length: int | None, signature: Signature, max_size: int
-) -> Request:
+) -> InferRequest:
     check_lengths(len(content), json_length)
     if json_length is not None and json_length > len(content):
         raise Refusal(400, "Inference-Header-Content-Length is more than the length of the body")
@@ -111,7 +111,7 @@ def parse_request(
             f"{t.name} {len(a)}" for t, a in zip(signature.inputs, inputs, strict=True)
         )
         raise Refusal(400, f"the inputs differ in the size of their first dimension: {sizes}")
-    return Request(body.id, inputs, signature.size(inputs), _wanted(body, signature))
+    return InferRequest(body.id, inputs, signature.size(inputs), _wanted(body, signature))
 
 
 def _index(name: str, tensors: Sequence[Tensor], kind: str) -> int:
@@ -194,7 +194,7 @@ def _describe(name: str, array: Array, binary: bool) -> dict[str, Any]:
 
 
 def format_response(
-    name: str, signature: Signature, request: Request, outputs: Sequence[Array]
+    name: str, signature: Signature, request: InferRequest, outputs: Sequence[Array]
 ) -> list[bytes | memoryview]:
     """The JSON, and then the outputs that are wanted in binary."""
     wanted = request.outputs.items()

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from mlsched.serving.lanes import Setting
+from mlsched.serving.batcher import Setting
 from mlsched.serving.latency import Profile
 from mlsched.serving.signature import Signature
 

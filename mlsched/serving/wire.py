@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from mlsched.model.deployment import Hosted
+from mlsched.serving.deployment import Hosted
 from mlsched.serving.latency import Profile
 from mlsched.serving.signature import DATATYPES, DTYPES, Array, Signature, raw
 

@@ -12,8 +12,6 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from mlsched.core.cluster import Cluster
-from mlsched.core.state import Records
 from mlsched.errors import MlschedError
 from mlsched.model import events, ids
 from mlsched.model.cache import SAMPLED_SHARES
@@ -21,14 +19,16 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job, Outcome, Reason, Site, State
 from mlsched.model.node import Reading
 from mlsched.model.spec import JobSpec
-from mlsched.policies.srtf import Srtf
+from mlsched.scheduling.cluster import Cluster
+from mlsched.scheduling.policies.base import make_policy
+from mlsched.scheduling.policies.srtf import Srtf
+from mlsched.scheduling.state import Records
 from mlsched.sim.execution import DIGITS, Execution
 from mlsched.sim.memory import Memory
 from mlsched.sim.network import Network
-from mlsched.sim.results import Recorder, Result
+from mlsched.sim.results import Result, ResultRecorder
 from mlsched.sim.setup import Setup
-from mlsched.sim.trace import Pace, TraceJob, packed
-from mlsched.weights import make_policy
+from mlsched.sim.trace import StepTime, TraceJob, packed
 
 _SITE = Site(0, "", "")
 #: Bounds on how often time and reports alone lead to a round. Live, that is every second.
@@ -53,7 +53,7 @@ def _profiles(earlier: Setup, now: float) -> dict[str, Family]:
     """Only the profiles of those runs, so that no policy learns their lengths from them."""
     (simulation := Simulation(earlier)).run()
     return {
-        name: Family(sweeps=tuple(replace(sweep, at=now) for sweep in family.sweeps))
+        name: Family(profiles=tuple(replace(profile, at=now) for profile in family.profiles))
         for name, family in simulation.families.items()
     }
 
@@ -63,7 +63,7 @@ class Simulation:
         self.setup, self._progress = setup, progress
         self._now = setup.jobs[0].submitted_at
         self._executions: dict[str, Execution] = {}
-        self._policy = make_policy(setup.settings.policy, setup.agent)
+        self._policy = setup.instance or make_policy(setup.settings.policy)
         if isinstance(self._policy, Srtf):
             self._policy = Srtf(lambda job: self._executions[job.id].remaining_seconds(self._now))
         records = Records(families=_profiles(setup.earlier, self._now) if setup.earlier else {})
@@ -76,7 +76,7 @@ class Simulation:
         self._network, self._memory = Network(), Memory(setup.nodes)
         #: When each job that is being profiled will have been.
         self._trials: dict[str, float] = {}
-        self._recorder = Recorder(setup)
+        self._recorder = ResultRecorder(setup)
         #: A heap of (time, order, job, version) for the ends of epochs.
         self._ends: list[tuple[float, int, str, int]] = []
         self._pushed = 0
@@ -103,10 +103,10 @@ class Simulation:
     def now(self) -> float:
         return self._now
 
-    def _ideal_pace(self, traced: TraceJob, spec: JobSpec) -> Pace:
+    def _ideal_pace(self, traced: TraceJob, spec: JobSpec) -> StepTime:
         return traced.work.pace(spec.shape, packed(spec, self._gpus_per_node))
 
-    def _pace(self, job: Job) -> Pace:
+    def _pace(self, job: Job) -> StepTime:
         traced = self._executions[job.id].traced
         if self.setup.pooled:
             return self._ideal_pace(traced, job.spec)._replace(remote_mb=())
@@ -184,7 +184,9 @@ class Simulation:
         for job_id in [job_id for job_id, at in self._trials.items() if at <= self._now]:
             del self._trials[job_id]
             task = self._state.jobs[job_id].attempts[-1].tasks[0]
-            self._send(events.Profiled(task.key, self._memory.sweep(job_id)), task.allocation.node)
+            self._send(
+                events.Profiled(task.key, self._memory.profile(job_id)), task.allocation.node
+            )
             self._memory.touch(job_id)
             self._want_round(self._now)
 
@@ -232,7 +234,7 @@ class Simulation:
         state, soon = self._state, self._now + self._tick
         if state.queue:
             self._cluster.rank_due(self._now)
-            review = state.reviews.next_at()
+            review = state.rankings.next_at()
             self._want_round(max(review, self._now + 1e-3 if self._policy.punctual else soon))
             if (
                 state.settings.min_run_seconds

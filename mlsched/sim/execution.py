@@ -1,14 +1,14 @@
 """One job as it really runs: how far it has come, and what it has to report."""
 
 from mlsched.model.events import Sample
-from mlsched.sim.trace import Pace, TraceJob
+from mlsched.sim.trace import StepTime, TraceJob
 
 #: Times are rounded to microseconds, so that things which are due together happen together.
 DIGITS = 6
 
 
 class Execution:
-    def __init__(self, traced: TraceJob, ideal: Pace) -> None:
+    def __init__(self, traced: TraceJob, ideal: StepTime) -> None:
         self.traced = traced
         #: Its pace on the nodes that it holds, and otherwise on the best ones.
         self.pace = self.ideal = ideal
@@ -29,12 +29,12 @@ class Execution:
     def done(self) -> bool:
         return self.epoch == len(self.pace.epoch_seconds)
 
-    def start(self, pace: Pace, now: float, delay_seconds: float) -> None:
+    def start(self, pace: StepTime, now: float, delay_seconds: float) -> None:
         self.pace, self._slowdown = pace, 1.0
         self._started_at, self._since = now, now + delay_seconds
         self._announced = False
 
-    def change_pace(self, pace: Pace, now: float) -> None:
+    def change_pace(self, pace: StepTime, now: float) -> None:
         self._advance(now)
         self.pace = pace
         self.version += 1

@@ -11,7 +11,7 @@ from mlsched.model.node import NodeSpec
 from mlsched.model.settings import KEYS, Settings
 from mlsched.model.spec import Shape
 from mlsched.model.wording import csv_cell
-from mlsched.predict.speed import SpeedModel
+from mlsched.scheduling.predict.speed import SpeedModel
 from mlsched.sim.readers.history import FORMAT
 
 _COLUMNS = (

@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from mlsched.model.cache import CacheDomain, Point, Sweep, share_out
+from mlsched.model.cache import CacheDomain, CachePoint, CacheProfile, condense, share_out
 from mlsched.model.job import Job
 from mlsched.model.node import NodeSpec
-from mlsched.predict.cache import condense
 from mlsched.sim.trace import Appetite
 
 #: Synthetic: the latency that a full bus adds, and the deviation of a sampled speed.
@@ -107,7 +106,7 @@ class Memory:
         held = (t.allocation for t in job.attempts[-1].tasks if t.allocation.node == node)
         return Tenant(appetite, cores[node], sum(s.ways for each in held for s in each.caches))
 
-    def _sampled(self, job_id: str) -> list[Point]:
+    def _sampled(self, job_id: str) -> list[CachePoint]:
         """What profiling does to a job on its first node."""
         job, appetite, cores = self._jobs[job_id]
         domain = self._domains[node := job.attempts[-1].tasks[0].allocation.node]
@@ -115,14 +114,14 @@ class Memory:
         for ways in domain.sampled_ways():
             ((time, rate),) = contend(domain, [tenant], [ways])
             speed = 1 / (time * _spreading(appetite, len(cores)))
-            points.append(Point(ways * domain.mib / domain.ways / tenant.cores, speed, rate))
+            points.append(CachePoint(ways * domain.mib / domain.ways / tenant.cores, speed, rate))
         return points
 
-    def sweep(self, job_id: str) -> Sweep:
+    def profile(self, job_id: str) -> CacheProfile:
         draws = random.Random(job_id)
         noisy = [p._replace(speed=p.speed * draws.gauss(1, _NOISE)) for p in self._sampled(job_id)]
         points, noise = condense(noisy)
-        return Sweep(points, noise=noise)
+        return CacheProfile(points, noise=noise)
 
     def take_changes(self) -> Mapping[str, float]:
         """The new slowdowns: a job's time, over its time when compact and alone."""

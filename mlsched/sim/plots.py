@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator, PercentFormatter
 
 from mlsched.model.wording import duration
-from mlsched.sim.results import Result, Series, percentile
+from mlsched.sim.results import Result, TimeSeries, percentile
 
 _POINTS = 200
 _TIMES = (1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 60 * 86400)
@@ -128,7 +128,7 @@ def _shares(axes: Axes, results: Sequence[Result], times: Callable[[Result], lis
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _means(series: Series, edges: list[float]) -> list[float]:
+def _means(series: TimeSeries, edges: list[float]) -> list[float]:
     """Its mean between each two edges."""
     areas = [0.0]
     for (begin, end), value in zip(pairwise(series.times), series.values, strict=False):
@@ -142,7 +142,7 @@ def _means(series: Series, edges: list[float]) -> list[float]:
 
 
 def _over_time(
-    axes: Axes, results: Sequence[Result], series: Callable[[Result], Series], is_share: bool
+    axes: Axes, results: Sequence[Result], series: Callable[[Result], TimeSeries], is_share: bool
 ) -> None:
     begin = min(job.submitted_at for job in results[0].jobs)
     span = max(1.0, *(result.jobs[-1].finished_at - begin for result in results))

@@ -35,7 +35,7 @@ class Finished(NamedTuple):
     user: str
 
 
-class Series(NamedTuple):
+class TimeSeries(NamedTuple):
     """Each value holds from its time to the next."""
 
     times: "array[float]"
@@ -73,8 +73,8 @@ class Result:
     jobs: list[Finished]
     left_out: int
     #: The share of the GPUs that jobs hold; of the cores, if no job takes a GPU.
-    use: Series
-    queue: Series
+    use: TimeSeries
+    queue: TimeSeries
     round_ms: "array[float]"
 
     def summary(self) -> dict[str, Any]:
@@ -103,9 +103,9 @@ class Result:
         }
 
 
-class Recorder:
+class ResultRecorder:
     def __init__(self, setup: Setup) -> None:
-        use, queue = Series(array("d"), array("d")), Series(array("d"), array("d"))
+        use, queue = TimeSeries(array("d"), array("d")), TimeSeries(array("d"), array("d"))
         self._result = Result(
             setup.settings.policy, setup.placement, [], len(setup.left_out), use, queue, array("d")
         )

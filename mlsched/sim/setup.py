@@ -3,30 +3,27 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
-from mlsched.core import placing
-from mlsched.core.ledger import Ledger
-from mlsched.core.reasons import describe_request
-from mlsched.core.room import Room
-from mlsched.core.state import ClusterState, Records
-from mlsched.core.view import View
 from mlsched.errors import BadInput
 from mlsched.model import wording
-from mlsched.model.graph import MAX_TASKS
 from mlsched.model.job import Job, State
 from mlsched.model.members import Roster
 from mlsched.model.node import CpuSlot, GpuSlot, Node, NodeSpec, NodeState
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
-from mlsched.policies import POLICIES
-from mlsched.policies.placement import PLACEMENTS
+from mlsched.registry import PLACEMENTS, POLICIES, PROFILERS
+from mlsched.scheduling.policies.base import BasePolicy
+from mlsched.scheduling.reasons import describe_request
+from mlsched.scheduling.resources import placing
+from mlsched.scheduling.resources.capacity import Capacity
+from mlsched.scheduling.resources.node_info import NodeInfo
+from mlsched.scheduling.state import ClusterState, Records
+from mlsched.scheduling.view import View
 from mlsched.sim.trace import Machine, Trace, TraceJob
-
-if TYPE_CHECKING:
-    from mlsched.policies.learned.agent import Agent
+from mlsched.spec.graph import MAX_TASKS
 
 #: The placement that ignores nodes. It exists only here.
 POOL = "pool"
@@ -47,8 +44,8 @@ class Setup:
     has_rules: bool
     #: Jobs that the cluster could never hold.
     left_out: list[TraceJob]
-    #: Who chooses for a learned policy, in place of the model that ships.
-    agent: "Agent | None" = None
+    #: Runs in place of the policy as it ships, as for a learned one with other weights.
+    instance: BasePolicy | None = None
     #: The runs from which programs have been profiled.
     earlier: "Setup | None" = None
 
@@ -68,7 +65,7 @@ def prepare(
     restart_seconds: float = 0.0,
     load_control: bool = False,
     adapt_batch: bool = False,
-    agent: "Agent | None" = None,
+    instance: BasePolicy | None = None,
 ) -> Setup:
     fields = {**_DEFAULTS, **trace.settings, **(settings or {}), **_FIXED, "policy": policy}
     placement = placement or fields.get("placement") or POLICIES[policy].default_placement
@@ -76,7 +73,7 @@ def prepare(
     load_control = load_control or POLICIES[policy].controls_load
     chosen = Settings(**fields)
     nodes = [_node(machine, placement == POOL) for machine in machines]
-    empty = Room(Ledger(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
+    empty = Capacity(NodeInfo(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
     view = View(ClusterState(chosen, Records()), 0.0)
     fits: dict[object, bool] = {}
     jobs: list[TraceJob] = []
@@ -102,9 +99,17 @@ def prepare(
         raise BadInput(f"no job fits the cluster: {describe_job(left_out[0])}")
     has_rules = any(job.spec.has_rule for job in jobs)
     setup = Setup(
-        jobs, nodes, chosen, placement, round_seconds, restart_seconds, has_rules, left_out, agent
+        jobs,
+        nodes,
+        chosen,
+        placement,
+        round_seconds,
+        restart_seconds,
+        has_rules,
+        left_out,
+        instance,
     )
-    if trace.earlier and placement == "sns":
+    if trace.earlier and placement in PROFILERS:
         before = Trace(trace.kind, trace.earlier)
         setup.earlier = prepare(before, machines, "fifo", placement, settings=settings)
     return setup

@@ -36,7 +36,7 @@ class Appetite(NamedTuple):
     spread_cost: float
 
 
-class Pace(NamedTuple):
+class StepTime(NamedTuple):
     """How a job runs on certain nodes, when nothing contends with it."""
 
     epoch_seconds: Sequence[float]
@@ -50,7 +50,7 @@ class Pace(NamedTuple):
 
 
 #: From a job's present size and the node of each task.
-PaceOf = Callable[[Shape, Sequence[str]], Pace]
+PaceOf = Callable[[Shape, Sequence[str]], StepTime]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +99,7 @@ def alike(model: Machine, count: int, prefix: str = "node") -> list[Machine]:
 
 def lasting(seconds: float, epochs: int = 1) -> PaceOf:
     """The same time under every placement."""
-    pace = Pace((seconds / epochs,) * epochs)
+    pace = StepTime((seconds / epochs,) * epochs)
     return lambda shape, nodes: pace
 
 

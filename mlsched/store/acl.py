@@ -54,7 +54,7 @@ def _node(name: str) -> list[str]:
         _allow("eval", f"mlsched:node:{name}:*"),
         _allow("xadd xlen", keys.node_events(name), keys.node_reports(name)),
         _allow("get set del", keys.node_claim(name)),
-        _allow("hgetall", keys.assigned(name)),
+        _allow("hgetall hmget", keys.assigned(name)),
         # A blob's name is a keyed hash, which a node learns only from its own assignments.
         _allow("mget", keys.blob(_ANYONE, "*")),
         _allow("sismember", keys.cancels(_ANYONE)),
@@ -90,7 +90,7 @@ def rules(name: str, role: Role, hashed_password: str) -> list[str]:
     if role is Role.ADMIN:
         return [*login, "~*", "&*", "+@all"]
     selectors = {Role.USER: _user, Role.NODE: _node, Role.JOIN: _join}[role](name)
-    return [*login, "resetchannels", *_SESSION.split(), f"(+publish &{keys.BELL})", *selectors]
+    return [*login, "resetchannels", *_SESSION.split(), f"(+publish &{keys.NOTIFY})", *selectors]
 
 
 def first_acl_file(password: str) -> str:

@@ -1,47 +1,15 @@
 """The same Redis as Celery's broker."""
 
 import ssl
-import uuid
-from base64 import b64encode
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import msgspec
-
+from mlsched.model import urls
 from mlsched.model.addresses import with_port
-from mlsched.store import keys, urls
-from mlsched.store.connection import Command
+from mlsched.store import keys
 
 SCHEDULER_QUEUE = keys.SCHEDULER_QUEUE
 node_queue = keys.node_queue
-
-
-class Nudge(NamedTuple):
-    """A call of a node's Celery task."""
-
-    node: str
-    task: str
-    args: list[Any]
-
-
-def send(nudge: Nudge) -> Command:
-    """The message, in version 2 of Celery's protocol. As part of a commit it costs no second trip
-    to the disk, and a fraction of the time of `send_task`."""
-    queue, name = keys.node_queue(nudge.node), str(uuid.uuid4())
-    headers = {"lang": "py", "task": nudge.task, "id": name, "root_id": name, "ignore_result": True}
-    message = {
-        "body": b64encode(msgspec.json.encode([nudge.args, {}, {}])).decode(),
-        "content-type": "application/json",
-        "content-encoding": "utf-8",
-        "headers": headers | {"argsrepr": repr(tuple(nudge.args))[:1024], "kwargsrepr": "{}"},
-        "properties": {
-            "correlation_id": name,
-            "delivery_tag": name,
-            "delivery_info": {"exchange": "", "routing_key": queue},
-            "body_encoding": "base64",
-        },
-    }
-    return ("LPUSH", queue, msgspec.json.encode(message))
 
 
 class Broker(NamedTuple):

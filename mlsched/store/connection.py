@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from mlsched.errors import BadInput, MlschedError, NotAllowed, Unreachable
-from mlsched.store import keys, urls
-from mlsched.store.link import Command as Command
-from mlsched.store.link import ErrorReply, Link, LoginRefused
-from mlsched.store.urls import public_url
+from mlsched.errors import BadInput, MlschedError, NotAllowed, Refused, Unreachable
+from mlsched.model import urls
+from mlsched.model.urls import public_url
+from mlsched.store import keys
+from mlsched.store.resp import Command as Command
+from mlsched.store.resp import ErrorReply, LoginRefused, RedisSocket
 
 #: A cluster that does not answer a first question this fast is called unreachable.
 FIRST_CONTACT_SECONDS = 2.0
@@ -23,10 +24,6 @@ _REPLICA_MS = 3000
 
 #: Runs one command, if its caller still leads.
 LeadersWrite = Callable[[Command], None]
-
-
-class Refused(Unreachable):
-    """Redis answered, and will not do it."""
 
 
 class NoAnswer(Unreachable):
@@ -53,7 +50,7 @@ class Connection:
             self._server, self._sentinels = urls.parse(url)
         except ValueError as error:
             raise BadInput(f"cluster URL {public_url(url)!r}: {error}") from None
-        self._idle: list[Link] = []
+        self._idle: list[RedisSocket] = []
         self._pid = os.getpid()
 
     @property
@@ -129,7 +126,7 @@ class Connection:
         self._idle.append(link)
         return self._checked(replies)
 
-    def _idle_link(self) -> Link | None:
+    def _idle_link(self) -> RedisSocket | None:
         if self._pid != os.getpid():  # those of a fork's parent are still in use there
             self.close()
             self._pid = os.getpid()
@@ -142,13 +139,13 @@ class Connection:
                 return link
             link.close()
 
-    def _new_link(self) -> Link:
+    def _new_link(self) -> RedisSocket:
         if not self._sentinels:
-            return Link(self._server, _CONNECT_SECONDS, self.reply_seconds)
+            return RedisSocket(self._server, _CONNECT_SECONDS, self.reply_seconds)
         question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", str(self._server.address))
         for sentinel in self._sentinels:
             try:
-                with closing(Link(sentinel, _SENTINEL_SECONDS, _SENTINEL_SECONDS)) as link:
+                with closing(RedisSocket(sentinel, _SENTINEL_SECONDS, _SENTINEL_SECONDS)) as link:
                     (answer,) = link.exchange([question], _SENTINEL_SECONDS)
             except (OSError, LoginRefused, ErrorReply):
                 continue
@@ -156,7 +153,7 @@ class Connection:
                 others = (each for each in self._sentinels if each is not sentinel)
                 self._sentinels = (sentinel, *others)
                 master = self._server._replace(address=(answer[0].decode(), int(answer[1])))
-                return Link(master, _CONNECT_SECONDS, self.reply_seconds)
+                return RedisSocket(master, _CONNECT_SECONDS, self.reply_seconds)
         raise ConnectionError("no sentinel names a master")
 
     def _checked(self, replies: list[Any]) -> list[Any]:
@@ -165,7 +162,7 @@ class Connection:
                 raise self._failure(None, reply)
         return replies
 
-    def _failure(self, link: Link | None, error: BaseException) -> BaseException:
+    def _failure(self, link: RedisSocket | None, error: BaseException) -> BaseException:
         """Close the link, and give the error to raise."""
         if link:
             link.close()
@@ -191,7 +188,7 @@ class Connection:
 
 
 class Subscription:
-    def __init__(self, connection: Connection, link: Link) -> None:
+    def __init__(self, connection: Connection, link: RedisSocket) -> None:
         self._connection, self._link = connection, link
 
     def fileno(self) -> int:

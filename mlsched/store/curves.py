@@ -11,6 +11,7 @@ from mlsched.errors import NotAllowed
 from mlsched.model.job import Job
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection
+from mlsched.store.migrations import decode_job
 
 _POINTS = msgspec.json.Decoder(tuple[list[float], list[float]])
 _AT_ONCE = 200
@@ -52,7 +53,7 @@ def move_out(connection: Connection) -> list[Command]:
     if (cursor := connection.call("HGET", keys.CLUSTER, "curves_cursor") or b"0") == b"done":
         return []
     cursor, flat = connection.call("HSCAN", keys.JOBS, cursor, "COUNT", _AT_ONCE)
-    jobs = (msgspec.json.decode(raw, type=Job) for raw in flat[1::2] if b'"points"' in raw)
+    jobs = (decode_job(raw) for raw in flat[1::2] if b'"points"' in raw)
     whole = (job for job in jobs if job.progress.training.points or job.progress.validation.points)
     onward = ("HSET", keys.CLUSTER, "curves_cursor", "done" if cursor == b"0" else cursor)
     return [*(command for job in whole for command in write(job)), onward]

@@ -47,7 +47,7 @@ def _order(envelope: events.Envelope) -> int:
 class Inbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._bell = connection.subscribe(keys.BELL)
+        self._notifications = connection.subscribe(keys.NOTIFY)
         #: Each stream, with the other one of its node.
         self._known: dict[str, str | None] = {}
         self._turns: deque[str] = deque()
@@ -59,19 +59,19 @@ class Inbox:
         self._learn_streams()
 
     def close(self) -> None:
-        self._bell.close()
+        self._notifications.close()
 
     def wait(self, seconds: float, also: int) -> None:
         """Until there may be something to read, here or on that descriptor."""
         if self._reports:
             seconds = min(seconds, self._reports_due_in())
         if not self._events:
-            select.select([self._bell.fileno(), also], [], [], max(0.0, seconds))
+            select.select([self._notifications.fileno(), also], [], [], max(0.0, seconds))
 
     def has_events(self) -> bool:
         """Other than reports and readings, which can wait."""
-        for name in self._bell.messages():
-            self._ring(name.decode(errors="replace"))
+        for name in self._notifications.messages():
+            self._notified(name.decode(errors="replace"))
         return bool(self._events)
 
     def read(self) -> Batch:
@@ -84,7 +84,7 @@ class Inbox:
             name = raw_name.decode()
             batch.positions[name] = entries[-1][0]
             if len(entries) == BATCH:
-                self._ring(name)
+                self._notified(name)
             has_news_of_streams = False
             for entry_id, fields in entries:
                 try:
@@ -110,7 +110,7 @@ class Inbox:
             silent = list(islice(self._turns, _SILENT_STREAMS))
             lengths = self._connection.atomically([("XLEN", name) for name in silent])
             for name in compress(silent, lengths):
-                self._ring(name)
+                self._notified(name)
             self._turns.rotate(-_SILENT_STREAMS)
             self._turn_at = time.monotonic() + _SILENT_SECONDS
         # A node's two streams are read together, for the sake of their order.
@@ -125,7 +125,7 @@ class Inbox:
             return 0.0
         return self._reports_read_at + _GATHERING_SECONDS - time.monotonic()
 
-    def _ring(self, name: str) -> None:
+    def _notified(self, name: str) -> None:
         if name in self._known:
             (self._reports if keys.holds_reports(name) else self._events)[name] = None
 
@@ -137,4 +137,4 @@ class Inbox:
             if name not in self._known:
                 self._known[name] = keys.twin(name)
                 self._turns.append(name)
-                self._ring(name)
+                self._notified(name)

@@ -9,21 +9,13 @@ import msgspec
 
 from mlsched.errors import MlschedError
 from mlsched.model.events import FoldersRequested
+from mlsched.model.node import Folder
 from mlsched.store import keys, streams
 from mlsched.store.connection import Connection
 from mlsched.store.node import NodeStore
 
 #: A node that is at work says so more often than this.
 SILENCE_SECONDS = 20.0
-
-
-class Folder(msgspec.Struct):
-    job: str
-    path: str
-    size_bytes: int
-    changed_at: float
-    #: Why it could not be deleted.
-    error: str | None = None
 
 
 class _Answer(msgspec.Struct):

@@ -22,9 +22,8 @@ NODES = "mlsched:public:nodes"
 WAITS = "mlsched:public:waits"
 STREAMS = "mlsched:public:streams"
 MEMBERS = "mlsched:public:members"
-TALLIES = "mlsched:public:tallies"
+COUNTERS = "mlsched:public:tallies"
 FAMILIES = "mlsched:public:families"
-ROLLOUTS = "mlsched:public:rollouts"
 ARRAYS = "mlsched:public:arrays"
 QUOTAS = "mlsched:public:quotas"
 USE = "mlsched:public:use"
@@ -46,9 +45,14 @@ TAIL_BYTES = "mlsched:core:tail-bytes"
 JOIN_EVENTS = "mlsched:join:nodes:events"
 
 #: A channel. Each message names a stream that has a new entry.
-BELL = "mlsched:bell"
+NOTIFY = "mlsched:bell"
 
 SCHEDULER_QUEUE = "mlsched.scheduler"
+
+
+def table(name: str) -> str:
+    """Where a controller keeps its records."""
+    return f"mlsched:public:{name}"
 
 
 def user_events(user: str) -> str:

@@ -5,20 +5,15 @@ It goes through a channel, since Redis would write a key to disk, passwords and 
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal
 
 import msgspec
 
+from mlsched.model.messages import MAX_KEYS, Input
 from mlsched.store import keys
 from mlsched.store.connection import Connection, Subscription
 
 #: A client that has been silent for this long has gone.
 SILENCE_SECONDS = 60
-#: Encoded, so many bytes fit a pipe's atomic write.
-MAX_KEYS = 600
-
-#: Keys are bytes read as Latin-1, and a size is `ROWS COLUMNS`. Either is also a sign of life.
-Input = tuple[Literal["keys", "size"], str]
 
 
 def send(connection: Connection, node: str, task: str, given: Input) -> bool:

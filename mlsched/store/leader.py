@@ -7,15 +7,15 @@ import msgspec
 from msgspec.structs import replace
 
 import mlsched
-from mlsched.core.state import Changes, Records
-from mlsched.core.tally import Tally
 from mlsched.errors import Unreachable
 from mlsched.model import events, ids
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason
 from mlsched.model.node import NodeState
 from mlsched.model.settings import Settings
-from mlsched.store import broker, curves, keys, migrations, private, records, streams, use, webhooks
+from mlsched.model.submission import JobCounter
+from mlsched.scheduling.state import Changes, Records
+from mlsched.store import curves, keys, migrations, private, records, streams, use, webhooks
 from mlsched.store.connection import Command, Connection, as_dict, check_format, server_seconds
 from mlsched.store.inbox import Batch
 from mlsched.store.node import NodeStore
@@ -64,12 +64,12 @@ class NotLeader(Exception):
 
 
 class LeaderStore:
-    def __init__(self, connection: Connection, seat: str | None = None) -> None:
-        """Of those with one `seat`, each is started only once the one before has ended. So it
+    def __init__(self, connection: Connection, identity: str | None = None) -> None:
+        """Of those with one `identity`, each is started only once the one before has ended. So it
         need not wait for that one's lease to run out."""
         self.connection = connection
-        self._seat = f"{seat or uuid.uuid4().hex}/"
-        self._token = self._seat + uuid.uuid4().hex
+        self._identity = f"{identity or uuid.uuid4().hex}/"
+        self._token = self._identity + uuid.uuid4().hex
         self._commits = 0
         self._configured_policy = ""
         self._unfinished: set[str] = set()
@@ -82,7 +82,9 @@ class LeaderStore:
         streams.cluster_id(self.connection)
         check_format(self.connection.call("HGET", keys.CLUSTER, "format"), older_too=True)
         key_names = [keys.LEADER, keys.LEASE]
-        return bool(self.connection.script(_ACQUIRE, key_names, self._token, LEASE_MS, self._seat))
+        return bool(
+            self.connection.script(_ACQUIRE, key_names, self._token, LEASE_MS, self._identity)
+        )
 
     def renew(self, about: Mapping[str, object] | None = None) -> None:
         """`about` has figures for nodes and clients to read."""
@@ -112,18 +114,20 @@ class LeaderStore:
         migrations.upgrade(self.connection)
         if self.connection.call("HEXISTS", keys.CLUSTER, "restored"):
             self._write([*self._outdate(), ("HDEL", keys.CLUSTER, "restored")])
-        families, tallies = self.connection.atomically(
-            [("HGETALL", keys.FAMILIES), ("HGETALL", keys.TALLIES)]
+        families, counters = self.connection.atomically(
+            [("HGETALL", keys.FAMILIES), ("HGETALL", keys.COUNTERS)]
         )
-        by_user = {u: msgspec.json.decode(raw, type=Tally) for u, raw in as_dict(tallies).items()}
+        by_user = {
+            u: msgspec.json.decode(raw, type=JobCounter) for u, raw in as_dict(counters).items()
+        }
         # Above the numbers of the jobs that were stored without a `slurm_id`.
-        highest = min(max((tally.highest for tally in by_user.values()), default=0), 10**9)
+        highest = min(max((counter.highest for counter in by_user.values()), default=0), 10**9)
         if highest > (given := int(self.connection.call("GET", keys.SLURM_ID) or 0)):
             self._write([("INCRBY", keys.SLURM_ID, highest - given)], in_step=False)
         public = records.overview(self.connection)
         jobs = list(private.whole_unfinished_jobs(self.connection))
         self._unfinished = {job.id for job in jobs}
-        self._retention.reset(jobs, as_dict(tallies))
+        self._retention.reset(jobs, as_dict(counters))
         arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}
         return Records(
             jobs=jobs,
@@ -133,10 +137,10 @@ class LeaderStore:
                 name: msgspec.json.decode(raw, type=Family)
                 for name, raw in as_dict(families).items()
             },
-            tallies=by_user,
+            counters=by_user,
             roster=public.roster,
             arrays=records.array_records(self.connection, arrays),
-            standings=public.standings,
+            fair_shares=public.fair_shares,
         )
 
     def _outdate(self) -> Iterator[Command]:
@@ -145,14 +149,15 @@ class LeaderStore:
             node.state = NodeState.DOWN
             yield _put(keys.NODES, name, node)
             # A task may have started since. A node with no trace of it must not start it again.
-            for key, order in NodeStore(self.connection, name).orders().wanted.items():
+            for key, order in NodeStore(self.connection, name).desired_state().wanted.items():
                 yield _put(keys.assigned(name), key, replace(order, started=True))
 
     def commit(
-        self, changes: Changes, consumed: Batch, nudges: Iterable[broker.Nudge] = ()
+        self, changes: Changes, consumed: Batch, messages: Iterable[tuple[str, str]] = ()
     ) -> None:
+        """`messages` are Celery's, each with its queue. They are sent in the same step."""
         commands = [*self._record_commands(changes), *_consume_commands(consumed, changes)]
-        commands += map(broker.send, nudges)
+        commands += (("LPUSH", queue, message) for queue, message in messages)
         if commands:
             self._write(commands)
 
@@ -190,17 +195,17 @@ class LeaderStore:
             if array.finished_at is not None:
                 yield ("SREM", keys.cancels(ids.owner(name)), name)
         yield from use.add(use.total(changes.charges))
-        yield from map(webhooks.enter, changes.announcements)
-        if changes.standings:
-            yield _put(keys.CLUSTER, "standings", changes.standings)
+        yield from map(webhooks.enter, changes.webhooks)
+        if changes.fair_shares:
+            yield _put(keys.CLUSTER, "standings", changes.fair_shares)
         for name, node in changes.nodes.items():
             yield _put(keys.NODES, name, node)
             if node is None:
                 yield ("DEL", keys.node_queue(name))
         for (name, task), assignment in changes.assignments.items():
             yield _put(keys.assigned(name), task, assignment)
-        for lane, wait in changes.waits.items():
-            yield _put(keys.WAITS, lane, wait)
+        for job_class, wait in changes.waits.items():
+            yield _put(keys.WAITS, job_class, wait)
         for name, family in changes.families.items():
             yield _put(keys.FAMILIES, name, family)
         if settings := changes.settings:
@@ -209,8 +214,8 @@ class LeaderStore:
             yield ("HSET", keys.CLUSTER, "model", changes.model or "")
             yield ("HINCRBY", keys.CLUSTER, "policy_choices", 1)
             yield ("SET", keys.WEIGHTS, changes.weights)
-        for user, tally in changes.tallies.items():
-            yield _put(keys.TALLIES, user, tally)
+        for user, counter in changes.counters.items():
+            yield _put(keys.COUNTERS, user, counter)
 
     def _job_commands(self, job: Job) -> Iterator[Command]:
         yield from curves.write(replace(job, spec=private.restore(job.spec, None)))

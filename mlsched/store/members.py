@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import msgspec
 
-from mlsched.errors import BadInput, NotAllowed
+from mlsched.errors import BadInput, NotAllowed, Refused
 from mlsched.model import events, ids
 from mlsched.model.members import Member, Role
 from mlsched.store import acl, keys, streams
-from mlsched.store.connection import Command, Connection, Refused, as_dict
+from mlsched.store.connection import Command, Connection, as_dict
 
 JOIN_USER = "join"
 
@@ -72,11 +72,11 @@ def add(connection: Connection, name: str, member: Member, password: str) -> Non
     ids.check_name(name, "user")
     if _is_taken(connection, name):
         raise BadInput(f"the name {name} is taken; to replace its credential, remove it first")
-    _require_closed_door(connection)
+    _require_default_password(connection)
     _store(connection, name, member, acl.password_hash(password))
 
 
-def _require_closed_door(connection: Connection) -> None:
+def _require_default_password(connection: Connection) -> None:
     flags = as_dict(connection.call("ACL", "GETUSER", "default"))["flags"]
     if b"nopass" in flags and b"on" in flags:
         raise BadInput("Redis lets anyone in as its default user; give that user a password first")

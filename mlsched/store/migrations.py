@@ -5,12 +5,18 @@ format's fixture in tests/fixtures. Unread events are data too, so a step must r
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
 
+from msgspec import json
+
+from mlsched.model.job import Job
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, check_format
 
 #: By the format that it reads: a function that gives the commands which make the next one.
 STEPS: dict[int, Callable[[Connection], Iterable[Command]]] = {}
+_JOB = json.Decoder(Job)
 
 
 def upgrade(connection: Connection) -> None:
@@ -24,3 +30,42 @@ def upgrade(connection: Connection) -> None:
             return
         commands = STEPS[version](connection)
         connection.atomically([*commands, ("HSET", keys.CLUSTER, "format", version + 1)])
+
+
+def upgrade_record(raw: bytes) -> bytes:
+    """For a job, an assignment or a spec. Format 1 also has these with a `service` in the spec."""
+    if b'"service":{' not in raw:
+        return raw
+    record = json.decode(raw, type=dict[str, Any])
+    spec = record.get("spec", record)
+    if not isinstance(spec, dict) or not isinstance(service := spec.pop("service", None), dict):
+        return raw
+    spec |= {"driver": "service", "config": _as_config(service), "persistent": True}
+    spec["max_cpus"] = service.get("max_cpus")
+    if record is not spec:
+        known = record.pop("orders", None) or {**(record.get("attempts") or [{}])[-1], **record}
+        details = _as_config({name: known[name] for name in ("rates", "revision") if name in known})
+        record["details"], record["granted_cpus"] = details, known.get("cores", ())
+        record["announced"] = {"port": known.get("port", 0), "details": details}
+    return json.encode(record)
+
+
+def upgrade_event(raw: bytes) -> bytes:
+    """For an unread event that does not decode as it is."""
+    event = json.decode(raw, type=dict[str, Any])
+    if event.get("type") in ("Tuned", "Redeployed") and not event.get("instead_of"):
+        changes = {k: v for k, v in event.items() if k in ("tuning", "deployment", "hosting")}
+        event |= {"type": "Configured", "changes": _as_config(changes)}
+    elif event.get("type") == "Reported":
+        # A sample had four more places, which were for services.
+        with suppress(TypeError, KeyError):
+            event["samples"] = [sample[:9] + sample[13:] for sample in event["samples"]]
+    return json.encode(event)
+
+
+def _as_config(fields: dict[str, Any]) -> dict[str, str]:
+    return {name: json.encode(value).decode() for name, value in fields.items()}
+
+
+def decode_job(raw: bytes) -> Job:
+    return _JOB.decode(upgrade_record(raw))

@@ -7,9 +7,10 @@ import msgspec
 
 from mlsched.model import events, ids
 from mlsched.model.job import Assignment, Reason
-from mlsched.model.pace import Pace
+from mlsched.model.stats import ReportIntervals
 from mlsched.store import keys, output, streams
 from mlsched.store.connection import Command, Connection, NoAnswer, as_dict, check_format
+from mlsched.store.migrations import upgrade_record
 
 _ASSIGNMENT = msgspec.json.Decoder(Assignment)
 _UNHURRIED = (events.NodeMeasured, events.TaskStarted)
@@ -31,7 +32,7 @@ class LaunchFiles(NamedTuple):
     snapshot: bytes | None
 
 
-class Orders(NamedTuple):
+class DesiredState(NamedTuple):
     cluster: str
     wanted: dict[str, Assignment]
     #: Whether the scheduler has read all that this node has said, so that `wanted` reflects it.
@@ -42,10 +43,10 @@ class NodeStore:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
-        self.pace = Pace()
+        self.intervals = ReportIntervals()
 
     def tail_bytes(self, kind: events.OutputKind) -> int:
-        return int(output.TAIL_BYTES[kind] * self.pace.tail_share)
+        return int(output.TAIL_BYTES[kind] * self.intervals.tail_share)
 
     def claim_name(self, identity: str) -> bool:
         """Two machines under one name would each run the other's jobs."""
@@ -57,24 +58,27 @@ class NodeStore:
         streams.register(self.connection, keys.node_events(self.name), keys.node_reports(self.name))
         return streams.cluster_id(self.connection)
 
-    def orders(self) -> Orders:
-        (stored_format, cluster, restored, pace), flat, unread = self.connection.atomically(
+    def desired_state(self, tasks: Sequence[str] | None = None) -> DesiredState:
+        """Of these tasks, or of all that the node is assigned."""
+        assigned = keys.assigned(self.name)
+        (stored_format, cluster, restored, intervals), found, unread = self.connection.atomically(
             [
                 ("HMGET", keys.CLUSTER, "format", "id", "restored", "pace"),
-                ("HGETALL", keys.assigned(self.name)),
+                ("HMGET", assigned, *tasks) if tasks else ("HGETALL", assigned),
                 ("XLEN", keys.node_events(self.name)),
             ]
         )
         check_format(stored_format)
-        self.pace = msgspec.json.decode(pace or b"{}", type=Pace)
-        wanted = {key: _ASSIGNMENT.decode(raw) for key, raw in as_dict(flat).items()}
-        return Orders((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
+        self.intervals = msgspec.json.decode(intervals or b"{}", type=ReportIntervals)
+        stored = dict(zip(tasks, found, strict=True)) if tasks else as_dict(found)
+        wanted = {k: _ASSIGNMENT.decode(upgrade_record(raw)) for k, raw in stored.items() if raw}
+        return DesiredState((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
 
-    def orders_are_safe(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether a failover would keep what has been read so far, as replicas get all in order."""
         try:
             if self.connection.can_fail_over:
-                self.connection.durably([("PUBLISH", keys.BELL, keys.node_events(self.name))])
+                self.connection.durably([("PUBLISH", keys.NOTIFY, keys.node_events(self.name))])
         except NoAnswer:
             return False
         return True
@@ -118,8 +122,8 @@ class NodeStore:
         commands += streams.append(keys.node_reports(self.name), *reports)
         # The scheduler reads both streams on either ring, and on that for reports when it has time.
         can_wait = all(isinstance(event, _UNHURRIED) for event in others)
-        ring = keys.node_reports(self.name) if can_wait else None
-        commands += streams.append(keys.node_events(self.name), *others, ring=ring)
+        notify = keys.node_reports(self.name) if can_wait else None
+        commands += streams.append(keys.node_events(self.name), *others, notify=notify)
         for event in others:
             if isinstance(event, events.TaskEnded) and event.outcome.reason is Reason.NODE_LOST:
                 tails = (keys.output(self.name, event.task, kind) for kind in output.TAIL_BYTES)

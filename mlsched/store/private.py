@@ -13,6 +13,7 @@ from mlsched.model.job import Job
 from mlsched.model.spec import JobSpec
 from mlsched.store import curves, keys, records
 from mlsched.store.connection import Connection
+from mlsched.store.migrations import decode_job
 
 
 class _Parts(msgspec.Struct, array_like=True):
@@ -58,7 +59,7 @@ def whole_unfinished_jobs(connection: Connection) -> Iterator[Job]:
         for raw, parts in zip(*stored, strict=True):
             if raw is None:
                 continue
-            job = msgspec.json.decode(raw, type=Job)
+            job = decode_job(raw)
             public = replace(job.spec, element=None)
             if before and before[:2] == (public, parts):
                 job.spec = replace(before[2].spec, element=job.spec.element)

@@ -3,44 +3,32 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.json import decode
 
-from mlsched.errors import NotAllowed
+from mlsched.errors import NotAllowed, Refused
 from mlsched.model import ids, submission
 from mlsched.model.arrays import ArrayRecord
-from mlsched.model.effort import Effort
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.members import Member, Roster
 from mlsched.model.node import Node
+from mlsched.model.overview import Overview
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
-from mlsched.model.shares import Quota, Standings
-from mlsched.store import brief, curves, keys, streams
-from mlsched.store.brief import Brief
-from mlsched.store.connection import Connection, Refused, as_dict, server_seconds
+from mlsched.model.shares import FairShares, Quota
+from mlsched.model.stats import SchedulerStats
+from mlsched.store import curves, keys, streams, summaries
+from mlsched.store.connection import Connection, as_dict, server_seconds
+from mlsched.store.migrations import decode_job
+from mlsched.store.summaries import JobSummary
 
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
 #: Redis answers nobody else while it reads a page.
 PAGE = 500
-_Listed = TypeVar("_Listed", bound=Job | Brief)
-
-
-class Overview(NamedTuple):
-    now: float
-    scheduler_running: bool
-    settings: Settings
-    version: str | None
-    policy_error: str | None
-    nodes: dict[str, Node]
-    waits: dict[str, Wait]
-    roster: Roster
-    #: The name of the trained model that the policy runs.
-    model: str | None = None
-    standings: Standings = Standings()
+_Listed = TypeVar("_Listed", bound=Job | JobSummary)
 
 
 def overview(connection: Connection) -> Overview:
@@ -64,14 +52,14 @@ def overview(connection: Connection) -> Overview:
         policy_error=about.get("policy_error", b"").decode() or None,
         model=about.get("model", b"").decode() or None,
         nodes={name: decode(raw, type=Node) for name, raw in sorted(as_dict(nodes).items())},
-        waits={lane: decode(raw, type=Wait) for lane, raw in as_dict(waits).items()},
+        waits={job_class: decode(raw, type=Wait) for job_class, raw in as_dict(waits).items()},
         roster=Roster(
             {name: decode(raw, type=Member) for name, raw in sorted(as_dict(members).items())},
             shared="shared" in about,
             machine=about.get("machine", b"").decode(),
             quotas={name: decode(raw, type=Quota) for name, raw in as_dict(quotas).items()},
         ),
-        standings=decode(about.get("standings", b"{}"), type=Standings),
+        fair_shares=decode(about.get("standings", b"{}"), type=FairShares),
     )
 
 
@@ -79,8 +67,8 @@ def stored_settings(connection: Connection) -> Settings:
     return decode(connection.call("HGET", keys.CLUSTER, "settings") or b"{}", type=Settings)
 
 
-def effort(connection: Connection) -> Effort:
-    return decode(connection.call("HGET", keys.CLUSTER, "effort") or b"{}", type=Effort)
+def stats(connection: Connection) -> SchedulerStats:
+    return decode(connection.call("HGET", keys.CLUSTER, "effort") or b"{}", type=SchedulerStats)
 
 
 def family(connection: Connection, name: str) -> Family:
@@ -125,7 +113,7 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
         raw, whole = _stored_or_pending(connection, keys.JOBS, job_id)
         index = job_id.removeprefix(ids.array_of(job_id))[1:]
         pending = submission.expand(whole, int(index or -1)) if whole else []
-    job = decode(raw, type=Job) if raw else next((job for job in pending if job.id == job_id), None)
+    job = decode_job(raw) if raw else next((job for job in pending if job.id == job_id), None)
     curves.fill(connection, [job] if job else [])
     return _as_cancelled(job) if job and any(cancelled) else job
 
@@ -190,12 +178,12 @@ def read_jobs(
     return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 
-def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | Brief]:
+def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | JobSummary]:
     """The same jobs, with the unfinished ones in brief."""
     pending, unfinished, finished, cancels = _index(connection, user, everything, None)
-    jobs: dict[str, Job | Brief] = {job.id: job for job in pending}
+    jobs: dict[str, Job | JobSummary] = {job.id: job for job in pending}
     for page in _pages(connection, unfinished):
-        jobs |= {job.id: job for job in brief.decode(page)}
+        jobs |= {job.id: job for job in summaries.decode(page)}
     jobs |= {job.id: job for job in load_jobs(connection, finished)}
     return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
@@ -221,7 +209,7 @@ def _index(
 def _with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Listed | Job]:
     asked = {raw_id.decode(errors="replace") for raw_id in cancels}
     return [
-        _as_cancelled(brief.whole(job))
+        _as_cancelled(summaries.whole(job))
         if asked and (job.id in asked or ids.array_of(job.id) in asked)
         else job
         for job in jobs
@@ -236,7 +224,7 @@ def unfinished_jobs(connection: Connection) -> list[Job]:
 def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
     jobs = []
     for page in _pages(connection, job_ids):
-        curves.fill(connection, some := [decode(raw, type=Job) for raw in page])
+        curves.fill(connection, some := [decode_job(raw) for raw in page])
         jobs += some
     return jobs
 
@@ -263,3 +251,13 @@ def _as_cancelled(job: Job) -> Job:
     elif not job.state.finished:
         job.state = State.STOPPING
     return job
+
+
+def policy_choices(connection: Connection) -> int:
+    """It grows whenever a policy is chosen, even the same one."""
+    return int(connection.call("HGET", keys.CLUSTER, "policy_choices") or 0)
+
+
+def chosen_weights(connection: Connection) -> bytes:
+    """Empty if the policy runs the model that ships, or none."""
+    return connection.call("GET", keys.WEIGHTS) or b""

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from mlsched.errors import BadInput, Unreachable
+from mlsched.errors import BadInput, Refused, Unreachable
 from mlsched.model import events, ids, wording
-from mlsched.model.service import Tuning
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
 from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys, streams
-from mlsched.store.connection import Command, Connection, NoAnswer, Refused
+from mlsched.store.connection import Command, Connection, NoAnswer
 
 #: Smaller blobs always travel with the submission; larger ones only if Redis lacks them.
 _INLINE_BYTES = 64 * 1024
@@ -28,10 +27,10 @@ _SUBMIT = (
     + f"""
 local earlier = redis.call('GET', KEYS[3])
 if earlier then
-  redis.call('PUBLISH', '{keys.BELL}', KEYS[1])  -- replicas get this too, so it can be waited for
+  redis.call('PUBLISH', '{keys.NOTIFY}', KEYS[1])  -- replicas get this too, so it can be waited for
   return {{'known', tonumber(earlier)}}
 end
-local tally = redis.call('HGET', '{keys.TALLIES}', ARGV[1])
+local tally = redis.call('HGET', '{keys.COUNTERS}', ARGV[1])
 local unfinished = redis.call('XLEN', KEYS[1]) + (tally and cjson.decode(tally).unfinished or 0)
 if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0}} end
 local new, size = {{}}, 0
@@ -52,7 +51,7 @@ if size > 0 then redis.call('INCRBY', KEYS[4], size) end
 local number = redis.call('INCR', KEYS[2])
 redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec', ARGV[2],
   'slurm_id', slurm_id)
-redis.call('PUBLISH', '{keys.BELL}', KEYS[1])
+redis.call('PUBLISH', '{keys.NOTIFY}', KEYS[1])
 if ARGV[3] == '0' then redis.call('SET', KEYS[3], number)
 else redis.call('SET', KEYS[3], number, 'EX', ARGV[3]) end
 return {{'queued', number}}
@@ -143,7 +142,7 @@ def cancel(connection: Connection, job: str) -> None:
     connection.durably([("SADD", keys.cancels(user), job), *entry])
 
 
-def amend(connection: Connection, event: events.Amended) -> None:
+def amend(connection: Connection, event: events.Amended | events.Configured) -> None:
     connection.atomically(streams.append(keys.user_events(ids.owner(event.job)), event))
 
 
@@ -162,21 +161,11 @@ def set_quota(connection: Connection, user: str, quota: Quota | None) -> None:
     connection.atomically([stored if quota else ("HDEL", keys.QUOTAS, user), *entry])
 
 
-def tune(connection: Connection, job: str, tuning: Tuning) -> None:
-    connection.atomically(
-        streams.append(keys.user_events(ids.owner(job)), events.Tuned(job, tuning))
-    )
-
-
-def redeploy(connection: Connection, event: events.Redeployed) -> None:
-    connection.atomically(streams.append(keys.user_events(ids.owner(event.job)), event))
-
-
 def administer(connection: Connection, event: events.AdminEvent) -> None:
     connection.atomically(streams.append(keys.ADMIN_EVENTS, event))
 
 
-def knock(connection: Connection) -> None:
+def ping(connection: Connection) -> None:
     """Send what changes nothing. Once it is no longer pending, the scheduler is at work."""
     connection.script(streams.ANNOUNCE + "announce(KEYS[1])", [keys.ADMIN_EVENTS])
 

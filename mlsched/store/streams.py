@@ -11,6 +11,7 @@ from mlsched.model import events
 from mlsched.model.spec import MAX_SPEC_BYTES, JobSpec
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
+from mlsched.store.migrations import upgrade_event, upgrade_record
 
 _EVENTS: dict[str, Any] = {
     "user": events.UserRequest,
@@ -23,7 +24,7 @@ _EVENTS: dict[str, Any] = {
 ANNOUNCE = f"""
 local function announce(stream)
   redis.call('XADD', '{keys.ADMIN_EVENTS}', '*', 'v', '{keys.FORMAT}', 'stream', stream)
-  redis.call('PUBLISH', '{keys.BELL}', '{keys.ADMIN_EVENTS}')
+  redis.call('PUBLISH', '{keys.NOTIFY}', '{keys.ADMIN_EVENTS}')
 end
 """
 #: Lua. Makes a stream known.
@@ -42,13 +43,20 @@ def _decoder(role: str) -> msgspec.json.Decoder[events.Event]:
     return msgspec.json.Decoder(_EVENTS[role])
 
 
-def append(stream: str, *happened: events.Event, ring: str | None = None) -> list[Command]:
+def _decode_event(role: str, raw: bytes) -> events.Event:
+    try:
+        return _decoder(role).decode(raw)
+    except msgspec.ValidationError:
+        return _decoder(role).decode(upgrade_event(raw))
+
+
+def append(stream: str, *happened: events.Event, notify: str | None = None) -> list[Command]:
     """With the ring that wakes the scheduler."""
     entries: list[Command] = [
         ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
         for event in happened
     ]
-    return [*entries, ("PUBLISH", keys.BELL, ring or stream)] if entries else []
+    return [*entries, ("PUBLISH", keys.NOTIFY, notify or stream)] if entries else []
 
 
 def register(connection: Connection, *stream_names: str) -> None:
@@ -85,13 +93,13 @@ def decode(stream: str, entry_id: bytes, flat: Sequence[bytes]) -> events.Envelo
                 raise ValueError(f"larger than the limit of {MAX_SPEC_BYTES >> 20}M")
             if not 0 <= (slurm_id := int(fields.get("slurm_id", 0))) < 10**15:
                 raise ValueError(f"slurm_id {slurm_id} is out of range")
-            spec = msgspec.json.decode(fields.get("spec", b""), type=JobSpec)
+            spec = msgspec.json.decode(upgrade_record(fields.get("spec", b"")), type=JobSpec)
             event = events.Submitted(number, spec, slurm_id)
         except (ValueError, RecursionError) as error:
             event = events.SubmittedUnreadable(number, f"unreadable submission: {error}"[:500])
     else:
         try:
-            event = _decoder(role).decode(fields.get("event", b""))
+            event = _decode_event(role, fields.get("event", b""))
         except RecursionError:
             raise ValueError("nested too deeply") from None
     return events.Envelope(event, sender, int(entry_id.partition(b"-")[0]) / 1000)

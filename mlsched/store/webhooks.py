@@ -8,7 +8,7 @@ from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, server_seconds
 
 
-class Call(msgspec.Struct, frozen=True):
+class WebhookCall(msgspec.Struct, frozen=True):
     #: A job or an array.
     job: str
     url: str
@@ -16,25 +16,25 @@ class Call(msgspec.Struct, frozen=True):
 
 
 def enter(job: Job) -> Command:
-    call = Call(ids.array_of(job.id), job.spec.webhook or "")
+    call = WebhookCall(ids.array_of(job.id), job.spec.webhook or "")
     return ("ZADD", keys.WEBHOOKS, 0, msgspec.json.encode(call))
 
 
-def upcoming(connection: Connection, count: int) -> list[tuple[float, Call]]:
+def upcoming(connection: Connection, count: int) -> list[tuple[float, WebhookCall]]:
     """The soonest, each with the seconds until it is due."""
     now, flat = connection.atomically(
         [("TIME",), ("ZRANGE", keys.WEBHOOKS, 0, count - 1, "WITHSCORES")]
     )
     return [
-        (float(due) - server_seconds(now), msgspec.json.decode(raw, type=Call))
+        (float(due) - server_seconds(now), msgspec.json.decode(raw, type=WebhookCall))
         for raw, due in zip(flat[::2], flat[1::2], strict=True)
     ]
 
 
-def settle(connection: Connection, call: Call, again_in_seconds: float | None) -> None:
+def settle(connection: Connection, call: WebhookCall, again_in_seconds: float | None) -> None:
     commands: list[Command] = [("ZREM", keys.WEBHOOKS, msgspec.json.encode(call))]
     if again_in_seconds is not None:
         due = server_seconds(connection.call("TIME")) + again_in_seconds
-        again = Call(call.job, call.url, call.failures + 1)
+        again = WebhookCall(call.job, call.url, call.failures + 1)
         commands.append(("ZADD", keys.WEBHOOKS, due, msgspec.json.encode(again)))
     connection.atomically(commands)

@@ -15,7 +15,7 @@ from mlsched.daemon.celery_app import make_app
 from mlsched.daemon.process import await_store
 from mlsched.errors import BadInput, MlschedError
 from mlsched.model.addresses import is_loopback
-from mlsched.web.visitors import Visitors, is_own_account
+from mlsched.web.logins import Logins, is_own_account
 
 USER = "mlsched"
 MAX_TASKS = 5000
@@ -31,12 +31,12 @@ class _LogIn(RequestHandler):
 class _GuardedFlower(Flower):  # type: ignore[misc]
     """It lets in whom the dashboard does."""
 
-    visitors: Visitors
+    logins: Logins
 
     def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
         with suppress(MlschedError):
             if not is_own_account(request):
-                self.visitors.check_basic(request)
+                self.logins.check_basic(request)
             return super().find_handler(request, **kwargs)
         return self.get_handler_delegate(request, _LogIn)
 
@@ -57,7 +57,7 @@ def run(url: str, host: str, port: int, password: str | None) -> None:
     web_settings["cookie_secret"] = options.cookie_secret
     kind = Flower if password else _GuardedFlower
     flower = kind(capp=make_app(url), options=options, **web_settings)
-    flower.visitors = Visitors(url)
+    flower.logins = Logins(url)
     try:
         flower.start_http_server()
     except OSError as error:

@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 import msgspec
 from tornado import web
 
-from mlsched.client.display import printable
-from mlsched.client.session import Session
+from mlsched.api.display import printable
+from mlsched.api.session import Session
 from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unreachable
 from mlsched.web import prometheus
-from mlsched.web.pages import PAGES, Visit
-from mlsched.web.picture import Camera
-from mlsched.web.visitors import NotLoggedIn, Visitors, credential, is_own_account
+from mlsched.web.cluster_cache import ClusterCache
+from mlsched.web.logins import Logins, NotLoggedIn, credential, is_own_account
+from mlsched.web.pages import PAGES, PageRequest
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -29,11 +29,11 @@ _STATUSES = {NotLoggedIn: 401, NotAllowed: 403, UnknownJob: 404, BadInput: 400, 
 
 
 @dataclass
-class Site:
+class Dashboard:
     #: With the credential that the server was started with.
     own: Session
-    camera: Camera
-    visitors: Visitors
+    cache: ClusterCache
+    logins: Logins
     always_login: bool
 
 
@@ -44,7 +44,7 @@ class _Guarded(web.RequestHandler):
             self.set_header(name, value)
 
 
-class Files(_Guarded, web.StaticFileHandler):
+class StaticFiles(_Guarded, web.StaticFileHandler):
     def get_content_type(self) -> str:
         """Not by the machine's tables, some of which have scripts as plain text."""
         kinds = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
@@ -54,7 +54,7 @@ class Files(_Guarded, web.StaticFileHandler):
 
 
 class _Handler(_Guarded):
-    def initialize(self, site: Site) -> None:
+    def initialize(self, site: Dashboard) -> None:
         self.site = site
 
     async def answer(self, work: Callable[[], object]) -> None:
@@ -90,7 +90,7 @@ class _Handler(_Guarded):
 
     def visitor(self) -> Session:
         if token := credential(self.request, "bearer"):
-            return self.site.visitors.session(token)
+            return self.site.logins.session(token)
         if self.is_local():
             return self.site.own
         raise NotLoggedIn("please log in")
@@ -116,8 +116,8 @@ class Pages(_Handler):
         query = {key: self.get_argument(key) for key in self.request.query_arguments}
 
         def read() -> object:
-            session, picture = self.visitor(), self.site.camera.picture()
-            data, cluster = PAGES[name](Visit(session, picture, query)), picture.cluster
+            session, cached = self.visitor(), self.site.cache.cached()
+            data, cluster = PAGES[name](PageRequest(session, cached, query)), cached.cluster
             log = data.pop("log", None)
             about = {
                 "user": session.user,
@@ -141,17 +141,15 @@ class Actions(_Handler):
     def _cancel(self) -> object:
         session = self.visitor()
         job = session.cancel(session.load(self.fields().get("id", "")))
-        self.site.camera.expire()
+        self.site.cache.expire()
         return {"state": job.state}
 
     def _login(self) -> object:
         given = self.fields()
-        return {
-            "token": self.site.visitors.log_in(given.get("name", ""), given.get("password", ""))
-        }
+        return {"token": self.site.logins.log_in(given.get("name", ""), given.get("password", ""))}
 
     def _logout(self) -> object:
-        self.site.visitors.log_out(credential(self.request, "bearer"))
+        self.site.logins.log_out(credential(self.request, "bearer"))
         return {}
 
 
@@ -164,5 +162,5 @@ class Metrics(_Handler):
     def _read(self) -> bytes:
         site = self.site
         if not self.is_local():
-            site.visitors.check_basic(self.request)
-        return prometheus.exposition(site.own, site.camera.picture())
+            site.logins.check_basic(self.request)
+        return prometheus.exposition(site.own, site.cache.cached())

@@ -5,16 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from mlsched.client import arrays, output, views
-from mlsched.client.nodes import node_view, nodes_up
-from mlsched.client.session import Session
-from mlsched.client.usage import usage_views
-from mlsched.client.why import term_sources, why_view
-from mlsched.core.reasons import describe_request
+from mlsched import registry
+from mlsched.api import arrays, output, views
+from mlsched.api.nodes import node_view, nodes_up
+from mlsched.api.session import Session
+from mlsched.api.usage import usage_views
+from mlsched.api.why import term_sources, why_view
 from mlsched.errors import BadInput
 from mlsched.model import metrics, values
 from mlsched.model.job import Job, State
-from mlsched.web.picture import Picture
+from mlsched.scheduling.reasons import describe_request
+from mlsched.web.cluster_cache import CachedCluster
 
 T = TypeVar("T")
 Data = dict[str, Any]
@@ -26,9 +27,9 @@ CURVES = 24
 POINTS = 400
 
 
-class Visit(NamedTuple):
+class PageRequest(NamedTuple):
     session: Session
-    picture: Picture
+    cached: CachedCluster
     query: Mapping[str, str]
 
     def number(self, name: str, default: int, most: int = 10**9) -> int:
@@ -37,7 +38,7 @@ class Visit(NamedTuple):
         except ValueError as error:
             raise BadInput(f"{name}: {error}") from None
 
-    def page_of(self, items: Sequence[T], size: int) -> tuple[Sequence[T], Data]:
+    def page_of(self, items: Sequence[T], size: int = ROWS) -> tuple[Sequence[T], Data]:
         pages = max(1, -(-len(items) // size))
         page = max(1, min(self.number("page", 1), pages))
         return items[(page - 1) * size :][:size], {
@@ -47,7 +48,7 @@ class Visit(NamedTuple):
         }
 
     def row(self, job: Job) -> Data:
-        view = views.job_view(job, self.picture.cluster)
+        view = views.job_view(job, self.cached.cluster)
         return view | {
             "name": views.label(job)[:200],
             "note": views.job_note(view)[:300],
@@ -59,31 +60,31 @@ class Visit(NamedTuple):
         }
 
 
-def queue(visit: Visit) -> Data:
-    jobs, state = visit.picture.jobs, visit.query.get("state")
-    for word in visit.query.get("find", "").lower().split()[:10]:
+def queue(request: PageRequest) -> Data:
+    jobs, state = request.cached.jobs, request.query.get("state")
+    for word in request.query.get("find", "").lower().split()[:10]:
         jobs = [job for job in jobs if word in job.id.lower() or word in views.label(job).lower()]
     groups = [_group(job) for job in jobs]
     chosen = [job for job, group in zip(jobs, groups, strict=True) if state in (None, "", group)]
-    shown, paging = visit.page_of(chosen, ROWS)
-    return {"jobs": list(map(visit.row, shown)), "counts": Counter(groups), **paging}
+    shown, paging = request.page_of(chosen, ROWS)
+    return {"jobs": list(map(request.row, shown)), "counts": Counter(groups), **paging}
 
 
 def _group(job: Job) -> str:
     return "running" if job.state in (State.STARTING, State.STOPPING) else job.state.value
 
 
-def nodes(visit: Visit) -> Data:
-    cluster = visit.picture.cluster
+def nodes(request: PageRequest) -> Data:
+    cluster = request.cached.cluster
     holders: dict[tuple[str, str, int], list[str]] = defaultdict(list)
-    for job in visit.picture.unfinished:
+    for job in request.cached.unfinished:
         for task in (
             task for task in (job.attempt.tasks if job.attempt else ()) if not task.outcome
         ):
             for kind, devices in ("core", task.cpus), ("gpu", task.gpus):
                 for device in devices:
                     holders[task.allocation.node, kind, device].append(job.id)
-    shown, paging = visit.page_of(list(cluster.nodes.values()), NODES)
+    shown, paging = request.page_of(list(cluster.nodes.values()), NODES)
     cards = [node_view(node, cluster.now) for node in shown]
     for card in cards:
         card["cores"] = [
@@ -96,14 +97,14 @@ def nodes(visit: Visit) -> Data:
     return {"nodes": cards, **paging}
 
 
-def timeline(visit: Visit) -> Data:
-    now = visit.picture.cluster.now
-    since = now - 60 * (visit.number("minutes", 60, 10**6) or 1)
-    names, paging = visit.page_of(list(visit.picture.cluster.nodes), NODES)
+def timeline(request: PageRequest) -> Data:
+    now = request.cached.cluster.now
+    since = now - 60 * (request.number("minutes", 60, 10**6) or 1)
+    names, paging = request.page_of(list(request.cached.cluster.nodes), NODES)
     rows: dict[str, list[Data]] = {name: [] for name in names}
     runs = [
         (max(since, attempt.placed_at), end, node, job, attempt)
-        for job in visit.picture.jobs
+        for job in request.cached.jobs
         for attempt in job.attempts
         if (end := attempt.finished_at or now) > since
         for node in {task.allocation.node for task in attempt.tasks} & rows.keys()
@@ -112,32 +113,34 @@ def timeline(visit: Visit) -> Data:
     lane_ends: dict[str, list[float]] = defaultdict(list)
     for start, end, node, job, attempt in sorted(longest, key=lambda run: run[0]):
         ends = lane_ends[node]
-        lane = next((lane for lane, last in enumerate(ends) if last <= start), len(ends))
-        ends[lane : lane + 1] = [end]
+        row_number = next(
+            (row_number for row_number, last in enumerate(ends) if last <= start), len(ends)
+        )
+        ends[row_number : row_number + 1] = [end]
         is_last = attempt is job.attempts[-1] and job.state is not State.QUEUED
         bar = {
             "id": job.id,
             "name": job.spec.name,
             "state": job.state if is_last else "interrupted",
         }
-        rows[node].append(bar | {"start": start, "end": end, "lane": lane})
+        rows[node].append(bar | {"start": start, "end": end, "lane": row_number})
     listed = [{"node": name, "bars": bars} for name, bars in rows.items()]
     return {"since": since, "rows": listed, "left_out": len(runs) - len(longest), **paging}
 
 
-def job(visit: Visit) -> Data:
-    session, cluster = visit.session, visit.picture.cluster
-    record = session.load(visit.query.get("id", ""))
+def job(request: PageRequest) -> Data:
+    session, cluster = request.session, request.cached.cluster
+    record = session.load(request.query.get("id", ""))
     if record.spec.expands:
         return {"array": record.id, "is_array": True}
     why = why_view(record, cluster, session.family(record))
-    data = visit.row(record) | views.job_view(record, cluster) | {"why": why}
+    data = request.row(record) | views.job_view(record, cluster) | {"why": why}
     data |= {"history": views.history_view(record), "sources": term_sources(why["factors"])}
     if not session.may_act_for(record.user):
         return data | {"series": None, "log": None}
-    rank = visit.number("task", 0) if visit.query.get("task") else None
-    log = output.log_end(session.connection, record, nodes_up(cluster), rank)
-    points = output.read_metrics(session.connection, record, lambda note: None)
+    rank = request.number("task", 0) if request.query.get("task") else None
+    log = output.log_end(session, record, nodes_up(cluster), rank)
+    points = output.read_metrics(session, record, lambda note: None)
     return data | {"series": _series(points, record.spec.metric), "log": log}
 
 
@@ -172,25 +175,25 @@ def _summary(array_id: str, jobs: list[Job]) -> Data:
     }
 
 
-def sweeps(visit: Visit) -> Data:
-    shown, paging = visit.page_of(list(visit.picture.arrays.items()), ROWS)
+def sweeps(request: PageRequest) -> Data:
+    shown, paging = request.page_of(list(request.cached.arrays.items()), ROWS)
     return {"sweeps": [_summary(*array) for array in shown], **paging}
 
 
-def sweep(visit: Visit) -> Data:
-    session = visit.session
-    whole = session.load(visit.query.get("id", ""))
+def sweep(request: PageRequest) -> Data:
+    session = request.session
+    whole = session.load(request.query.get("id", ""))
     jobs = {job.id: job for job in session.trials(whole)}
-    board = arrays.leaderboard(jobs.values(), visit.picture.cluster.now)
-    shown, paging = visit.page_of(board, ROWS)
-    drawn = (jobs[row["id"]] for row in board[:CURVES] if row["best"] is not None)
+    ranking = arrays.leaderboard(jobs.values(), request.cached.cluster.now)
+    shown, paging = request.page_of(ranking, ROWS)
+    drawn = (jobs[row["id"]] for row in ranking[:CURVES] if row["best"] is not None)
     return _summary(whole.id, list(jobs.values())) | {
         "name": whole.spec.name,
         "command": whole.spec.command,
         "mode": whole.spec.mode,
         "may_cancel": not whole.state.finished and session.may_act_for(whole.user),
-        "core_hours": sum(row["core_hours"] for row in board),
-        "gpu_hours": sum(row["gpu_hours"] for row in board),
+        "core_hours": sum(row["core_hours"] for row in ranking),
+        "gpu_hours": sum(row["gpu_hours"] for row in ranking),
         "rows": shown,
         "first_rank": (paging["page"] - 1) * ROWS + 1,
         "series": list(map(_curve, drawn)) if session.may_act_for(whole.user) else None,
@@ -205,23 +208,13 @@ def _curve(job: Job) -> Data:
     return {"name": job.id, "points": list(zip(steps, points, strict=True))}
 
 
-def services(visit: Visit) -> Data:
-    jobs = [j for j in visit.picture.unfinished if j.spec.service and not j.spec.service.hosting]
-    shown, paging = visit.page_of(jobs, ROWS)
-    return {"services": [visit.row(job) | {"models": _models(job)} for job in shown], **paging}
-
-
-def _models(job: Job) -> list[str]:
-    plan = job.spec.service and job.spec.service.deployment
-    return [model.name for model in plan.problem.models] if plan else []
-
-
-def usage(visit: Visit) -> Data:
-    cluster, days = visit.picture.cluster, visit.number("days", 30)
+def usage(request: PageRequest) -> Data:
+    cluster, days = request.cached.cluster, request.number("days", 30)
     since = cluster.now - 86400 * (days - 1) if days else 0
-    return {"users": usage_views(visit.session, cluster, visit.picture.unfinished, since)}
+    return {"users": usage_views(request.session, cluster, request.cached.unfinished, since)}
 
 
-PAGES: dict[str, Callable[[Visit], Data]] = {
-    page.__name__: page for page in (queue, nodes, timeline, job, sweeps, sweep, services, usage)
+PAGES: Mapping[str, Callable[[PageRequest], Data]] = {
+    **{page.__name__: page for page in (queue, nodes, timeline, job, sweeps, sweep, usage)},
+    **registry.PAGES,
 }

@@ -13,14 +13,14 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 
-from mlsched.client.display import printable
-from mlsched.client.nodes import node_views
-from mlsched.client.session import Session
-from mlsched.client.usage import usage_views
-from mlsched.model.effort import BOUNDS_SECONDS
+from mlsched.api import admin
+from mlsched.api.display import printable
+from mlsched.api.nodes import node_views
+from mlsched.api.session import Session
+from mlsched.api.usage import usage_views
 from mlsched.model.job import State
-from mlsched.store import records, use
-from mlsched.web.picture import Picture
+from mlsched.model.stats import BOUNDS_SECONDS
+from mlsched.web.cluster_cache import CachedCluster
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MIB = 2**20
@@ -39,32 +39,32 @@ def _family(name: str, text: str, labels: str, samples: Samples) -> Metric:
 
 
 class _Collector:
-    def __init__(self, session: Session, picture: Picture) -> None:
-        self._session, self._picture, self._cluster = session, picture, picture.cluster
+    def __init__(self, session: Session, cached: CachedCluster) -> None:
+        self._session, self._cached, self._cluster = session, cached, cached.cluster
 
     def collect(self) -> Iterator[Metric]:
         yield _family(
             "scheduler_up", "Whether a scheduler leads.", "", [(self._cluster.scheduler_running,)]
         )
-        yield from (*self._effort(), *self._jobs(), *self._users(), *self._nodes())
+        yield from (*self._stats(), *self._jobs(), *self._users(), *self._nodes())
 
-    def _effort(self) -> Iterator[Metric]:
-        effort = records.effort(self._session.connection)
+    def _stats(self) -> Iterator[Metric]:
+        stats = admin.scheduler_stats(self._session)
         text = "The work of the last periodic round."
-        yield _family("round_seconds", text, "", [(effort.round_seconds,)])
+        yield _family("round_seconds", text, "", [(stats.round_seconds,)])
         bounds = [*map(str, BOUNDS_SECONDS), "+Inf"]
         yield HistogramMetricFamily(
             "mlsched_decision_seconds",
             "From reading events to having the decision on disk.",
-            buckets=list(zip(bounds, accumulate(effort.decisions), strict=True)),
-            sum_value=effort.decision_seconds,
+            buckets=list(zip(bounds, accumulate(stats.decisions), strict=True)),
+            sum_value=stats.decision_seconds,
         )
 
     def _jobs(self) -> Iterator[Metric]:
-        now, unfinished = self._cluster.now, self._picture.unfinished
+        now, unfinished = self._cluster.now, self._cached.unfinished
         counts = Counter(job.state for job in unfinished)
-        ends = Counter(j.state for j in self._picture.jobs if (j.finished_at or 0) > now - 3600)
-        waits = (job.waited_seconds(now) for job in unfinished if job.lane)
+        ends = Counter(j.state for j in self._cached.jobs if (j.finished_at or 0) > now - 3600)
+        waits = (job.waited_seconds(now) for job in unfinished if job.job_class)
         running = [(job.id, job.user, job.spec.name, job) for job in unfinished if job.attempt]
         yield _family(
             "jobs", "Unfinished jobs.", "state", ((s, counts[s]) for s in State if not s.finished)
@@ -95,7 +95,7 @@ class _Collector:
         )
 
     def _users(self) -> Iterator[Metric]:
-        users = usage_views(self._session, self._cluster, self._picture.unfinished)
+        users = usage_views(self._session, self._cluster, self._cached.unfinished)
         for name, field, text in (
             ("user_running_jobs", "running", "Jobs that hold hardware."),
             ("user_queued_jobs", "queued", "Jobs that wait."),
@@ -105,7 +105,7 @@ class _Collector:
         ):
             yield _family(name, text, "user", ((user["user"], user[field]) for user in users))
         # Running attempts are left out: their estimate can fall a little, and a counter must not.
-        recorded = use.read(self._session.connection)
+        recorded = admin.recorded_use(self._session)
         for name, kind in ("gpu", "gpus"), ("core", "cpus"):
             totals = {user["user"]: 0.0 for user in users}
             for (_, user, each), seconds in sorted(recorded.items()):
@@ -142,5 +142,5 @@ class _Collector:
         )
 
 
-def exposition(session: Session, picture: Picture) -> bytes:
-    return generate_latest(_Collector(session, picture))
+def exposition(session: Session, cached: CachedCluster) -> bytes:
+    return generate_latest(_Collector(session, cached))

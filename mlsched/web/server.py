@@ -8,29 +8,29 @@ from typing import Any
 import structlog
 from tornado import web
 
-from mlsched.client.session import Session
+from mlsched.api.session import Session
 from mlsched.daemon import logs
 from mlsched.daemon.process import await_store
 from mlsched.errors import MlschedError
 from mlsched.model.addresses import is_loopback, with_port
-from mlsched.web.handlers import Actions, Files, Metrics, Pages, Site
+from mlsched.web.cluster_cache import ClusterCache
+from mlsched.web.handlers import Actions, Dashboard, Metrics, Pages, StaticFiles
+from mlsched.web.logins import Logins
 from mlsched.web.pages import PAGES
-from mlsched.web.picture import Camera
-from mlsched.web.visitors import Visitors
 
 log = structlog.get_logger()
 
 _MAX_BODY_BYTES = 64 * 1024
 
 
-def routes(site: Site) -> list[Any]:
+def routes(site: Dashboard) -> list[Any]:
     given = {"site": site}
     files = {"path": Path(__file__).with_name("static"), "default_filename": "index.html"}
     return [
         (f"/api/({'|'.join(PAGES)})", Pages, given),
         ("/api/(cancel|login|logout)", Actions, given),
         ("/metrics", Metrics, given),
-        (r"/(\w+\.\w+|)", Files, files),
+        (r"/(\w+\.\w+|)", StaticFiles, files),
     ]
 
 
@@ -38,7 +38,7 @@ def run(url: str, host: str, port: int, always_login: bool, tls: ssl.SSLContext 
     logs.configure("web")
     await_store(url).close()
     own, is_exposed = Session(url), not is_loopback(host)
-    site = Site(own, Camera(own), Visitors(url), always_login or is_exposed)
+    site = Dashboard(own, ClusterCache(own), Logins(url), always_login or is_exposed)
     application = web.Application(
         routes(site), compress_response=True, log_function=lambda handler: None
     )

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from mlsched.cli.main import _dispatch
 from mlsched.cli.parser import Parser
 from mlsched.local.config import parse_overrides
-from mlsched.model.options import OPTIONS, parse_options
+from mlsched.spec.options import OPTIONS, parse_options
 from tests.docs.pages import commands
 
 

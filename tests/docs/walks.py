@@ -1,7 +1,7 @@
 """What is done with each fenced block of the manual. A new block needs an entry here."""
 
+from mlsched.model import urls
 from mlsched.serving.planning.file import read_plan_file
-from mlsched.store import urls
 from mlsched_workers.supervisor.curves.parser import LogParser
 from tests.docs.pages import ROOT
 from tests.docs.steps import File, Foreground, Given, NotRun, Read, Shell, Up, Walk

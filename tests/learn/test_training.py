@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
-from mlsched import weights  # noqa: E402
 from mlsched.cli.main import main  # noqa: E402
-from mlsched.learn.episodes import Source  # noqa: E402
+from mlsched.learn import weights  # noqa: E402
+from mlsched.learn.episodes import EpisodeSource  # noqa: E402
+from mlsched.learn.policies.model import NETWORKS  # noqa: E402
 from mlsched.learn.training import LEARNERS, Training  # noqa: E402
-from mlsched.policies.learned.model import NETWORKS  # noqa: E402
 from tests.learn.traces import write_history  # noqa: E402
 from tests.surface.listing import check_json  # noqa: E402
 
@@ -26,7 +26,7 @@ def train(capsys, *arguments, status=0):
 
 
 def test_a_run_that_is_cut_short_resumes_to_the_same_weights(tmp_path):
-    source = Source(trace=write_history(tmp_path / "past.csv", 60))
+    source = EpisodeSource(trace=write_history(tmp_path / "past.csv", 60))
 
     def cut(done):
         if done == 1:

@@ -20,8 +20,8 @@ def test_up_opens_no_port_and_down_leaves_no_process(make_cluster):
     first, second = (set(node["cores"]) for node in cluster.client.nodes())
     assert first | second == os.sched_getaffinity(0)
     assert first.isdisjoint(second) or len(first | second) == 1
-    keeper = psutil.Process(processes[0]["pid"]).parent()
-    everything = [keeper, *keeper.children(recursive=True)]
+    manager = psutil.Process(processes[0]["pid"]).parent()
+    everything = [manager, *manager.children(recursive=True)]
     cluster.run("down")
     until(lambda: not any(is_alive(process.pid) for process in everything))
     assert all(
@@ -124,12 +124,10 @@ def test_two_homes_do_not_collide_and_flower_shows_each_role(make_cluster):
             (task["worker"].partition("@")[0], task["name"])
             for task in tasks
             if task["state"] == "SUCCESS"
+            and ("launch" not in task["name"] or task["args"].startswith(f"('{jobs[0].user}-"))
         }
 
-    beats = {
-        ("scheduler", f"mlsched.beat.{name}")
-        for name in ("schedule", "update_priorities", "check_nodes")
-    }
+    beats = {("scheduler", f"mlsched.beat.{name}") for name in ("schedule", "update_priorities")}
     until(
         lambda: (
             seen() >= beats | {("node", "mlsched.node.launch"), ("node", "mlsched.node.monitor")}

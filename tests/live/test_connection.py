@@ -52,7 +52,7 @@ def test_a_server_that_is_not_redis_is_named_as_such():
 
 def test_an_event_whose_ring_is_lost_is_still_read(cluster, tmp_path):
     job = reaches(cluster.submit(gate(tmp_path / "never")), "running")
-    entry, _ring = streams.append(keys.user_events(job.user), CancelRequested(job.id))
+    entry, _notified = streams.append(keys.user_events(job.user), CancelRequested(job.id))
     connect(cluster.url).call(*entry)
     assert job.wait(60).state == "cancelled"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.browser import chromium, expect, fits, visit
+from tests.browser import chromium, expect, fits, request
 from tests.cluster import LiveCluster, free_port, python, reaches, until
 
 HOSTILE = "<img src=x onerror=alert(1)></td><script>alert(2)</script>\x1b[31m\u202e" + "W" * 90
@@ -44,7 +44,7 @@ def lab(tmp_path_factory, browser):
 
 
 def test_a_jobs_page_shows_its_text_as_text_and_follows_its_log(lab, browser):
-    with visit(browser, lab.web) as page:
+    with request(browser, lab.web) as page:
         expect(page.locator("tr", has_text=lab.job.id).first).to_contain_text(SHOWN)
         page.get_by_role("link", name=lab.job.id, exact=True).click()
         expect(page.locator(".log")).to_contain_text("<b>red</b> <img src=x onerror=alert(3)>www")
@@ -73,7 +73,7 @@ def test_every_page_fits_the_screen(lab, browser, width, scheme, background):
         "services": "No services",
         "usage": "Lead",
     }
-    with visit(
+    with request(
         browser, lab.web, viewport={"width": width, "height": 700}, color_scheme=scheme
     ) as page:
         for place, text in texts.items():
@@ -88,7 +88,7 @@ def test_every_page_fits_the_screen(lab, browser, width, scheme, background):
 
 def test_ten_thousand_jobs_can_be_paged_searched_and_cancelled(lab, browser):
     array = lab.submit(["sleep", "600"], array="0-9999", hold=True, name="many")
-    with visit(browser, lab.web) as page:
+    with request(browser, lab.web) as page:
         page.get_by_role("link", name="queued 10,000").click()
         expect(page.locator(".pager")).to_contain_text("1 of 200")
         assert page.locator("tbody tr").count() == 50
@@ -133,7 +133,7 @@ def test_a_login_gives_the_rights_of_its_credential(make_cluster, browser):
     job = reaches(cluster.submit(["sh", "-c", "echo private; exec sleep 600"]), "running")
     url = cluster.run("user", "add", "ann").stdout.strip()
     web = cluster.serve_web("--login")
-    with visit(browser, web) as page:
+    with request(browser, web) as page:
         page.get_by_label("Name").fill("ann")
         page.get_by_label("Password").fill("guess")
         page.keyboard.press("Enter")

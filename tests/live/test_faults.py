@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from mlsched import Unreachable
-from mlsched.core.state import Changes
-from mlsched.model.deployment import Rollout
 from mlsched.model.family import Family
 from mlsched.model.settings import Settings
-from mlsched.store import keys, rollouts
+from mlsched.scheduling.state import Changes
+from mlsched.serving.deployment import Rollout
+from mlsched.store import keys, tables
 from mlsched.store.connection import connect
 from mlsched.store.inbox import Batch
 from mlsched.store.leader import LeaderStore, NotLeader
@@ -88,8 +88,8 @@ def test_after_a_reboot_restartable_jobs_run_again_and_others_do_not(make_cluste
         for path in paths
     )
     until(lambda: starts(paths[0]) and starts(paths[1]))
-    keeper = psutil.Process(cluster.pids("redis")[0]).parent()
-    everything = [keeper, *keeper.children(recursive=True)]
+    manager = psutil.Process(cluster.pids("redis")[0]).parent()
+    everything = [manager, *manager.children(recursive=True)]
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for process in everything:
             with suppress(psutil.NoSuchProcess):
@@ -128,7 +128,7 @@ def test_a_replaced_leader_and_a_late_commit_write_nothing(make_cluster):
         with pytest.raises(NotLeader):
             old.commit(change, Batch())
         with pytest.raises(Unreachable, match="taken over"):
-            rollouts.write(old.write_aside, "ann-1", Rollout())
+            tables.write(old.write_aside, "rollouts", "ann-1", Rollout())
         assert not cluster.redis.exists(keys.ROLLOUTS)
         behind = cluster.redis.get(keys.LEADER)
         new.renew()

@@ -68,7 +68,7 @@ def test_with_one_node_frozen_no_rank_starts_and_later_each_starts_once(make_clu
 
 
 def test_a_port_that_an_outsider_holds_is_not_given_out():
-    from mlsched_workers.rendezvous import port_is_free
+    from mlsched_workers.drivers.gang import port_is_free
 
     with socket.create_server(("127.0.0.1", 0)) as outsider:
         assert not port_is_free(port := outsider.getsockname()[1])

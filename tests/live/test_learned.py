@@ -3,7 +3,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mlsched import weights
+from mlsched.learn import weights
 from mlsched.learn.candidate import MARK, Candidate
 from tests.cluster import gate, python, reaches, until
 

@@ -14,7 +14,7 @@ import redis
 from mlsched import Client, Unreachable
 from mlsched.local import tls
 from mlsched.local.home import Home
-from mlsched.store import urls
+from mlsched.model import urls
 from mlsched.store.connection import connect
 from mlsched.store.node import NodeStore
 from tests.cluster import (

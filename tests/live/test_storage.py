@@ -10,23 +10,15 @@ import pytest
 from msgspec.json import decode, encode
 
 from mlsched import BadInput, Client, UnknownJob
+from mlsched.errors import Refused
+from mlsched.model import urls
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
-from mlsched.store import (
-    backup,
-    job_folders,
-    keys,
-    migrations,
-    private,
-    records,
-    retention,
-    urls,
-    use,
-)
-from mlsched.store.connection import FormatMismatch, Refused, connect
+from mlsched.store import backup, job_folders, keys, migrations, private, records, retention, use
+from mlsched.store.connection import FormatMismatch, connect
 from tests.cluster import free_port, frozen, gate, printed, reaches, until
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -68,10 +60,10 @@ def test_redis_and_the_nodes_disk_stay_within_their_bounds(make_cluster, monkeyp
 
     def blobs_left(upload_limit_mib):
         with frozen(*cluster.pids("scheduler")):
-            keeper = retention.Retention(connect(cluster.url))
-            keeper.reset([], [jobs[1].user])
+            manager = retention.Retention(connect(cluster.url))
+            manager.reset([], [jobs[1].user])
             leader = cluster.redis.get(keys.LEADER).decode()
-            keeper.drop_unused_blobs(Settings(upload_limit_mib=upload_limit_mib), leader)
+            manager.drop_unused_blobs(Settings(upload_limit_mib=upload_limit_mib), leader)
         return len(cluster.redis.keys("mlsched:user:*:blob:*"))
 
     monkeypatch.setattr(retention, "BLOB_SECONDS", 0)

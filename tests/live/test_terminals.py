@@ -9,18 +9,20 @@ import termios
 
 import pytest
 
-from mlsched.cli.main import COMMANDS, main
+from mlsched.cli import completion
+from mlsched.cli.parser import run_command
+from mlsched.registry import COMMANDS
 from tests.cluster import MLSCHED, reaches, until
 
 
 class Terminal:
-    def __init__(self, cluster, *arguments):
+    def __init__(self, cluster, *arguments, program=MLSCHED):
         self.ours, self.theirs = os.openpty()
         termios.tcsetwinsize(self.ours, (30, 100))
         self.settings, self.seen = termios.tcgetattr(self.theirs), ""
         env = {k: v for k, v in cluster.env.items() if k not in ("COLUMNS", "LINES")}
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs)
-        self.process = subprocess.Popen(["setsid", "--ctty", *MLSCHED, *arguments], env=env, **ends)
+        self.process = subprocess.Popen(["setsid", "--ctty", *program, *arguments], env=env, **ends)
 
     def expect(self, text):
         def arrived():
@@ -39,7 +41,7 @@ class Terminal:
 @pytest.fixture
 def terminal(cluster):
     opened = []
-    yield lambda *arguments: opened.append(Terminal(cluster, *arguments)) or opened[-1]
+    yield lambda *words, **more: opened.append(Terminal(cluster, *words, **more)) or opened[-1]
     for each in opened:
         each.process.kill()
         each.process.wait()
@@ -93,33 +95,31 @@ def test_top_shows_names_as_text_and_gives_the_terminal_back(cluster, terminal):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_completes_its_flags_without_running(command, capsys):
-    assert main(["__complete", command, "--he"]) == 0
-    assert capsys.readouterr().out.split()[0] == "--help"
+def test_every_command_declares_its_flags_without_running(command):
+    with pytest.raises(completion._Declared):
+        run_command(completion._Probe(command, "summary", []), COMMANDS[command][0])
 
 
-ASK = {
-    "bash": 'eval "$(mlsched completion bash)"; COMP_WORDS=({line}); '
-    "COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _mlsched; echo ${{COMPREPLY[@]}}",
-    "zsh": 'compdef() {{ }}; compadd() {{ print ${{(P)2}} }}; eval "$(mlsched completion zsh)"; '
-    "words=({line}); CURRENT=$#words; _mlsched",
-    "fish": "mlsched completion fish | source; complete -C '{line}'",
+SHELLS = {
+    "bash": ("--norc", 'eval "$(mlsched completion bash)"'),
+    "zsh": ("--no-rcs", 'eval "$(mlsched completion zsh)"'),
+    "fish": ("--no-config", "mlsched completion fish | source"),
 }
 
 
-@pytest.mark.parametrize("shell", ASK)
-def test_shells_complete_commands_values_and_ids(cluster, shell):
+@pytest.mark.parametrize("shell", SHELLS)
+def test_tab_completes_commands_values_and_ids(cluster, terminal, tmp_path, shell):
     if not shutil.which(shell):
         pytest.skip(f"needs {shell}")
-    job = cluster.submit(["true"], hold=True)
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    cases = {"lea": "leaderboard", "run --stop ha": "halving", f"release {job.id[:-1]}": job.id}
-    for words, expected in cases.items():
-        script = ASK[shell].format(line=f"mlsched {words}")
-        assert (
-            expected
-            in cluster.run("-c", script, program=[shell], env={"PATH": path}).stdout.split()
-        )
+    job, (flag, setup) = cluster.submit(["true"], hold=True), SHELLS[shell]
+    path = f"PATH={os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    screen = terminal(path, f"HOME={tmp_path}", "TERM=vt100", shell, flag, program=["env"])
+    screen.type(f"{setup}; printf 'all%s\\n' set\r")
+    screen.expect("allset")
+    for typed, expected in ("lea", "derboard"), ("run --stop ha", "lving"), ("hold ", job.user):
+        screen.type(f"mlsched {typed}\t")
+        screen.expect(expected)
+        screen.type("\x15")
 
 
 def test_a_typed_password_reaches_no_disk(cluster, terminal):

@@ -16,9 +16,9 @@ import pytest
 import redis
 
 from mlsched import BadInput, Client, NotAllowed, Unreachable
-from mlsched.model import events
+from mlsched.model import events, urls
 from mlsched.model.node import Reading
-from mlsched.store import keys, urls
+from mlsched.store import keys
 from mlsched.store.connection import connect
 from mlsched.store.node import NodeStore
 from tests.cluster import LiveCluster, curl, free_port, needs_root, reaches, until
@@ -306,10 +306,10 @@ def test_a_task_placed_on_a_node_that_was_not_root_is_not_run_as_root(make_clust
 def test_secrets_are_in_no_log_process_list_or_flower_page(lab):
     follower = lab.cluster.spawn("logs", "-f", lab.anns_job.id, "--url", lab.urls["ann"])
     assert follower.stdout.readline() == "private\n"
-    keeper = psutil.Process(lab.cluster.pids("redis")[0]).parent()
+    manager = psutil.Process(lab.cluster.pids("redis")[0]).parent()
     processes = [
-        keeper,
-        *keeper.children(),
+        manager,
+        *manager.children(),
         psutil.Process(lab.node.pid),
         psutil.Process(follower.pid),
     ]

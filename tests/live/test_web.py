@@ -10,7 +10,8 @@ import pytest
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlsched.store import keys, urls
+from mlsched.model import urls
+from mlsched.store import keys
 from tests.cluster import LiveCluster, free_port, needs_root, reaches, until
 from tests.gpus import Cards, card
 

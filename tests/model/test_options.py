@@ -6,7 +6,7 @@ from mlsched import BadInput
 from mlsched.model import metrics, values
 from mlsched.model.environment import Environment, inheritable
 from mlsched.model.ids import parse_job_id
-from mlsched.model.validation import parse_command
+from mlsched.spec.validation import parse_command
 from tests.scenario import job_spec
 
 

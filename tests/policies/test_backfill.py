@@ -1,6 +1,6 @@
-from mlsched.core import placing
 from mlsched.model.job import State
 from mlsched.model.plan import Obstacle
+from mlsched.scheduling.resources import placing
 from tests.scenario import Scenario, is_preempted, node_spec
 
 

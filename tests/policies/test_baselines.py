@@ -1,8 +1,8 @@
 import pytest
 
 from mlsched.model.job import State
-from mlsched.policies import POLICIES
-from mlsched.weights import make_policy
+from mlsched.registry import POLICIES
+from mlsched.scheduling.policies.base import make_policy
 from tests.scenario import Scenario, falling, flattened, is_preempted, node_spec
 
 

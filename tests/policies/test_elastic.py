@@ -5,8 +5,8 @@ from mlsched.model.family import Speed
 from mlsched.model.job import Reason, State
 from mlsched.model.plan import Plan
 from mlsched.model.spec import Shape
-from mlsched.policies.auto import Auto
-from mlsched.predict.speed import SpeedModel
+from mlsched.scheduling.policies.auto import Auto
+from mlsched.scheduling.predict.speed import SpeedModel
 from tests.policies.test_baselines import under
 from tests.scenario import Scenario, node_spec
 

@@ -6,11 +6,11 @@ from collections import Counter
 import fair_share
 import pytest
 
-from mlsched.core.reasons import describe_wait
 from mlsched.model import events
 from mlsched.model.job import State
 from mlsched.model.shares import Quota, by_day
-from mlsched.policies import POLICIES
+from mlsched.registry import POLICIES
+from mlsched.scheduling.reasons import describe_wait
 from mlsched.sim.trace import TraceJob, Work, gang, lasting
 from tests.scenario import Scenario, is_preempted, node_spec
 
@@ -85,10 +85,10 @@ def test_a_lead_fades():
     story.after(600)
     story.end(first)
     story.end(second)
-    lead = story.state.accounts.standings.users["ann"].lead
+    excess = story.state.accounts.fair_shares.users["ann"].excess
     story.after(3600)
-    assert story.state.accounts.standings.users["ann"].lead == pytest.approx(lead / 2)
-    assert 500 < lead < 600
+    assert story.state.accounts.fair_shares.users["ann"].excess == pytest.approx(excess / 2)
+    assert 500 < excess < 600
 
 
 def test_a_job_that_no_node_can_take_earns_its_owner_no_credit():
@@ -96,7 +96,7 @@ def test_a_job_that_no_node_can_take_earns_its_owner_no_credit():
     story.submit(user="ann")
     story.submit(user="bob", require="site=moon")
     story.after(86400)
-    assert story.state.accounts.standings.users["ann"].lead == 0
+    assert story.state.accounts.fair_shares.users["ann"].excess == 0
 
 
 def test_shares_that_no_job_fits_leave_nothing_idle():

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from mlsched import weights
 from mlsched.errors import BadInput
+from mlsched.learn import weights
+from mlsched.learn.policies.agent import Agent
+from mlsched.learn.policies.base import with_agent
 from mlsched.model.job import State
-from mlsched.policies.learned.agent import Agent
 from mlsched.sim.workloads import dl2, mlfs
 from tests.policies.test_baselines import under
 from tests.policies.test_elastic import settle
@@ -55,9 +56,25 @@ class Random(Agent):
 def test_any_offered_choice_is_legal():
     agent, trace = Random(), mlfs.generate(25, 1, None)
     trace.jobs = [job._replace(submitted_at=job.submitted_at / 100) for job in trace.jobs]
-    assert len(run(trace, "8x4", "mlf-rl", round_seconds=900, agent=agent).jobs) == 25
     assert (
-        len(run(dl2.generate(5, 0, None), "3x2", "dl2", round_seconds=3600, agent=agent).jobs) == 5
+        len(
+            run(
+                trace, "8x4", "mlf-rl", round_seconds=900, instance=with_agent("mlf-rl", agent)
+            ).jobs
+        )
+        == 25
+    )
+    assert (
+        len(
+            run(
+                dl2.generate(5, 0, None),
+                "3x2",
+                "dl2",
+                round_seconds=3600,
+                instance=with_agent("dl2", agent),
+            ).jobs
+        )
+        == 5
     )
     assert agent.kinds == {"order", "node", "relief", "size"}
 
@@ -73,7 +90,8 @@ def test_one_pass_of_the_network_gives_what_asking_at_each_step_would():
     trace = dl2.generate(5, 2, None)
     trace.jobs = list({job.spec.family: job for job in trace.jobs}.values())  # so that none tie
     first, second = (
-        jcts(trace, "5x2", "dl2", round_seconds=1200, agent=a) for a in (model, StepByStep())
+        jcts(trace, "5x2", "dl2", round_seconds=1200, instance=with_agent("dl2", a))
+        for a in (model, StepByStep())
     )
     assert first == second
 
@@ -83,7 +101,7 @@ def test_a_model_that_fails_leaves_a_plain_order():
         def choose(self, choice):
             return 999
 
-    story = Scenario(node_spec("a"), node_spec("b"), policy=weights.make_policy("mlf-rl", Broken()))
+    story = Scenario(node_spec("a"), node_spec("b"), policy=with_agent("mlf-rl", Broken()))
     job = story.submit()
     assert (job.state, job.attempt.model) == (State.RUNNING, None)
     assert "plain order" in story.cluster.policy_error[1]

@@ -5,7 +5,7 @@ import pytest
 from mlsched.model import events
 from mlsched.model.job import Reason, State
 from mlsched.model.spec import TaskSpec
-from mlsched.policies.graph import task_weights
+from mlsched.scheduling.policies.terms import task_weights
 from tests.policies.test_baselines import under
 from tests.scenario import Scenario, falling, flattened, is_preempted, node_spec
 

@@ -1,6 +1,6 @@
-from mlsched.core.eviction import loses_work
 from mlsched.model.job import Reason, State
 from mlsched.model.plan import Obstacle
+from mlsched.scheduling.lifecycle.eviction import loses_work
 from tests.scenario import Scenario, falling, flattened, is_preempted, node_spec
 
 

@@ -3,11 +3,11 @@ from statistics import fmean
 import pytest
 
 from mlsched.model import events
-from mlsched.model.cache import CacheDomain, Point, Sweep
+from mlsched.model.cache import CacheDomain, CachePoint, CacheProfile
 from mlsched.model.job import Reason, State
 from mlsched.model.node import CpuSlot
 from mlsched.model.plan import Obstacle
-from mlsched.policies import POLICIES
+from mlsched.registry import POLICIES
 from mlsched.sim.engine import simulate
 from mlsched.sim.setup import prepare
 from mlsched.sim.workloads import uberun
@@ -34,8 +34,8 @@ def booked(job):
 def profile(story, job, *points):
     task = job.attempt.tasks[0]
     assert task.allocation.trial
-    sweep = Sweep(tuple(Point(*point) for point in points))
-    story.send(events.Profiled(task.key, sweep), task.allocation.node)
+    profile = CacheProfile(tuple(CachePoint(*point) for point in points))
+    story.send(events.Profiled(task.key, profile), task.allocation.node)
 
 
 def test_ce_keeps_nodes_to_one_job_and_cs_shares_them():

@@ -9,10 +9,10 @@ import pytest
 from mlsched.model.events import Sample
 from mlsched.model.family import Family
 from mlsched.model.job import Attempt, Job, Reason, State
-from mlsched.predict import jumps, stopping
-from mlsched.predict.forecast import forecast
-from mlsched.predict.phases import Phase, phase
-from mlsched.predict.progress import absorb
+from mlsched.scheduling.predict import jumps, stopping
+from mlsched.scheduling.predict.forecast import forecast
+from mlsched.scheduling.predict.phases import Phase, phase
+from mlsched.scheduling.predict.progress import absorb
 from mlsched.sim.workloads.curves import example_runs
 from tests.predict.test_stopping import stop_step
 from tests.scenario import Scenario, job_spec

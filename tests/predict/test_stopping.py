@@ -5,7 +5,7 @@ import pytest
 
 from mlsched.model.job import Reason, State
 from mlsched.model.progress import Curve
-from mlsched.predict import curves
+from mlsched.scheduling.predict import curves
 from tests.scenario import Scenario, falling, flattened
 
 NAN = math.nan

@@ -6,7 +6,7 @@ import pytest
 
 from mlsched.runtime import step_folders
 from mlsched.runtime.hooks.groups import Group
-from mlsched.runtime.hooks.runs import ALL, Run
+from mlsched.runtime.hooks.runs import ALL, TrainingRun
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def start(tmp_path, monkeypatch):
             return [a + b for a, b in zip(own, other, strict=True)]
 
         group.total = total
-        return Run(tmp_path / "line", group, step=0, write=write, allows=ALL, **options)
+        return TrainingRun(tmp_path / "line", group, step=0, write=write, allows=ALL, **options)
 
     return start
 

@@ -14,7 +14,7 @@ from mlsched.serving.estimating import calibration, devices, regression
 from mlsched.serving.estimating.estimator import overlap
 from mlsched.serving.estimating.graph import Step
 from mlsched.serving.estimating.subject import Subject
-from mlsched.serving.estimating.work import VIEW, Work
+from mlsched.serving.estimating.work import VIEW, OperatorWork
 from tests.surface.listing import check_json
 
 T4 = devices.Device("t4", 8.1, 320, 16384)
@@ -117,13 +117,13 @@ def test_a_model_that_fixes_its_batch_size_as_it_is_traced_is_traced_for_each():
 
 def test_a_regressor_learns_a_cliff_and_carries_on_beyond_its_samples():
     def work(size):
-        return Work("f", size, size, (size,))
+        return OperatorWork("f", size, size, (size,))
 
     def seconds(size):
         return (1e-6 + 1e-9 * size) * (1.5 + 0.5 * math.tanh(math.log(size / 1e5)))
 
     samples = [
-        regression.Sample(work(n), seconds(n), int(3 * n)) for n in np.geomspace(10, 1e7, 60)
+        regression.Timing(work(n), seconds(n), int(3 * n)) for n in np.geomspace(10, 1e7, 60)
     ]
     sizes = np.array([33, 5e4, 3e6, 1e10])
     times, scratch = regression.fit(samples).predict(list(map(work, sizes)))

@@ -2,23 +2,25 @@ import math
 
 import pytest
 
-from mlsched.model.service import Tuning
+from mlsched.serving.batcher import NEVER, Batcher, Query
 from mlsched.serving.gateway.scaling import Scaler, Second
-from mlsched.serving.lanes import NEVER, Lanes, Query
 from mlsched.serving.latency import Profile
+from mlsched.serving.service import Tuning
 
 #: A millisecond for each call, and one for every ten items.
 CORE = Profile((1, 10, 100, 1000), (0.0011, 0.002, 0.011, 0.101))
 
 
-def lanes(splits=True):
-    made = Lanes(CORE, 0.1, splits)
+def batcher(splits=True):
+    made = Batcher(CORE, 0.1, splits)
     made.cores.engines = 1
     return made
 
 
-def batches(lane):
-    return [[(p.query.content, p.start, p.size) for p in batch] for batch in iter(lane.take, [])]
+def batches(work_queue):
+    return [
+        [(p.query.content, p.start, p.size) for p in batch] for batch in iter(work_queue.take, [])
+    ]
 
 
 def choose(made, size, threshold=NEVER, at=0):
@@ -28,8 +30,8 @@ def choose(made, size, threshold=NEVER, at=0):
 def fill(made, is_trial=False, in_trials=False):
     """How many queries of 11 ms are let in."""
     count = 0
-    while lane := made.choose(query := Query(100, 100, None, 0, is_trial), NEVER, in_trials):
-        lane.add(query)
+    while work_queue := made.choose(query := Query(100, 100, None, 0, is_trial), NEVER, in_trials):
+        work_queue.add(query)
         count += 1
     return count
 
@@ -39,33 +41,33 @@ def test_a_profile_is_linear_between_its_sizes_and_beyond():
 
 
 def test_large_queries_are_cut_evenly_and_small_ones_of_a_kind_are_joined():
-    lane = lanes().cores
+    work_queue = batcher().cores
     for name, size, kind in [("a", 25, 0), ("b", 4, 0), ("c", 6, 0), ("d", 1, 0), ("e", 1, 1)]:
-        lane.add(Query(size, 10, name, kind=kind))
+        work_queue.add(Query(size, 10, name, kind=kind))
     cut = [[("a", 0, 8)], [("a", 8, 8)], [("a", 16, 9)]]
-    assert batches(lane) == [*cut, [("b", 0, 4), ("c", 0, 6)], [("d", 0, 1)], [("e", 0, 1)]]
+    assert batches(work_queue) == [*cut, [("b", 0, 4), ("c", 0, 6)], [("d", 0, 1)], [("e", 0, 1)]]
 
 
 @pytest.mark.parametrize(
     ("splits", "size", "batch"), [(False, 2, 10), (False, 20, 10), (True, 300, 999)]
 )
 def test_queries_stay_apart_if_items_interact_or_the_target_is_near(splits, size, batch):
-    lane = lanes(splits).cores
+    work_queue = batcher(splits).cores
     for name in "ab":
-        lane.add(Query(size, batch, name))
-    assert batches(lane) == [[("a", 0, size)], [("b", 0, size)]]
+        work_queue.add(Query(size, batch, name))
+    assert batches(work_queue) == [[("a", 0, size)], [("b", 0, size)]]
 
 
 def test_a_batch_that_is_put_back_runs_first_and_one_by_one():
-    lane = lanes().cores
+    work_queue = batcher().cores
     for name in "abc":
-        lane.add(Query(1, 2, name))
-    lane.put_back(lane.take())
-    assert batches(lane) == [[(name, 0, 1)] for name in "abc"]
+        work_queue.add(Query(1, 2, name))
+    work_queue.put_back(work_queue.take())
+    assert batches(work_queue) == [[(name, 0, 1)] for name in "abc"]
 
 
 def test_the_queue_is_bounded_by_the_target_and_tighter_under_overload():
-    made = lanes()
+    made = batcher()
     assert fill(made) == 14
     for _ in range(50):
         assert choose(made, 100) is None
@@ -75,13 +77,13 @@ def test_the_queue_is_bounded_by_the_target_and_tighter_under_overload():
 
 
 def test_a_queue_that_stands_still_takes_no_more():
-    made = lanes()
+    made = batcher()
     made.cores.add(Query(1, 1, None))
     assert (choose(made, 1, at=0.1), choose(made, 1, at=0.2)) == (made.cores, None)
 
 
 def test_only_under_overload_are_stale_queries_given_up_and_none_that_has_started():
-    made = lanes()
+    made = batcher()
     for name in "abc":
         made.cores.add(Query(20, 10, name))
     assert made.cores.expire(now=1) == []
@@ -93,18 +95,18 @@ def test_only_under_overload_are_stale_queries_given_up_and_none_that_has_starte
 
 
 def test_an_idle_service_takes_a_query_that_cannot_meet_the_target():
-    assert choose(lanes(), 100_000)
+    assert choose(batcher(), 100_000)
 
 
 def test_real_queries_pass_the_tuners_and_are_not_refused_for_them():
-    made = lanes()
+    made = batcher()
     fill(made, is_trial=True)
     assert fill(made, in_trials=True) > 100
     assert not made.cores.take()[0].query.is_trial
 
 
 def test_large_queries_go_to_an_accelerator_while_it_runs_and_has_room():
-    made = lanes()
+    made = batcher()
     device = made.open_accelerators(Profile((1, 100, 1000), (0.005, 0.006, 0.015)))
     setting = made.setting(Tuning())
     assert (setting, choose(made, 500, 100)) == ((100, 100), made.cores)

@@ -3,12 +3,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mlsched.model.deployment import Coming, Deployment, Rollout
 from mlsched.model.node import Booked, GpuSlot, Node, NodeSpec, NodeState
-from mlsched.model.packing import Demand, DeviceType, Plan, Point, Problem, Replica
-from mlsched.serving.gateway.rates import RateWatch
+from mlsched.serving.deployment import Deployment, PendingRollout, Rollout
+from mlsched.serving.gateway.scaling import RateWatch
+from mlsched.serving.packing import Demand, DeviceType, PackingPlan, Problem, ProfilePoint, Replica
 from mlsched.serving.planning.planner import make_plan
 from mlsched.serving.replicas import hardware, rollout
+from mlsched.serving.service import PlanDetails, as_config
 from tests.scenario import node_spec
 
 PROBLEM = Problem((), tuple(Demand(n, 10, 100, (), n, kin="ab" * (n in "ab")) for n in "abcd"))
@@ -18,23 +19,23 @@ def replica(model, index=0, batch=1, memory=30, latency_ms=10, rate=10):
     return Replica(model, "t4", index, batch, 20, memory, 0, latency_ms, rate)
 
 
-def coming(*replicas):
-    return Coming(Deployment(PROBLEM, 1), {}, Plan(replicas=replicas))
+def pending(*replicas):
+    return PendingRollout(Deployment(PROBLEM, 1), {}, PackingPlan(replicas=replicas))
 
 
 def in_force(*replicas):
-    rollout.begin(state := Rollout(), first := coming(*replicas), 0)
+    rollout.begin(state := Rollout(), first := pending(*replicas), 0)
     rollout.finish(state, first, 0)
     return state
 
 
-def names(orders):
-    return ["".join(hosted.name for hosted in order.models) for order in orders]
+def names(config):
+    return ["".join(hosted.name for hosted in order.models) for order in config]
 
 
 def test_old_replicas_stay_until_the_new_plan_is_in_force():
     state = in_force(replica("c"), replica("d", 1))
-    rollout.begin(state, new := coming(replica("d"), replica("c", batch=4)), 1)
+    rollout.begin(state, new := pending(replica("d"), replica("c", batch=4)), 1)
     assert [(names(s.running), names(s.target)) for s in state.slots] == [
         (["c"], []), (["d"], ["d", "c"])
     ]  # fmt: skip
@@ -44,7 +45,7 @@ def test_old_replicas_stay_until_the_new_plan_is_in_force():
 
 def test_a_gpu_without_memory_for_old_and_new_is_replaced_and_a_failure_restores_it():
     state = in_force(replica("c", memory=60))
-    rollout.begin(state, coming(replica("c", batch=4, memory=70)), 1)
+    rollout.begin(state, pending(replica("c", batch=4, memory=70)), 1)
     assert [(bool(s.running), bool(s.target)) for s in state.slots] == [
         (True, False),
         (False, True),
@@ -65,7 +66,7 @@ def test_kin_share_an_engine_unless_one_would_hold_up_the_other():
 @pytest.mark.parametrize("goal", ["cost", "goodput"])
 def test_a_surge_gets_spare_devices_and_never_another_models(goal):
     def problem(count):
-        points = {"a": Point("t4", 8, 20, 100, 9), "b": Point("t4", 1, 20, 100, 9)}
+        points = {"a": ProfilePoint("t4", 8, 20, 100, 9), "b": ProfilePoint("t4", 1, 20, 100, 9)}
         models = tuple(Demand(name, 80, 1000, (point,)) for name, point in points.items())
         return Problem((DeviceType("t4", 1, count),), models, goal)
 
@@ -109,3 +110,14 @@ def test_a_plan_is_held_to_the_devices_that_the_cluster_has():
     assert [kind.count for kind in hardware.within(problem, nodes).devices] == [2, 0, 5, 11, 0]
     free = hardware.within(problem, nodes, Counter(t4=1))
     assert [kind.count for kind in free.devices] == [1, 0, 3, 10, 0]
+
+
+def test_a_gateway_is_planned_for_the_rates_that_it_asks_until_a_file_asks_for_more():
+    def deployment(revision, **rates):
+        models = tuple(Demand(name, rate, 100, ()) for name, rate in rates.items())
+        return Deployment(Problem((), models), revision)
+
+    asked = PlanDetails.of(as_config(revision=7, rates={"a": 50, "b": 2, "other": 1}))
+    assert asked.rates_for(deployment(7, a=5, b=5)) == {"a": 50, "b": 2}
+    assert asked.rates_for(deployment(8, a=10, b=60)) == {"a": 50}
+    assert PlanDetails.of({"rates": '{"a": -1}', "revision": "["}) == PlanDetails()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from mlsched.errors import BadInput
-from mlsched.serving.lanes import NEVER, Setting
+from mlsched.serving.batcher import NEVER, Setting
 from mlsched.serving.latency import Profile
 from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.search import Rig, Search
-from mlsched.serving.tuning.simulation import Costs, Machine, read_profile
+from mlsched.serving.tuning.simulation import Costs, SimulatedServer, read_profile
 from mlsched.serving.tuning.sizes import parse_sizes
 
 SIZES = parse_sizes("lognormal:5.1,0.2", 1024)
@@ -25,13 +25,13 @@ def test_gaps_are_exponential():
 
 
 def test_the_simulation_gives_the_mean_latency_of_an_m_d_1_queue():
-    rig = Machine(Costs(Profile((1,), (0.01,))), 100, 1, splits=False).rig(np.array([1]), 1)
+    rig = SimulatedServer(Costs(Profile((1,), (0.01,))), 100, 1, splits=False).rig(np.array([1]), 1)
     result = rig.run(traffic.poisson(60, 200, rig.sizes, 0), Setting(1))
     assert np.mean(result.latencies) == pytest.approx(0.01 + 0.01 * 0.6 / (2 * 0.4), rel=0.05)
 
 
 def test_at_twice_its_capacity_a_service_sheds_and_answers_near_the_target():
-    result = short(Machine(Costs(CORE), 0.1, 2)).run(
+    result = short(SimulatedServer(Costs(CORE), 0.1, 2)).run(
         traffic.poisson(220, 10, SIZES, 0), Setting(200)
     )
     assert 0.4 < result.shed / result.sent < 0.6
@@ -47,7 +47,7 @@ def test_the_climb_crosses_a_dip_and_withstands_noise(seed):
         count, seconds = len(queries.sizes), 5
         limit = worth.get(setting.batch, 40) * noise.lognormal(0, 0.1)
         late = round(count * min(1, 0.05 * (count / seconds / limit) ** 6) * bool(queries.arrivals))
-        return traffic.Result([0.01] * (count - late) + [1.0] * late, 0, seconds)
+        return traffic.LoadResult([0.01] * (count - late) + [1.0] * late, 0, seconds)
 
     search = Search(Rig(run, lambda rate: 5, SIZES, 0.1, 1024, 2, True, False))
     assert search.best(Setting(8)) == Setting(64)
@@ -55,18 +55,18 @@ def test_the_climb_crosses_a_dip_and_withstands_noise(seed):
 
 
 def test_a_tight_target_is_met_by_splitting_and_an_impossible_one_is_not():
-    search = Search(short(Machine(Costs(CORE), 0.012, 8)))
+    search = Search(short(SimulatedServer(Costs(CORE), 0.012, 8)))
     best = search.best(Setting(512))
     assert (best.batch <= 64, search.measured[Setting(512)].rate) == (True, 0)
     assert search.confirm(best)[1].percentile(95) <= 0.012
-    search = Search(short(Machine(Costs(CORE), 0.003, 8)))
+    search = Search(short(SimulatedServer(Costs(CORE), 0.003, 8)))
     assert search.confirm(search.best(Setting(512))) is None
     assert 0.003 < min(worth.alone_seconds for worth in search.measured.values()) < 0.006
 
 
 def test_an_accelerator_takes_the_larger_queries():
     costs = Costs(CORE, accelerator=Profile((1, 1000), (0.004, 0.008)))
-    search = Search(short(Machine(costs, 0.05, 2, 1)))
+    search = Search(short(SimulatedServer(costs, 0.05, 2, 1)))
     best = search.best(Setting(128))
     on_cores = max(w.rate for setting, w in search.measured.items() if setting.threshold == NEVER)
     assert search.measured[best].rate > 2 * on_cores

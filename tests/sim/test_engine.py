@@ -2,13 +2,12 @@ import random
 
 import pytest
 
-from mlsched.core.cluster import Cluster
-from mlsched.core.invariants import violations
 from mlsched.errors import MlschedError
-from mlsched.policies import POLICIES
-from mlsched.policies.fifo import Fifo
-from mlsched.policies.placement import PLACEMENTS
-from mlsched.sim.trace import Pace, Work
+from mlsched.registry import PLACEMENTS, POLICIES
+from mlsched.scheduling.cluster import Cluster
+from mlsched.scheduling.invariants import violations
+from mlsched.scheduling.policies.fifo import Fifo
+from mlsched.sim.trace import StepTime, Work
 from mlsched.sim.workloads import dl2, mlfs
 from tests.sim.runs import jcts, run, trace_of
 
@@ -71,7 +70,7 @@ def talkative(*arrivals):
     trace = trace_of(*((at, 2, 0) for at in arrivals))
 
     def pace(shape, nodes):
-        return Pace((1000,), (937_500, 937_500) if len(set(nodes)) > 1 else ())
+        return StepTime((1000,), (937_500, 937_500) if len(set(nodes)) > 1 else ())
 
     trace.jobs = [job._replace(work=Work(pace)) for job in trace.jobs]
     return trace

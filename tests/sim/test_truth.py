@@ -4,7 +4,7 @@ import gc
 from dataclasses import replace
 from types import FunctionType, ModuleType
 
-from mlsched.policies.auto import Auto
+from mlsched.scheduling.policies.auto import Auto
 from mlsched.sim.readers import read_trace
 from tests.sim.runs import SAMPLES, run
 

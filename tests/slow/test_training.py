@@ -1,6 +1,6 @@
 import pytest
 
-from mlsched import weights
+from mlsched.learn import weights
 from tests.learn.test_training import _few_episodes_to_judge_by, train  # noqa: F401
 from tests.learn.traces import write_history
 from tests.sim.runs import command

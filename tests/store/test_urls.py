@@ -1,9 +1,9 @@
 import pytest
 
 from mlsched.errors import BadInput
-from mlsched.store import urls
+from mlsched.model import urls
+from mlsched.model.urls import Server, Target
 from mlsched.store.connection import Connection
-from mlsched.store.urls import Server, Target
 
 
 @pytest.mark.parametrize(

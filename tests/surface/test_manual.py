@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from mlsched.model.options import OPTIONS, flag
 from mlsched.model.settings import KEYS, Settings
+from mlsched.spec.options import OPTIONS, flag
 from tests.surface.listing import LISTED, ROOT, listed
 
 DOCS = ROOT / "docs"

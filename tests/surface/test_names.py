@@ -11,19 +11,18 @@ import pytest
 import mlsched
 from mlsched.cli.main import COMMANDS, main
 from mlsched.cli.parser import Parser
-from mlsched.client.sbatch import translating
-from mlsched.model import graph
 from mlsched.model.job import Reason, State
 from mlsched.model.node import NodeState
-from mlsched.model.options import OPTIONS, flag
 from mlsched.model.plan import Obstacle
 from mlsched.model.settings import KEYS
-from mlsched.policies import POLICIES
-from mlsched.policies.placement import PLACEMENTS
+from mlsched.registry import PLACEMENTS, POLICIES
 from mlsched.serving import catalogue
 from mlsched.serving.gateway import app
 from mlsched.serving.planning import file as plan_file
 from mlsched.sim.setup import POOL
+from mlsched.slurm import translating
+from mlsched.spec import graph
+from mlsched.spec.options import OPTIONS, flag
 from mlsched.web.server import routes
 from tests.surface import listing
 from tests.surface.listing import LISTED, ROOT, check, check_all
@@ -193,7 +192,7 @@ def test_the_routes_of_a_gateway():
         sent = asyncio.Queue()
         method = "POST" if path.endswith("/infer") else "GET"
         scope = {"method": method, "path": path, "headers": [(b"authorization", b"Bearer t")]}
-        await app.App({"NAME": None}, "t", door=1)(scope, None, sent.put)
+        await app.App({"NAME": None}, "t", engine_port=1)(scope, None, sent.put)
         return sent.get_nowait()["status"]
 
     paths = {*LISTED["routes of a gateway"], *LISTED["internal routes of a gateway"]}

@@ -10,24 +10,26 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlsched.cli import demo, profile, tune
+from mlsched.api.nodes import node_view
+from mlsched.api.session import Session
+from mlsched.api.views import job_view
+from mlsched.api.why import why_view
+from mlsched.cache import cli
+from mlsched.cli.cluster import demo
 from mlsched.cli.main import main
-from mlsched.client.nodes import node_view
-from mlsched.client.session import Session
-from mlsched.client.views import job_view
-from mlsched.client.why import why_view
-from mlsched.model.cache import CacheDomain, CacheShare, Point, Sweep
+from mlsched.model.cache import CacheDomain, CachePoint, CacheProfile, CacheShare
 from mlsched.model.family import Family
 from mlsched.model.node import ForeignProcess, GpuReading, GpuSlot, Reading
 from mlsched.model.progress import Curve, Progress
-from mlsched.model.service import Service
 from mlsched.model.settings import Settings
+from mlsched.serving.cli import tune
 from mlsched.serving.latency import Profile
+from mlsched.serving.service import Service
 from mlsched.serving.tuning.search import Search
-from mlsched.serving.tuning.simulation import Costs, Machine
+from mlsched.serving.tuning.simulation import Costs, SimulatedServer
 from mlsched.serving.tuning.sizes import parse_sizes
 from mlsched.web import prometheus
-from mlsched.web.picture import Picture
+from mlsched.web.cluster_cache import CachedCluster
 from mlsched_beat import webhooks
 from tests.cluster import free_port, reaches, until
 from tests.surface.listing import LISTED, ROOT, check, check_all, check_json, fields, listed
@@ -121,12 +123,12 @@ def see_rare_parts(witness, session, job_id):
     witness.see("Webhook", json.loads(webhooks._body(job_view(job, cluster))))
     demo._summarise([demo._result(session, job)], 1.0, as_json=True)
     witness.printed("Demo")
-    sweep = Sweep((Point(1, 1, 1),))
-    witness.see("Profile", profile._view("a", sweep, Family(sweeps=(sweep,)), Settings(), 0))
+    sweep = CacheProfile((CachePoint(1, 1, 1),))
+    witness.see("Profile", cli._view("a", sweep, Family(profiles=(sweep,)), Settings(), 0))
 
     job.progress = Progress(Curve([1 / n for n in range(1, 50)], last=0.02), step=49)
     witness.see("Why", why_view(job, cluster, Family()))
-    picture = Picture(cluster._replace(nodes={node.spec.name: node}), [job])
+    picture = CachedCluster(cluster._replace(nodes={node.spec.name: node}), [job])
     found = {}
     for family in text_string_to_metric_families(prometheus.exposition(session, picture).decode()):
         name = family.name + "_total" * (family.type == "counter")
@@ -159,7 +161,7 @@ def see_operations(witness, folder):
 def see_serving(witness, folder):
     (folder / "plan.toml").write_text(PLAN)
     witness.run("Proposal", "plan", folder / "plan.toml", status=1)
-    rig = Machine(Costs(Profile((1,), (0.01,))), 0.1, 1).rig(parse_sizes("1", 1), 1)
+    rig = SimulatedServer(Costs(Profile((1,), (0.01,))), 0.1, 1).rig(parse_sizes("1", 1), 1)
     search = Search(rig := rig._replace(seconds=lambda rate: 50 / rate))
     witness.see("Tuning", tune._view(rig, search, search.best(rig.static), simulated=True))
 
@@ -168,7 +170,7 @@ def test_json_fields_and_metrics(make_cluster, tmp_path, monkeypatch, capsys):
     cluster, witness = make_cluster(), Witness(capsys)
     monkeypatch.setenv("MLSCHED_HOME", str(cluster.home))
     monkeypatch.delenv("MLSCHED_URL", raising=False)
-    monkeypatch.setattr("mlsched.cli.orders._ANSWER_SECONDS", 60)
+    monkeypatch.setattr("mlsched.api.admin.order.__defaults__", (60,))
     listen = f"--listen=127.0.0.1:{free_port()}"
     witness.see("Invitation", cluster.json("up", "--detach", "--cpus=2", "--gpus=0", listen))
     see_jobs(witness, tmp_path)

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from mlsched.local.cpus import read_cpus
 from mlsched.model.node import CpuSlot, GpuSlot
 from mlsched_workers.hardware import cgroups
-from mlsched_workers.hardware.capacity import Share, divide
-from mlsched_workers.hardware.cpus import read_cpus
+from mlsched_workers.hardware.devices import Share, divide
 
 CPUS = [CpuSlot(core + 4 * thread, core) for core in range(4) for thread in range(2)]
 GPUS = [GpuSlot(i, f"GPU-{i}", "card", 16_000) for i in range(2)]
@@ -56,7 +56,6 @@ def test_cgroup_v2_is_touched_only_where_it_was_delegated(tmp_path, monkeypatch,
     write(unit / "cgroup.procs", f"{os.getpid()}\n")
     write(tmp_path / "membership", "0::/system.slice/mlsched.service\n")
     monkeypatch.setattr(cgroups, "_is_delegated", lambda path: delegated)
-    monkeypatch.setattr(cgroups, "make_cgroup", lambda path, limit: os.mkdir(path))
     assert cgroups.find_parent(tmp_path, tmp_path / "membership") == (unit if delegated else None)
     written = {str(p.relative_to(unit)): p.read_text() for p in unit.rglob("cgroup.*")}
     del written["cgroup.procs"]

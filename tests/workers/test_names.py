@@ -2,28 +2,28 @@
 
 import signal
 
-from mlsched.model import environment, job, metrics, progress, spec, stops
+from mlsched.model import environment, job, messages, metrics, progress, spec
 from mlsched.runtime import reporting, startup
-from mlsched_workers.launchers import given
+from mlsched_workers.launchers import variables
 from mlsched_workers.supervisor import early_stop, snapshot
 from mlsched_workers.supervisor.curves import marks
 
 
 def test_a_launcher_reads_the_variables_that_clients_and_nodes_set():
-    assert given.SECRET_VARIABLE == environment.SECRET_VARIABLE
-    assert given.SCRIPT_VARIABLE == environment.SCRIPT_VARIABLE
-    assert given.CONTROL_VARIABLE == reporting.CONTROL_VARIABLE
+    assert variables.SECRET_VARIABLE == environment.SECRET_VARIABLE
+    assert variables.SCRIPT_VARIABLE == environment.SCRIPT_VARIABLE
+    assert variables.CONTROL_VARIABLE == reporting.CONTROL_VARIABLE
 
 
 def test_a_supervisor_knows_the_schedulers_early_stops():
     assert set(early_stop.EARLY_STOPS) == set(job.EARLY_STOPS) == set(reporting.FINAL_STOPS)
-    assert set(early_stop.EVIDENCE) == set(stops.Evidence)
+    assert set(early_stop.EVIDENCE) == set(messages.Evidence)
     assert early_stop.QUIET_EXIT == signal.SIGRTMIN + startup.QUIET_EXIT
 
 
 def test_readers_know_the_marks_that_a_supervisor_stores():
     assert {*metrics.MARKS, metrics.TICK} == set(marks.MARKS) - {marks.BEGINS}
-    assert {each.name for each in marks.Doubt} <= {each.name for each in progress.Doubt}
+    assert {each.name for each in marks.DoubtCode} <= {each.name for each in progress.Doubt}
 
 
 def test_a_supervisor_keeps_the_diff_that_a_client_adds():

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from mlsched_workers.supervisor import segments
+from mlsched_workers.supervisor import log_files
 from mlsched_workers.supervisor.curves import marks, recorder, scanner
 from mlsched_workers.supervisor.curves.parser import LogParser
 
@@ -230,12 +230,12 @@ def test_a_pattern_that_backtracks_for_ever_is_dropped(monkeypatch):
 
 
 def recorded(tmp_path, fill):
-    file = segments.SegmentWriter(str(tmp_path), "metrics", 1 << 30)
+    file = log_files.SegmentWriter(str(tmp_path), "metrics", 1 << 30)
     fill(writer := recorder.Recorder(file.write, "loss", 0, has_pattern=False))
     writer.finish()
     return [
         json.loads(line)
-        for line in segments.read(str(tmp_path), "metrics", 0, 1 << 30)[1].splitlines()
+        for line in log_files.read(str(tmp_path), "metrics", 0, 1 << 30)[1].splitlines()
     ]
 
 
@@ -260,13 +260,13 @@ def test_a_value_that_is_printed_and_reported_counts_once(tmp_path):
 
 
 def test_a_capped_log_keeps_its_start_and_its_end(tmp_path):
-    writer = segments.SegmentWriter(str(tmp_path), "log", 4000)
+    writer = log_files.SegmentWriter(str(tmp_path), "log", 4000)
     for line in range(5000):
         writer.write(b"%09d\n" % line)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 4000
-    assert segments.size(str(tmp_path), "log") == 50_000
-    start, head = segments.read(str(tmp_path), "log", 0, 10**6)
-    resumed, tail = segments.read(str(tmp_path), "log", len(head), 10**6)
+    assert log_files.size(str(tmp_path), "log") == 50_000
+    start, head = log_files.read(str(tmp_path), "log", 0, 10**6)
+    resumed, tail = log_files.read(str(tmp_path), "log", len(head), 10**6)
     assert (start, head[:10], tail[-10:], resumed + len(tail)) == (
         0,
         b"000000000\n",

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlsched_workers.cache.partitions import Partition, Partitions
-from mlsched_workers.cache.resctrl import Files, Resctrl
+from mlsched.cache.node.partitions import Partition, Partitions
+from mlsched.cache.node.resctrl import Resctrl, ResctrlFiles
 from tests.fakes.resctrl import LAYOUTS, FakeFiles, Group
 
 
@@ -101,4 +101,4 @@ def test_what_stands_in_the_way_is_named_and_left_alone(tmp_path, monkeypatch):
     files.locked_by_other = True
     assert "locked" in partitions(files, tmp_path).apply(job)
     with pytest.raises(OSError, match="not mounted"):
-        Resctrl(Files(tmp_path))
+        Resctrl(ResctrlFiles(tmp_path))

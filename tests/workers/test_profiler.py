@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from mlsched.cache.node import counters, load
+from mlsched.cache.node.partitions import Partitions
+from mlsched.cache.node.plugin import CachePlugin
+from mlsched.cache.node.resctrl import Resctrl
+from mlsched.local.cpus import Cache
 from mlsched.model.cache import CacheShare
 from mlsched.model.job import Assignment
 from mlsched.model.settings import Settings
-from mlsched_workers.cache import counters, load
-from mlsched_workers.cache.control import CacheControl
-from mlsched_workers.cache.partitions import Partitions
-from mlsched_workers.cache.resctrl import Resctrl
-from mlsched_workers.hardware.cpus import Cache
 from tests.cluster import until
 from tests.fakes.resctrl import LAYOUTS, FakeFiles
 from tests.scenario import job_spec, node_spec
@@ -27,11 +27,13 @@ def test_a_job_is_held_to_each_number_of_ways_and_then_let_go(tmp_path, monkeypa
     files, done = FakeFiles(LAYOUTS["haswell"]), threading.Event()
     partitions = Partitions(Resctrl(files), "me", tmp_path / "record")
     settings = Settings(profile_window_seconds=1)
-    control = CacheControl(
+    control = CachePlugin(
         node_spec(), {0: Cache(0, 20, 40, 1)}, partitions, settings, tmp_path / "m"
     )
-    (domain,) = control.described().caches
-    assert (domain.bookable, domain.min_ways, control.described().partitions) == (18, 2, 3)
+    (domain,) = (node := control.describe(node_spec())).caches
+    assert (domain.bookable, domain.min_ways, node.partitions) == (18, 2, 3)
+
+    (tmp_path / "metrics.0").touch()
 
     def job():
         step, before = 0.0, time.time()
@@ -43,15 +45,15 @@ def test_a_job_is_held_to_each_number_of_ways_and_then_let_go(tmp_path, monkeypa
 
     threading.Thread(target=job, daemon=True).start()
     alone = (CacheShare(0, 18, alone=True),)
-    control.enforce(
-        {KEY: Assignment(KEY, job_spec(), (0,), (), 0, 1, 0, caches=alone, profile=True)}
+    control.apply(
+        {KEY: Assignment(KEY, job_spec(), (0,), (), 0, 1, 0, caches=alone, profile=True)}, False
     )
-    relay = SimpleNamespace(started={"at": 0}, folder=SimpleNamespace(path=str(tmp_path)))
-    (event,) = until(lambda: control.profile({KEY: relay}))
+    watcher = SimpleNamespace(latest_reports=(tmp_path / "metrics.0").read_bytes, pids=list)
+    (event,) = until(lambda: control.events({KEY: watcher}))
     done.set()
-    assert [point.mib for point in event.sweep.points] == [4, 8, 16, 26, 40]
-    assert [point.speed for point in event.sweep.points] == pytest.approx([2, 4, 8, 13, 20])
-    assert all(point.bandwidth > 0 for point in event.sweep.points)
+    assert [point.mib for point in event.profile.points] == [4, 8, 16, 26, 40]
+    assert [point.speed for point in event.profile.points] == pytest.approx([2, 4, 8, 13, 20])
+    assert all(point.bandwidth > 0 for point in event.profile.points)
     assert list(files.groups) == ["."]
     assert files.groups["."].masks["L3"][0] == 0xFFFFF
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..supervisor.memory import make_cgroup
+from ..supervisor.isolation import Cgroup
 
 ROOT = Path("/sys/fs/cgroup")
 #: Version 2 allows no processes in a cgroup whose children have limits, so ours move here.
@@ -18,8 +18,7 @@ def find_parent(root: Path = ROOT, membership: Path = Path("/proc/self/cgroup"))
         own = {name: path.lstrip("/") for _, names, path in lines for name in names.split(",")}
         parent = root / "memory" / own["memory"] if "memory" in own else _prepare_v2(root / own[""])
         probe = parent / f"mlsched-probe-{os.getpid()}"
-        make_cgroup(str(probe), 1 << 30)
-        probe.rmdir()
+        Cgroup([], 1 << 30, str(probe)).close()
         return parent
     return None
 

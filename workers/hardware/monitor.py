@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mlsched.model.job import Usage
 from mlsched.model.node import GpuReading, NodeSpec, Reading
 
-from ..supervisor import family
+from ..supervisor import process_tree
 from . import contention
 from .attribution import Attribution, Holder, sees_host_pids
 from .nvml import Nvml
@@ -45,12 +45,14 @@ class Monitor:
         }
         #: Each task's CPU seconds at the last measurement, and when that was.
         self._before: dict[str, tuple[float, float]] = {}
-        self._footprints: dict[str, family.Footprint] = {}
+        self._footprints: dict[str, process_tree.Footprint] = {}
 
     def measure(self, tasks: Sequence[Watched]) -> Reading:
         # The GPUs first: a process that they list is then either found below, or has ended.
         samples = {uuid: self._nvml.sample(uuid) for uuid in self._gpus}
-        pids = {t.key: family.descendants(t.supervisor) if t.supervisor else [] for t in tasks}
+        pids = {
+            t.key: process_tree.descendants(t.supervisor) if t.supervisor else [] for t in tasks
+        }
         gpus: dict[str, GpuReading] = {}
         gpu_mem: dict[str, dict[str, int]] = {task.key: {} for task in tasks}
         for uuid, attribution in self._gpus.items():
@@ -63,7 +65,9 @@ class Monitor:
             for key, mib in used.items():
                 gpu_mem[key][uuid] = mib
         self._before = {key: before for key, before in self._before.items() if key in pids}
-        self._footprints = {key: self._footprints.get(key) or family.Footprint() for key in pids}
+        self._footprints = {
+            key: self._footprints.get(key) or process_tree.Footprint() for key in pids
+        }
         usage = {task.key: self._usage(task, pids[task.key], gpu_mem[task.key]) for task in tasks}
         busy = {
             cpu: p for cpu, p in enumerate(psutil.cpu_percent(percpu=True)) if cpu in self._cpus

@@ -19,15 +19,15 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from . import hub, local, mpi_sockets
-from .given import CONTROL_VARIABLE
+from . import local, mpi_sockets, rendezvous
 from .mpi_rank import Rank
-from .mpi_standin import NAME_VARIABLE
+from .mpi_shim import NAME_VARIABLE
+from .variables import CONTROL_VARIABLE
 
 #: The first task to end is named as the cause. So after another's failure the first waits this
 #: long to be stopped, and the rest longer.
 _FIRST_WAITS, _OTHERS_WAIT = 3.0, 10.0
-_STANDIN = shlex.join([*local.PROGRAM, "mpi_standin"])
+_SHIM = shlex.join([*local.PROGRAM, "mpi_shim"])
 #: Each node has its own Python, so a variable of its daemon says how a rank's stand-in is run.
 _RANK_VARIABLE = "MLSCHED_MPI_RANK"
 
@@ -37,10 +37,10 @@ def _label(index: int) -> str:
     return f"127.77.{index // 250}.{index % 250 + 1}" if index else "localhost"
 
 
-class Task:
+class MpiTask:
     def __init__(self, launcher: list[str], program: list[str]) -> None:
         self._launcher, self._program = launcher, program
-        self._gang = gang = hub.Gang.take()
+        self._gang = gang = rendezvous.Gang.take()
         self._prefix = f"mlsched-{hashlib.sha256(gang.secret).hexdigest()[:24]}"
         self._scratch = tempfile.mkdtemp(prefix="mlsched-mpi-", dir=_memory_folder())
         #: mpirun, or the daemon of this node.
@@ -65,8 +65,8 @@ class Task:
         while not select.select([server], [], [], 0.1)[0]:
             if is_first and self._daemon and self._daemon.poll() is not None:
                 return local.status_of(self._daemon) or 1
-        standin = mpi_sockets.accept(server)
-        self._rank = Rank(self._program, standin, self._own_parameters(), own_log=not is_first)
+        shim = mpi_sockets.accept(server)
+        self._rank = Rank(self._program, shim, self._own_parameters(), own_log=not is_first)
         status = self._rank.wait()
         if status and not self._rank.aborted:
             if is_first and self._daemon:  # its last words are on their way through mpirun
@@ -106,7 +106,7 @@ class Task:
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             **os.environ,
             NAME_VARIABLE: self._prefix,
-            _RANK_VARIABLE: f"{_STANDIN} rank",
+            _RANK_VARIABLE: f"{_SHIM} rank",
         }
 
     def _listen(self, rank: int) -> socket.socket:
@@ -114,11 +114,11 @@ class Task:
         return mpi_sockets.listen(f"{self._prefix}-{rank}")
 
     def _lead(self) -> socket.socket:
-        others = hub.gather(self._gang)
+        others = rendezvous.gather(self._gang)
         own = os.environ["MLSCHED_NODE"]
         counts = Counter([own, *(node for _, node in others.values())])
         labels = {node: _label(index) for index, node in enumerate(counts)}
-        hosts: dict[str, hub.Link] = {}
+        hosts: dict[str, rendezvous.Link] = {}
         # mpirun numbers the ranks node by node.
         in_order = sorted(others.values(), key=lambda other: list(counts).index(other[1]))
         for rank, (link, node) in enumerate(in_order, 1):
@@ -138,7 +138,7 @@ class Task:
         # A script on the PATH, since neither takes a command with spaces in it.
         agent, folder = "mpi-agent", os.environ[CONTROL_VARIABLE]
         variables["PATH"] = f"{variables.get('PATH', os.defpath)}:{folder}"
-        local.write_file(f"{folder}/{agent}", f'#!/bin/sh\nexec {_STANDIN} ssh "$@"\n', 0o700)
+        local.write_file(f"{folder}/{agent}", f'#!/bin/sh\nexec {_SHIM} ssh "$@"\n', 0o700)
         if b"HYDRA" in asked.communicate()[0]:
             options = ["-hosts", slots, "-launcher", "rsh", "-launcher-exec", agent, "-genvnone"]
             options += ["-localhost", self._gang.host]
@@ -148,18 +148,20 @@ class Task:
         rank = ["/bin/sh", "-c", f'eval "exec ${_RANK_VARIABLE}"']
         return [*self._launcher, *options, "-np", str(self._gang.size), *rank]
 
-    def _play_ssh(self, server: socket.socket, hosts: dict[str, hub.Link]) -> None:
-        def relay(standin: socket.socket) -> None:
-            with standin, suppress(OSError, EOFError):
-                host, command = json.loads(standin.makefile("rb").readline())
+    def _play_ssh(self, server: socket.socket, hosts: dict[str, rendezvous.Link]) -> None:
+        def watcher(shim: socket.socket) -> None:
+            with shim, suppress(OSError, EOFError):
+                host, command = json.loads(shim.makefile("rb").readline())
                 hosts[host].send(command)
-                standin.sendall(str(hosts[host].receive()).encode())
+                shim.sendall(str(hosts[host].receive()).encode())
 
         while True:
-            threading.Thread(target=relay, args=(mpi_sockets.accept(server),), daemon=True).start()
+            threading.Thread(
+                target=watcher, args=(mpi_sockets.accept(server),), daemon=True
+            ).start()
 
     def _follow(self) -> socket.socket:
-        link = hub.join(self._gang)
+        link = rendezvous.join(self._gang)
         server, variables = self._listen(link.receive()), self._variables(link.address)
         link.send("ready")
 
@@ -180,4 +182,4 @@ def main(arguments: list[str]) -> int:
     split = int(arguments[0]) + 1
     if not shutil.which(arguments[split]):
         raise FileNotFoundError(f"command not found: {arguments[split]}")
-    return Task(arguments[1:split], arguments[split:]).run()
+    return MpiTask(arguments[1:split], arguments[split:]).run()

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from . import local
-from .mpi_standin import DESCRIPTOR_VARIABLE
+from .mpi_shim import DESCRIPTOR_VARIABLE
 
 _FROM_MPI = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI_", "PMIX_", "MPI_", "HYDRA_")
 
 
 class Rank:
     def __init__(
-        self, program: Sequence[str], standin: socket.socket, own: dict[str, str], own_log: bool
+        self, program: Sequence[str], shim: socket.socket, own: dict[str, str], own_log: bool
     ) -> None:
         """Its output goes to mpirun, and with `own_log` to this task's log too.
 
         `own` variables replace mpirun's, which are those of the first task's node.
         """
-        self._standin = standin
-        mpirun_output, *passed = socket.recv_fds(standin, 1, 2)[1]
-        given = json.loads(standin.makefile("rb").readline())
+        self._shim = shim
+        mpirun_output, *passed = socket.recv_fds(shim, 1, 2)[1]
+        given = json.loads(shim.makefile("rb").readline())
         variables = given | os.environ | {k: v for k, v in given.items() if k.startswith(_FROM_MPI)}
         variables |= own
         if passed:
@@ -55,7 +55,7 @@ class Rank:
 
     def _watch(self) -> None:
         with suppress(OSError):
-            self._standin.recv(1)
+            self._shim.recv(1)
         if self.process.poll() is None:
             self.aborted = True
             self.process.terminate()
@@ -64,5 +64,5 @@ class Rank:
         status = local.status_of(self.process)
         self._copier.join(1)
         with suppress(OSError):
-            self._standin.sendall(str(status).encode())
+            self._shim.sendall(str(status).encode())
         return status

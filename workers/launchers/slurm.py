@@ -11,8 +11,8 @@ import tempfile
 import time
 from contextlib import suppress
 
-from . import hub, local, steps
-from .given import CONTROL_VARIABLE, FILES_VARIABLE, SCRIPT_VARIABLE
+from . import local, rendezvous, steps
+from .variables import CONTROL_VARIABLE, FILES_VARIABLE, SCRIPT_VARIABLE
 
 #: Under Slurm a script sets these itself, and libraries take them to mean that torchrun is about.
 _NOT_SLURMS = (
@@ -27,7 +27,7 @@ _NO_MODULES = 'echo "mlsched: this node has no modules; ignored: module $*" >&2'
 def main(arguments: list[str]) -> int:
     variables, control = os.environ, os.environ[CONTROL_VARIABLE]
     text, files = variables.pop(SCRIPT_VARIABLE, ""), json.loads(variables.pop(FILES_VARIABLE))
-    gang = hub.Gang.take() if variables["SLURM_NNODES"] != "1" else None
+    gang = rendezvous.Gang.take() if variables["SLURM_NNODES"] != "1" else None
     for name in [name for name in variables if name in _NOT_SLURMS or name.startswith("PET_")]:
         del variables[name]
     sinks = _open_files(**files) if not (gang and gang.rank) else {}

@@ -10,7 +10,7 @@ import threading
 import time
 from contextlib import suppress
 
-from . import hub, local
+from . import local, rendezvous
 
 _MASTER_SECONDS = 120.0
 
@@ -25,10 +25,10 @@ def _spark_class() -> str:
     return found
 
 
-class Task:
+class SparkTask:
     def __init__(self, command: list[str], mem_mib: int) -> None:
         self._command, self._mem_mib = command, mem_mib
-        self._gang, self._spark = hub.Gang.take(), _spark_class()
+        self._gang, self._spark = rendezvous.Gang.take(), _spark_class()
         self._cores = len(os.sched_getaffinity(0))
         self._scratch = tempfile.mkdtemp(prefix="mlsched-spark-")
         self._children: list[subprocess.Popen[bytes]] = []
@@ -92,8 +92,8 @@ class Task:
                 raise OSError(f"Spark's master or worker has ended:\n{log.read()[-4000:]}")
 
     def _lead(self) -> int:
-        others, host = hub.gather(self._gang), self._gang.host
-        with socket.create_server((host, 0), family=hub.family(host)) as probe:
+        others, host = rendezvous.gather(self._gang), self._gang.host
+        with socket.create_server((host, 0), family=rendezvous.family(host)) as probe:
             port = probe.getsockname()[1]
         master = f"spark://{f'[{host}]' if ':' in host else host}:{port}"
         self._configure(master, host)
@@ -117,7 +117,7 @@ class Task:
         return local.status_of(driver)
 
     def _follow(self) -> int:
-        link, done = hub.join(self._gang), threading.Event()
+        link, done = rendezvous.join(self._gang), threading.Event()
         self._configure(master := link.receive(), link.address)
         worker = self._worker(master)
 
@@ -134,4 +134,4 @@ class Task:
 
 
 def main(arguments: list[str]) -> int:
-    return Task(arguments[1:], int(arguments[0])).run()
+    return SparkTask(arguments[1:], int(arguments[0])).run()

@@ -88,14 +88,14 @@ class _Step:
         link = steps.connect(worker)
         link.send(order)
 
-        def relay() -> int:
+        def watcher() -> int:
             with suppress(OSError, EOFError):
                 while (message := link.receive())[0]:
                     local.write_all(message[0], message[1].encode("latin-1"))
                 return int(message[1])
             return 1
 
-        self._watch(relay, lambda: link.send("stop"))
+        self._watch(watcher, lambda: link.send("stop"))
 
     def _watch(self, wait: Callable[[], int], stop: Callable[[], None]) -> None:
         self._stoppers.append(stop)

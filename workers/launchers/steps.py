@@ -10,8 +10,8 @@ from contextlib import suppress
 from multiprocessing import AuthenticationError
 from typing import IO, Any
 
-from . import hub, local
-from .given import CONTROL_VARIABLE
+from . import local, rendezvous
+from .variables import CONTROL_VARIABLE
 
 #: What differs between workers, whatever the script has made of it on the first.
 _OWN = (
@@ -37,28 +37,28 @@ def task_variables(common: dict[str, str], rank: int, place: int, gpus: int) -> 
     return variables
 
 
-def meet(gang: hub.Gang, control: str) -> list[hub.Link]:
+def meet(gang: rendezvous.Gang, control: str) -> list[rendezvous.Link]:
     """For the first worker: note where the others listen. They stay while the links are open."""
-    links = [link for link, _ in hub.gather(gang).values()]
+    links = [link for link, _ in rendezvous.gather(gang).values()]
     about = {"secret": gang.secret.decode(), "addresses": [link.receive() for link in links]}
     local.write_file(f"{control}/steps", json.dumps(about), 0o600)
     return links
 
 
-def connect(worker: int) -> hub.Link:
+def connect(worker: int) -> rendezvous.Link:
     with open(f"{os.environ[CONTROL_VARIABLE]}/steps") as file:
         about = json.load(file)
     connected = socket.create_connection(tuple(about["addresses"][worker - 1]), timeout=30)
-    return hub.Link(connected, about["secret"].encode(), challenges_first=False)
+    return rendezvous.Link(connected, about["secret"].encode(), challenges_first=False)
 
 
-def serve(gang: hub.Gang) -> int:
-    first, running = hub.join(gang), list[subprocess.Popen[bytes]]()
-    server = socket.create_server((first.address, 0), family=hub.family(first.address))
+def serve(gang: rendezvous.Gang) -> int:
+    first, running = rendezvous.join(gang), list[subprocess.Popen[bytes]]()
+    server = socket.create_server((first.address, 0), family=rendezvous.family(first.address))
 
     def answer(connected: socket.socket) -> None:
         with suppress(OSError, EOFError, AuthenticationError, AssertionError):
-            _run(hub.Link(connected, gang.secret, challenges_first=True), running)
+            _run(rendezvous.Link(connected, gang.secret, challenges_first=True), running)
 
     def accept() -> None:
         while True:
@@ -80,7 +80,7 @@ def serve(gang: hub.Gang) -> int:
     return status
 
 
-def _run(link: hub.Link, running: list[subprocess.Popen[bytes]]) -> None:
+def _run(link: rendezvous.Link, running: list[subprocess.Popen[bytes]]) -> None:
     """One task. Its output and its status go back, and it ends if the link does."""
     order, lock = link.receive(), threading.Lock()
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import compress
 from typing import Any
 
-from . import family
+from . import process_tree
 from .checkpoints import Checkpoints
 from .curves.recorder import Recorder
 from .listeners import Listeners
@@ -26,7 +26,7 @@ _SETTLING_SECONDS = 30.0
 def _stands_still(pid: int) -> bool:
     """A thread that waits for the disk may be emptying a file that it does not show as open yet."""
     try:
-        states = [family.status(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
+        states = [process_tree.status(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
     except OSError:
         return True
     return not any(b"State:\t" + busy in each for each in states for busy in (b"R", b"S", b"D"))
@@ -35,14 +35,14 @@ def _stands_still(pid: int) -> bool:
 @contextmanager
 def _paused(pid: int) -> Iterator[bool]:
     """So that it cannot begin to save between our look and our signal. False if it is slow."""
-    family.send([pid], signal.SIGSTOP)
+    process_tree.send([pid], signal.SIGSTOP)
     try:
         give_up = time.monotonic() + 1
         while not (is_still := _stands_still(pid)) and time.monotonic() < give_up:
             time.sleep(0.002)
         yield is_still
     finally:
-        family.send([pid], signal.SIGCONT)
+        process_tree.send([pid], signal.SIGCONT)
 
 
 class EarlyStops:
@@ -80,7 +80,7 @@ class EarlyStops:
     def evidence(self, output_bytes: int) -> list[str]:
         recorder, trainers = self._recorder, []
         if recorder.began_at:
-            pids, trainers = family.descendants(os.getpid()), self.trainers()
+            pids, trainers = process_tree.descendants(os.getpid()), self.trainers()
             is_python = any(each.catches(QUIET_EXIT) for each in trainers)
             self._checkpoints.look(pids, is_python, output_bytes, recorder)
         handles = trainers and all(each.handles_sigterm for each in trainers)
@@ -136,18 +136,18 @@ class EarlyStops:
             unprepared = [each.pid for each in trainers if not each.handles_sigterm]
             if not all(stack.enter_context(_paused(pid)) for pid in unprepared):
                 return
-            helpers = [pid for each in trainers for pid in family.descendants(each.pid)]
+            helpers = [pid for each in trainers for pid in process_tree.descendants(each.pid)]
             if unprepared and self._checkpoints.is_being_written(unprepared + helpers):
                 return
-            self._helpers = {pid: family.birth(pid) for pid in helpers}
+            self._helpers = {pid: process_tree.birth(pid) for pid in helpers}
             for each in trainers:
                 is_quiet = not each.handles_sigterm and each.catches(QUIET_EXIT)
-                family.send([each.pid], QUIET_EXIT if is_quiet else signal.SIGTERM)
+                process_tree.send([each.pid], QUIET_EXIT if is_quiet else signal.SIGTERM)
                 self.signalled[each.pid] = each
         self.cause, self._told_at, self._is_asking = self._asked_for, time.time(), False
 
     def _alive(self) -> list[Process]:
-        ours = set(family.descendants(os.getpid()))
+        ours = set(process_tree.descendants(os.getpid()))
         return [each for pid, each in self.signalled.items() if pid in ours and look_up(pid)]
 
     def _insist(self, may_force: bool) -> None:
@@ -159,11 +159,11 @@ class EarlyStops:
             return
         for each in self._alive():
             if not each.handles_sigterm or (still_trains and may_force):
-                family.send([each.pid], signal.SIGKILL)
+                process_tree.send([each.pid], signal.SIGKILL)
 
     def _end_helpers(self) -> None:
         """Data loaders and ranks live while their trainer saves, and no longer."""
         if self._helpers and not self._alive():
-            left = [pid for pid, birth in self._helpers.items() if family.birth(pid) == birth]
-            family.send(left, signal.SIGTERM)
+            left = [pid for pid, birth in self._helpers.items() if process_tree.birth(pid) == birth]
+            process_tree.send(left, signal.SIGTERM)
             self._helpers = {}

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 
-from . import family
+from . import process_tree
 from .folder import write_control
 from .listeners import Listeners
 from .roles import Process, Roles, look_up, read_roles
@@ -75,7 +75,7 @@ class Ending:
             self._roles = roles = read_roles(leader)
             if not (shells := [each.pid for each in roles.shells if each.pid not in self._held]):
                 break
-            family.send(shells, signal.SIGSTOP)
+            process_tree.send(shells, signal.SIGSTOP)
             self._held += shells
         # A trap, or a program that runs others, would go on if these exited with 0.
         has_trap = any(each.handles_sigterm for each in roles.shells)
@@ -86,23 +86,28 @@ class Ending:
     def _listeners_below(self, roles: Roles) -> list[int]:
         listeners = self._listeners.pids() or []
         drivers = (each.pid for each in roles.programs if each.pid not in listeners)
-        return [pid for driver in drivers for pid in family.descendants(driver) if pid in listeners]
+        return [
+            pid
+            for driver in drivers
+            for pid in process_tree.descendants(driver)
+            if pid in listeners
+        ]
 
     def _release(self, terminate: bool) -> None:
-        ours = family.descendants(os.getpid()) if self._held else []
+        ours = process_tree.descendants(os.getpid()) if self._held else []
         held, self._held = [pid for pid in self._held if pid in ours], []
         self._terminate(held if terminate else [])
-        family.send(held, signal.SIGCONT)
+        process_tree.send(held, signal.SIGCONT)
 
     def _terminate(self, pids: list[int]) -> None:
         if fresh := [pid for pid in pids if pid not in self._signalled]:
             self.forced = self.forced or self._leader is not None
-            family.send(fresh, signal.SIGTERM)
+            process_tree.send(fresh, signal.SIGTERM)
             self._signalled.update(fresh)
 
     def _running(self) -> list[Process]:
         programs = self._roles.programs if self._roles else []
-        ours = family.descendants(os.getpid()) if programs else []
+        ours = process_tree.descendants(os.getpid()) if programs else []
         return [each for each in programs if each.pid in ours and look_up(each.pid)]
 
     def enforce(self) -> None:
@@ -111,7 +116,7 @@ class Ending:
         now = time.monotonic()
         if now >= self._kill_at:
             self.forced = self.forced or self._leader is not None
-            family.send(family.descendants(os.getpid()), signal.SIGKILL)
+            process_tree.send(process_tree.descendants(os.getpid()), signal.SIGKILL)
             return
         if now >= self._term_at and self._leader and not self._roles:
             self._hold(self._leader)
@@ -141,4 +146,4 @@ class Ending:
             return
         self._release(terminate=True)
         if not running:
-            self._terminate([self._leader] if self._leader else family.children(os.getpid()))
+            self._terminate([self._leader] if self._leader else process_tree.children(os.getpid()))

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import family
+from . import process_tree
 from .account import Account, acting_as
 from .launch import Launch, NodeFault
 
@@ -130,10 +130,10 @@ class Fence:
             self._looker.start()
             self._looker.join(0.05)
         if _now() - self._looked_at > BLIND_SECONDS:
-            family.send(pids := family.descendants(os.getpid()), signal.SIGSTOP)
+            process_tree.send(pids := process_tree.descendants(os.getpid()), signal.SIGSTOP)
             self._frozen = pids
         elif self._frozen and not self.is_replaced:
-            family.send(family.descendants(os.getpid()), signal.SIGCONT)
+            process_tree.send(process_tree.descendants(os.getpid()), signal.SIGCONT)
             self._frozen = []
 
     def leave(self) -> None:

@@ -35,6 +35,8 @@ class Launch(NamedTuple):
     terminal: str | None = None
     #: Whether a stop rule may end it, so that evidence of saving is wanted.
     has_rule: bool = False
+    #: Whether it gets a pipe on which to tell the scheduler its port and the cores that it wants.
+    takes_announcements: bool = False
     #: Whether its folder is that of an earlier job, which it goes on from.
     resumes: bool = False
     #: Whether the job may be given up here, and started elsewhere.

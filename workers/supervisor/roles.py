@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import family
+from . import process_tree
 from .folder import read_bytes
 
 #: These run one command after another.
@@ -88,7 +88,7 @@ def look_up(pid: int) -> Process | None:
 
 
 def started_at(pid: int) -> float:
-    ticks = int((family.birth(pid) or "/0").rpartition("/")[2])
+    ticks = int((process_tree.birth(pid) or "/0").rpartition("/")[2])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
 
@@ -121,7 +121,7 @@ def _walk(process: Process, roles: Roles, innermost_shell: bool) -> bool:
         return not process.is_utility
     is_shell, found = process.name in _SHELLS, False
     downstream: set[str | None] = set()
-    for child in filter(None, map(look_up, family.children(process.pid))):
+    for child in filter(None, map(look_up, process_tree.children(process.pid))):
         # What reads the training's output ends by itself, once it has passed all of it on.
         is_reader = (source := _pipe(child.pid, 0)) is not None and source in downstream
         if is_reader or _walk(child, roles, innermost_shell):

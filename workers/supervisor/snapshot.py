@@ -10,7 +10,7 @@ from contextlib import suppress
 DIFF_FILE = "mlsched-snapshot.diff"
 
 
-class Snapshot:
+class SnapshotArchive:
     """Every unpacked file gets one time, by which it is later known to be unchanged."""
 
     def __init__(self, archive: str, target: str, stamp: int) -> None:

@@ -6,31 +6,22 @@ import shutil
 import subprocess
 
 from .account import Account, acting_as
+from .isolation import Isolation
 from .launch import Launch, LaunchFailed, NodeFault
-from .memory import MemoryGuard
 from .terminal import take_control
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
-def pin(cpus: list[int]) -> None:
-    """The supervisor pins itself: the job inherits that, and pays for its own supervision."""
-    try:
-        os.sched_setaffinity(0, cpus)
-    except OSError as error:
-        raise NodeFault(f"cannot pin to cores {cpus}: {error.strerror}") from None
-
-
 def start(
-    launch: Launch, output: int, memory: MemoryGuard, inherited: tuple[int, ...]
+    launch: Launch, output: int, isolation: Isolation, inherited: tuple[int, ...]
 ) -> subprocess.Popen[bytes]:
     account = Account(*launch.account) if launch.account else None
 
     def prepare() -> None:
         if launch.terminal:
             take_control()
-        if memory.cgroup:
-            memory.enter()
+        isolation.enter()
         if account:
             account.become()
 
@@ -49,7 +40,7 @@ def start(
             pass_fds=inherited,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
-            preexec_fn=prepare if memory.cgroup or account or launch.terminal else None,
+            preexec_fn=prepare if isolation.cgroup or account or launch.terminal else None,
         )
     except OSError as error:
         if error.errno in _EXHAUSTED and error.filename is None:

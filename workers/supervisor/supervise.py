@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import family
+from . import process_tree
 from .checkpoints import Checkpoints
 from .curves.parser import LogParser
 from .curves.recorder import Recorder
@@ -30,11 +30,11 @@ from .folder import (
     write_control,
     write_json,
 )
+from .isolation import isolate
 from .launch import Launch, LaunchFailed, NodeFault
 from .listeners import Listeners
-from .memory import MemoryGuard
-from .segments import SegmentWriter
-from .start import pin, start
+from .log_files import SegmentWriter
+from .start import start
 from .terminal import Terminal
 from .verdict import judge
 from .workspace import Workspace
@@ -56,7 +56,7 @@ def supervise(path: str) -> bool:
     launch = Launch(**fields)
     os.unlink(folder.launch)
     terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
-    if not claim(folder, {**terms, "boot": family.BOOT_ID}):
+    if not claim(folder, {**terms, "boot": process_tree.BOOT_ID}):
         return False
     workspace, fence = Workspace(launch, folder.snapshot), Fence(launch, folder.key)
     result = _Supervisor(launch, folder, fence).run(workspace)
@@ -91,30 +91,34 @@ class _Supervisor:
         self._scanner = Scanner(
             LogParser(launch.metric, launch.metric_regex, launch.last_step), self._warn
         )
-        self._memory = MemoryGuard(launch.mem_mib, launch.cgroup)
+        self._isolation = isolate(launch)
         self._last_output = b""
         self._received_bytes = 0
         self._early_order: dict[str, Any] | None = None
-        self._notes: dict[str, Any] = {"evidence": [], "passed": 0}
+        self._notes: dict[str, Any] = {"evidence": [], "passed": 0, "announcement": None}
+        self._announcement: str | None = None
+        self._partial_announcement = b""
         self._pids: dict[int, None] = {}
         self._status: int | None = None
         self._ended_at = self._run_seconds = 0.0
         self._started: dict[str, Any] = {}
-        self._announced = self._has_woken_node = False
+        self._start_recorded = self._has_woken_node = False
         self._cpu_seconds_before, self._peak_kib = _reaped_cpu_seconds(), 0
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
         try:
-            pin(self._launch.cpus)
+            self._isolation.pin()
             workspace.enter()
             self._open_pipes()
             if not self._fence.enter(self._is_called_off):
-                self._memory.close()
+                self._isolation.close()
                 return {"at": time.time(), "reason": "declined"}
             workspace.prepare()
-            self._process = start(self._launch, self._output_sink, self._memory, self._fence.locks)
+            self._process = start(
+                self._launch, self._output_sink, self._isolation, self._fence.locks
+            )
         except (LaunchFailed, NodeFault, OSError) as error:
-            self._memory.close()
+            self._isolation.close()
             result = {"at": time.time(), "reason": "declined", "message": str(error)}
             if isinstance(error, LaunchFailed):
                 result |= {"reason": "launch_failed", "exit_code": error.exit_code}
@@ -129,13 +133,14 @@ class _Supervisor:
 
     def _open_pipes(self) -> None:
         launch, folder = self._launch, self._folder
-        family.adopt_orphans()
+        process_tree.adopt_orphans()
         os.mkdir(launch.control_dir, 0o700)
-        self._reports = open_pipe(f"{launch.control_dir}/reports")
+        self._reports = self._open_job_pipe("reports")
         with suppress(OSError):
             fcntl.fcntl(self._reports, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        if launch.takes_announcements:
+            self._announcements = self._open_job_pipe("announcements")
         if launch.account:
-            os.fchown(self._reports, *launch.account[:2])
             os.chown(launch.control_dir, *launch.account[:2])
         self._commands, self._partial_command = open_pipe(folder.commands), b""
         self._signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -146,6 +151,12 @@ class _Supervisor:
         self._terminal = terminal = Terminal(launch.terminal) if launch.terminal else None
         self._output, self._output_sink = terminal.ends if terminal else os.pipe()
         os.set_blocking(self._output, False)
+
+    def _open_job_pipe(self, name: str) -> int:
+        pipe = open_pipe(f"{self._launch.control_dir}/{name}")
+        if self._launch.account:
+            os.fchown(pipe, *self._launch.account[:2])
+        return pipe
 
     def _begin(self) -> None:
         launch, pid = self._launch, self._process.pid
@@ -158,22 +169,26 @@ class _Supervisor:
             "pid": pid,
             "workdir": launch.workdir,
             "checkpoint_dir": launch.checkpoint_dir,
-            "mem_enforcement": self._memory.enforcement,
+            "mem_enforcement": self._isolation.enforcement,
         }
-        self._started = {"at": time.time(), "supervisor": os.getpid(), "birth": family.birth(pid)}
-        self._started |= {"cgroup": self._memory.cgroup, "site": site}
+        self._started = {
+            "at": time.time(),
+            "supervisor": os.getpid(),
+            "birth": process_tree.birth(pid),
+        }
+        self._started |= {"cgroup": self._isolation.cgroup, "site": site}
         self._started["cpu_seconds_before"] = self._cpu_seconds_before
-        self._announce()
+        self._record_start()
 
-    def _announce(self) -> None:
+    def _record_start(self) -> None:
         """Tried until it works, since the disk may be full."""
-        if not self._announced:
+        if not self._start_recorded:
             with suppress(OSError):
                 write_json(self._folder.started, self._started)
-                self._announced = True
+                self._start_recorded = True
         # The start of a job that ends at once goes with its end, which saves a commit.
         is_worth_it = self._terminal or time.monotonic() - self._began >= _BRIEF_SECONDS
-        if self._announced and is_worth_it and not self._has_woken_node:
+        if self._start_recorded and is_worth_it and not self._has_woken_node:
             self._has_woken_node = True
             send_line(self._launch.wake_pipe, self._folder.key)
 
@@ -185,9 +200,11 @@ class _Supervisor:
             self._signals: self._take_signals,
         }
         launch = self._launch
+        if launch.takes_announcements:
+            readers[self._announcements] = self._take_announcements
         poll_seconds = 0.2 if launch.mem_mib or launch.time_seconds or launch.has_rule else 1.0
         poll_at = self._began + 0.2
-        announce_at = self._began + _BRIEF_SECONDS
+        record_at = self._began + _BRIEF_SECONDS
         while self._reap():
             self._ending.enforce()
             self._early.enforce()
@@ -195,16 +212,16 @@ class _Supervisor:
             if self._terminal and self._terminal.has_pending:
                 self._terminal.type()
                 busy = True
-            timeout = 0.05 if busy else max(0.0, min(poll_at, announce_at) - time.monotonic())
+            timeout = 0.05 if busy else max(0.0, min(poll_at, record_at) - time.monotonic())
             for descriptor in select.select(list(readers), [], [], timeout)[0]:
                 readers[descriptor](_read(descriptor))
             self._recorder.flush()
-            if time.monotonic() >= announce_at:
-                self._announce()
-                announce_at = math.inf
+            if time.monotonic() >= record_at:
+                self._record_start()
+                record_at = math.inf
             if time.monotonic() >= poll_at:
                 self._check_limits()
-                self._announce()
+                self._record_start()
                 self._write_notes()
                 poll_at = time.monotonic() + poll_seconds
         for descriptor in (self._reports, self._output):
@@ -245,12 +262,20 @@ class _Supervisor:
         self._received_bytes += len(data)
         self._recorder.add_reports(data)
 
+    def _take_announcements(self, data: bytes) -> None:
+        *lines, rest = (self._partial_announcement + data).split(b"\n")
+        self._partial_announcement = rest[:_READ_BYTES]
+        if lines:
+            self._announcement = lines[-1].decode(errors="replace")
+            self._write_notes()
+
     def _write_notes(self) -> None:
-        if not self._launch.has_rule or self._ending.under_way:
+        if not (self._launch.has_rule or self._announcement) or self._ending.under_way:
             return
         notes = {
-            "evidence": self._early.evidence(self._received_bytes),
+            "evidence": self._early.evidence(self._received_bytes) if self._launch.has_rule else [],
             "passed": self._early.passed,
+            "announcement": self._announcement,
         }
         if notes != self._notes:
             with suppress(OSError):
@@ -292,9 +317,9 @@ class _Supervisor:
         self._fence.watch()
         if self._fence.is_replaced:
             self._stop("node_lost", 0)
-        pids = family.descendants(os.getpid())
+        pids = self._isolation.pids()
         self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
-        if self._memory.exceeded(pids):
+        if self._isolation.exceeded(pids):
             self._stop("out_of_memory", 0)
         limit = self._launch.time_seconds
         if limit and time.monotonic() - self._began >= limit:
@@ -303,9 +328,9 @@ class _Supervisor:
     def _result(self) -> dict[str, Any]:
         status = self._status or 0
         reason, message = judge(
-            status, self._ending, self._early, self._memory, self._launch, self._last_output
+            status, self._ending, self._early, self._isolation, self._launch, self._last_output
         )
-        self._memory.close()
+        self._isolation.close()
         return {
             "at": self._ended_at,
             "run_seconds": self._run_seconds,
@@ -314,7 +339,7 @@ class _Supervisor:
             "message": message,
             "exit_code": status if status >= 0 else 128 - status,
             "cpu_seconds": round(_reaped_cpu_seconds() - self._cpu_seconds_before, 3),
-            "mem_mib": max(self._memory.peak_bytes >> 20, self._peak_kib >> 10),
+            "mem_mib": max(self._isolation.peak_bytes >> 20, self._peak_kib >> 10),
             "pids": list(self._pids),
         }
 

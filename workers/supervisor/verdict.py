@@ -5,8 +5,8 @@ import signal
 
 from .early_stop import EarlyStops
 from .ending import Ending
+from .isolation import Isolation
 from .launch import Launch
-from .memory import MemoryGuard
 
 _OUT_OF_MEMORY = re.compile(
     rb"CUDA (?:error: )?out of memory|OutOfMemoryError|^[\w.]*MemoryError\b|can't allocate memory",
@@ -29,12 +29,12 @@ def judge(
     status: int,
     ending: Ending,
     early: EarlyStops,
-    memory: MemoryGuard,
+    isolation: Isolation,
     launch: Launch,
     last_output: bytes,
 ) -> Verdict:
     """A reason and a message. `status` is negative for a signal."""
-    if ending.cause == "out_of_memory" or (status and memory.cgroup_killed()):
+    if ending.cause == "out_of_memory" or (status and isolation.killed_for_memory()):
         return (
             "out_of_memory",
             f"used more than its {launch.mem_mib}M of memory; raise --mem"
@@ -53,7 +53,7 @@ def judge(
     if early.cause and _was_our_doing(status, early, last_output):
         unrun = "its training did not exit with 0 when stopped, so nothing after a && has run"
         return early.cause, unrun if early.is_under_shell else None
-    return _failure(status, memory, last_output)
+    return _failure(status, isolation, last_output)
 
 
 def _was_our_doing(status: int, early: EarlyStops, last_output: bytes) -> bool:
@@ -67,10 +67,10 @@ def _was_our_doing(status: int, early: EarlyStops, last_output: bytes) -> bool:
     return status in _SIGNALLED or not (early.is_under_shell or has_raised)
 
 
-def _failure(status: int, memory: MemoryGuard, last_output: bytes) -> Verdict:
+def _failure(status: int, isolation: Isolation, last_output: bytes) -> Verdict:
     has_ranks = _LAUNCHER_FAILED in last_output
     was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
-    if (was_killed or (has_ranks and b"SIGKILL" in last_output)) and memory.machine_killed():
+    if (was_killed or (has_ranks and b"SIGKILL" in last_output)) and isolation.machine_killed():
         return "out_of_memory", "the machine ran out of memory, and the kernel killed the job"
     if _OUT_OF_MEMORY.search(b"\n".join(last_output.splitlines()[-8:])) or (
         has_ranks and _RANK_OUT_OF_MEMORY.search(last_output)

@@ -28,9 +28,11 @@ class Workspace:
         launch = self._launch
         try:
             if launch.tree:
-                from .snapshot import Snapshot
+                from .snapshot import SnapshotArchive
 
-                snapshot = Snapshot(self._archive, launch.tree, int(launch.submitted_at) - 60)
+                snapshot = SnapshotArchive(
+                    self._archive, launch.tree, int(launch.submitted_at) - 60
+                )
                 self._clear_snapshot = snapshot.clear
             with acting_as(self._account):
                 os.makedirs(launch.checkpoint_dir, exist_ok=True)

@@ -20,7 +20,7 @@ from .curves import Reporter
 from .frames import callers_local
 from .groups import Group
 from .lines import Line, settings_of
-from .runs import Run, allowed, has_own_handler
+from .runs import TrainingRun, allowed, has_own_handler
 from .safety import guarded
 
 _REMEDY = "Fit it under a strategy for several workers, such as MultiWorkerMirroredStrategy."
@@ -38,7 +38,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
         self._is_off = False
         self._others, self._epoch = others, initial_epoch
         self._reporter: Reporter | None = None
-        self._run: Run | None = None
+        self._run: TrainingRun | None = None
         #: The steps before this epoch, and those taken in it.
         self._base = self._batch = 0
         self._midway: tuple[int, dict[str, Any]] | None = None
@@ -71,7 +71,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
                 return
         step = self._base + self._batch
         if allows:
-            self._run = Run(
+            self._run = TrainingRun(
                 line or folder,
                 Group(),
                 step=step,

@@ -18,7 +18,7 @@ from .curves import Reporter
 from .frames import callers_local
 from .groups import Group
 from .lines import Line, Saved, settings_of
-from .runs import ALL, Run, allowed, has_own_handler
+from .runs import ALL, TrainingRun, allowed, has_own_handler
 from .safety import guarded
 
 FILE = "checkpoint.ckpt"
@@ -46,7 +46,7 @@ class Hook:
 
     def _clear(self) -> None:
         self._reporter: Reporter | None = None
-        self._run: Run | None = None
+        self._run: TrainingRun | None = None
         self._line: Line | None = None
         self._saved: Saved | None = None
         self._step = 0
@@ -125,7 +125,7 @@ class Hook:
         if self._is_explicit and group.is_first and not self._step and newest_first(folder):
             safety.say("starting from step 0; use resume_from() to resume")
         if allows and group.can_confer:
-            self._run = Run(
+            self._run = TrainingRun(
                 self._line or folder,
                 group,
                 step=self._step,
@@ -205,7 +205,7 @@ class Hook:
             self._reporter.flush()
         self._clear()
 
-    def _check(self, trainer: Any, run: Run) -> None:
+    def _check(self, trainer: Any, run: TrainingRun) -> None:
         if trainer.global_step == trainer.max_steps or not (run.agree() and run.has_work):
             return
         trainer.callback_metrics  # noqa: B018  # has it gather this step's values, on every rank

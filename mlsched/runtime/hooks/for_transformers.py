@@ -20,7 +20,7 @@ from .curves import Reporter
 from .frames import callers_local
 from .groups import Group
 from .lines import Line, Saved, settings_of
-from .runs import ALL, Run, allowed, has_own_handler
+from .runs import ALL, TrainingRun, allowed, has_own_handler
 from .safety import guarded
 
 _OUTPUT = "output.json"
@@ -39,7 +39,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._is_off = False
         self._reporter: Reporter | None = None
-        self._run: Run | None = None
+        self._run: TrainingRun | None = None
         self._line: Line | None = None
         #: Whether the script looks for a checkpoint of its own to resume from.
         self._looks_for_own = False
@@ -93,7 +93,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
         allows = ALL if self._is_explicit else allows if self._line else allows & {"stop"}
         self._run, self._checked = None, -1
         if allows and group.can_confer:
-            self._run = Run(
+            self._run = TrainingRun(
                 self._line or folder,
                 group,
                 step=step,

@@ -45,7 +45,7 @@ def has_own_handler() -> bool:
     return bool(code and "-packages" not in code.co_filename)
 
 
-class Run:
+class TrainingRun:
     """One rank's part in a run of training. All ranks make the same calls at the same steps.
 
     `write` has the trainer save into a folder. It is told why: `interval`, `stop` or `end`.

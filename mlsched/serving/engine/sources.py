@@ -19,10 +19,10 @@ from torch.utils import _pytree as pytree
 import mlsched
 from mlsched.errors import BadInput
 from mlsched.model import values
-from mlsched.model.service import MAX_SIZE
 from mlsched.serving import models
 from mlsched.serving.catalogue import DEFAULT_SCALE, Source
 from mlsched.serving.engine import programs
+from mlsched.serving.service import MAX_SIZE
 from mlsched.serving.signature import ANY
 
 _INSTALLED = tuple(os.path.join(p, "") for p in (sysconfig.get_path("stdlib"), *mlsched.__path__))

@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 from mlsched.serving.estimating import calls
 from mlsched.serving.estimating.devices import Device
 from mlsched.serving.estimating.probes import Probes, TooLarge
-from mlsched.serving.estimating.regression import Sample, fit
-from mlsched.serving.estimating.work import VIEW, Call, Work, work_of
+from mlsched.serving.estimating.regression import Timing, fit
+from mlsched.serving.estimating.work import VIEW, Call, OperatorWork, work_of
 from mlsched.serving.latency import Profile
 
 #: Every family gets at least so many samples, however short the time.
@@ -61,7 +61,7 @@ def _seconds(run: Callable[[], object], device: str, times: int = 1) -> float:
     return (time.perf_counter() - began) / times
 
 
-def _describe(operator: Any, args: tuple[Any, ...]) -> tuple[Call, Work]:
+def _describe(operator: Any, args: tuple[Any, ...]) -> tuple[Call, OperatorWork]:
     """From tensors without data, so that a probe that is too large costs nothing."""
     args = pytree.tree_map_only(
         torch.Tensor,
@@ -92,7 +92,7 @@ class _Layer(torch.nn.Module):
         self.forward = next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
-def _sample(probes: Probes, kind: Any, device: str, most_flops: float) -> Sample:
+def _sample(probes: Probes, kind: Any, device: str, most_flops: float) -> Timing:
     while True:
         try:
             operator, make = probes.make(kind)
@@ -111,7 +111,7 @@ def _sample(probes: Probes, kind: Any, device: str, most_flops: float) -> Sample
         probes.run_others()
         timings.append(_seconds(run, device, 1 if device == "cpu" else 10))
     settled = timings[len(timings) // 2 :]
-    return Sample(work, statistics.median_low(settled), scratch)
+    return Timing(work, statistics.median_low(settled), scratch)
 
 
 def _reading(device: str) -> Iterator[tuple[int, float]]:

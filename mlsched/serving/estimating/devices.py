@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from mlsched.errors import BadInput
 from mlsched.local.home import Home
 from mlsched.model import values, wording
-from mlsched.model.packing import is_called, is_core
 from mlsched.serving.estimating.regression import Regressor
 from mlsched.serving.latency import Profile
+from mlsched.serving.packing import is_called, is_core
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mlsched.model.packing import is_core
 from mlsched.serving.estimating.devices import CORE, GPU, Device
 from mlsched.serving.estimating.regression import Floats
+from mlsched.serving.packing import is_core
 
 if TYPE_CHECKING:
     from mlsched.serving.estimating.graph import Step, Walk

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from mlsched.serving.engine import programs
 from mlsched.serving.estimating import calls
-from mlsched.serving.estimating.work import VIEW, Call, Operand, Work, guess, work_of
+from mlsched.serving.estimating.work import VIEW, Call, Operand, OperatorWork, guess, work_of
 
 #: These copy only if they must.
 _MAY_COPY = ("reshape", "flatten", "contiguous", "to", "type_as")
@@ -19,7 +19,7 @@ _HEAVY = ("matmul", "bmm", "conv", "pointwise_conv", "depthwise", "lstm", "gru",
 
 
 class Step(NamedTuple):
-    work: Work
+    work: OperatorWork
     #: Positions of the steps whose results it needs.
     parents: tuple[int, ...]
     new_bytes: int
@@ -145,11 +145,11 @@ class Graph:
             return any(each.alias_info for each in returns)
         length, given, result = self._lengths(3), _value(node.args[0]), _value(node)
         shape, strides = ([length(n) for n in part] for part in (given.shape, given.stride()))
-        stand_in = torch.empty_strided(shape, strides, device="meta")
+        as_one_job = torch.empty_strided(shape, strides, device="meta")
         if name == "contiguous":
-            return stand_in.is_contiguous()
+            return as_one_job.is_contiguous()
         try:
-            stand_in.view([length(n) for n in result.shape])
+            as_one_job.view([length(n) for n in result.shape])
         except RuntimeError:
             return False
         return bool(given.dtype == result.dtype)
@@ -202,7 +202,7 @@ def _wrapped(node: Node) -> tuple[torch.fx.Graph, list[Node]] | None:
     return getattr(node.graph.owning_module, str(block.target)).graph, args
 
 
-def _work(call: Call, node: Node, is_alias: bool) -> tuple[Work, str | None]:
+def _work(call: Call, node: Node, is_alias: bool) -> tuple[OperatorWork, str | None]:
     if is_alias and (not call.name.endswith("_") or "dropout" in call.name):
         return VIEW, None
     try:

@@ -12,25 +12,25 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from mlsched.serving.estimating.work import Work
+from mlsched.serving.estimating.work import OperatorWork
 
 Floats = NDArray[np.floating[Any]]
 #: The kernel's reach in natural logarithms, and the noise as a share of its variance.
 _REACHES, _NOISES = (1.0, 1.5, 2.2, 3.3, 5.0), (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
-class Sample(NamedTuple):
-    work: Work
+class Timing(NamedTuple):
+    work: OperatorWork
     seconds: float
     #: Held during the call, beyond its inputs and outputs.
     scratch_bytes: int
 
 
-def _terms(works: Sequence[Work]) -> Floats:
+def _terms(works: Sequence[OperatorWork]) -> Floats:
     return np.array([(1, work.parts, work.flops, work.traffic_bytes) for work in works], float)
 
 
-def _positions(works: Sequence[Work]) -> Floats:
+def _positions(works: Sequence[OperatorWork]) -> Floats:
     logarithms: Floats = np.log(np.array([work.features for work in works], float).clip(min=1))
     return logarithms
 
@@ -50,7 +50,7 @@ class Regressor(Struct, frozen=True):
     #: The median relative error on samples that were left out.
     error: float
 
-    def predict(self, works: Sequence[Work]) -> tuple[Floats, Floats]:
+    def predict(self, works: Sequence[OperatorWork]) -> tuple[Floats, Floats]:
         """Seconds, and bytes of scratch."""
         terms, known = _terms(works), np.array(self.positions)
         # Beyond the samples, the correction at their edge holds.
@@ -60,7 +60,7 @@ class Regressor(Struct, frozen=True):
         return terms @ self.costs * np.exp(correction), np.median(nearest, axis=1) * terms[:, 3]
 
 
-def fit(samples: Sequence[Sample]) -> Regressor:
+def fit(samples: Sequence[Timing]) -> Regressor:
     from scipy.optimize import nnls
 
     works, seconds = [each.work for each in samples], np.array([each.seconds for each in samples])

@@ -34,7 +34,7 @@ class Call(NamedTuple):
         return sum(operand.nbytes for operand in (*self.inputs, *self.outputs))
 
 
-class Work(NamedTuple):
+class OperatorWork(NamedTuple):
     #: Operators that one regressor covers.
     family: str
     flops: float
@@ -45,18 +45,20 @@ class Work(NamedTuple):
     parts: float = 1
 
 
-def _matmul(call: Call) -> Work:
+def _matmul(call: Call) -> OperatorWork:
     result, right = call.outputs[0], call.inputs[1 if call.name == "linear" else -1]
     left = call.inputs[0 if call.name == "linear" else -2]
     inner, columns = left.shape[-1], result.shape[-1] if len(right.shape) > 1 else 1
     rows, flops = result.elements / max(1, columns), 2 * result.elements * inner
     if len(right.shape) <= 2:
-        return Work("matmul", flops, call.traffic, (rows, inner, columns))
+        return OperatorWork("matmul", flops, call.traffic, (rows, inner, columns))
     batches = math.prod(result.shape[:-2])
-    return Work("bmm", flops, call.traffic, (batches, rows / batches, inner, columns), batches)
+    return OperatorWork(
+        "bmm", flops, call.traffic, (batches, rows / batches, inner, columns), batches
+    )
 
 
-def _einsum(call: Call) -> Work:
+def _einsum(call: Call) -> OperatorWork:
     terms = call.args["equation"].replace(" ", "").partition("->")[0].split(",")
     sizes: dict[str, int] = {}
     for term, operand in zip(terms, call.inputs, strict=True):
@@ -70,10 +72,10 @@ def _einsum(call: Call) -> Work:
         sizes |= zip(f"{head}.{tail}", shape, strict=True)
     products, shape = math.prod(sizes.values()), (1, 1, *call.outputs[0].shape)
     features = math.prod(shape[:-2]), shape[-2], products / math.prod(shape), shape[-1]
-    return Work("bmm", 2 * products, call.traffic, features, features[0])
+    return OperatorWork("bmm", 2 * products, call.traffic, features, features[0])
 
 
-def _convolution(call: Call) -> Work:
+def _convolution(call: Call) -> OperatorWork:
     (image, weight, *_), result = call.inputs, call.outputs[0]
     if "transpose" in call.name or call.args.get("transposed"):
         image, result = result, image
@@ -83,13 +85,13 @@ def _convolution(call: Call) -> Work:
     sizes = batch, width, pixels, window, stride, min(2, batch) ** 2
     flops = 2 * result.elements * depth * window
     if depth == 1 and call.args["groups"] > 1:
-        return Work("depthwise", flops, call.traffic, sizes, batch)
-    return Work(
+        return OperatorWork("depthwise", flops, call.traffic, sizes, batch)
+    return OperatorWork(
         "pointwise_conv" if window == 1 else "conv", flops, call.traffic, (*sizes, depth), batch
     )
 
 
-def _recurrent(call: Call) -> Work:
+def _recurrent(call: Call) -> OperatorWork:
     sequence, weights = call.inputs[0], [w for w in call.args["params"] if len(w.shape) == 2]
     steps = sequence.shape[1 if call.args.get("batch_first") else 0]
     tokens, layers = sequence.elements / sequence.shape[-1], len(weights) / 2
@@ -97,25 +99,27 @@ def _recurrent(call: Call) -> Work:
     gates = tokens * weights[0].shape[0] * sequence.item_bytes
     features = steps, tokens / steps, sequence.shape[-1], weights[1].shape[1], layers
     family = "lstm" if call.name == "lstm" else "gru"
-    return Work(family, flops, call.traffic + gates, features, steps * layers)
+    return OperatorWork(family, flops, call.traffic + gates, features, steps * layers)
 
 
-def _attention(call: Call) -> Work:
+def _attention(call: Call) -> OperatorWork:
     query, key = call.inputs[:2]
     heads, (rows, width) = math.prod(query.shape[:-2]), query.shape[-2:]
     features = heads, rows, key.shape[-2], width, 1 + bool(call.args["is_causal"])
-    return Work("attention", 4 * query.elements * key.shape[-2], call.traffic, features, heads)
+    return OperatorWork(
+        "attention", 4 * query.elements * key.shape[-2], call.traffic, features, heads
+    )
 
 
-def _by_rows(family: str, width: Callable[[Call], int]) -> Callable[[Call], Work]:
-    def work(call: Call) -> Work:
+def _by_rows(family: str, width: Callable[[Call], int]) -> Callable[[Call], OperatorWork]:
+    def work(call: Call) -> OperatorWork:
         count, each = call.inputs[0].elements, max(1, width(call))
-        return Work(family, count, call.traffic, (count, each), count / each)
+        return OperatorWork(family, count, call.traffic, (count, each), count / each)
 
     return work
 
 
-def _pool(call: Call) -> Work:
+def _pool(call: Call) -> OperatorWork:
     image, result = call.inputs[0], call.outputs[0]
     if "adaptive" in call.name:
         window = max(1, image.elements / result.elements)
@@ -129,38 +133,40 @@ def _pool(call: Call) -> Work:
         return _reduction(call)
     features = result.elements, window, math.prod(result.shape[2:])
     family = "max_pool" if "max" in call.name else "avg_pool"
-    return Work(family, result.elements * window, call.traffic, features, result.elements)
+    return OperatorWork(family, result.elements * window, call.traffic, features, result.elements)
 
 
-def _reduction(call: Call) -> Work:
+def _reduction(call: Call) -> OperatorWork:
     given, results = call.inputs[0], max(1, call.outputs[0].elements)
     axes = call.args.get("dim")
     axes = [axes] if isinstance(axes, int) else axes or [-1]
     inner = math.prod(given.shape[max(axis % max(1, len(given.shape)) for axis in axes) + 1 :])
     features = given.elements, given.elements / results, inner
-    return Work("reduction", given.elements, call.traffic, features, results / max(1, inner))
+    return OperatorWork(
+        "reduction", given.elements, call.traffic, features, results / max(1, inner)
+    )
 
 
-def _lookup(call: Call) -> Work:
+def _lookup(call: Call) -> OperatorWork:
     table, result = call.inputs[0], call.outputs[0]
     rows = max(1, call.inputs[1].elements)
     if call.name == "embedding_bag":
         width, bag = table.shape[1], rows / max(1, result.shape[0])
         features = rows, width, table.nbytes, bag
         traffic = rows * width * table.item_bytes + result.nbytes
-        return Work("embedding_bag", rows * width, traffic, features, rows)
+        return OperatorWork("embedding_bag", rows * width, traffic, features, rows)
     features_ = rows, result.elements / rows, table.nbytes
-    return Work("lookup", result.elements, 2 * result.nbytes, features_, rows)
+    return OperatorWork("lookup", result.elements, 2 * result.nbytes, features_, rows)
 
 
-def _elementwise(family: str) -> Callable[[Call], Work]:
-    def work(call: Call) -> Work:
+def _elementwise(family: str) -> Callable[[Call], OperatorWork]:
+    def work(call: Call) -> OperatorWork:
         result = call.outputs[0]
         count, is_in_place = max(1, result.elements), call.name.endswith("_")
         run = min([count, *(each.run for each in call.inputs if each.elements > 1)])
         traffic = call.traffic - is_in_place * result.nbytes
         features = result.nbytes, traffic / max(1, result.nbytes), min(run, 1024), 1 + is_in_place
-        return Work(family, count, traffic, features, count / max(1, run))
+        return OperatorWork(family, count, traffic, features, count / max(1, run))
 
     return work
 
@@ -171,7 +177,7 @@ def _normalised(call: Call) -> int:
     return int(math.prod(call.args["normalized_shape"]))
 
 
-_NAMES: dict[str, Callable[[Call], Work]] = {
+_NAMES: dict[str, Callable[[Call], OperatorWork]] = {
     "linear mm addmm matmul bmm baddbmm mv": _matmul,
     "einsum": _einsum,
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d": (
@@ -204,10 +210,10 @@ _WORK = {name: work for names, work in _NAMES.items() for name in names.split()}
 _ARITHMETIC = frozenset(
     ("hardtanh", "relu6", "hardswish", "hardsigmoid", "leaky_relu", "prelu", "masked_fill", "where")
 ) | {"__and__", "__or__", "rsub", "cumsum"}
-VIEW = Work("view", 0, 0, (1,))
+VIEW = OperatorWork("view", 0, 0, (1,))
 
 
-def work_of(call: Call, is_pointwise: bool) -> Work | None:
+def work_of(call: Call, is_pointwise: bool) -> OperatorWork | None:
     """None for an operator that no regressor covers."""
     name = call.name if call.name.endswith("__") else call.name.removesuffix("_")
     if work := _WORK.get(name):

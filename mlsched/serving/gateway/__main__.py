@@ -17,59 +17,66 @@ from mlsched.errors import BadInput, MlschedError
 from mlsched.local import certificates
 from mlsched.local.listening import bind
 from mlsched.model.addresses import is_loopback
-from mlsched.model.service import STAND_IN_VARIABLE, TLS_VARIABLE, TOKEN_VARIABLE, Orders
 from mlsched.serving.catalogue import parse_source
 from mlsched.serving.gateway.app import App
 from mlsched.serving.gateway.fleet import Fleet
 from mlsched.serving.gateway.pool import Pool, start_host
 from mlsched.serving.gateway.served import Served
 from mlsched.serving.gateway.steering import Steering
-from mlsched.serving.orders import read_orders
+from mlsched.serving.service import (
+    ACCELERATOR_VARIABLE,
+    TLS_VARIABLE,
+    TOKEN_VARIABLE,
+    ServiceConfig,
+    read_config,
+)
 
 _KEEP_ALIVE_SECONDS = 75
 #: For the queries under way when it is cancelled, which comes with 5 s of grace.
 _DRAIN_SECONDS = 3
 
 
-def _listen(orders: Orders) -> socket.socket:
+def _listen(config: ServiceConfig) -> socket.socket:
     try:
-        return bind((orders.service.host, orders.port))
+        return bind((config.service.host, config.port))
     except BadInput:
-        if orders.service.port:
+        if config.service.port:
             raise
-        return bind((orders.service.host, 0))
+        return bind((config.service.host, 0))
 
 
 def _devices() -> list[str]:
-    if stand_in := os.environ.get(STAND_IN_VARIABLE):
-        return [stand_in]
+    if device := os.environ.get(ACCELERATOR_VARIABLE):
+        return [device]
     visible = filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
     return [f"cuda:{index}" for index, _ in enumerate(visible)]
 
 
 async def _one_model(
-    model: str, orders: Orders, port: int, token: str, tasks: asyncio.TaskGroup
+    model: str, config: ServiceConfig, port: int, token: str, tasks: asyncio.TaskGroup
 ) -> App:
-    host = await start_host(model, orders.service)
-    pool = Pool(model, orders.service, host, tasks)
+    host = await start_host(model, config.service)
+    pool = Pool(model, config.service, host, tasks)
     await asyncio.gather(*map(pool.add_accelerator, _devices()))
     is_built_in = parse_source(model).kind == "built-in"
-    served = Served(orders.name, orders.service, pool.dispatcher, host.example, is_built_in)
-    tasks.create_task(Steering(orders, port, pool, served).run())
-    return App({orders.name: served}, token)
+    served = Served(config.name, config.service, pool.dispatcher, host.example, is_built_in)
+    tasks.create_task(Steering(config, port, pool, served).run())
+    return App({config.name: served}, token)
 
 
-async def _serve(model: str | None, orders: Orders, token: str, tls: SSLContext | None) -> None:
-    listener = _listen(orders)
+async def _serve(
+    model: str | None, config: ServiceConfig, token: str, tls: SSLContext | None
+) -> None:
+    listener = _listen(config)
     port = listener.getsockname()[1]
     async with asyncio.TaskGroup() as tasks:
         if model:
-            app = await _one_model(model, orders, port, token, tasks)
+            app = await _one_model(model, config, port, token, tasks)
         else:
-            fleet, door = Fleet(orders.service), bind((orders.service.host, 0))
-            tasks.create_task(fleet.run(port, door, tls))
-            app = App(fleet.models, token, door.getsockname()[1])
-        config = uvicorn.Config(
+            fleet, engine_port = Fleet(config.service), bind((config.service.host, 0))
+            tasks.create_task(fleet.run(port, engine_port, tls))
+            app = App(fleet.models, token, engine_port.getsockname()[1])
+        options = uvicorn.Config(
             app,
             interface="asgi3",
             http="httptools",
@@ -82,25 +89,25 @@ async def _serve(model: str | None, orders: Orders, token: str, tls: SSLContext 
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
-        config.load()
-        config.ssl = tls
+        options.load()
+        options.ssl = tls
         gc.freeze()
         # After a signal this finishes what is under way, and then ends the process by that signal.
-        await uvicorn.Server(config).serve([listener])
+        await uvicorn.Server(options).serve([listener])
 
 
 def main(model: str | None = None) -> int:
     logs.configure("gateway")
-    orders = read_orders()
+    config = read_config()
     token, status = os.environ.pop(TOKEN_VARIABLE, ""), 1
     with suppress(ValueError, OSError):  # a descriptor for each connection
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     try:
-        if not (token or is_loopback(orders.service.host)):
-            raise BadInput(f"a service on {orders.service.host} needs {TOKEN_VARIABLE}")
+        if not (token or is_loopback(config.service.host)):
+            raise BadInput(f"a service on {config.service.host} needs {TOKEN_VARIABLE}")
         pem = os.environ.pop(TLS_VARIABLE, "")
-        uvloop.run(_serve(model, orders, token, certificates.server_context(pem) if pem else None))
+        uvloop.run(_serve(model, config, token, certificates.server_context(pem) if pem else None))
     except* MlschedError as errors:
         print(first := errors.exceptions[0], file=sys.stderr)
         status = getattr(first, "exit_status", 1)

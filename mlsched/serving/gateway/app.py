@@ -10,11 +10,11 @@ import msgspec
 import mlsched
 from mlsched.local.peers import is_trusted_account
 from mlsched.model.addresses import is_loopback
-from mlsched.model.service import TOKEN_VARIABLE
 from mlsched.model.wording import excerpt
 from mlsched.serving import wire
 from mlsched.serving.gateway.served import BINARY, JSON, Headers, Receive, Response, Served
 from mlsched.serving.protocol import Refusal
+from mlsched.serving.service import TOKEN_VARIABLE
 
 _Send = Callable[[dict[str, Any]], Awaitable[None]]
 #: Routes that need no token.
@@ -44,11 +44,12 @@ def _check_account(scope: dict[str, Any], headers: Headers) -> None:
 
 
 class App:
-    """`models` may change. One that no engine has loaded yet is None. `door` is a plan's port for
-    engines."""
+    """`models` may change, and one that no engine has loaded yet is None."""
 
-    def __init__(self, models: Mapping[str, Served | None], token: str, door: int = 0) -> None:
-        self._models, self._token, self._door = models, token.encode(), door
+    def __init__(
+        self, models: Mapping[str, Served | None], token: str, engine_port: int = 0
+    ) -> None:
+        self._models, self._token, self._engine_port = models, token.encode(), engine_port
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: _Send) -> None:
         try:
@@ -112,7 +113,7 @@ class App:
                 return _json(self._model(name).status())
             case ["mlsched", name, "example"]:
                 return Response(wire.pack(wire.Run(), self._model(name).example), [BINARY])
-            case ["mlsched", "door"] if self._door:
-                return _json(self._door)
+            case ["mlsched", "door"] if self._engine_port:
+                return _json(self._engine_port)
         name = next(iter(self._models)) if len(self._models) == 1 else "NAME"
         raise Refusal(404, f"no such route; queries go to /v2/models/{name}/infer")

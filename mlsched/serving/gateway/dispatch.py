@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlsched.model.service import Service
 from mlsched.serving import wire
-from mlsched.serving.lanes import Lane, Lanes, Piece, Query, Setting
+from mlsched.serving.batcher import Batcher, Piece, Query, Setting, WorkQueue
 from mlsched.serving.protocol import Refusal
+from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
 
 #: A query that has been in more engines than this as they died is taken to be the cause.
@@ -20,7 +20,7 @@ _OVERLOADED = "overloaded: this query could not be answered near its target"
 
 
 @dataclass(slots=True)
-class Work:
+class QueuedQuery:
     inputs: list[Array]
     answer: asyncio.Future[list[Array] | Refusal]
     #: The outputs of each finished piece, by its first item.
@@ -36,12 +36,12 @@ class Work:
 @dataclass(eq=False)
 class Engine:
     writer: asyncio.StreamWriter
-    lane: Lane[Work]
+    work_queue: WorkQueue[QueuedQuery]
     pid: int
     core: int | None
     #: The batch size of a plan's replica.
     planned: int | None = None
-    batch: list[Piece[Work]] = field(default_factory=list)
+    batch: list[Piece[QueuedQuery]] = field(default_factory=list)
     busy_since: float = 0.0
     is_retiring: bool = False
 
@@ -53,8 +53,10 @@ def _join(parts: list[list[Array]]) -> list[Array]:
 class Dispatcher:
     def __init__(self, loaded: wire.Loaded, service: Service) -> None:
         self.signature = loaded.signature
-        self.lanes: Lanes[Work] = Lanes(loaded.profile, service.slo_seconds, self.signature.splits)
-        self.setting = self.lanes.setting(service.tuning)
+        self.batcher: Batcher[QueuedQuery] = Batcher(
+            loaded.profile, service.slo_seconds, self.signature.splits
+        )
+        self.setting = self.batcher.setting(service.tuning)
         self.engines: list[Engine] = []
         #: Of the engines on cores, summed: their time on real queries, and all their CPU time.
         self.busy_seconds = self.cpu_seconds = 0.0
@@ -67,13 +69,13 @@ class Dispatcher:
     def is_in_trials(self) -> bool:
         return time.monotonic() < self._trials_until
 
-    def lane_for(self, size: int, trial: Setting | None) -> Lane[Work]:
+    def lane_for(self, size: int, trial: Setting | None) -> WorkQueue[QueuedQuery]:
         now, (batch, threshold) = time.monotonic(), trial or self.setting
         if trial:
             self._trials_until = now + _TRIALS_OVER_SECONDS
         query = Query(size, batch, None, now, bool(trial))
-        if lane := self.lanes.choose(query, threshold, self.is_in_trials):
-            return lane
+        if work_queue := self.batcher.choose(query, threshold, self.is_in_trials):
+            return work_queue
         raise Refusal(503, _OVERLOADED)
 
     async def infer(self, inputs: list[Array], size: int, trial: Setting | None) -> list[Array]:
@@ -81,10 +83,10 @@ class Dispatcher:
             return await self._heir.infer(inputs, size, trial)
         if self._closed_for:
             raise Refusal(503, self._closed_for)
-        lane = self.lane_for(size, trial)
-        work = Work(inputs, asyncio.get_running_loop().create_future())
+        work_queue = self.lane_for(size, trial)
+        work = QueuedQuery(inputs, asyncio.get_running_loop().create_future())
         batch, kind = (trial or self.setting).batch, tuple(array.shape[1:] for array in inputs)
-        lane.add(Query(size, batch, work, time.monotonic(), bool(trial), kind))
+        work_queue.add(Query(size, batch, work, time.monotonic(), bool(trial), kind))
         self._feed()
         if isinstance(answer := await work.answer, Refusal):
             raise Refusal(answer.status, str(answer))  # a new one, so no cycle holds the inputs
@@ -92,7 +94,7 @@ class Dispatcher:
 
     def add(self, engine: Engine) -> None:
         self.engines.append(engine)
-        engine.lane.engines += 1
+        engine.work_queue.engines += 1
         self._rest(engine)
 
     def retire(self, engine: Engine) -> None:
@@ -106,26 +108,26 @@ class Dispatcher:
         self.engines.remove(engine)
         with suppress(ValueError):
             self._idle.remove(engine)
-        engine.lane.engines -= 1
+        engine.work_queue.engines -= 1
         for piece in engine.batch:
             crashes = piece.query.content.crashes
             crashes[piece.start] = crashes.get(piece.start, 0) + 1
             if crashes[piece.start] > MOST_CRASHES:
                 piece.query.content.settle(Refusal(500, "this query kills or hangs its engine"))
         if engine.batch:
-            engine.lane.put_back(engine.batch)
-        if engine.lane is not self.lanes.cores and not engine.lane.engines:
-            for query in engine.lane.drain():
-                self.lanes.cores.add(query)
+            engine.work_queue.put_back(engine.batch)
+        if engine.work_queue is not self.batcher.cores and not engine.work_queue.engines:
+            for query in engine.work_queue.drain():
+                self.batcher.cores.add(query)
         self._feed()
 
     def close(self, heir: "Dispatcher | None", cause: str) -> None:
         """For one without engines. Its queries start again with `heir`, or are refused."""
         self._heir, self._closed_for = heir, cause
-        for query in self.lanes.cores.drain():
+        for query in self.batcher.cores.drain():
             query.content.parts.clear()
             if heir:
-                heir.lanes.cores.add(query)
+                heir.batcher.cores.add(query)
                 heir._feed()
             else:
                 query.content.settle(Refusal(503, cause))
@@ -134,14 +136,14 @@ class Dispatcher:
         batch, engine.batch = engine.batch, []
         if isinstance(reply, wire.Done):
             seconds = time.monotonic() - engine.busy_since
-            engine.lane.finish(batch, seconds)
+            engine.work_queue.finish(batch, seconds)
             if engine.core is not None:
                 self.cpu_seconds += reply.cpu_seconds
                 self.busy_seconds += 0 if batch[0].query.is_trial else seconds
         elif len(batch) > 1:
-            engine.lane.put_back(batch)
+            engine.work_queue.put_back(batch)
         elif isinstance(reply, wire.Failed):
-            engine.lane.abandon(batch)
+            engine.work_queue.abandon(batch)
             refusal = Refusal(400 if reply.by_input else 500, f"the model raised {reply.message}")
             batch[0].query.content.settle(refusal)
         self._rest(engine)
@@ -158,29 +160,31 @@ class Dispatcher:
     def _feed(self) -> None:
         for engine in self._idle[::-1]:  # the last to finish has the warmest cache
             if not engine.writer.is_closing() and (
-                batch := _next_batch(engine.lane, engine.planned)
+                batch := _next_batch(engine.work_queue, engine.planned)
             ):
                 self._idle.remove(engine)
                 engine.batch, engine.busy_since = batch, time.monotonic()
                 engine.writer.writelines(wire.pack(wire.Run(), _join(list(map(_inputs, batch)))))
 
 
-def _next_batch(lane: Lane[Work], planned: int | None) -> list[Piece[Work]]:
-    for query in lane.expire(time.monotonic()):
+def _next_batch(
+    work_queue: WorkQueue[QueuedQuery], planned: int | None
+) -> list[Piece[QueuedQuery]]:
+    for query in work_queue.expire(time.monotonic()):
         query.content.settle(Refusal(503, _OVERLOADED))
-    while (batch := lane.take(planned)) and all(
+    while (batch := work_queue.take(planned)) and all(
         piece.query.content.answer.done() for piece in batch
     ):
-        lane.abandon(batch)  # another piece of its query has failed
+        work_queue.abandon(batch)  # another piece of its query has failed
     return batch
 
 
-def _inputs(piece: Piece[Work]) -> list[Array]:
+def _inputs(piece: Piece[QueuedQuery]) -> list[Array]:
     inputs, stop = piece.query.content.inputs, piece.start + piece.size
     return inputs if piece.size == piece.query.size else [a[piece.start : stop] for a in inputs]
 
 
-def _deliver(batch: list[Piece[Work]], outputs: list[Array]) -> None:
+def _deliver(batch: list[Piece[QueuedQuery]], outputs: list[Array]) -> None:
     offset = 0
     for piece in batch:
         query, work = piece.query, piece.query.content

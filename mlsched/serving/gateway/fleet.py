@@ -13,18 +13,17 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from mlsched.model.deployment import RATE_PREFIX, Deployment
-from mlsched.model.service import Service
-from mlsched.runtime.reporting import report
+from mlsched.runtime.reporting import announce
 from mlsched.serving import wire
+from mlsched.serving.batcher import Setting
+from mlsched.serving.deployment import Deployment
 from mlsched.serving.gateway.dispatch import Dispatcher, Engine
-from mlsched.serving.gateway.links import BUFFER_BYTES, Link, attend
-from mlsched.serving.gateway.rates import RateWatch
+from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
+from mlsched.serving.gateway.scaling import RateWatch
 from mlsched.serving.gateway.served import Served
 from mlsched.serving.gateway.steering import REPORT_SECONDS, report_traffic
-from mlsched.serving.lanes import Setting
-from mlsched.serving.orders import read_orders
-from mlsched.serving.replicas import door
+from mlsched.serving.replicas import handshake
+from mlsched.serving.service import PlanDetails, Service, as_config, read_config
 from mlsched.serving.signature import Array, Signature
 
 #: Queries wait so many seconds for a model whose replicas have all gone.
@@ -57,14 +56,16 @@ class Fleet:
         self._server = await asyncio.start_server(
             self._admit, sock=listener, ssl=tls, limit=BUFFER_BYTES
         )
-        report(port=port, cores=1)
+        config = read_config()
+        self._port, self._asked = port, PlanDetails(config.revision, config.rates)
+        announce(port, 1)
         counted_at = reported_at = time.monotonic()
         while True:
             await asyncio.sleep(1)
-            orders, now = read_orders(), time.monotonic()
-            self._service = orders.service
-            if deployment := orders.service.deployment:
-                self._watch_rates(deployment, orders.rates, now - counted_at)
+            config, now = read_config(), time.monotonic()
+            self._service = config.service
+            if deployment := config.service.deployment:
+                self._watch_rates(deployment, now - counted_at)
             idle = (version for version, s in self._versions.items() if not s.dispatcher.engines)
             self._stranded = {version: self._stranded.get(version, 0) + 1 for version in idle}
             self._route()
@@ -91,26 +92,30 @@ class Fleet:
         self.models.clear()
         self.models.update(models | live)
 
-    def _watch_rates(self, deployment: Deployment, asked: dict[str, float], seconds: float) -> None:
+    def _watch_rates(self, deployment: Deployment, seconds: float) -> None:
         items = Counter[str]()
         for served in self._versions.values():
             items[served.name] += served.items
             self._unreported += served.latencies
             served.items, served.latencies = 0, []
+        asked = self._asked.rates_for(deployment)
         for demand in deployment.problem.models:
             planned, floor = asked.get(demand.name, demand.rate), demand.min_rate or demand.rate
             wanted = self._watches[demand.name].wanted(items[demand.name] / seconds, planned, floor)
             if wanted != planned:
-                report(revision=deployment.revision, **{RATE_PREFIX + demand.name: wanted})
+                asked[demand.name] = wanted
+        if (latest := PlanDetails(deployment.revision, asked)) != self._asked:
+            announce(self._port, 1, as_config(revision=latest.revision, rates=asked))
+            self._asked = latest
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link, challenge = Link(reader, writer), secrets.token_bytes(door.CHALLENGE_BYTES)
+        link, challenge = EngineLink(reader, writer), secrets.token_bytes(handshake.CHALLENGE_BYTES)
         with suppress(OSError, EOFError, msgspec.DecodeError):
-            async with asyncio.timeout(door.PATIENCE_SECONDS):
-                door.prepare(writer.get_extra_info("socket"))
+            async with asyncio.timeout(handshake.TIMEOUT_SECONDS):
+                handshake.prepare(writer.get_extra_info("socket"))
                 writer.write(challenge)
-                given = await reader.readexactly(door.PROOF_BYTES)
-                if not hmac.compare_digest(given, door.proof(challenge)):
+                given = await reader.readexactly(handshake.PROOF_BYTES)
+                if not hmac.compare_digest(given, handshake.proof(challenge)):
                     raise PermissionError
                 hello, example = await link.receive()
             if isinstance(hello, wire.Joining):
@@ -118,7 +123,7 @@ class Fleet:
                 await self._attend(link, hello, example)
         writer.close()
 
-    async def _attend(self, link: Link, hello: wire.Joining, example: list[Array]) -> None:
+    async def _attend(self, link: EngineLink, hello: wire.Joining, example: list[Array]) -> None:
         hosted, loaded = hello.hosted, hello.loaded
         version = _Version(
             hosted.name, hosted.source, hosted.stamp, hosted.slo_ms, loaded.signature
@@ -135,6 +140,6 @@ class Fleet:
             self._route()
 
         asyncio.get_running_loop().call_soon(settle)  # once it has been added
-        lane = dispatcher.lanes.cores
-        await attend(link, Engine(link.writer, lane, hello.pid, 0, hosted.batch), dispatcher)
+        work_queue = dispatcher.batcher.cores
+        await attend(link, Engine(link.writer, work_queue, hello.pid, 0, hosted.batch), dispatcher)
         settle()

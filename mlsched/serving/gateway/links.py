@@ -15,7 +15,7 @@ log = structlog.get_logger()
 BUFFER_BYTES = 4 << 20
 
 
-class Link(NamedTuple):
+class EngineLink(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
@@ -28,7 +28,7 @@ class Link(NamedTuple):
             raise ConnectionResetError from None
 
 
-async def attend(link: Link, engine: Engine, dispatcher: Dispatcher) -> None:
+async def attend(link: EngineLink, engine: Engine, dispatcher: Dispatcher) -> None:
     """Until the engine has gone. A batch that it held runs again on another."""
     log.info("engine started", pid=engine.pid, core=engine.core)
     dispatcher.add(engine)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import structlog
 
 from mlsched.errors import BadInput, MlschedError
-from mlsched.model.service import Service
 from mlsched.serving import wire
-from mlsched.serving.gateway.dispatch import Dispatcher, Engine, Work
-from mlsched.serving.gateway.links import BUFFER_BYTES, Link, attend
-from mlsched.serving.lanes import Lane
+from mlsched.serving.batcher import WorkQueue
+from mlsched.serving.gateway.dispatch import Dispatcher, Engine, QueuedQuery
+from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
+from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
 
 log = structlog.get_logger()
@@ -34,15 +34,15 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-async def _open(own: socket.socket) -> Link:
-    return Link(*await asyncio.open_unix_connection(sock=own, limit=BUFFER_BYTES))
+async def _open(own: socket.socket) -> EngineLink:
+    return EngineLink(*await asyncio.open_unix_connection(sock=own, limit=BUFFER_BYTES))
 
 
-class Host(NamedTuple):
+class EngineParent(NamedTuple):
     """A process that has loaded the model."""
 
     process: asyncio.subprocess.Process
-    link: Link
+    link: EngineLink
     control: socket.socket
     loaded: wire.Loaded
     example: list[Array]
@@ -52,7 +52,7 @@ class Host(NamedTuple):
         self.control.close()
 
 
-async def start_host(model: str, service: Service, device: str = "cores") -> Host:
+async def start_host(model: str, service: Service, device: str = "cores") -> EngineParent:
     # CUDA does not survive a fork, so the host of the engines on cores must never start it.
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cores" else {}
     own, theirs = _socket_pair()
@@ -68,7 +68,7 @@ async def start_host(model: str, service: Service, device: str = "cores") -> Hos
     with suppress(OSError):
         message, example = await link.receive()
         if isinstance(message, wire.Loaded):
-            return Host(process, link, own, message, example)
+            return EngineParent(process, link, own, message, example)
     link.writer.close()
     own.close()
     if isinstance(message, wire.Failed):
@@ -77,7 +77,9 @@ async def start_host(model: str, service: Service, device: str = "cores") -> Hos
 
 
 class Pool:
-    def __init__(self, model: str, service: Service, host: Host, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, model: str, service: Service, host: EngineParent, tasks: asyncio.TaskGroup
+    ) -> None:
         self._model, self._service, self._host, self._tasks = model, service, host, tasks
         self.dispatcher = Dispatcher(host.loaded, service)
         self._cores: Sequence[int] = ()
@@ -121,7 +123,7 @@ class Pool:
                 self.dispatcher.retire(engine)
             self.use(self._cores)
 
-    async def _load(self, device: str) -> Host:
+    async def _load(self, device: str) -> EngineParent:
         host = await start_host(self._model, self._service, device)
         if host.loaded.signature.inputs != self.dispatcher.signature.inputs:
             host.close()
@@ -133,7 +135,7 @@ class Pool:
         with theirs, suppress(OSError):
             socket.send_fds(self._host.control, [core.to_bytes(4)], [theirs.fileno()])
         engine = await self._await_birth(
-            link := await _open(own), self.dispatcher.lanes.cores, core
+            link := await _open(own), self.dispatcher.batcher.cores, core
         )
         if not engine:
             await asyncio.sleep(0.5)
@@ -148,20 +150,24 @@ class Pool:
         except MlschedError as error:
             log.warning("serving without this accelerator", device=device, cause=str(error))
             return
-        lane = self.dispatcher.lanes.open_accelerators(host.loaded.profile)
-        engine = await self._await_birth(host.link, lane, None)
+        work_queue = self.dispatcher.batcher.open_accelerators(host.loaded.profile)
+        engine = await self._await_birth(host.link, work_queue, None)
         self._tasks.create_task(self._run_accelerator(device, host, engine))
 
-    async def _run_accelerator(self, device: str, host: Host, engine: Engine | None) -> None:
+    async def _run_accelerator(
+        self, device: str, host: EngineParent, engine: Engine | None
+    ) -> None:
         if engine:
             await attend(host.link, engine, self.dispatcher)
         host.close()
         await host.process.wait()
         await self.add_accelerator(device)
 
-    async def _await_birth(self, link: Link, lane: Lane[Work], core: int | None) -> Engine | None:
+    async def _await_birth(
+        self, link: EngineLink, work_queue: WorkQueue[QueuedQuery], core: int | None
+    ) -> Engine | None:
         with suppress(OSError):
             if isinstance(born := (await link.receive())[0], wire.Born):
-                return Engine(link.writer, lane, born.pid, core)
+                return Engine(link.writer, work_queue, born.pid, core)
         link.writer.close()
         return None

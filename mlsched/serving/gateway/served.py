@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from mlsched.model.service import Service
 from mlsched.serving import protocol
+from mlsched.serving.batcher import Setting
 from mlsched.serving.gateway.dispatch import Dispatcher
-from mlsched.serving.lanes import Setting
 from mlsched.serving.protocol import Refusal
+from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
 from mlsched.serving.status import EngineStatus, Status
 
@@ -76,7 +76,7 @@ class Served:
         self._item_bytes = {False: math.inf, True: math.inf}
 
     def status(self) -> Status:
-        dispatcher, accelerators = self.dispatcher, self.dispatcher.lanes.accelerators
+        dispatcher, accelerators = self.dispatcher, self.dispatcher.batcher.accelerators
         return Status(
             dispatcher.signature,
             self._service.slo_seconds,
@@ -120,7 +120,7 @@ class Served:
 
     async def _read_request(
         self, headers: Headers, receive: Receive, trial: Setting | None, held: list[int]
-    ) -> protocol.Request:
+    ) -> protocol.InferRequest:
         length = _number(headers.get(b"content-length", b"0"), b"content-length")
         given = headers.get(protocol.LENGTH_HEADER)
         json_length = None if given is None else _number(given, protocol.LENGTH_HEADER)

@@ -7,12 +7,11 @@ import time
 
 import structlog
 
-from mlsched.model.service import Orders
-from mlsched.runtime.reporting import report
+from mlsched.runtime.reporting import announce, report
 from mlsched.serving.gateway.pool import Pool
 from mlsched.serving.gateway.scaling import Scaler, Second, p95
 from mlsched.serving.gateway.served import Served
-from mlsched.serving.orders import read_orders
+from mlsched.serving.service import ServiceConfig, read_config
 
 log = structlog.get_logger()
 
@@ -28,9 +27,9 @@ def report_traffic(latencies: list[float], seconds: float, engines: int) -> None
 
 
 class Steering:
-    def __init__(self, orders: Orders, port: int, pool: Pool, served: Served) -> None:
-        self._orders, self._port, self._pool, self._served = orders, port, pool, served
-        self._wanted, service = len(orders.cores), orders.service
+    def __init__(self, config: ServiceConfig, port: int, pool: Pool, served: Served) -> None:
+        self._config, self._port, self._pool, self._served = config, port, pool, served
+        self._wanted, service = len(config.cores), config.service
         self._scaler = Scaler(
             service.slo_seconds, self._wanted, service.max_cpus, service.cool_down_seconds
         )
@@ -52,17 +51,19 @@ class Steering:
             await asyncio.sleep(_TICK_SECONDS if self._asked else 0.01)
 
     def _obey(self) -> None:
-        self._orders = read_orders()
-        cores, dispatcher = self._orders.cores[: self._wanted], self._pool.dispatcher
+        self._config = read_config()
+        cores, dispatcher = self._config.cores[: self._wanted], self._pool.dispatcher
         self._pool.use(cores)
         if set(cores) != os.sched_getaffinity(0):
             os.sched_setaffinity(0, cores)
-        if (setting := dispatcher.lanes.setting(self._orders.service.tuning)) != dispatcher.setting:
+        if (
+            setting := dispatcher.batcher.setting(self._config.service.tuning)
+        ) != dispatcher.setting:
             dispatcher.setting = setting
             log.info("new setting", **setting._asdict())
 
     def _judge(self, now: float) -> None:
-        dispatcher, granted = self._pool.dispatcher, len(self._orders.cores)
+        dispatcher, granted = self._pool.dispatcher, len(self._config.cores)
         latencies, self._served.latencies = self._served.latencies, []
         busy = (dispatcher.busy_seconds - self._busy_seconds) / (now - self._judged_at)
         self._busy_seconds, self._judged_at = dispatcher.busy_seconds, now
@@ -77,11 +78,9 @@ class Steering:
         is_ready = engines <= self._wanted if self._asked else engines == self._wanted
         if self._asked != self._wanted and is_ready:
             log.info("asking for cores", cores=self._wanted)
-            report(port=self._port, cores=self._wanted)
+            announce(self._port, self._wanted)
             self._asked = self._wanted
 
     def _report(self, now: float) -> None:
         report_traffic(self._unreported, now - self._reported_at, len(self._pool.on_cores))
-        if self._asked and self._asked != len(self._orders.cores):
-            report(port=self._port, cores=self._asked)  # reports may be thinned or lost
         self._unreported, self._reported_at = [], now

@@ -37,7 +37,7 @@ class Formula:
 
 
 @dataclass(eq=False)
-class Step:
+class AlignedStep:
     """A value that depends on the inputs. Without an operator, it is one of them."""
 
     operator: Any
@@ -50,10 +50,10 @@ class Step:
 @dataclass
 class Alignment:
     #: In an order that keeps each model's own.
-    steps: list[Step]
+    steps: list[AlignedStep]
     #: By model.
-    inputs: list[list[Step]]
-    outputs: list[list[Step]]
+    inputs: list[list[AlignedStep]]
+    outputs: list[list[AlignedStep]]
 
 
 def leaves(arguments: Any) -> list[Any]:
@@ -65,9 +65,9 @@ def leaves(arguments: Any) -> list[Any]:
 class _Aligner:
     def __init__(self) -> None:
         self._known: dict[Hashable, Any] = {}
-        self._order: TopologicalSorter[Step] = TopologicalSorter()
-        self.inputs: list[list[Step]] = []
-        self.outputs: list[list[Step]] = []
+        self._order: TopologicalSorter[AlignedStep] = TopologicalSorter()
+        self.inputs: list[list[AlignedStep]] = []
+        self.outputs: list[list[AlignedStep]] = []
 
     def add(self, model: int, program: ExportedProgram) -> None:
         if not (symbols := programs.item_symbols(program)):
@@ -87,13 +87,13 @@ class _Aligner:
                 raise NotJoinable("one has control flow, or a block in another mode")
             elif node.op == "call_function" and node.meta.get("val") is not None:
                 values[node] = self._call(node, model, values)
-            if isinstance(step := values.get(node), Step):
+            if isinstance(step := values.get(node), AlignedStep):
                 self._order.add(step, *earlier)
                 earlier = (step,)  # type: ignore[assignment]
         results = [
             values.get(n) for n in leaves(program.graph.output_node().args) if isinstance(n, Node)
         ]
-        if not all(isinstance(result, Step) for result in results):
+        if not all(isinstance(result, AlignedStep) for result in results):
             raise NotJoinable("an output does not depend on the inputs")
         self.inputs.append([values[node] for node in inputs])
         self.outputs.append(results)  # type: ignore[arg-type]
@@ -120,10 +120,12 @@ class _Aligner:
         lengths = map(self._length, value.shape) if isinstance(value, torch.Tensor) else ()
         return next((axis for axis, n in enumerate(lengths) if not isinstance(n, int)), None)
 
-    def _step(self, key: Hashable, operator: Any, node: Node, model: int, arguments: Any) -> Step:
+    def _step(
+        self, key: Hashable, operator: Any, node: Node, model: int, arguments: Any
+    ) -> AlignedStep:
         self._seen[key] += 1
-        fresh = Step(operator, self._axis(node.meta["val"]))
-        step: Step = self._known.setdefault((key, self._seen[key]), fresh)
+        fresh = AlignedStep(operator, self._axis(node.meta["val"]))
+        step: AlignedStep = self._known.setdefault((key, self._seen[key]), fresh)
         step.arguments[model] = arguments
         return step
 
@@ -142,17 +144,17 @@ class _Aligner:
         given = leaves(arguments)
         has_weights = any(isinstance(each, Formula) and each.has_weights for each in given)
         head = node.target, str(map_aggregate(arguments, lambda _: 0))
-        if not any(isinstance(each, Step) for each in given):
+        if not any(isinstance(each, AlignedStep) for each in given):
             formula = Formula(node.target, arguments, has_weights)
             return self._known.setdefault((head, *map(_typed, given)), formula)
         nodes = leaves((node.args, node.kwargs))
         parts = (
-            self._form(own) if has_weights and isinstance(each, Step) else _typed(each)
+            self._form(own) if has_weights and isinstance(each, AlignedStep) else _typed(each)
             for own, each in zip(nodes, given, strict=True)
         )
         return self._step((head, *parts), node.target, node, model, arguments)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[AlignedStep]:
         try:
             return list(self._order.static_order())
         except CycleError:
@@ -170,7 +172,7 @@ def _is_private(node: Any, values: dict[Node, Any]) -> bool:
         for user in node.users
         if user.op == "output" or not isinstance(user.meta.get("val"), torch.SymInt | None)
     ]
-    if len(readers) > 1 or not isinstance(values[node], Step):
+    if len(readers) > 1 or not isinstance(values[node], AlignedStep):
         return False
     returns = getattr(getattr(node.target, "_schema", None), "returns", None)
     is_fresh = returns and not (returns[0].alias_info or "dropout" in str(node.target))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from mlsched.serving.merging.alignment import ITEMS, Alignment, Formula, Step, leaves
+from mlsched.serving.merging.alignment import ITEMS, AlignedStep, Alignment, Formula, leaves
 
 _Models = tuple[int, ...]
 
@@ -40,7 +40,7 @@ class Joint:
         #: For each step and model, the steps that it reads.
         self._reads = {
             step: {
-                model: [each for each in leaves(arguments) if isinstance(each, Step)]
+                model: [each for each in leaves(arguments) if isinstance(each, AlignedStep)]
                 for model, arguments in step.arguments.items()
             }
             for step in alignment.steps
@@ -52,7 +52,7 @@ class Joint:
             for read in reads
         }
         outputs = {step for own in alignment.outputs for step in own}
-        self._frees: dict[Step, list[Step]] = {step: [] for step in alignment.steps}
+        self._frees: dict[AlignedStep, list[AlignedStep]] = {step: [] for step in alignment.steps}
         for read in last_uses.keys() - outputs:
             self._frees[last_uses[read]].append(read)
 
@@ -82,17 +82,17 @@ class _Run:
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self._sizes = sizes
         #: Each with the models whose items it holds, in order.
-        self.values: dict[Step, tuple[_Models, Any]] = {}
+        self.values: dict[AlignedStep, tuple[_Models, Any]] = {}
         self._formulas: dict[tuple[Formula, _Models], Any] = {}
 
-    def part(self, step: Step, model: int) -> Any:
+    def part(self, step: AlignedStep, model: int) -> Any:
         models, value = self.values[step]
         if len(models) == 1:
             return value
         sizes, at = [self._sizes[each] for each in models], models.index(model)
         return _cut(value, step.axis, sum(sizes[:at]), sizes[at], sum(sizes))
 
-    def _gather(self, steps: Sequence[Step], models: _Models) -> Any:
+    def _gather(self, steps: Sequence[AlignedStep], models: _Models) -> Any:
         held, value = self.values[first := steps[0]]
         if held == models and steps.count(first) == len(steps):
             return value
@@ -110,10 +110,12 @@ class _Run:
             self._formulas[key] = value.source(*args, **kwargs)
         return self._formulas[key]
 
-    def compute(self, step: Step, models: _Models, reads: Sequence[Sequence[Step]]) -> None:
+    def compute(
+        self, step: AlignedStep, models: _Models, reads: Sequence[Sequence[AlignedStep]]
+    ) -> None:
         gathered = (self._gather(steps, models) for steps in zip(*reads, strict=True))
         args, kwargs = map_aggregate(
             step.arguments[models[0]],
-            lambda v: next(gathered) if isinstance(v, Step) else self._evaluate(v, models),
+            lambda v: next(gathered) if isinstance(v, AlignedStep) else self._evaluate(v, models),
         )
         self.values[step] = models, step.operator(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mlsched.serving.planning.layout import Choices, Device, Layout
+from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
 from mlsched.serving.planning.placement import best_fit, fill
 
 
@@ -11,12 +11,12 @@ def one_model_per_device(choices: Choices) -> Layout:
     most for the price come next."""
     layout = Layout(choices)
 
-    def offer(model: int) -> tuple[float, Device]:
+    def offer(model: int) -> tuple[float, PlannedDevice]:
         kinds = (kind for kind, left in enumerate(layout.left) if left)
-        filled = (fill(layout, Device(kind, ()), {model: 1}) for kind in kinds)
+        filled = (fill(layout, PlannedDevice(kind, ()), {model: 1}) for kind in kinds)
         return max(
             ((rate / choices.weight(device.kind), device) for rate, device in filled),
-            default=(0, Device(0, ())),
+            default=(0, PlannedDevice(0, ())),
         )
 
     offers = {model: offer(model) for model in choices.servable}
@@ -32,7 +32,7 @@ def one_model_per_device(choices: Choices) -> Layout:
 
 def compute_alone(choices: Choices) -> Layout:
     """Best fit by compute, where memory only has to fit. The better of two orders counts."""
-    return min((best_fit(choices, order, 0) for order in choices.orders()), key=Layout.score)
+    return min((best_fit(choices, order, 0) for order in choices.config()), key=Layout.score)
 
 
 BASELINES: dict[str, Callable[[Choices], Layout]] = {

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlsched.errors import BadInput
-from mlsched.local.documents import read_document
 from mlsched.model import values
-from mlsched.model.packing import MOST_KINDS, Demand, DeviceType, Point
-from mlsched.model.service import MAX_SIZE
 from mlsched.model.wording import excerpt
 from mlsched.serving.catalogue import parse_source
+from mlsched.serving.packing import MOST_KINDS, Demand, DeviceType, ProfilePoint
+from mlsched.serving.service import MAX_SIZE
+from mlsched.spec.documents import read_document
 
 MAX_BYTES, MAX_MODELS, MAX_POINTS = 16 << 20, 5000, 1000
 _Fields = Mapping[str, Callable[[Any], Any]]
@@ -115,7 +115,7 @@ def _demand(table: dict[str, Any], devices: Mapping[str, str]) -> Demand:
             hint = values.suggest(point["device"], devices.values())
             raise BadInput(f"{where}: no [[device]] is called {excerpt(point['device'])}; {hint}")
         point["device"] = device
-    return Demand(**table, profile=tuple(Point(**point) for point in points))
+    return Demand(**table, profile=tuple(ProfilePoint(**point) for point in points))
 
 
 def read_plan_file(path: Path) -> PlanFile:

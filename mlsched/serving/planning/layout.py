@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlsched.errors import BadInput
-from mlsched.model.packing import Problem
-from mlsched.serving.planning.options import Option, options_on
+from mlsched.serving.packing import Problem
+from mlsched.serving.planning.options import ReplicaOption, options_on
 
 MAX_DEVICES = 20_000
 #: What sums of shares and rates may be off by.
 ROUNDING = 1e-9
 
 
-class Device(NamedTuple):
+class PlannedDevice(NamedTuple):
     kind: int
-    replicas: tuple[Option, ...]
+    replicas: tuple[ReplicaOption, ...]
 
     @property
     def free(self) -> tuple[float, float]:
@@ -48,17 +48,17 @@ class Choices:
             for model in self.servable
         }
 
-    def useful(self, option: Option) -> float:
+    def useful(self, option: ReplicaOption) -> float:
         return min(option.rate, self.rates[option.model])
 
     def weight(self, kind: int) -> float:
         """Its price, but above 0, since a free device can still run out."""
         return self.prices[kind] + 1e-6
 
-    def unit_cost(self, option: Option) -> float:
+    def unit_cost(self, option: ReplicaOption) -> float:
         return self.weight(option.kind) * option.size / self.useful(option)
 
-    def orders(self) -> tuple[list[int], list[int]]:
+    def config(self) -> tuple[list[int], list[int]]:
         """Large replicas first, which packs best; and cheap requests first, for when devices run
         out."""
         cheapest = self.cheapest
@@ -71,9 +71,9 @@ class Choices:
 class Layout:
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
-        self.devices: list[Device] = []
+        self.devices: list[PlannedDevice] = []
         #: Options that have been weighed for it, as a clock that reads alike on every machine.
-        self.effort = 0
+        self.stats = 0
         #: By model. Below 0 where there is more than enough.
         self.needs = list(choices.rates)
         self.left = [math.inf if d.count is None else d.count for d in choices.problem.devices]
@@ -84,23 +84,23 @@ class Layout:
     def short(self) -> list[int]:
         return [model for model in self.choices.servable if self.need(model)]
 
-    def _count(self, device: Device, sign: int) -> None:
+    def _count(self, device: PlannedDevice, sign: int) -> None:
         self.left[device.kind] -= sign
         for replica in device.replicas:
             self.needs[replica.model] -= sign * replica.rate
 
-    def add(self, device: Device) -> None:
+    def add(self, device: PlannedDevice) -> None:
         if len(self.devices) >= MAX_DEVICES:
             raise BadInput(f"the plan would pass the limit of {MAX_DEVICES:,} devices")
         self.devices.append(device)
         self._count(device, +1)
 
-    def put(self, position: int, device: Device) -> None:
+    def put(self, position: int, device: PlannedDevice) -> None:
         self._count(self.devices[position], -1)
         self.devices[position] = device
         self._count(device, +1)
 
-    def add_copies(self, device: Device) -> None:
+    def add_copies(self, device: PlannedDevice) -> None:
         """One, and more for as long as every replica of another would be fully used."""
         carried: defaultdict[int, float] = defaultdict(float)
         for replica in device.replicas:
@@ -109,21 +109,21 @@ class Layout:
         for _ in range(max(1, int(min(copies, self.left[device.kind])))):
             self.add(device)
 
-    def remove(self, position: int) -> Device:
+    def remove(self, position: int) -> PlannedDevice:
         """The last device takes its place."""
         devices = self.devices
         devices[position], devices[-1] = devices[-1], devices[position]
         self._count(device := devices.pop(), -1)
         return device
 
-    def without_spares(self, device: Device) -> Device:
+    def without_spares(self, device: PlannedDevice) -> PlannedDevice:
         """For a device that is not in the layout: drop the replicas that would be idle on it."""
         needs, kept = {r.model: self.need(r.model) for r in device.replicas}, []
         for replica in sorted(device.replicas, key=lambda r: (-r.rate, r.model)):
             if needs[replica.model] > 0:
                 needs[replica.model] -= replica.rate
                 kept.append(replica)
-        return Device(device.kind, tuple(kept))
+        return PlannedDevice(device.kind, tuple(kept))
 
     def failing(self, models: Iterable[int]) -> tuple[int, float]:
         """How many get nothing, where the goal is to serve all; and the rate that is not served."""
@@ -133,7 +133,7 @@ class Layout:
             starved += need > rates[model] * (1 - 1e-6)
         return starved * (self.choices.problem.goal == "cost"), round(unserved, 6)
 
-    def cost(self, devices: Iterable[Device]) -> float:
+    def cost(self, devices: Iterable[PlannedDevice]) -> float:
         return round(sum(self.choices.prices[device.kind] for device in devices), 9)
 
     def score(self) -> tuple[int, float, float, int]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mlsched.model.packing import Demand, DeviceType, Point
+from mlsched.serving.packing import Demand, DeviceType, ProfilePoint
 
 #: Of requests that may be late: targets are for the 95th percentile.
 LATE = 0.05
 
 
-class Option(NamedTuple):
+class ReplicaOption(NamedTuple):
     #: What it takes of a device. One that counts on being alone takes all.
     compute: float
     memory: float
@@ -18,7 +18,7 @@ class Option(NamedTuple):
     #: Positions in the problem.
     model: int
     kind: int
-    point: Point
+    point: ProfilePoint
     wait_ms: float
     latency_ms: float
 
@@ -27,13 +27,13 @@ class Option(NamedTuple):
         return max(self.compute, self.memory) / 100
 
 
-def fitting(demand: Demand, device: DeviceType) -> Iterator[Point]:
+def fitting(demand: Demand, device: DeviceType) -> Iterator[ProfilePoint]:
     for point in demand.profile:
         if point.device == device.name and max(point.compute, point.memory) <= 100:
             yield point
 
 
-def wait_ms(demand: Demand, point: Point) -> float:
+def wait_ms(demand: Demand, point: ProfilePoint) -> float:
     """A model has one queue, so a batch fills at its whole rate."""
     return 1000 * (point.batch - 1) / demand.rate
 
@@ -57,7 +57,7 @@ def _usable_share(rate: float, most: float, slack_seconds: float) -> float:
 
 def options_on(
     demand: Demand, model: int, devices: Sequence[DeviceType], kind: int
-) -> list[Option]:
+) -> list[ReplicaOption]:
     """Smallest first, without those that a smaller one beats."""
     found = []
     for point in fitting(demand, devices[kind]):
@@ -69,8 +69,10 @@ def options_on(
             if (slack := demand.slo_ms - wait - latency) >= -1e-9:
                 most = 1000 * point.batch / latency
                 rate = most * _usable_share(demand.rate, most, max(0, slack) / 1000)
-                found.append(Option(compute, memory, rate, model, kind, point, wait, latency))
-    kept: list[Option] = []
+                found.append(
+                    ReplicaOption(compute, memory, rate, model, kind, point, wait, latency)
+                )
+    kept: list[ReplicaOption] = []
     for option in sorted(found, key=lambda o: (o.compute, o.memory, -o.rate)):
         enough = min(option.rate, demand.rate)
         if not any(other.memory <= option.memory and other.rate >= enough for other in kept):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mlsched.model.packing import MOST_ON_A_DEVICE
-from mlsched.serving.planning.layout import MAX_DEVICES, Choices, Device, Layout
-from mlsched.serving.planning.options import Option
+from mlsched.serving.packing import MOST_ON_A_DEVICE
+from mlsched.serving.planning.layout import MAX_DEVICES, Choices, Layout, PlannedDevice
+from mlsched.serving.planning.options import ReplicaOption
 
 
 def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> Layout:
@@ -18,15 +18,15 @@ def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> L
     # Beside `layout.devices`. A device that takes no more replicas has the kind -1.
     kinds, computes, memories = np.zeros((3, MAX_DEVICES))
 
-    def place(option: Option) -> bool:
+    def place(option: ReplicaOption) -> bool:
         at = len(layout.devices)
         compute, memory = computes[:at] - option.compute, memories[:at] - option.memory
         fits = np.flatnonzero((kinds[:at] == option.kind) & (compute >= 0) & (memory >= 0))
         if len(fits):
             at = int(fits[(compute[fits] + memory_weight * memory[fits]).argmin()])
-            layout.put(at, Device(option.kind, (*layout.devices[at].replicas, option)))
+            layout.put(at, PlannedDevice(option.kind, (*layout.devices[at].replicas, option)))
         elif layout.left[option.kind]:
-            layout.add(Device(option.kind, (option,)))
+            layout.add(PlannedDevice(option.kind, (option,)))
         else:
             return False
         device = layout.devices[at]
@@ -34,7 +34,7 @@ def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> L
         computes[at], memories[at] = device.free
         return True
 
-    def price(option: Option) -> float:
+    def price(option: ReplicaOption) -> float:
         room = option.compute + memory_weight * option.memory
         return choices.weight(option.kind) * room / min(option.rate, layout.need(option.model))
 
@@ -46,8 +46,11 @@ def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> L
 
 
 def fill(
-    layout: Layout, device: Device, worths: Mapping[int, float], draw: random.Random | None = None
-) -> tuple[float, Device]:
+    layout: Layout,
+    device: PlannedDevice,
+    worths: Mapping[int, float],
+    draw: random.Random | None = None,
+) -> tuple[float, PlannedDevice]:
     """Add replicas of these models, each time the one worth most for the room that it takes.
 
     Room is judged against what is still free, so a device that is short of compute draws a
@@ -68,7 +71,7 @@ def fill(
             if o.compute <= compute and o.memory <= memory and needs[o.model] > 0
         ]
         best, highest = None, 0.0
-        layout.effort += 1 + len(luck)
+        layout.stats += 1 + len(luck)
         for o, worth in luck:
             room = math.hypot(o.compute / compute, o.memory / memory)
             if (merit := worth * min(o.rate, needs[o.model]) / room) > highest:
@@ -80,5 +83,5 @@ def fill(
         compute, memory = compute - best.compute, memory - best.memory
         replicas.append(best)
     if single and single[0] > total:
-        return single[0], Device(device.kind, (single[1],))
-    return total, Device(device.kind, tuple(replicas))
+        return single[0], PlannedDevice(device.kind, (single[1],))
+    return total, PlannedDevice(device.kind, tuple(replicas))

@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import suppress
 
 from mlsched.errors import BadInput
-from mlsched.model.packing import Demand, Plan, Problem, Replica, Shortfall
+from mlsched.serving.packing import Demand, PackingPlan, Problem, Replica, Shortfall
 from mlsched.serving.planning.baselines import BASELINES
-from mlsched.serving.planning.layout import Choices, Device, Layout
+from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
 from mlsched.serving.planning.options import fitting, wait_ms
 from mlsched.serving.planning.search import search
 
 
-def plan_and_baselines(problem: Problem) -> tuple[Plan, dict[str, Plan]]:
+def plan_and_baselines(problem: Problem) -> tuple[PackingPlan, dict[str, PackingPlan]]:
     choices, layouts = Choices(problem), {}
     for name, method in BASELINES.items():
         with suppress(BadInput):  # it would take too many devices
@@ -21,11 +21,11 @@ def plan_and_baselines(problem: Problem) -> tuple[Plan, dict[str, Plan]]:
     return _as_plan(best), {name: _as_plan(layout) for name, layout in layouts.items()}
 
 
-def make_plan(problem: Problem) -> Plan:
+def make_plan(problem: Problem) -> PackingPlan:
     return plan_and_baselines(problem)[0]
 
 
-def _as_plan(layout: Layout) -> Plan:
+def _as_plan(layout: Layout) -> PackingPlan:
     choices, problem = layout.choices, layout.choices.problem
     _tidy(layout)
     replicas, counts = [], Counter[int]()
@@ -53,7 +53,9 @@ def _as_plan(layout: Layout) -> Plan:
         if layout.need(model)
     ]
     goodput = sum(choices.rates) - sum(short.rate - short.served for short in unserved)
-    return Plan(layout.cost(layout.devices), round(goodput, 6), tuple(replicas), tuple(unserved))
+    return PackingPlan(
+        layout.cost(layout.devices), round(goodput, 6), tuple(replicas), tuple(unserved)
+    )
 
 
 def _shortfall(problem: Problem, demand: Demand, need: float, is_servable: bool) -> Shortfall:
@@ -84,14 +86,14 @@ def _tidy(layout: Layout) -> None:
             layout.add(device)
 
 
-def _with_one_replica(layout: Layout, device: Device, model: int) -> Device:
+def _with_one_replica(layout: Layout, device: PlannedDevice, model: int) -> PlannedDevice:
     """One that turns out to be alone also gains, as it need not allow for neighbours."""
-    others = Device(device.kind, tuple(r for r in device.replicas if r.model != model))
+    others = PlannedDevice(device.kind, tuple(r for r in device.replicas if r.model != model))
     rates = [replica.rate for replica in device.replicas if replica.model == model]
     (compute, memory), need = others.free, layout.need(model)
     options = layout.choices.options[model][device.kind]
     fits = (option for option in options if option.compute <= compute and option.memory <= memory)
     best = max(fits, key=lambda option: min(option.rate, need), default=None)
     if best and min(best.rate, need) >= min(sum(rates), need):
-        return Device(device.kind, (*others.replicas, best))
+        return PlannedDevice(device.kind, (*others.replicas, best))
     return device

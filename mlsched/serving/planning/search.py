@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 
 from mlsched.serving.planning.grouping import grouped
-from mlsched.serving.planning.layout import Choices, Device, Layout
+from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
 from mlsched.serving.planning.placement import best_fit, fill
 
 #: Repackings in all, for each model within these bounds.
@@ -40,14 +40,14 @@ class _Search:
                 (worth / self._choices.weight(kind) * (1 + 0.3 * draw.random()), device)
                 for kind, left in enumerate(layout.left)
                 if left
-                for worth, device in [fill(layout, Device(kind, ()), worths, draw)]
+                for worth, device in [fill(layout, PlannedDevice(kind, ()), worths, draw)]
                 if worth
             ]
             if not offers:
                 return
             layout.add_copies(max(offers, key=lambda offer: offer[0])[1])
 
-    def _looseness(self, devices: Sequence[Device]) -> float:
+    def _looseness(self, devices: Sequence[PlannedDevice]) -> float:
         """Lower where replicas are smaller, or gathered so that some device is nearly empty."""
         return sum(
             self._choices.weight(device.kind) * math.sqrt(max(0, 200 - sum(device.free)))
@@ -65,7 +65,7 @@ class _Search:
         spread = draw.choice((0.05, 0.2, 0.5))
         return {model: worths[model] * draw.lognormvariate(0, spread) for model in models}
 
-    def _lift(self) -> list[Device]:
+    def _lift(self) -> list[PlannedDevice]:
         """A few devices, of which the first is the emptiest of several."""
         layout, draw = self.layout, self._draw
         some = draw.choices(range(len(layout.devices)), k=draw.randint(1, 6))
@@ -85,7 +85,7 @@ class _Search:
         # All but the first may keep some of their replicas.
         for device in old[1:] if keeps else ():
             kept = tuple(replica for replica in device.replicas if draw.random() < keeps)
-            layout.add(layout.without_spares(Device(device.kind, kept)))
+            layout.add(layout.without_spares(PlannedDevice(device.kind, kept)))
         for position in reversed(range(others, len(layout.devices))):
             device = fill(layout, layout.devices[position], worths, draw)[1]
             layout.remove(position)
@@ -100,7 +100,7 @@ class _Search:
             if failing != before[:2] or failing[1]:
                 self._short = [m for m in sorted({*self._short, *models}) if layout.need(m)]
 
-    def _swap(self, others: int, devices: Sequence[Device]) -> None:
+    def _swap(self, others: int, devices: Sequence[PlannedDevice]) -> None:
         while len(self.layout.devices) > others:
             self.layout.remove(-1)
         for device in devices:
@@ -109,17 +109,17 @@ class _Search:
 
 def search(choices: Choices, others: Iterable[Layout]) -> Layout:
     """It is never worse than any of `others`."""
-    starts = [best_fit(choices, grouped(choices, order), 1) for order in choices.orders()]
+    starts = [best_fit(choices, grouped(choices, order), 1) for order in choices.config()]
     best = start = min(*starts, *others, key=Layout.score)
     steps = budget = min(MOST_STEPS, max(FEWEST_STEPS, STEPS_EACH * len(choices.servable)))
-    effort = _MOST_EFFORT
-    while steps > 0 and effort > 0 and start.devices:
+    stats = _MOST_EFFORT
+    while steps > 0 and stats > 0 and start.devices:
         attempt = _Search(start, seed=steps)
         if steps < budget:
             attempt.scramble()
         for _ in range(taken := min(steps, _STEPS_FOR_A_DEVICE * len(start.devices))):
-            if attempt.layout.effort < effort:
+            if attempt.layout.stats < stats:
                 attempt.step()
         best = min(best, attempt.layout, key=Layout.score)
-        steps, effort = steps - taken, effort - attempt.layout.effort
+        steps, stats = steps - taken, stats - attempt.layout.stats
     return best

@@ -16,21 +16,21 @@ import torch
 
 from mlsched.daemon import logs
 from mlsched.errors import BadInput, Unreachable
-from mlsched.model.deployment import EngineOrder
 from mlsched.serving import wire
 from mlsched.serving.catalogue import parse_source
+from mlsched.serving.deployment import EngineSpec
 from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.engine import sources
 from mlsched.serving.engine.answers import answer
 from mlsched.serving.engine.failures import cause, describe
 from mlsched.serving.merging.merger import Merged
-from mlsched.serving.orders import read_orders
-from mlsched.serving.replicas import door
+from mlsched.serving.replicas import handshake
+from mlsched.serving.service import read_config
 
 log = structlog.get_logger()
 
 
-def _load(order: EngineOrder, device: str, memory_percent: float) -> Merged:
+def _load(order: EngineSpec, device: str, memory_percent: float) -> Merged:
     sources.check_device(device)
     if device != "cpu":
         torch.cuda.set_per_process_memory_fraction(memory_percent / 100, device)
@@ -49,15 +49,15 @@ def _load(order: EngineOrder, device: str, memory_percent: float) -> Merged:
     return merged
 
 
-def _enter(url: str, order: EngineOrder, merged: Merged) -> list[socket.socket]:
+def _enter(url: str, order: EngineSpec, merged: Merged) -> list[socket.socket]:
     """All are timed first, since the gateway sends work from the moment that one is in."""
     hellos = []
     for hosted, runner in zip(order.models, merged.runners, strict=True):
         loaded = wire.Loaded(runner.signature, runner.measure(hosted.batch, runner.own_clock))
         one = runner.signature.resized(runner.example, 1) if runner.signature.splits else None
         hellos.append((wire.Joining(hosted, loaded, os.getpid()), one or runner.example))
-    gateway = Endpoint(url, certificate=read_orders().service.certificate)
-    return [door.enter(gateway, *hello) for hello in hellos]
+    gateway = Endpoint(url, certificate=read_config().service.certificate)
+    return [handshake.enter(gateway, *hello) for hello in hellos]
 
 
 def _serve(links: list[socket.socket], merged: Merged, hung_seconds: float) -> None:
@@ -85,7 +85,7 @@ def run(
     """It writes to `descriptor` once it is admitted, and from then on works in `serving`."""
     logs.configure("engine")
     torch.set_num_threads(1)
-    order = msgspec.json.decode(given, type=EngineOrder)
+    order = msgspec.json.decode(given, type=EngineSpec)
     try:
         merged = _load(order, device, float(memory_percent))
     except Exception as error:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from mlsched.core.access import accepts
 from mlsched.model.node import Node, NodeState
-from mlsched.model.packing import Problem, is_called, is_core
-from mlsched.store.records import Overview
+from mlsched.model.overview import Overview
+from mlsched.scheduling.resources.fit import accepts
+from mlsched.serving.packing import Problem, is_called, is_core
 
 
 def usable_nodes(cluster: Overview, user: str, labels: Mapping[str, str]) -> list[Node]:

@@ -15,15 +15,14 @@ import structlog
 
 from mlsched.daemon import logs
 from mlsched.errors import Unreachable
-from mlsched.model.deployment import EngineOrder, Hosting
-from mlsched.model.service import STAND_IN_VARIABLE
-from mlsched.runtime.reporting import report
-from mlsched.serving.orders import read_orders
+from mlsched.runtime.reporting import announce
+from mlsched.serving.deployment import EngineSpec, Hosting
 from mlsched.serving.replicas import shares
+from mlsched.serving.service import ACCELERATOR_VARIABLE, as_config, read_config
 
 log = structlog.get_logger()
 
-_TICK_SECONDS, _REPORT_SECONDS = 0.1, 1.0
+_TICK_SECONDS = 0.1
 _GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
 #: Of a core, for an engine that loads beside others that answer.
 _LOADING_PERCENT = 12
@@ -42,10 +41,10 @@ class _Engine:
     not_before: float = 0.0
 
 
-class Host:
+class DeviceHost:
     def __init__(self, gpu_variables: Mapping[str, str]) -> None:
         self._gpu_variables = gpu_variables
-        self._engines: dict[EngineOrder, _Engine] = {}
+        self._engines: dict[EngineSpec, _Engine] = {}
 
     def obey(self, hosting: Hosting) -> int:
         """The revision once its engines are ready, its negative if one cannot start, or 0."""
@@ -62,8 +61,8 @@ class Host:
             return -hosting.revision
         return hosting.revision if all(engine.is_ready for engine in wanted) else 0
 
-    def _start(self, order: EngineOrder, engine: _Engine, hosting: Hosting) -> None:
-        device = os.environ.get(STAND_IN_VARIABLE, "cuda:0") if hosting.is_gpu else "cpu"
+    def _start(self, order: EngineSpec, engine: _Engine, hosting: Hosting) -> None:
+        device = os.environ.get(ACCELERATOR_VARIABLE, "cuda:0") if hosting.is_gpu else "cpu"
         variables = {**os.environ, **_VARIABLES}
         nicenesses = [0, 0]
         if hosting.is_gpu:
@@ -83,7 +82,7 @@ class Host:
         os.close(theirs)
         _tell("engine starting", order, engine.process.pid)
 
-    def _watch(self, order: EngineOrder, engine: _Engine) -> None:
+    def _watch(self, order: EngineSpec, engine: _Engine) -> None:
         if not engine.process:
             return
         status = engine.process.poll()
@@ -100,7 +99,7 @@ class Host:
             engine.process, engine.sign, engine.is_ready = None, _close(engine.sign), False
             engine.not_before = time.monotonic() + pause
 
-    def _stop(self, order: EngineOrder) -> None:
+    def _stop(self, order: EngineSpec) -> None:
         engine = self._engines.pop(order)
         _close(engine.sign)
         if process := engine.process:
@@ -123,7 +122,7 @@ def _close(descriptor: int | None) -> int | None:
     return None
 
 
-def _tell(event: str, order: EngineOrder, pid: int) -> None:
+def _tell(event: str, order: EngineSpec, pid: int) -> None:
     log.info(event, pid=pid, batches={m.name: m.batch for m in order.models}, compute=order.compute)
 
 
@@ -131,15 +130,14 @@ def main() -> None:
     logs.configure("host")
     stops: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
-    hosting = read_orders().service.hosting
+    hosting = read_config().service.hosting
     with ExitStack() as stack:
         variables = stack.enter_context(shares.mps()) if hosting and hosting.is_gpu else {}
-        host, said_at = Host(variables), 0.0
-        while not stops and (hosting := (orders := read_orders()).service.hosting):
+        host, announced = DeviceHost(variables), 0
+        while not stops and (hosting := read_config().service.hosting):
             revision = host.obey(hosting)
-            if revision != orders.revision and time.monotonic() - said_at > _REPORT_SECONDS:
-                report(revision=revision)
-                said_at = time.monotonic()
+            if revision != announced:
+                announce(details=as_config(revision=(announced := revision)))
             time.sleep(_TICK_SECONDS)
         host.close()
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from mlsched.model.deployment import Coming, EngineOrder, Hosted, Rollout, Slot
-from mlsched.model.packing import Demand, Plan, Problem, Replica, is_core
+from mlsched.serving.deployment import EngineSpec, Hosted, PendingRollout, Rollout, Slot
+from mlsched.serving.packing import Demand, PackingPlan, Problem, Replica, is_core
 from mlsched.serving.planning.planner import make_plan
 
 #: The parts of a surge that are tried, until one fits without robbing another model.
@@ -21,14 +21,16 @@ def with_rates(problem: Problem, rates: Mapping[str, float], part: float = 1) ->
     return replace(problem, models=tuple(models))
 
 
-def _served(plan: Plan, rates: Mapping[str, float]) -> dict[str, float]:
+def _served(plan: PackingPlan, rates: Mapping[str, float]) -> dict[str, float]:
     carried = dict.fromkeys(rates, 0.0)
     for replica in plan.replicas:
         carried[replica.model] += replica.rate
     return {name: min(rate, carried[name]) for name, rate in rates.items()}
 
 
-def replan(problem: Problem, rates: Mapping[str, float], old: Plan) -> tuple[Plan | None, bool]:
+def replan(
+    problem: Problem, rates: Mapping[str, float], old: PackingPlan
+) -> tuple[PackingPlan | None, bool]:
     """A plan that serves more than `old`, or as much for less; and whether devices are lacking.
 
     No model loses what it has of the rate in its file.
@@ -60,7 +62,7 @@ def _can_take_turns(replicas: Sequence[Replica], demands: Mapping[str, Demand]) 
     )
 
 
-def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineOrder, ...]:
+def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineSpec, ...]:
     """Kin share an engine, unless one's long batches would hold up another."""
     demands = {demand.name: demand for demand in problem.models}
     groups: list[list[Replica]] = []
@@ -71,26 +73,26 @@ def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineOrder
             group.append(replica)
         else:
             groups.append([replica])
-    orders: list[EngineOrder] = []
+    config: list[EngineSpec] = []
     for group in groups:
         pairs = ((demands[replica.model], replica.batch) for replica in group)
         hosted = tuple(Hosted(d.name, d.source, d.slo_ms, batch, d.stamp) for d, batch in pairs)
         compute, memory = sum(r.compute for r in group), sum(r.memory for r in group)
-        copy = sum(order.models == hosted for order in orders)
-        orders.append(EngineOrder(hosted, min(100, compute), min(100, memory), copy))
-    return tuple(orders)
+        copy = sum(order.models == hosted for order in config)
+        config.append(EngineSpec(hosted, min(100, compute), min(100, memory), copy))
+    return tuple(config)
 
 
-def _holds_both(slot: Slot, engines: Sequence[EngineOrder]) -> bool:
+def _holds_both(slot: Slot, engines: Sequence[EngineSpec]) -> bool:
     return is_core(slot.kind) or sum(e.memory for e in {*slot.running, *engines}) <= 100 + 1e-6
 
 
-def begin(rollout: Rollout, coming: Coming, now: float) -> None:
+def begin(rollout: Rollout, pending: PendingRollout, now: float) -> None:
     """Each planned device takes the slot that runs most of its engines already, if that has the
     memory for old and new at once. Otherwise it gets a new one."""
-    devices = coming.plan.by_device()
+    devices = pending.plan.by_device()
     wanted = {
-        device: _engines(coming.basis.problem, replicas) for device, replicas in devices.items()
+        device: _engines(pending.basis.problem, replicas) for device, replicas in devices.items()
     }
     for slot in rollout.slots:
         slot.target = ()
@@ -105,17 +107,17 @@ def begin(rollout: Rollout, coming: Coming, now: float) -> None:
             slot.target = wanted.pop(device)
     for (kind, _), engines in wanted.items():
         rollout.slots.append(Slot(rollout.next_number(), kind, target=engines))
-    rollout.coming, rollout.changed_at, rollout.failure = coming, now, None
+    rollout.pending, rollout.changed_at, rollout.failure = pending, now, None
     rollout.slots = [slot for slot in rollout.slots if slot.running or slot.target]
 
 
-def finish(rollout: Rollout, coming: Coming, now: float) -> None:
+def finish(rollout: Rollout, pending: PendingRollout, now: float) -> None:
     rollout.slots = [replace(slot, running=slot.target) for slot in rollout.slots if slot.target]
-    rollout.plan, rollout.basis, rollout.rates = coming.plan, coming.basis, coming.rates
-    rollout.coming, rollout.changed_at = None, now
+    rollout.plan, rollout.basis, rollout.rates = pending.plan, pending.basis, pending.rates
+    rollout.pending, rollout.changed_at = None, now
     rollout.plans += 1
 
 
 def abandon(rollout: Rollout, cause: str, now: float) -> None:
     rollout.slots = [replace(slot, target=slot.running) for slot in rollout.slots if slot.running]
-    rollout.coming, rollout.changed_at, rollout.failure = None, now, cause
+    rollout.pending, rollout.changed_at, rollout.failure = None, now, cause

@@ -14,10 +14,10 @@ import numpy as np
 
 from mlsched.errors import MlschedError
 from mlsched.serving import protocol, wire
+from mlsched.serving.batcher import Setting
 from mlsched.serving.endpoint import Endpoint
-from mlsched.serving.lanes import Setting
 from mlsched.serving.signature import Array, Signature
-from mlsched.serving.tuning.traffic import Result, Traffic
+from mlsched.serving.tuning.traffic import LoadResult, Traffic
 
 #: Queries beyond these wait for a connection, and that wait counts.
 MOST_CONNECTIONS = 900
@@ -43,7 +43,7 @@ class Generator:
         self._endpoint, self._signature = endpoint, signature
         self._items, self._starts = example, signature.size(example)
 
-    def run(self, traffic: Traffic, trial: Setting | None = None) -> Result:
+    def run(self, traffic: Traffic, trial: Setting | None = None) -> LoadResult:
         if (needed := self._starts + max(traffic.sizes)) > self._signature.size(self._items):
             self._items = self._signature.resized(self._items, needed)
         url, name, token, _ = self._endpoint
@@ -87,10 +87,10 @@ class _Run(selectors.DefaultSelector):
             key.data.link.close()
         super().close()
 
-    def result(self) -> Result:
+    def result(self) -> LoadResult:
         errors, lag = self._errors, float(np.percentile(self._lags, 95))
         seconds = time.monotonic() - self.began
-        return Result(
+        return LoadResult(
             self._latencies, self._shed, seconds, len(errors), next(iter(errors), None), lag
         )
 

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from mlsched.errors import MlschedError, NotAllowed
-from mlsched.model.service import TOKEN_VARIABLE
 from mlsched.serving import wire
+from mlsched.serving.batcher import Setting
 from mlsched.serving.endpoint import Endpoint
-from mlsched.serving.lanes import Setting
 from mlsched.serving.latency import Profile, doublings
+from mlsched.serving.service import TOKEN_VARIABLE
 from mlsched.serving.status import Status
 from mlsched.serving.tuning.generator import Generator
 from mlsched.serving.tuning.search import RUNS, Rig

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlsched.errors import MlschedError
-from mlsched.serving.lanes import NEVER, Setting
+from mlsched.serving.batcher import NEVER, Setting
 from mlsched.serving.latency import doublings
 from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.sizes import Sizes
-from mlsched.serving.tuning.traffic import Result, Traffic
+from mlsched.serving.tuning.traffic import LoadResult, Traffic
 
 _PATIENCE = 2
 #: Short runs that go into one figure; twice as many for the leaders.
@@ -34,7 +34,7 @@ _SAFE_MISSES = 0.025
 class Rig(NamedTuple):
     """A service, live or simulated, and the queries that it is to be tuned for."""
 
-    run: Callable[[Traffic, Setting], Result]
+    run: Callable[[Traffic, Setting], LoadResult]
     #: How long a run at some rate is to last.
     seconds: Callable[[float], float]
     sizes: Sizes
@@ -97,17 +97,17 @@ class Search:
         self._rig, self._on_measured = rig, on_measured
         self.measured: dict[Setting, Worth] = {}
 
-    def _run(self, queries: Traffic, setting: Setting) -> Result:
+    def _run(self, queries: Traffic, setting: Setting) -> LoadResult:
         result = self._rig.run(queries, setting)
         if result.failed:
             raise MlschedError(f"a trial query failed, so nothing was changed: {result.error}")
         return result
 
-    def _run_at(self, setting: Setting, rate: float, seed: int, longer: int = 1) -> Result:
+    def _run_at(self, setting: Setting, rate: float, seed: int, longer: int = 1) -> LoadResult:
         seconds = longer * self._rig.seconds(rate)
         return self._run(traffic.poisson(rate, seconds, self._rig.sizes, seed), setting)
 
-    def _missed(self, setting: Setting, result: Result) -> float:
+    def _missed(self, setting: Setting, result: LoadResult) -> float:
         """Under a loose target, a short run would end before a growing queue showed."""
         steady = 0.1 * result.seconds + 2 * self.measured[setting].alone_seconds
         return result.missed(min(self._rig.slo_seconds, steady))
@@ -189,7 +189,7 @@ class Search:
             self.race(finalists, 2 * RUNS)
         return max(finalists or ranked, key=self._rank)
 
-    def confirm(self, setting: Setting) -> tuple[float, Result] | None:
+    def confirm(self, setting: Setting) -> tuple[float, LoadResult] | None:
         """A rate that holds with room to spare on a fresh and longer run, and that run."""
         rate = 0.75 * self.measured[setting].rate
         for seed in range(100, 106) if rate else ():

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlsched.errors import BadInput
-from mlsched.model.service import MAX_SIZE
-from mlsched.serving.lanes import Lane, Lanes, Piece, Query, Setting
+from mlsched.serving.batcher import Batcher, Piece, Query, Setting, WorkQueue
 from mlsched.serving.latency import Profile
+from mlsched.serving.service import MAX_SIZE
 from mlsched.serving.tuning.search import Rig
 from mlsched.serving.tuning.sizes import Sizes
-from mlsched.serving.tuning.traffic import Result, Traffic
+from mlsched.serving.tuning.traffic import LoadResult, Traffic
 from mlsched.sim.readers.table import Table
 
 _QUERIES = 3000
@@ -47,7 +47,7 @@ def read_profile(path: Path) -> Profile:
     return Profile(tuple(sizes), tuple(statistics.median(timed[size]) for size in sizes))
 
 
-class Machine(NamedTuple):
+class SimulatedServer(NamedTuple):
     costs: Costs
     slo_seconds: float
     cores: int
@@ -71,16 +71,18 @@ _Batch = list[Piece[None]]
 
 
 class _Run:
-    def __init__(self, machine: Machine, traffic: Traffic, setting: Setting) -> None:
+    def __init__(self, machine: SimulatedServer, traffic: Traffic, setting: Setting) -> None:
         self._costs, self._traffic, self._setting = machine.costs, traffic, setting
-        self._lanes: Lanes[None] = Lanes(self._costs.engine, machine.slo_seconds, machine.splits)
+        self._lanes: Batcher[None] = Batcher(
+            self._costs.engine, machine.slo_seconds, machine.splits
+        )
         self._lanes.cores.engines = machine.cores
         self._idle = {self._lanes.cores: machine.cores}
         if self._costs.accelerator and machine.accelerators:
-            lane = self._lanes.open_accelerators(self._costs.accelerator)
-            self._idle[lane] = lane.engines = machine.accelerators
+            work_queue = self._lanes.open_accelerators(self._costs.accelerator)
+            self._idle[work_queue] = work_queue.engines = machine.accelerators
         self._slowdown = 1 / max(0.05, 1 - self._busy_beside_engines() / machine.cores)
-        self._ends: list[tuple[float, int, float, Lane[None], _Batch]] = []
+        self._ends: list[tuple[float, int, float, WorkQueue[None], _Batch]] = []
         self._order, self._jitter = count(), cycle(self._costs.jitter)
         self._now = self._gateway_free_at = 0.0
         self._latencies: list[float] = []
@@ -92,7 +94,7 @@ class _Run:
         seconds = sum(costs.gateway.at(size) + costs.generator.at(size) for size in sizes)
         return (seconds + costs.batch_seconds * sum(batches)) / arrivals[-1] if arrivals else 0.0
 
-    def finish(self) -> Result:
+    def finish(self) -> LoadResult:
         arrivals, sizes, _ = self._traffic
         for index, size in enumerate(sizes):
             self._work_until(arrivals[index] if arrivals else float("inf"))
@@ -100,35 +102,35 @@ class _Run:
             self._now = max(self._now, arrived)
             self._use_gateway(self._costs.gateway.at(size))
             query = Query(size, self._setting.batch, None, arrived)
-            if lane := self._lanes.choose(query, self._setting.threshold):
-                lane.add(query)
-                self._feed(lane)
+            if work_queue := self._lanes.choose(query, self._setting.threshold):
+                work_queue.add(query)
+                self._feed(work_queue)
         self._work_until(float("inf"))
-        return Result(self._latencies, len(sizes) - len(self._latencies), self._now)
+        return LoadResult(self._latencies, len(sizes) - len(self._latencies), self._now)
 
     def _use_gateway(self, seconds: float) -> float:
         self._gateway_free_at = max(self._now, self._gateway_free_at) + seconds
         return self._gateway_free_at
 
-    def _feed(self, lane: Lane[None]) -> None:
-        lane.expire(self._now)
-        while self._idle[lane] and (batch := lane.take()):
-            self._idle[lane] -= 1
-            seconds = lane.profile.at(sum(piece.size for piece in batch))
-            seconds *= self._slowdown * next(self._jitter) if lane is self._lanes.cores else 1
+    def _feed(self, work_queue: WorkQueue[None]) -> None:
+        work_queue.expire(self._now)
+        while self._idle[work_queue] and (batch := work_queue.take()):
+            self._idle[work_queue] -= 1
+            seconds = work_queue.profile.at(sum(piece.size for piece in batch))
+            seconds *= self._slowdown * next(self._jitter) if work_queue is self._lanes.cores else 1
             began = self._use_gateway(self._costs.batch_seconds)
             # That moment is in the slowdown already, as the gateway works on the engines' cores.
             end = began - self._costs.batch_seconds + seconds
-            heapq.heappush(self._ends, (end, next(self._order), self._now, lane, batch))
+            heapq.heappush(self._ends, (end, next(self._order), self._now, work_queue, batch))
 
     def _work_until(self, moment: float) -> None:
         while self._ends and self._ends[0][0] <= moment:
-            self._now, _, began, lane, batch = heapq.heappop(self._ends)
-            lane.finish(batch, self._now - began)
-            self._idle[lane] += 1
+            self._now, _, began, work_queue, batch = heapq.heappop(self._ends)
+            work_queue.finish(batch, self._now - began)
+            self._idle[work_queue] += 1
             for query in (piece.query for piece in batch):
                 query.unfinished -= 1
                 if not query.unfinished:
                     beside = self._costs.generator.at(query.size) + self._costs.batch_seconds
                     self._latencies.append(self._now + beside - query.at)
-            self._feed(lane)
+            self._feed(work_queue)

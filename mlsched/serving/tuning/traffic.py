@@ -34,7 +34,7 @@ def _pick(sizes: Sizes, count: int, seed: int) -> list[int]:
     return list(np.random.default_rng([seed, 1]).choice(sizes, count).tolist())
 
 
-class Result(NamedTuple):
+class LoadResult(NamedTuple):
     #: Of the answered queries, each from its scheduled arrival.
     latencies: list[float]
     shed: int

@@ -18,7 +18,7 @@ from mlsched.errors import BadInput
 from mlsched.model.spec import Shape
 from mlsched.sim.readers.interpolation import between
 from mlsched.sim.readers.table import Row, Table
-from mlsched.sim.trace import Pace
+from mlsched.sim.trace import StepTime
 
 #: Where Pollux allows fewer samples on a GPU than it measured.
 _LOCAL_BATCH_LIMITS = {"yolov3": 8}
@@ -31,7 +31,7 @@ _TIME_COLUMNS = ("local_bsz", "step_time", "sync_time")
 _Times = dict[int, Sequence[float]]
 
 
-class Run(NamedTuple):
+class ApplicationRun(NamedTuple):
     """A training run at one batch size, epoch by epoch."""
 
     batch: int
@@ -54,7 +54,7 @@ def _run_files(folder: Path) -> dict[int, Path]:
     return {int(m[1]): path for path in folder.iterdir() if (m := _RUN_FILE.fullmatch(path.name))}
 
 
-def _read_run(batch: int, path: Path) -> Run:
+def _read_run(batch: int, path: Path) -> ApplicationRun:
     columns = ("progress", "metric", "grad_sqr", "grad_var")
     rows = [
         [row.number(column, -1e30 if column == "metric" else 0, 1e30) for column in columns]
@@ -62,7 +62,7 @@ def _read_run(batch: int, path: Path) -> Run:
     ]
     if not rows:
         raise BadInput(f"{path}: it has no epochs")
-    return Run(batch, *zip(*rows, strict=True))
+    return ApplicationRun(batch, *zip(*rows, strict=True))
 
 
 def _times(row: Row) -> tuple[int, tuple[float, float]]:
@@ -83,12 +83,12 @@ class Application:
         self.epochs = min(len(run.metric) for run in self.runs)
         rises = sum(run.metric[-1] - run.metric[0] for run in self.runs) >= 0
         self.mode: Literal["min", "max"] = "max" if rises else "min"
-        self._paces: dict[tuple[int, tuple[int, ...]], Pace] = {}
+        self._paces: dict[tuple[int, tuple[int, ...]], StepTime] = {}
 
-    def nearest_run(self, batch: int) -> Run:
+    def nearest_run(self, batch: int) -> ApplicationRun:
         return min(self.runs, key=lambda run: abs(math.log(run.batch / batch)))
 
-    def accuracy(self, run: Run) -> list[float]:
+    def accuracy(self, run: ApplicationRun) -> list[float]:
         """A score as it is, out of 1 or 100. An error as the lowest of any run over itself."""
         seen = [value for each in self.runs for value in each.metric]
         if self.mode == "min":
@@ -177,7 +177,7 @@ class Application:
     def most_workers(self, batch: int) -> int:
         return max(1, min(MOST_WORKERS, batch // self.least_local_batch))
 
-    def pace(self, asked_batch: int, size: Shape, nodes: Sequence[str]) -> Pace:
+    def pace(self, asked_batch: int, size: Shape, nodes: Sequence[str]) -> StepTime:
         shape = tuple(count for _, count in sorted(Counter(nodes).items()))
         batch = size.batch or asked_batch
         if batch != asked_batch or len(nodes) > self.most_workers(batch):
@@ -188,7 +188,7 @@ class Application:
             seconds, real_batch = step + (passes - 1) * (step - sync), len(nodes) * local * passes
             ends = [min(run.progress[epoch] for run in self.runs) for epoch in range(self.epochs)]
             gradients = (self._gradient(real_batch, epoch) for epoch in range(self.epochs))
-            self._paces[batch, shape] = Pace(
+            self._paces[batch, shape] = StepTime(
                 [
                     max(0.0, end - begin) * seconds / self.gain(real_batch, epoch)
                     for epoch, (begin, end) in enumerate(pairwise([0.0, *ends]))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from mlsched.errors import BadInput
 from mlsched.model import wording
-from mlsched.model.graph import MAX_TASKS
 from mlsched.model.spec import Shape
 from mlsched.sim.readers import cells
 from mlsched.sim.readers.interpolation import between
 from mlsched.sim.readers.table import Table, fold, head, read_text
-from mlsched.sim.trace import Pace, Trace, TraceJob, Work, gang
+from mlsched.sim.trace import StepTime, Trace, TraceJob, Work, gang
+from mlsched.spec.graph import MAX_TASKS
 
 SPEEDS_FILE = "simulation_throughputs.json"
 #: The file has no header. These are its fields.
@@ -74,9 +74,9 @@ def _pace(
     apart: dict[int, float],
     shape: Shape,
     nodes: Sequence[str],
-) -> Pace:
+) -> StepTime:
     speed = _speed(apart if len(set(nodes)) > 1 else together, shape.workers)
-    return Pace((steps / speed / REPORTS,) * REPORTS)
+    return StepTime((steps / speed / REPORTS,) * REPORTS)
 
 
 def read(table: Table, profiles: Path | None) -> Trace:

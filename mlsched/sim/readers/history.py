@@ -11,25 +11,25 @@ from typing import Any, TypeVar
 from mlsched.errors import BadInput
 from mlsched.model import ids, values
 from mlsched.model.family import Speed
-from mlsched.model.graph import MAX_TASKS
 from mlsched.model.settings import parse_settings
 from mlsched.model.spec import Shape
-from mlsched.model.validation import validate
 from mlsched.model.wording import CSV_GUARD
-from mlsched.predict.speed import SPEEDS_KEPT, SpeedModel
+from mlsched.scheduling.predict.speed import SPEEDS_KEPT, SpeedModel
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import (
     MAX_CORES,
     MAX_GPUS,
     MAX_NODES,
     Machine,
-    Pace,
+    StepTime,
     Trace,
     TraceJob,
     Work,
     gang,
     lasting,
 )
+from mlsched.spec.graph import MAX_TASKS
+from mlsched.spec.validation import validate
 
 FORMAT = 1
 COLUMNS = ("record", "id", "submitted_at", "run_seconds", "cpus", "gpus")
@@ -100,12 +100,12 @@ def _at_size(
     epochs: int,
     shape: Shape,
     nodes: Sequence[str],
-) -> Pace:
+) -> StepTime:
     """From the time that it took at its recorded size, by its family's speeds."""
     nearest = min(speeds, key=lambda speed: math.dist(speed[:2], recorded[:2]))
     ratio = model.iteration_seconds(shape, len(set(nodes)))
     ratio /= model.iteration_seconds(recorded, nearest.nodes)
-    return Pace((seconds * ratio / epochs,) * epochs)
+    return StepTime((seconds * ratio / epochs,) * epochs)
 
 
 def _machine(row: Row) -> Machine:

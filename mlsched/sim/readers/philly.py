@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from mlsched.model import ids
-from mlsched.model.graph import MAX_TASKS
 from mlsched.model.spec import JobSpec
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
+from mlsched.spec.graph import MAX_TASKS
 
 COLUMNS = ("timestamp", "duration", "num_gpus")
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
-from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.application import Application, application_folders
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang
+from mlsched.spec.graph import MAX_TASKS
 
 COLUMNS = ("time", "application", "num_replicas", "batch_size")
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from mlsched.model import ids, values, wording
-from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import MAX_CORES, MAX_GPUS, Trace, TraceJob, Work, gang, lasting
+from mlsched.spec.graph import MAX_TASKS
 
 COLUMNS = ("JobID", "Submit")
 RAW_COLUMNS = ("JobIDRaw", "Submit")

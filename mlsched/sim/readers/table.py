@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlsched.errors import BadInput
-from mlsched.local.documents import decode
 from mlsched.model import values, wording
 from mlsched.sim.readers import cells
+from mlsched.spec.documents import decode
 
 MAX_BYTES = 256 * 1024 * 1024
 SEPARATORS = ",;\t|"

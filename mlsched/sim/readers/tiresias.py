@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from mlsched.model.graph import MAX_TASKS
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import Trace, TraceJob, Work, gang, lasting
+from mlsched.spec.graph import MAX_TASKS
 
 COLUMNS = ("num_gpu", "submit_time", "duration")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlsched.errors import BadInput
 from mlsched.model.spec import Shape
 from mlsched.sim.readers.table import read_text
-from mlsched.sim.trace import Pace
+from mlsched.sim.trace import StepTime
 
 MEASUREMENTS_FILE = "config_speed.txt"
 _NEIGHBOURS = 4
@@ -93,7 +93,7 @@ def pace(
     reports: int,
     shape: Shape,
     nodes: Sequence[str],
-) -> Pace:
+) -> StepTime:
     worker_count = shape.workers
     workers, servers = Counter(nodes[:worker_count]), Counter(nodes[worker_count:])
     step_seconds = _step_seconds(kind, workers, servers)
@@ -106,4 +106,4 @@ def pace(
     pair_mb = 2 * kind.size_mb / servers.total() * seconds / step_seconds
     peers = [servers] * worker_count + [workers] * servers.total()
     remote = [pair_mb * (of.total() - of[node]) for of, node in zip(peers, nodes, strict=True)]
-    return Pace((seconds,) * reports, remote)
+    return StepTime((seconds,) * reports, remote)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from mlsched.model.spec import JobSpec, Shape, TaskSpec
 from mlsched.sim.network import LINK_MB_PER_SECOND
-from mlsched.sim.trace import Machine, Pace, Trace, TraceJob, Work, alike, gang, packed
+from mlsched.sim.trace import Machine, StepTime, Trace, TraceJob, Work, alike, gang, packed
 from mlsched.sim.workloads.curves import Measured, measured_curves
 
 JOBS = 620  # [paper] the middle of its five loads
@@ -93,7 +93,7 @@ def _pace(
     step_seconds: float,
     shape: Shape,
     nodes: Sequence[str],
-) -> Pace:
+) -> StepTime:
     """A step computes, and then waits for the node that has the most to exchange."""
     remote = [
         sum(mb for peer, mb in task.traffic_mb.items() if nodes[peer] != node)
@@ -103,7 +103,7 @@ def _pace(
     for node, mb in zip(nodes, remote, strict=True):
         by_node[node] += round(mb)
     seconds = steps * (step_seconds + max(by_node.values()) / LINK_MB_PER_SECOND)
-    return Pace((seconds,) * epochs, [mb * steps for mb in remote] if any(remote) else ())
+    return StepTime((seconds,) * epochs, [mb * steps for mb in remote] if any(remote) else ())
 
 
 def _job(

@@ -2,8 +2,8 @@
 
 import math
 
+from .line_formats import HELD_OUT
 from .marks import Values
-from .phrases import HELD_OUT
 
 #: The first changes show how often a value is measured. Later, rounding hides some.
 _FIRST_CHANGES = 8

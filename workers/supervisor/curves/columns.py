@@ -5,7 +5,7 @@ Each is put into the words of a plain line, `epoch: 3 val_loss: 0.4`, and then r
 
 import re
 
-from . import phrases
+from . import line_formats
 
 _RULES = re.compile(r"[|│┃║,;\t]")
 _BORDER = re.compile(r"^ *[|│]|[|│]\s*$")
@@ -20,7 +20,8 @@ ROW = re.compile(rb'(?:[\s|",;]|\xe2\x94[\x82\x83]|\x1b\[[0-9;]*[A-Za-z])*(?:[a-
 _ROUND = re.compile(r"\[(\d{1,15})\] (?=\S)")
 #: XGBoost's `validation_0-logloss:0.65` and LightGBM's `valid_1's l2: 0.65`.
 _SCORE = re.compile(
-    rf"(?P<set>\w+)(?:-|'s (?:(?P<part>train|valid) )?)(?P<name>[a-z][\w@.-]*): ?{phrases.VALUE}",
+    rf"(?P<set>\w+)(?:-|'s (?:(?P<part>train|valid) )?)"
+    rf"(?P<name>[a-z][\w@.-]*): ?{line_formats.VALUE}",
     re.IGNORECASE,
 )
 _CATBOOST = re.compile(r"(\d{1,15}): learn: (\S+)(?:.*? test\d*: (\S+) best)?")
@@ -47,7 +48,7 @@ class Tables:
         for cells in (apart, line.split()):
             if 2 <= len(cells) <= 64 and all(map(_is_name, cells)):
                 names = ["_".join(re.findall(r"[a-z0-9@]+", cell.lower())) for cell in cells]
-                is_ours = any(phrases.quantity(name, self._wanted) for name in names)
+                is_ours = any(line_formats.quantity(name, self._wanted) for name in names)
                 if is_ours and (cells is apart or names[0] in _COUNTERS):
                     self._headers[len(names)] = names
                     return ""
@@ -97,7 +98,7 @@ def spell_out_round(line: str, metric: str, quantity: str) -> str | None:
     fields: dict[str, str] = {}
     for score in scores:
         name, data = score["name"].lower(), score["part"] or score["set"]
-        if phrases.words(f"{data}_{name}") == phrases.words(metric):
+        if line_formats.words(f"{data}_{name}") == line_formats.words(metric):
             fields[metric] = score["value"]
         if (prefix := prefixes.get(data)) is not None:
             fields.setdefault(

@@ -23,7 +23,7 @@ MARKS = (COUNTED, SEGMENT, DISCARDS, TOTAL, REDONE, DOUBT, HOOK, BEGINS, RESUMED
 NOT_VALUES = frozenset(("step", "epoch", "time", *MARKS))
 
 
-class Doubt(IntEnum):
+class DoubtCode(IntEnum):
     """Why the curve may not mean what it seems to. The numbers are stored."""
 
     SEVERAL_RUNS = 1

@@ -3,10 +3,10 @@
 import math
 import re
 
-from . import columns, marks, phrases, runs
+from . import columns, line_formats, marks, runs
 from .bars import BarValues
-from .marks import Doubt, Values
-from .phrases import HELD_OUT, SPLIT_WORD, SPLITS, Found
+from .line_formats import HELD_OUT, SPLIT_WORD, SPLITS, Found
+from .marks import DoubtCode, Values
 from .positions import Position, read_bar, read_position
 from .ranks import Ranks, rank_of
 from .series import Series
@@ -22,7 +22,9 @@ class LogParser:
     def __init__(self, metric: str, pattern: str | None, earlier_step: float = 0) -> None:
         self._metric = metric
         self._pattern = re.compile(pattern) if pattern else None
-        own = [w for w in phrases.words(metric) if w not in SPLITS] or phrases.words(metric)
+        own = [w for w in line_formats.words(metric) if w not in SPLITS] or line_formats.words(
+            metric
+        )
         self._quantity = "_".join(own)
         self._wanted = {"loss", self._quantity}
         #: A line without one of these, in lower case, is not worth parsing, unless it is a row.
@@ -49,7 +51,7 @@ class LogParser:
             line = self._as_plain(line)
             position = read_position(line)
             positioned = position.step is not None or position.epoch is not None
-            found = phrases.find(line, self._wanted, positioned, self._heading)
+            found = line_formats.find(line, self._wanted, positioned, self._heading)
         self._note_context(line, position, bool(found.values))
         if not found.values:
             return []
@@ -85,8 +87,10 @@ class LogParser:
 
     def _as_plain(self, line: str) -> str:
         row = self.tables.spell_out(line[:1000])
-        row = columns.spell_out_round(phrases.squeeze(line), self._metric, self._quantity) or row
-        return phrases.tidy(line) if row is None else row
+        row = (
+            columns.spell_out_round(line_formats.squeeze(line), self._metric, self._quantity) or row
+        )
+        return line_formats.tidy(line) if row is None else row
 
     def _note_context(self, line: str, position: Position, has_values: bool) -> None:
         heading = re.fullmatch(r"\s*(\w+)(?: \w+)?:\s*", line[:100])
@@ -94,7 +98,7 @@ class LogParser:
         self._parts.read(line[:300], has_values)
         if not has_values:
             self._search.read_heading(line[:300])
-        if position.epoch is not None and (has_values or not phrases.is_sentence(line)):
+        if position.epoch is not None and (has_values or not line_formats.is_sentence(line)):
             self._epoch = position._replace(epochs=position.epochs or self._epoch.epochs)
         if (bar := read_bar(line)) and (not has_values or position.named):
             self._bar = bar
@@ -152,20 +156,22 @@ class LogParser:
         }
         return point | {name: float(note) for name, note in notes.items() if note is not None}
 
-    def _doubt(self) -> Doubt | None:
+    def _doubt(self) -> DoubtCode | None:
         if self._search.is_on:
-            return Doubt.LR_SEARCH
+            return DoubtCode.LR_SEARCH
         if self._has_several_runs or self._parts.are_several:
-            return Doubt.SEVERAL_RUNS
-        return Doubt.SEVERAL_SERIES if self._series.is_ambiguous else None
+            return DoubtCode.SEVERAL_RUNS
+        return DoubtCode.SEVERAL_SERIES if self._series.is_ambiguous else None
 
     def _match(self, pattern: re.Pattern[str], line: str) -> tuple[Found, Position]:
-        position = read_position(phrases.squeeze(line))
+        position = read_position(line_formats.squeeze(line))
         names = {index: name for name, index in pattern.groupindex.items()}
         match, values = pattern.search(line), Values()
         for index, text in enumerate(match.groups() if match else (), start=1):
-            if text and (number := re.match(rf"\s*{phrases.VALUE}", text, re.IGNORECASE)):
-                values.setdefault(names.get(index, self._metric), phrases.number(number["value"]))
+            if text and (number := re.match(rf"\s*{line_formats.VALUE}", text, re.IGNORECASE)):
+                values.setdefault(
+                    names.get(index, self._metric), line_formats.number(number["value"])
+                )
         if math.isfinite(step := values.pop("step", math.nan)):
             position = Position(position.epoch, step, named=True)
         if math.isfinite(epoch := values.pop("epoch", math.nan)):

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .phrases import number
+from .line_formats import number
 
 _MARK = r"['\"]?\s*[:=#]?\s*['\"]?\[?\s*"
 _WHOLE = r"(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,15})(?!\.?\d)"

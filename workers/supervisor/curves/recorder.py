@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
-from . import marks, phrases
-from .marks import NOT_VALUES, Doubt, Values
+from . import line_formats, marks
+from .marks import NOT_VALUES, DoubtCode, Values
 from .positions import Position
 from .thinning import Thinner
 from .timeline import Timeline
@@ -82,7 +82,7 @@ class Recorder:
         if begins:
             self._hook_leads, self._hook_pid, self._notes = True, pid, {}
         if pid != self._hook_pid:  # an earlier training still runs beside the one that is followed
-            self._notes[marks.DOUBT] = Doubt.SEVERAL_RUNS
+            self._notes[marks.DOUBT] = DoubtCode.SEVERAL_RUNS
             return {}
         if marks.TOTAL in report:
             self._notes[marks.TOTAL] = report[marks.TOTAL]
@@ -106,7 +106,7 @@ class Recorder:
             self._timeline.advance(where, (), loss)
             if self._timeline.segment != before and not self._hook_leads:
                 self._start_segment()
-                self._notes = {marks.DOUBT: Doubt.SEVERAL_RUNS}
+                self._notes = {marks.DOUBT: DoubtCode.SEVERAL_RUNS}
         return report
 
     @staticmethod
@@ -127,8 +127,8 @@ class Recorder:
             return wanted and wanted | {"time": point["time"]}
         point = {n: v for n, v in point.items() if _base_name(n) not in self._reported}
         if self._script_leads:
-            if point.get(marks.DOUBT) == Doubt.SEVERAL_RUNS:
-                self._notes[marks.DOUBT] = Doubt.SEVERAL_RUNS
+            if point.get(marks.DOUBT) == DoubtCode.SEVERAL_RUNS:
+                self._notes[marks.DOUBT] = DoubtCode.SEVERAL_RUNS
             point = {n: v for n, v in point.items() if n not in marks.MARKS}
         else:
             if has_changed:
@@ -161,7 +161,7 @@ class Recorder:
         self._place(point, names)
         if names:
             self.began_at = self.began_at or point["time"]
-        if not names or not all(name.startswith(phrases.HELD_OUT) for name in names):
+        if not names or not all(name.startswith(line_formats.HELD_OUT) for name in names):
             self.trained_at = point["time"]
         point |= self._notes
         if self.segment:
@@ -202,4 +202,4 @@ def _base_name(name: str) -> str:
 
 @lru_cache(1024)
 def _quantity(name: str) -> str:
-    return "_".join(word for word in phrases.words(name) if word not in phrases.SPLITS)
+    return "_".join(word for word in line_formats.words(name) if word not in line_formats.SPLITS)

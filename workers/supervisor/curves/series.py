@@ -1,7 +1,7 @@
 """Keeping apart the series that a script prints under one name."""
 
+from .line_formats import HELD_OUT, Found
 from .marks import Values
-from .phrases import HELD_OUT, Found
 
 #: Another model than the one that is trained.
 _VARIANTS = {"ema", "swa", "averaged", "teacher", "shadow", "polyak", "baseline"}

@@ -1,0 +1,84 @@
+"""Operations on the cluster itself: its nodes, users, quotas, policy and backups."""
+
+from collections.abc import Iterable, Iterator
+
+from mlsched.api.session import Session
+from mlsched.local import listening
+from mlsched.local.home import Home
+from mlsched.local.offline import whole_store
+from mlsched.local.up_options import UpOptions
+from mlsched.local.waiting import scheduler_answers
+from mlsched.model.events import AdminEvent
+from mlsched.model.members import Member
+from mlsched.model.shares import Quota
+from mlsched.model.stats import SchedulerStats
+from mlsched.store import backup, members, records, requests, use
+
+is_backup = backup.looks_like_one
+
+
+def order(session: Session, event: AdminEvent, wait_seconds: float = 2) -> bool:
+    """Returns whether the scheduler has carried it out in that time. It is stored in any case."""
+    requests.administer(session.connection, event)
+    return scheduler_answers(session.connection, wait_seconds)
+
+
+def set_quota(session: Session, user: str, quota: Quota) -> None:
+    requests.set_quota(session.connection, user, quota if quota != Quota() else None)
+
+
+def add_user(session: Session, name: str, member: Member) -> str:
+    """Returns their password."""
+    members.add(session.connection, name, member, password := members.new_password())
+    return password
+
+
+def remove_user(session: Session, name: str) -> None:
+    members.remove(session.connection, name)
+
+
+def has_submitted(session: Session, user: str) -> bool:
+    return records.has_submitted(session.connection, user)
+
+
+def invite_nodes(session: Session, home: Home, options: UpOptions) -> str:
+    """Returns the command that joins a node."""
+    return listening.open_for_nodes(home, options, session.connection)
+
+
+def policy_choices(session: Session) -> int:
+    """How often a policy has been chosen."""
+    return records.policy_choices(session.connection)
+
+
+def chosen_weights(session: Session) -> bytes:
+    return records.chosen_weights(session.connection)
+
+
+def rejected_events(session: Session) -> list[str]:
+    return records.set_aside(session.connection)
+
+
+def is_durable(session: Session) -> bool | None:
+    return records.is_durable(session.connection)
+
+
+def scheduler_stats(session: Session) -> SchedulerStats:
+    return records.stats(session.connection)
+
+
+def recorded_use(session: Session) -> use.Seconds:
+    """Of attempts that have ended."""
+    return use.read(session.connection)
+
+
+def dump(url: str | None, home: Home) -> Iterator[bytes]:
+    """The lines of a backup. The cluster may be down."""
+    with whole_store(url, home) as connection:
+        yield from backup.dump(connection)
+
+
+def restore(url: str | None, home: Home, lines: Iterable[bytes]) -> None:
+    commands = backup.parse(lines)
+    with whole_store(url, home) as connection:
+        backup.restore(connection, commands)

@@ -1,0 +1,237 @@
+"""One user's connection to a cluster. The Python client and the command line both stand on it."""
+
+import getpass
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
+
+from mlsched.api import arrays
+from mlsched.api.backoff import Backoff
+from mlsched.errors import BadInput, NotAllowed, UnknownJob
+from mlsched.local.finding import find_url
+from mlsched.model import events, ids, wording
+from mlsched.model.family import Family
+from mlsched.model.job import Job, State, first_slurm_ids
+from mlsched.model.members import Role
+from mlsched.model.node import NodeState
+from mlsched.model.overview import Overview
+from mlsched.model.spec import JobSpec
+from mlsched.model.submission import as_job
+from mlsched.scheduling.reasons import impossible
+from mlsched.store import records, requests, tables
+from mlsched.store.connection import connect, server_seconds
+from mlsched.store.summaries import JobSummary
+
+if TYPE_CHECKING:
+    from mlsched.api.request import Request
+
+T = TypeVar("T")
+
+
+def _login_name() -> str:
+    try:
+        return ids.tidy_name(getpass.getuser())
+    except (KeyError, OSError):
+        return f"uid{os.getuid()}"
+
+
+class Session:
+    def __init__(self, url: str | None) -> None:
+        self.connection = connect(find_url(url))
+        # Redis's `default` user is the admin, who goes by their login name.
+        self.user = ids.check_name(self.connection.username or _login_name(), "user")
+        self._overview: tuple[float, Overview] | None = None
+
+    def close(self) -> None:
+        self.connection.close()
+
+    @property
+    def url(self) -> str:
+        """With the credential."""
+        return self.connection.url
+
+    def now(self) -> float:
+        return server_seconds(self.connection.call("TIME"))
+
+    def overview(self, max_age_seconds: float = 0.0) -> Overview:
+        if self._overview is None or time.monotonic() - self._overview[0] >= max_age_seconds:
+            self._overview = (time.monotonic(), records.overview(self.connection))
+        return self._overview[1]
+
+    def submit(self, request: "Request") -> tuple[Job, bool]:
+        """The job, and whether it is new: with a key that was used before, it is the first job."""
+        from mlsched.api.request import with_blobs  # `status` need not load these
+        from mlsched.spec.building import deadline_at
+
+        key = request.spec.key
+        if key and (number := requests.number_for_key(self.connection, self.user, key)):
+            return self.load(number), False
+        if (deadline := request.options.get("deadline")) is not None:
+            spec = replace(request.spec, deadline_at=deadline_at(deadline, self.now()))
+            request = request._replace(spec=spec)
+        cluster = self.check_feasible(request.spec)
+        if request.spec.after:
+            request = request._replace(spec=self.resolve_after(request.spec))
+        return self.enqueue(*with_blobs(request, cluster, self.connection.url)), True
+
+    def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes], owner: str = "") -> Job:
+        """Without the checks of `submit`. An admin may name another `owner`."""
+        limits = self.overview(max_age_seconds=60).settings
+        number = requests.submit(self.connection, user := owner or self.user, spec, blobs, limits)
+        return as_job(events.Submitted(number, spec), user, time.time())
+
+    def resolve_after(self, spec: JobSpec) -> JobSpec:
+        """With full ids, of the jobs that have not ended yet."""
+        jobs = {given: self._load_earlier(given) for given in spec.after}
+        conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
+        spec = replace(spec, conditions=conditions)
+        for job in jobs.values():
+            if job.state.finished and (why := spec.unmet(job.id, job.state is State.SUCCEEDED)):
+                raise BadInput(f"{why}, so a job that waits for that would never run")
+        pending = dict.fromkeys(job.id for job in jobs.values() if not job.state.finished)
+        follows = dict.fromkeys(job.id for job in jobs.values())
+        return replace(spec, after=tuple(pending), follows=tuple(follows))
+
+    def _load_earlier(self, given: str) -> Job:
+        if not given.startswith(ids.SLURM_MARK):
+            return self.load(given)
+        number, dot, index = given.removeprefix(ids.SLURM_MARK).partition(".")
+        for everything in (False, True):
+            # Jobs that were stored without a number of the cluster's may share one. Ours win.
+            for job in sorted(self.jobs(everything), key=lambda job: job.user != self.user):
+                whole, own = map(str, job.slurm_ids or first_slurm_ids(job.id))
+                if number in (whole, own):
+                    return self.load(
+                        (ids.array_of(job.id) if number == whole else job.id) + dot + index
+                    )
+        raise UnknownJob(f"no job has the slurm_id {wording.excerpt(number)}; `show` gives a job's")
+
+    def check_feasible(self, spec: JobSpec) -> Overview:
+        """A recent picture will do to accept a job, and only a fresh one to refuse it."""
+        for max_age_seconds in (2.0, 0.0):
+            cluster = self.overview(max_age_seconds)
+            nodes = cluster.nodes.values()
+            any_up = any(node.state is NodeState.UP for node in nodes)
+            specs = [node.spec for node in nodes]
+            if not (any_up and (problem := impossible(spec, self.user, specs, cluster.roster))):
+                return cluster
+        raise BadInput(problem)
+
+    def load(self, given_id: object) -> Job:
+        """For an array, a record that stands for all its jobs."""
+        job_id = ids.parse_job_id(given_id, self.user)
+        if job := records.read_job(self.connection, job_id):
+            return job
+        if array := records.read_array(self.connection, job_id):
+            return arrays.as_one_job(*array)
+        # The scheduler may have refused an array just now, which leaves a job in its place.
+        if job := records.read_job(self.connection, job_id):
+            return job
+        raise UnknownJob(f"no job {job_id}; `mlsched status --all` lists those that exist")
+
+    def expand(self, job: Job) -> list[Job]:
+        """The jobs of an array; any other job stands for itself."""
+        if not job.spec.expands:
+            return [job]
+        array = records.read_array(self.connection, job.id)
+        return array[1] if array else [self.load(job.id)]
+
+    def next_in_line(self, given_id: object) -> Job:
+        """The job itself, or of an array the first that waits."""
+        jobs = self.expand(self.load(given_id))
+        return min(jobs, key=lambda job: (job.state is not State.QUEUED, job.state.finished))
+
+    def trials(self, job: Job) -> list[Job]:
+        """The same, and with a rerun those jobs of the earlier arrays that it did not replace."""
+        jobs, earlier = self.expand(job), job.spec.expands.rerun_of if job.spec.expands else None
+        seen = {job.id}
+        while earlier and earlier not in seen:
+            seen.add(earlier)
+            record, others = records.read_array(self.connection, earlier) or (None, [])
+            replaced = {each.serial[2] for each in jobs}
+            jobs += (each for each in others if each.serial[2] not in replaced)
+            earlier = record.rerun_of if record else None
+        return jobs
+
+    def jobs(
+        self, everything: bool, latest: int | None = None, known: Mapping[str, Job] | None = None
+    ) -> list[Job]:
+        """Oldest first. Finished jobs that are `known` are not read again."""
+        connection, known = self.connection, known or {}
+        return records.read_jobs(connection, self.user, everything, latest=latest, known=known)
+
+    def summaries(self, everything: bool) -> list[Job | JobSummary]:
+        """The same, quicker for a long queue: unfinished jobs are read only in part."""
+        return records.list_jobs(self.connection, self.user, everything)
+
+    def unfinished_jobs(self) -> list[Job]:
+        return records.unfinished_jobs(self.connection)
+
+    def read_record(self, table: str, name: str, kind: type[T]) -> T:
+        """One that a controller has written."""
+        return tables.read(self.connection, table, name, kind)
+
+    def configure(self, job_id: str, changes: dict[str, str], **expected: str) -> None:
+        """Change the settings of a job's driver, if those that are `expected` still hold."""
+        requests.amend(self.connection, events.Configured(job_id, changes, expected))
+
+    def families(self) -> dict[str, Family]:
+        return records.families(self.connection)
+
+    def family(self, job: Job) -> Family:
+        return records.family(self.connection, job.family)
+
+    def may_act_for(self, user: str) -> bool:
+        """Redis has the last word. This is for giving a clearer one first."""
+        if user == self.user or self.connection.username is None:
+            return True
+        member = self.overview(max_age_seconds=10).roster.members.get(self.user)
+        return member is None or member.role is Role.ADMIN
+
+    def require_admin(self, command: str) -> None:
+        if not self.may_act_for(""):
+            raise NotAllowed(f"`{command}` is for admins, and {self.user} is not one")
+
+    def require_own(self, job: Job, action: str) -> Job:
+        if not self.may_act_for(job.user):
+            raise NotAllowed(
+                f"{job.id} is {job.user}'s job; only its owner or an admin may {action}"
+            )
+        return job
+
+    def load_for_output(self, given_id: object) -> Job:
+        return self.require_own(self.load(given_id), "read its output")
+
+    def cancel(self, job: Job) -> Job:
+        if job.state.finished:
+            return job
+        self.require_own(job, "cancel it")
+        requests.cancel(self.connection, job.id)
+        return self.load(job.id)
+
+    def cancel_all(self, given_ids: Sequence[object]) -> list[tuple[Job, Job]]:
+        """Each job as it was and as it is. One id that is wrong cancels nothing."""
+        before = [self.require_own(self.load(given), "cancel it") for given in given_ids]
+        # Queued ones first, or they would start in the place of the running ones.
+        in_order = sorted(before, key=lambda job: job.state is not State.QUEUED)
+        after = {job.id: self.cancel(job) for job in in_order}
+        return [(job, after[job.id]) for job in before]
+
+    def wait(self, given_ids: Sequence[object], timeout_seconds: float | None) -> list[Job]:
+        """The jobs once all have finished, or as they are when the time is up."""
+        jobs = [job for given in given_ids for job in self.expand(self.load(given))]
+        give_up = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        backoff = Backoff()
+        for position, job in enumerate(jobs):
+            while not job.state.finished:
+                late = give_up is not None and time.monotonic() >= give_up
+                with backoff:
+                    jobs[position] = job = self.load(job.id)
+                if late:
+                    break
+                if not job.state.finished:
+                    backoff.pause()
+        return jobs

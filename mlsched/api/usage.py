@@ -1,0 +1,45 @@
+"""What each user has used, holds and may hold."""
+
+from typing import Any
+
+from mlsched.api.session import Session
+from mlsched.model.job import Job, State
+from mlsched.model.overview import Overview
+from mlsched.model.shares import DAY_SECONDS, Amount, FairShareUsage, Quota
+from mlsched.scheduling.resources.accounts import holding
+from mlsched.store import use
+
+FIELDS = (
+    *("user", "gpu_hours", "core_hours", "running", "queued", "gpus", "cpus", "lead_seconds"),
+    *("quota_gpus", "quota_cpus", "quota_jobs"),
+)
+
+
+def usage_views(
+    session: Session, cluster: Overview, unfinished: list[Job], since: float = 0.0
+) -> list[dict[str, Any]]:
+    """By user. Hours count from the start of the UTC day on which `since` falls."""
+    running = [(job, job.attempt) for job in unfinished if job.attempt]
+    so_far = use.total(
+        (job.user, holding(job), attempt.rebooked_at or attempt.placed_at, cluster.now)
+        for job, attempt in running
+    )
+    seconds = [*use.read(session.connection).items(), *so_far.items()]
+    users = {user for (_, user, _), _ in seconds} | {job.user for job in unfinished}
+    views = {user: _blank(user, cluster) for user in sorted({*users, *cluster.roster.quotas})}
+    for (day, user, kind), amount in seconds:
+        if day >= since // DAY_SECONDS:
+            views[user]["gpu_hours" if kind == "gpus" else "core_hours"] += amount / 3600
+    for job in unfinished:
+        view, held = views[job.user], holding(job) if job.attempt else Amount()
+        view["queued"] += job.state is State.QUEUED
+        for field, amount in zip(("gpus", "cpus", "running"), held, strict=True):
+            view[field] = round(view[field] + amount, 6)
+    return list(views.values())
+
+
+def _blank(user: str, cluster: Overview) -> dict[str, Any]:
+    quota = cluster.roster.quotas.get(user, Quota())
+    excess = round(cluster.fair_shares.users.get(user, FairShareUsage()).excess, 1)
+    blank = (user, 0.0, 0.0, 0, 0, 0, 0, excess, quota.gpus, quota.cpus, quota.jobs)
+    return dict(zip(FIELDS, blank, strict=True))

@@ -1,0 +1,250 @@
+"""Jobs as plain data: the JSON of the command line, and what the client returns."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import asdict
+
+from mlsched.model import ids, wording
+from mlsched.model.job import Job, Reason, State, Task, Usage
+from mlsched.model.node import Node, NodeState
+from mlsched.model.overview import Overview
+from mlsched.model.plan import Wait
+from mlsched.registry import DRIVER_VIEWS
+from mlsched.scheduling.predict import doubts, remaining
+from mlsched.scheduling.reasons import describe_wait
+from mlsched.store.summaries import JobSummary as JobSummary
+from mlsched.store.summaries import whole as whole
+
+
+def wait_of(job: Job, cluster: Overview) -> Wait | None:
+    return cluster.waits.get(job.job_class or "") if job.state is State.QUEUED else None
+
+
+def waiting_for(job: Job, cluster: Overview) -> str | None:
+    if job.state is not State.QUEUED:
+        return None
+    if not cluster.scheduler_running:
+        return "the scheduler is not running"
+    if job.held:
+        return "held until `mlsched release`"
+    if job.spec.expands:
+        return job.message
+    if job.awaits:
+        return f"after {', '.join(job.awaits[:10])}"
+    if job.not_before:
+        soon = wording.duration(job.not_before - cluster.now)
+        return f"retry {job.retries_used} of {job.spec.retries} in {soon}, after: {job.message}"
+    if not job.job_class and job.spec.element and (limit := job.spec.element.limit):
+        return f"its array runs at most {limit} at once"
+    wait = wait_of(job, cluster)
+    return describe_wait(job.id, wait) if wait else "not looked at yet"
+
+
+def _usage(task: Task, node: Node | None) -> dict[str, Any] | None:
+    live = node.reading.tasks.get(task.key) if node else None
+    usage: Usage | None = task.outcome.usage if task.outcome else live
+    return asdict(usage) | {"gpu_mem_mib": sum(usage.gpu_mem_mib.values())} if usage else None
+
+
+def _task(task: Task, cluster: Overview) -> dict[str, Any]:
+    node, site = cluster.nodes.get(task.allocation.node), task.site
+    return {
+        "node": task.allocation.node,
+        "cpus": list(task.cpus),
+        "gpus": list(task.gpus),
+        "pid": site and site.pid,
+        "workdir": site and site.workdir,
+        "checkpoint_dir": site and site.checkpoint_dir,
+        "mem_enforcement": site and site.mem_enforcement,
+        "usage": _usage(task, node),
+    }
+
+
+def _cache(tasks: list[Task], cluster: Overview) -> dict[str, Any] | None:
+    """What the job has booked, over all its nodes."""
+    if not (shares := [share for task in tasks for share in task.allocation.caches]):
+        return None
+    nodes = (cluster.nodes.get(task.allocation.node) for task in tasks)
+    enforced = all(n and n.spec.partitions and not n.reading.partition_problem for n in nodes)
+    return {
+        "ways": sum(share.ways for share in shares),
+        "bandwidth_gb_s": sum(share.bandwidth for share in shares) / 1000,
+        "alone": all(share.alone for share in shares),
+        "profiling": bool(tasks[0].allocation.trial) and tasks[0].outcome is None,
+        "enforcement": "enforced" if enforced else "booked, not enforced",
+    }
+
+
+class DriverView(ABC):
+    """What lists and `show` say about the jobs of one driver."""
+
+    @staticmethod
+    @abstractmethod
+    def fields(job: Job, cluster: Overview) -> dict[str, Any] | None:
+        """They appear in the job's JSON, under the driver's name."""
+
+    @staticmethod
+    @abstractmethod
+    def note(fields: dict[str, Any]) -> str:
+        """For a running job, in a list."""
+
+    @staticmethod
+    @abstractmethod
+    def rows(fields: dict[str, Any]) -> Iterable[tuple[str, object]]:
+        """For `show`."""
+
+
+def _driver_fields(job: Job, cluster: Overview) -> dict[str, Any]:
+    return {
+        name: DRIVER_VIEWS[name].fields(job, cluster) if job.spec.driver == name else None
+        for name in DRIVER_VIEWS
+    }
+
+
+def driver_rows(view: dict[str, Any]) -> list[tuple[str, object]]:
+    return [
+        row for name in DRIVER_VIEWS if view[name] for row in DRIVER_VIEWS[name].rows(view[name])
+    ]
+
+
+def _first(*numbers: float | None) -> float | None:
+    return next((number for number in numbers if number is not None), None)
+
+
+def _share_done(job: Job) -> float | None:
+    is_complete = job.state is State.SUCCEEDED and job.reason is None
+    return 1.0 if is_complete else remaining.share_done(job)
+
+
+def stop_withheld(job: Job) -> str | None:
+    """Why its stop rule does not act, or did not before the job came to its own end."""
+    if not (job.spec.has_rule and job.attempts) or job.reason:
+        return None
+    if doubt := doubts.describe(job):
+        return f"no stop rule acts: {doubt}"
+    if not (verdict := job.attempts[-1].withheld):
+        return None
+    found = "reached its target" if verdict is Reason.TARGET else "converged"
+    return f"{found}, and not stopped: nothing shows that it saves"
+
+
+def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
+    spec, curve = job.spec, job.progress.shown
+    tasks = job.attempts[-1].tasks if job.attempts and job.state is not State.QUEUED else []
+    nodes = (cluster.nodes.get(task.allocation.node) for task in tasks if task.outcome is None)
+    return {
+        "id": job.id,
+        "slurm_id": job.slurm_id,
+        "name": spec.name,
+        "user": job.user,
+        "state": job.state.value,
+        "reason": job.reason and job.reason.value,
+        "message": job.message,
+        "exit_code": job.exit_code,
+        "priority": job.priority.value,
+        "urgency": spec.urgency,
+        "deadline_at": spec.deadline_at,
+        "held": job.held and not job.state.finished,
+        "attempts": len(job.attempts),
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "run_seconds": round(job.run_seconds(cluster.now), 3),
+        "waiting": waiting_for(job, cluster),
+        "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
+        "command": spec.fill(spec.command),
+        "cwd": spec.cwd,
+        "snapshot": spec.tree and {"commit": spec.tree.commit, "has_edits": spec.tree.has_edits},
+        "workers": spec.workers,
+        "servers": spec.servers,
+        "batch": spec.batch,
+        "metric": spec.metric,
+        "step": job.progress.step,
+        "value": None if curve.non_finite_run else curve.last,
+        "value_name": None if curve.value is None else curve.name or spec.metric,
+        "value_step": None if curve.value is None else _first(curve.step, job.progress.step),
+        "best": job.progress.best,
+        "progress": _share_done(job),
+        "remaining_seconds": None if job.state.finished else remaining.seconds_at_own_speed(job),
+        "stop_withheld": stop_withheld(job),
+        "array": spec.element
+        and {
+            "id": ids.array_of(job.id),
+            "index": spec.element.index,
+            "parameters": spec.element.parameters,
+        },
+        "cache": _cache(tasks, cluster),
+        **_driver_fields(job, cluster),
+        "tasks": [_task(task, cluster) for task in tasks],
+    }
+
+
+def label(job: Job) -> str:
+    """Its name, with those of its sweep's values that the name does not show."""
+    given = job.spec.element.parameters.items() if job.spec.element else ()
+    name = job.spec.name
+    return " ".join(
+        [name, *(f"{key}={value}" for key, value in given if f"{key}={value}" not in name)]
+    )
+
+
+def by_interest(jobs: Iterable[Job]) -> list[Job]:
+    """Those that run, then those that wait, then the rest from the latest to finish."""
+
+    def place(job: Job) -> tuple[object, ...]:
+        if job.state.finished:
+            return 2, -(job.finished_at or math.inf), job.serial
+        return (
+            (1, job.held, not job.job_class, job.serial)
+            if job.state is State.QUEUED
+            else (0, job.serial)
+        )
+
+    return sorted(jobs, key=place)
+
+
+def job_note(view: dict[str, Any]) -> str:
+    """The one thing that a list of jobs says about it, beside its state."""
+    if view["unreachable"]:
+        return "its node is unreachable"
+    if view["state"] == "failed" and view["message"] and view["reason"] == "dependency_failed":
+        return str(view["message"])
+    if view["state"] == "failed" and view["message"] and len(view["tasks"]) > 1:
+        return str(view["message"])
+    if view["reason"] == "exit_code":
+        return f"exit code {view['exit_code']}"
+    for name in DRIVER_VIEWS:
+        if view[name] and view["state"] == "running":
+            return DRIVER_VIEWS[name].note(view[name])
+    reason = view["reason"] != view["state"] and view["reason"]
+    return str(view["waiting"] or reason or view["stop_withheld"] or "")
+
+
+def value_text(view: dict[str, Any]) -> str | None:
+    """Such as `val_loss 0.42`. A value that has a name and no number was not finite."""
+    number = "NaN" if view["value"] is None else f"{view['value']:.4g}"
+    return f"{view['value_name']} {number}" if view["value_name"] else None
+
+
+def progress_text(view: dict[str, Any]) -> str | None:
+    if view["progress"] is None or (view["state"] == "succeeded" and not view["reason"]):
+        return None
+    left = view["remaining_seconds"]
+    return f"{int(100 * view['progress'])}%" + (f", {wording.duration(left)} left" if left else "")
+
+
+def history_view(job: Job) -> list[dict[str, Any]]:
+    return [
+        {
+            "nodes": [task.allocation.node for task in attempt.tasks],
+            "workers": attempt.workers,
+            "started_at": attempt.started_at,
+            "finished_at": attempt.finished_at,
+            "reason": attempt.cause and attempt.cause.reason,
+            "exit_code": attempt.cause and attempt.cause.exit_code,
+        }
+        for attempt in job.attempts
+    ]

@@ -1,0 +1,92 @@
+"""Why a job waits, and what its priority is made of, as plain data."""
+
+from typing import Any
+
+from mlsched.api.views import stop_withheld, wait_of, waiting_for
+from mlsched.model import wording
+from mlsched.model.family import Family
+from mlsched.model.job import Job, State
+from mlsched.model.overview import Overview
+from mlsched.model.shares import FairShareUsage
+from mlsched.scheduling.lifecycle import eviction
+from mlsched.scheduling.predict import curves, doubts, phases
+from mlsched.scheduling.predict.forecast import MIN_POINTS, forecast, full_length
+from mlsched.scheduling.predict.speed import gain
+from mlsched.scheduling.reasons import impossible
+
+
+def _forecast(job: Job) -> dict[str, Any] | None:
+    """At its last step, or without `--steps` at twice its present one."""
+    points = curves.as_loss(job.progress.decisive, job.spec.mode)
+    if len(points) < MIN_POINTS or job.state.finished or job.spec.persistent:
+        return None
+    length = full_length(job, len(points)) or 2 * len(points)
+    ahead = forecast(points, length)
+    return {
+        "phase": phases.phase(points).value,
+        "step": round((job.progress.step or 0) * length / len(points)),
+        "value": ahead.value if job.spec.mode == "min" else -ahead.value,
+        "deviation": ahead.doubt,
+    }
+
+
+def _size(job: Job, family: Family) -> dict[str, Any] | None:
+    """For each number of workers, the best speed seen, over that with the fewest."""
+    if not (job.attempt and job.spec.worker_range and job.spec.is_resizable):
+        return None
+    rates: dict[int, float] = {}
+    for speed in sorted(family.speeds, key=lambda speed: speed.workers):
+        rate = gain(job, speed.batch) / speed.seconds
+        rates[speed.workers] = max(rate, rates.get(speed.workers, 0.0))
+    return {
+        "workers": job.spec.workers,
+        "least": job.spec.worker_range[0],
+        "most": job.spec.worker_range[1],
+        "speedups": {str(n): round(rate / rates[min(rates)], 2) for n, rate in rates.items()},
+    }
+
+
+def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
+    wait, waiting = wait_of(job, cluster), waiting_for(job, cluster)
+    nodes = [node.spec for node in cluster.nodes.values()]
+    if waiting and nodes and (never := impossible(job.spec, job.user, nodes, cluster.roster)):
+        waiting = f"no node can run it: {never}"
+    has_started = job.attempts and job.state is not State.QUEUED
+    return {
+        "id": job.id,
+        "state": job.state.value,
+        "waiting": waiting,
+        "obstacles": {kind.value: count for kind, count in wait.obstacles.items()} if wait else {},
+        "expected_start": wait.expected_start if wait and wait.job == job.id else job.not_before,
+        "policy": cluster.settings.policy,
+        "model": job.attempts[-1].model if has_started else cluster.model,
+        "priority": job.priority.value,
+        "terms": job.priority.terms,
+        "factors": job.priority.factors,
+        "lead_seconds": round(cluster.fair_shares.users.get(job.user, FairShareUsage()).excess, 1),
+        "forecast": _forecast(job),
+        "stop_withheld": stop_withheld(job),
+        "doubt": doubts.describe(job),
+        "size": _size(job, family),
+        "preemptible": job.spec.preemptible and not eviction.loses_work(job),
+        "restarts_from_zero": eviction.loses_work(job),
+        "protected_until": eviction.protected_until(job, cluster.settings),
+    }
+
+
+def term_sources(factors: dict[str, Any]) -> dict[str, str]:
+    """What each term of `auto` and `mlf-h` was computed from."""
+    if "gain" not in factors:
+        return {}
+    slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
+    return {
+        "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
+            **factors
+        ),
+        "deadline": "none ahead" if slack is None else f"{wording.duration(slack)} to spare",
+        "remaining": "length unknown"
+        if remaining is None
+        else f"about {wording.duration(remaining)} to go",
+        "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
+        "graph": "from the tasks that depend on its first one",
+    }

@@ -1,0 +1,1 @@
+"""Commands for users, quotas, policies, backups and simulation."""

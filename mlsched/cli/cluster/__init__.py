@@ -1,0 +1,1 @@
+"""Commands that start, check and watch a cluster and its nodes."""

@@ -1,0 +1,63 @@
+"""`status`, `wait` and `cancel`."""
+
+from collections.abc import Sequence
+
+from mlsched.api.session import Session
+from mlsched.api.views import JobSummary, job_view, whole
+from mlsched.cli.jobs.table import HEADER, job_rows
+from mlsched.cli.parser import Parser, checked
+from mlsched.cli.terminal import print_json, print_table, say
+from mlsched.model import values
+from mlsched.model.job import Job, State
+
+
+def _print_jobs(session: Session, jobs: Sequence[Job | JobSummary], as_json: bool) -> None:
+    cluster = session.overview()
+    if as_json:
+        print_json([job_view(whole(job), cluster) for job in jobs])
+    elif jobs:
+        print_table(HEADER, job_rows(jobs, cluster))
+    else:
+        say("no jobs; queue one with: mlsched submit -- python train.py")
+    if not cluster.scheduler_running:
+        say("the scheduler is not running, so these states may be out of date")
+    if cluster.policy_error:
+        say(f"the policy failed: {cluster.policy_error}")
+
+
+def status(parser: Parser) -> None:
+    parser.add_argument("--all", action="store_true", help="the whole history too")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    jobs = session.jobs(arguments.all) if arguments.json else session.summaries(arguments.all)
+    _print_jobs(session, jobs, arguments.json)
+
+
+def wait(parser: Parser) -> int:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument(
+        "--timeout",
+        type=checked(values.seconds),
+        metavar="DURATION",
+        help="give up after this long",
+    )
+    arguments = parser.read()
+    session = Session(arguments.url)
+    jobs = session.wait(arguments.ids, arguments.timeout)
+    _print_jobs(session, jobs, arguments.json)
+    if unfinished := [job.id for job in jobs if not job.state.finished]:
+        say(f"timed out waiting for {', '.join(unfinished[:20])}{', ...' * (len(unfinished) > 20)}")
+    return int(any(job.state is not State.SUCCEEDED for job in jobs))
+
+
+def cancel(parser: Parser) -> None:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    pairs = session.cancel_all(arguments.ids)
+    for before, after in pairs:
+        had_finished = "had finished already: " * before.state.finished
+        say(f"{before.id} {had_finished}{after.state}")
+    if arguments.json:
+        cluster = session.overview()
+        print_json([job_view(each, cluster) for _, job in pairs for each in session.expand(job)])

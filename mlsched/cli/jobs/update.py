@@ -1,0 +1,83 @@
+"""`hold`, `release`, `update` and `rerun`."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+
+from mlsched.api import updates
+from mlsched.api.reruns import RERUN_OPTIONS, Rerun
+from mlsched.api.session import Session
+from mlsched.api.views import job_view
+from mlsched.cli.jobs.options import add_option
+from mlsched.cli.parser import Parser
+from mlsched.cli.terminal import clock, print_json, say
+from mlsched.model import wording
+from mlsched.model.job import Job, State
+
+
+def hold(parser: Parser) -> int:
+    return _amend(_read(parser), {"held": True})
+
+
+def release(parser: Parser) -> int:
+    return _amend(_read(parser), {"held": False})
+
+
+def update(parser: Parser) -> int:
+    parser.add_argument("--urgency", metavar="1..10")
+    parser.add_argument(
+        "--deadline", metavar="WHEN", help="a duration from now, an ISO time, or `none`"
+    )
+    arguments = _read(parser)
+    return _amend(arguments, updates.changes(arguments.urgency, arguments.deadline))
+
+
+def _read(parser: Parser) -> Namespace:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+    return parser.read()
+
+
+def _amend(arguments: Namespace, fields: Mapping[str, object]) -> int:
+    session = Session(arguments.url)
+    jobs, cluster = updates.amend(session, arguments.ids, fields), session.overview()
+    if arguments.json:
+        print_json([job_view(each, cluster) for job in jobs for each in session.expand(job)])
+    if not cluster.scheduler_running:
+        say("the scheduler is not running; the change is stored, and waits for it")
+        return 0
+    for job in jobs:
+        say(f"{job.id} {_outcome(session, job, 'held' in fields)}")
+    return int(bool(fields.get("held")) and any(not (j.held or j.spec.expands) for j in jobs))
+
+
+def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
+    jobs = [each for each in session.expand(job) if not each.state.finished] or [job]
+    if not is_about_holding:
+        due = clock(jobs[0].spec.deadline_at)
+        return (
+            f"has urgency {jobs[0].spec.urgency}, and {f'is due {due}' if due else 'no deadline'}"
+        )
+    if job.spec.expands:
+        return f"has {wording.count(sum(each.held for each in jobs), 'job')} held: {job.message}"
+    return "is held" if job.held and job.state is State.QUEUED else f"is {job.state}, and not held"
+
+
+def rerun(parser: Parser) -> None:
+    parser.add_argument("--all", action="store_true", help="of an array, those that succeeded too")
+    parser.add_argument("--resume", action="store_true", help="go on from its checkpoint folder")
+    for name in RERUN_OPTIONS:
+        add_option(parser, name)
+    arguments = _read(parser)
+    session, new = Session(arguments.url), []
+    options = {name: getattr(arguments, name) for name in RERUN_OPTIONS}
+    plan = Rerun(session, options, everything=arguments.all, resume=arguments.resume, tell=say)
+    earlier = [session.load(given) for given in arguments.ids]
+    for job, again in plan.submit(earlier):
+        new.append(again)
+        part = f"{wording.count(again.spec.job_count, 'job')} of " if job.spec.expands else ""
+        after = f", after {', '.join(again.spec.after[:10])}" if again.spec.after else ""
+        verb = "resumes" if arguments.resume else "repeats"
+        say(f"queued {again.id} ({again.spec.name}), which {verb} {part}{job.id}{after}")
+        if not arguments.json:
+            print(again.id, flush=True)
+    if arguments.json:
+        print_json([job_view(session.load(job.id), session.overview()) for job in new])

@@ -1,0 +1,73 @@
+"""`why`."""
+
+from typing import Any
+
+from mlsched.api.display import printable
+from mlsched.api.session import Session
+from mlsched.api.why import term_sources, why_view
+from mlsched.cli.parser import Parser
+from mlsched.cli.terminal import clock, print_json, print_table
+from mlsched.model import wording
+from mlsched.model.job import State
+
+
+def why(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    arguments = parser.read()
+    session = Session(arguments.url)
+    job, cluster = session.next_in_line(arguments.id), session.overview()
+    view = why_view(job, cluster, session.family(job))
+    if arguments.json:
+        print_json(view)
+        return
+    cause = view["waiting"] or job.message or (job.attempt and job.attempt.stop) or job.reason
+    print(
+        printable(f"{job.id} {job.state}" + (f": {cause}" if cause and cause != job.state else ""))
+    )
+    if view["expected_start"]:
+        soon = wording.duration(view["expected_start"] - cluster.now)
+        print(f"expected start: {clock(view['expected_start'])} (in {soon})")
+    if view["restarts_from_zero"]:
+        print("it lost its work when it was preempted, so it will not be preempted again")
+    elif (view["protected_until"] or 0) > cluster.now:
+        left = wording.duration(view["protected_until"] - cluster.now)
+        print(f"it cannot be preempted for another {left}")
+    if view["stop_withheld"] or view["doubt"]:
+        print(printable(view["stop_withheld"] or f"its curve is in doubt: {view['doubt']}"))
+    if view["stop_withheld"] and not view["doubt"]:
+        print(
+            "  it does not call should_stop, handle SIGTERM or use a known trainer, and has "
+            "written no checkpoint; --stop-unsaved would let the rule end it all the same"
+        )
+    if ahead := view["forecast"]:
+        value = f"{ahead['value']:.4g} +/- {ahead['deviation']:.2g} at step {ahead['step']}"
+        print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))
+    if size := view["size"]:
+        print(_size(size))
+    if view["model"]:
+        print(
+            f"{'decided by' if job.state is State.QUEUED else 'started by'} model {view['model']}"
+        )
+    if abs(lead := view["lead_seconds"]) >= 1 and view["policy"] in ("auto", "dl2"):
+        print(
+            f"fair share: {job.user} has had {wording.duration(abs(lead))} of the cluster "
+            f"{'more' if lead > 0 else 'less'} than an equal share; the least goes first"
+        )
+    if view["terms"]:
+        print(f"priority {view['priority']:.3f} under policy {view['policy']}:")
+        sources = term_sources(view["factors"])
+        print_table(
+            None,
+            (
+                (f"  {name}", f"{term:.3f}", sources.get(name, ""))
+                for name, term in view["terms"].items()
+            ),
+        )
+
+
+def _size(size: dict[str, Any]) -> str:
+    has = f"it has {wording.count(size['workers'], 'worker')}, of {size['least']} to {size['most']}"
+    if not size["speedups"]:
+        return f"{has}; its reports have not shown its speed yet"
+    seen = ", ".join(f"{speedup:.1f}x with {n}" for n, speedup in size["speedups"].items())
+    return f"{has}; its family's measured speed is {seen}"

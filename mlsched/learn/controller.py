@@ -1,0 +1,146 @@
+"""The controller that retrains a learned policy on the cluster's history, and adopts a winner.
+
+The training itself runs as an ordinary job.
+"""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import structlog
+
+from mlsched.api import admin, output
+from mlsched.api.controllers import Controller, Leader
+from mlsched.api.job import Job
+from mlsched.api.request import prepare
+from mlsched.api.session import Session
+from mlsched.errors import MlschedError, Unreachable
+from mlsched.learn.candidate import FEWEST_JOBS, HISTORY, MARK, MODEL, Candidate
+from mlsched.model import events
+from mlsched.model.job import State
+from mlsched.model.overview import Overview
+from mlsched.scheduling.policies.base import make_policy
+
+log = structlog.get_logger()
+
+#: Of retraining jobs.
+FAMILY = "mlsched-retraining"
+_TABLE, _RECORD = "cluster", "learning"
+#: The latest so many jobs are learned from.
+_MOST_JOBS = 5000
+
+
+class Learning(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where retraining stands."""
+
+    #: When it last started or ended.
+    at: float = 0.0
+    #: The job that is under way, the policy that it competes with, and the count of choices then.
+    job: str | None = None
+    incumbent: str | None = None
+    choices: int = 0
+    outcome: str | None = None
+
+
+class RetrainingController(Controller):
+    def __init__(self, leader: Leader) -> None:
+        super().__init__(leader)
+        self._settings = leader.settings
+        self.seconds = min(5.0, max(1.0, leader.settings.learn_every_seconds))
+
+    @classmethod
+    def create(cls, leader: Leader) -> Self | None:
+        if leader.settings.learn_every_seconds:
+            return cls(leader)
+        if (state := leader.session.read_record(_TABLE, _RECORD, Learning)).job:
+            outcome = f"{state.job} is not awaited, as learn.every is 0"
+            leader.write_record(_TABLE, _RECORD, Learning(state.at, outcome=outcome))
+        return None
+
+    @staticmethod
+    def policy_notes(session: Session) -> Iterator[str]:
+        if (state := session.read_record(_TABLE, _RECORD, Learning)).outcome:
+            yield f"the last retraining: {state.outcome}"
+        if state.job:
+            yield f"retraining is under way as job {state.job}"
+
+    def reconcile(self) -> None:
+        session = self.leader.session
+        cluster, before = session.overview(), session.read_record(_TABLE, _RECORD, Learning)
+        try:
+            after = self._step(session, cluster, before)
+        except Unreachable:
+            raise
+        except (MlschedError, OSError, msgspec.DecodeError) as error:
+            after = Learning(cluster.now, outcome=f"retraining failed: {error}")
+        if after != before:
+            self.leader.write_record(_TABLE, _RECORD, after)
+            log.info("retraining", job=after.job, outcome=after.outcome)
+
+    def _step(self, session: Session, cluster: Overview, state: Learning) -> Learning:
+        if state.job:
+            job = Job(session, session.load(state.job))
+            if not State(job.state).finished:
+                return state
+            outcome = _conclude(session, job, state, cluster.settings.policy)
+            return Learning(cluster.now, outcome=f"{job.id}: {outcome}")
+        if cluster.now < state.at + self._settings.learn_every_seconds:
+            return state
+        return self._submit(session, state)
+
+    def _submit(self, session: Session, state: Learning) -> Learning:
+        settings, choices = self._settings, admin.policy_choices(session)
+        cluster = session.overview()  # not from before that count
+        jobs = [
+            job
+            for job in session.jobs(everything=True)
+            if job.finished_at and job.started_at and job.spec.family != FAMILY
+        ][-_MOST_JOBS:]
+        if len(jobs) < FEWEST_JOBS:
+            outcome = f"not retrained: {len(jobs)} jobs have finished, and it takes {FEWEST_JOBS}"
+            return Learning(cluster.now, outcome=outcome)
+        command = [settings.learn_python or sys.executable, "-m", "mlsched.learn.retrain"]
+        command += [settings.learn_policy, cluster.settings.policy, str(settings.learn_iterations)]
+        from mlsched.sim.export import write_history  # most clusters never need it
+
+        with tempfile.TemporaryDirectory() as folder:
+            with Path(folder, HISTORY).open("w", encoding="utf-8", newline="") as file:
+                nodes = (node.spec for node in cluster.nodes.values())
+                write_history(file, jobs, nodes, cluster.settings, session.family)
+            if model := admin.chosen_weights(session):
+                Path(folder, MODEL).write_bytes(model)
+            options = {
+                "name": "retrain",
+                "family": FAMILY,
+                "urgency": 1,
+                "preemptible": True,
+                "cwd": folder,
+                "snapshot": True,
+                "node_env": True,
+                "metric": "jct",
+                "steps": settings.learn_iterations,
+                # So a scheduler that takes over at this moment submits no second one.
+                "key": f"{FAMILY} {state.at}",
+            }
+            job, _ = session.submit(prepare(command, options))
+        return Learning(cluster.now, job.id, cluster.settings.policy, choices, state.outcome)
+
+
+def _conclude(session: Session, job: Job, state: Learning, policy: str) -> str:
+    if job.state != State.SUCCEEDED:
+        return f"{job.state}; `mlsched logs {job.id}` has its output"
+    pieces = output.stream_logs(session, job.id, 0, follow=False)
+    text = b"".join(piece for piece in pieces if isinstance(piece, bytes))
+    line = text.rpartition(MARK.encode())[2].partition(b"\n")[0]
+    candidate = msgspec.json.decode(line, type=Candidate)
+    if not candidate.wins:
+        return candidate.verdict
+    if (state.incumbent, state.choices) != (policy, admin.policy_choices(session)):
+        return f"{candidate.verdict}; not adopted, as the policy has been changed since"
+    make_policy(candidate.policy, candidate.weights, "the candidate")
+    chosen = events.PolicyChosen(candidate.policy, candidate.weights, state.choices)
+    admin.order(session, chosen, wait_seconds=0)
+    return candidate.verdict

@@ -1,0 +1,23 @@
+"""The cluster as anyone may see it, but for its jobs."""
+
+from typing import NamedTuple
+
+from mlsched.model.members import Roster
+from mlsched.model.node import Node
+from mlsched.model.plan import Wait
+from mlsched.model.settings import Settings
+from mlsched.model.shares import FairShares
+
+
+class Overview(NamedTuple):
+    now: float
+    scheduler_running: bool
+    settings: Settings
+    version: str | None
+    policy_error: str | None
+    nodes: dict[str, Node]
+    waits: dict[str, Wait]
+    roster: Roster
+    #: The name of the trained model that the policy runs.
+    model: str | None = None
+    fair_shares: FairShares = FairShares()

@@ -1,0 +1,1 @@
+"""What each event does to a job or a node."""

@@ -1,0 +1,71 @@
+"""Acting on a stop rule's verdict. A job is ended as a success only on evidence that it saves."""
+
+from mlsched.model.job import EARLY_STOPS, Attempt, Job, Reason, Task
+from mlsched.model.messages import EarlyStop, Evidence, Notes
+from mlsched.scheduling.lifecycle import transitions
+from mlsched.scheduling.predict.remaining import total_steps
+from mlsched.scheduling.resources.fit import barrier
+from mlsched.scheduling.state import ClusterState
+
+
+def _evidence(attempt: Attempt) -> set[Evidence]:
+    """Of any task, since one rank saves for all."""
+    return {each for task in attempt.tasks for each in task.notes.evidence}
+
+
+def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
+    attempt, progress = job.attempts[-1], job.progress
+    if verdict and verdict not in EARLY_STOPS:
+        transitions.request_stop(state, job, verdict)
+        return
+    if verdict is Reason.HALVED and attempt.stop:  # it is on its way out, and need not come back
+        transitions.request_stop(state, job, verdict)
+        return
+    earlier = attempt.early_order
+    if attempt.stop or (earlier and earlier.segment == progress.segment):
+        return
+    # A target stays reached, though later reports may fall short of it.
+    verdict = attempt.withheld if attempt.withheld is Reason.TARGET else verdict
+    evidence = _evidence(attempt)
+    is_waived = job.spec.stop_unsaved or verdict is Reason.HALVED
+    attempt.withheld = None if evidence or is_waived else verdict
+    signals = Evidence.ASKS not in evidence
+    # At its last step a signal could only come between the training and its save.
+    is_finishing = signals and not job.spec.resumes and progress.step == total_steps(job)
+    if verdict and not (attempt.withheld or is_finishing):
+        attempt.early_stop = verdict
+        attempt.early_order = EarlyStop(
+            number=earlier.number + 1 if earlier else 1,
+            segment=progress.segment,
+            signals=signals,
+            may_force=is_waived or Evidence.CHECKPOINT in evidence,
+        )
+        transitions.request_stop(state, job, verdict)
+
+
+def hear(state: ClusterState, job: Job, task: Task, notes: Notes) -> None:
+    attempt, task.notes = job.attempts[-1], notes
+    state.touch_job(job)
+    transitions.assign(state, job, [task])
+    order = attempt.early_order
+    if order and attempt.stop in EARLY_STOPS and notes.passed >= order.number:
+        transitions.go_on(state, job)
+    elif attempt.withheld:
+        act(state, job, attempt.withheld)
+
+
+def is_overloaded(state: ClusterState, job: Job, now: float) -> bool:
+    """Whether most nodes are contended, or a job waits that could run on this one's nodes."""
+    if 2 * len(state.contended) > len(state.node_infos):
+        return True
+    nodes = {task.allocation.node for task in job.attempts[-1].tasks}
+    node_infos = [state.node_infos[name] for name in nodes if name in state.capacity(now)]
+    for wait in state.waits.values():
+        waiting = state.jobs.get(wait.job)
+        if waiting is None or wait.replaces or wait.over_quota or wait.job not in state.queue:
+            continue
+        if not job.spec.gpus and wait.lacks_only_gpus:
+            continue
+        if any(not barrier(waiting, node_info) for node_info in node_infos):
+            return True
+    return False

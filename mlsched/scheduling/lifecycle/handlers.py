@@ -1,0 +1,153 @@
+"""What each event does to the cluster's state."""
+
+from mlsched.model import events, ids
+from mlsched.model.cache import CacheProfile
+from mlsched.model.family import Family
+from mlsched.model.job import Attempt, Job, Reason, State
+from mlsched.model.members import Member
+from mlsched.model.shares import Quota
+from mlsched.registry import PROFILERS
+from mlsched.scheduling.lifecycle import (
+    early_stops,
+    gangs,
+    history,
+    node_health,
+    quarantine,
+    scaling,
+    transitions,
+    user_requests,
+)
+from mlsched.scheduling.predict import halving, speed, stopping
+from mlsched.scheduling.predict.progress import absorb, note_names
+from mlsched.scheduling.state import ClusterState
+
+
+def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
+    """Apply one event. Return the jobs that it put in the queue, to be ranked."""
+    event, sender, at = envelope
+    match event:
+        case events.Submitted() | events.SubmittedUnreadable():
+            return user_requests.take(state, event, sender, at)
+        case events.CancelRequested():
+            user_requests.cancel(state, event.job, sender, at)
+        case events.Amended():
+            user_requests.amend(state, event, sender)
+        case events.Configured():
+            user_requests.configure(state, event, sender)
+        case (
+            events.TaskReady()
+            | events.TaskStarted()
+            | events.TaskEnded()
+            | events.TaskNoted()
+            | events.Reported()
+            | events.Profiled()
+        ):
+            requeued = _task_event(state, event, sender, at)
+            return [requeued] if requeued else []
+        case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
+            node_health.hear(state, event, sender, at)
+        case events.NodeDrained(node, reason):
+            node_health.set_drained(state, node, reason)
+        case events.NodeForgotten(node):
+            node_health.forget(state, node, at)
+        case events.MemberChanged(name, None):
+            state.roster.members.pop(name, None)
+        case events.MemberChanged(name, Member() as member):
+            state.roster.members[name] = member
+            state.roster.shared |= member.is_person
+        case events.QuotaChanged(user, None):
+            state.roster.quotas.pop(user, None)
+        case events.QuotaChanged(user, Quota() as quota):
+            state.roster.quotas[user] = quota
+        case events.Paused(seconds):
+            state.paused_until = at + seconds
+    return []
+
+
+def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: float) -> Job | None:
+    node_info = state.node_infos.get(node)
+    if node_info and isinstance(event, events.TaskEnded) and event.task in node_info.node.stale:
+        node_health.stale_task_ended(state, node_info, event, at - max(0, event.seconds_ago))
+    if not (node_info and (found := state.live_task(event.task, node))):
+        return None
+    job, task = found
+    if isinstance(event, events.TaskEnded):
+        if event.outcome.reason is Reason.DECLINED and event.outcome.message:
+            node_health.note_launch(state, node_info, event.outcome.message, at)
+        if task.allocation.trial and event.outcome.reason is None:
+            _end_trial(state, job, events.Profiled(task.key, CacheProfile()), at)
+        quarantine.note_end(state, node_info, job, task, event.outcome, at)
+        transitions.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
+        return job if job.state is State.QUEUED else None
+    if isinstance(event, events.TaskReady):
+        gangs.task_ready(state, job, task)
+    elif isinstance(event, events.TaskNoted):
+        if job.spec.persistent and event.notes.announcement:
+            scaling.hear(state, job, task, event.notes.announcement)
+        early_stops.hear(state, job, task, event.notes)
+    elif isinstance(event, events.Profiled):
+        if task.allocation.trial:
+            _end_trial(state, job, event, at)
+    elif isinstance(event, events.TaskStarted):
+        if task.site is None:
+            node_health.note_launch(state, node_info, None, at)
+            transitions.task_started(state, job, task, event.site, at - max(0, event.seconds_ago))
+    elif event.offset > task.metrics_offset:
+        task.metrics_offset = event.offset
+        if _speaks_for_job(job.attempts[-1], ids.split_task_key(task.key)[2], event.samples):
+            _hear_reports(state, job, event.samples, at)
+            note_names(job, event)
+    return None
+
+
+def _end_trial(state: ClusterState, job: Job, event: events.Profiled, at: float) -> None:
+    """Whichever placement is in force now, since the trial may be from before a change."""
+    for profiled in PROFILERS.values():
+        transitions.assign(state, job, profiled(state, job, event, at))
+
+
+def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -> bool:
+    """The first task, if it gives the metric; otherwise whichever gave it first."""
+    # The stages of a pipeline that have no loss give a placeholder.
+    values = (value for sample in samples for value in (sample.training, sample.validation))
+    if any(value not in (None, 0, -1, "nan") for value in values) and (
+        task == 0 or attempt.reporter is None
+    ):
+        attempt.reporter = task
+    return bool(samples) and task == (attempt.reporter or 0)
+
+
+def _absorb(
+    state: ClusterState, job: Job, samples: list[events.Sample], stoppable: bool
+) -> Reason | None:
+    """Under halving one by one, so that jobs are compared at the same step however reports came."""
+    attempt, array = job.attempts[-1], state.array_of(job)
+    if not (array and stoppable and job.spec.stop == "halving"):
+        absorb(job, attempt, samples)
+        return None
+    goes_on, before = True, (job.rungs, array.record.validated)
+    for sample in samples:
+        absorb(job, attempt, [sample])
+        goes_on = goes_on and halving.survives(job, sample, array.record)
+    if (job.rungs, array.record.validated) != before:
+        state.changes.arrays[ids.array_of(job.id)] = array.record
+    return None if goes_on else Reason.HALVED
+
+
+def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
+    spec, attempt = job.spec, job.attempts[-1]
+    stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
+    halved = _absorb(state, job, samples, stoppable)
+    state.touch_job(job)
+    if state.budget.rankings:
+        state.rankings.ask(job.id)
+    family = state.families.get(job.family, Family())
+    if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
+        history.store(state, job.family, learned)
+    if not stoppable or not spec.has_rule:
+        return
+    verdict = halved or stopping.verdict(spec.stop, job, samples, family)
+    if verdict is None and spec.under_load and early_stops.is_overloaded(state, job, at):
+        verdict = stopping.verdict(spec.under_load, job, samples, family)
+        attempt.stopped_for_load |= verdict is not None
+    early_stops.act(state, job, verdict)

@@ -1,0 +1,172 @@
+"""The life of a node: joining, falling silent, failing, being drained, being forgotten."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from mlsched.model import events, ids
+from mlsched.model.job import Job, Outcome, Reason, State, Task
+from mlsched.model.node import Node, NodeSpec, NodeState
+from mlsched.scheduling.lifecycle import outcomes, quarantine, transitions
+from mlsched.scheduling.resources.node_info import NodeInfo, is_uniform
+from mlsched.scheduling.state import ClusterState
+
+#: After this many launches in a row that failed through its own fault, a node is rested.
+FAULT_LIMIT = 3
+REST_SECONDS = 300.0
+
+
+def hear(
+    state: ClusterState,
+    event: events.NodeJoined | events.NodeMeasured | events.NodeLeft,
+    name: str,
+    at: float,
+) -> None:
+    if isinstance(event, events.NodeJoined) and event.spec.name == name:
+        fresh = NodeInfo(Node(event.spec, NodeState.UP, at), state.roster)
+        known = state.node_infos.setdefault(name, fresh)
+        _change_hardware(state, known, event.spec)
+        known.node.rests_until = 0.0
+        state.forget_capacity()
+    if (node_info := state.node_infos.get(name)) is None:
+        return
+    node_info.node.seen_at = at
+    if isinstance(event, events.NodeLeft):
+        node_info.node.state = NodeState.DOWN
+    else:
+        quarantine.hear(node_info.node, event.reading, at)
+        node_info.node.state, node_info.node.reading = NodeState.UP, event.reading
+    state.touch_node(node_info)
+
+
+def _change_hardware(state: ClusterState, node_info: NodeInfo, new: NodeSpec) -> None:
+    """Bookings are by slot. If the slots are others now, each follows its real device."""
+    old, node_info.node.spec = node_info.node.spec, new
+    node_info.uniform = is_uniform(new)
+    if (old.cpus, old.gpus) == (new.cpus, new.gpus):
+        return
+    cpus = _follow([slot.cpu for slot in old.cpus], [slot.cpu for slot in new.cpus])
+    gpus = _follow([gpu.uuid for gpu in old.gpus], [gpu.uuid for gpu in new.gpus])
+    for key, held in list(node_info.allocations.items()):
+        moved = replace(
+            held,
+            cpu_slots=tuple(cpus[slot] for slot in held.cpu_slots if slot in cpus),
+            gpu_slots=tuple(gpus[slot] for slot in held.gpu_slots if slot in gpus),
+        )
+        node_info.release(key)
+        node_info.book(key, moved)
+        if found := state.live_task(key, node_info.name):
+            found[1].allocation = moved
+            state.touch_job(found[0])
+        else:
+            node_info.node.stale[key] = moved
+
+
+def _follow(old: Sequence[object], new: Sequence[object]) -> dict[int, int]:
+    """The new slot of each old one whose device is still there."""
+    free: defaultdict[object, list[int]] = defaultdict(list)
+    for slot, device in enumerate(new):
+        free[device].append(slot)
+    return {slot: free[device].pop(0) for slot, device in enumerate(old) if free[device]}
+
+
+def note_launch(state: ClusterState, node_info: NodeInfo, fault: str | None, at: float) -> None:
+    """Otherwise a broken node, always free, would be handed the whole queue."""
+    node = node_info.node
+    if fault or node.faults:
+        node.faults, node.fault = node.faults + 1 if fault else 0, fault
+        if node.faults >= FAULT_LIMIT:
+            node.rests_until = at + REST_SECONDS
+        state.touch_node(node_info)
+
+
+def set_drained(state: ClusterState, name: str, reason: str | None) -> None:
+    if node_info := state.node_infos.get(name):
+        node_info.node.drained = reason
+        if reason is None:
+            node_info.node.faults, node_info.node.fault, node_info.node.rests_until = 0, None, 0.0
+            node_info.node.gpu_health.clear()
+        state.touch_node(node_info)
+
+
+def check(state: ClusterState, now: float, watching_since: float) -> None:
+    """Time in which no scheduler listened is not held against a node."""
+    for node_info in state.node_infos.values():
+        silence = now - max(node_info.node.seen_at, watching_since)
+        if silence <= state.settings.node_timeout_seconds:
+            continue
+        if node_info.node.state is NodeState.UP:
+            node_info.node.state = NodeState.UNREACHABLE
+            state.touch_node(node_info)
+        if silence > state.settings.requeue_after_seconds:
+            for job, task in _tasks_on(state, node_info):
+                if outcomes.may_run_again(job, Reason.NODE_LOST):
+                    _give_up(state, node_info, job, task, now)
+
+
+def _tasks_on(state: ClusterState, node_info: NodeInfo) -> list[tuple[Job, Task]]:
+    return [
+        found for key in node_info.allocations if (found := state.live_task(key, node_info.name))
+    ]
+
+
+def _give_up(state: ClusterState, node_info: NodeInfo, job: Job, task: Task, now: float) -> None:
+    """The task may still be running, so it keeps its devices, and its node is told to kill it."""
+    if job.attempts[-1].at_barrier:
+        return  # it has not been let start, so the gang's own timeout takes it back
+    order = transitions.assignment(state, job, job.attempts[-1], task)
+    lost = Outcome(reason=Reason.NODE_LOST, message=f"node {node_info.name} stopped answering")
+    transitions.task_ended(state, job, task, lost, now)
+    _unpin(state, job)
+    node_info.node.stale[task.key] = task.allocation
+    node_info.book(task.key, task.allocation)
+    state.touch_node(node_info)
+    state.changes.assignments[node_info.name, task.key] = replace(
+        order, stop=Reason.NODE_LOST, grace_seconds=0
+    )
+
+
+def stale_task_ended(
+    state: ClusterState, node_info: NodeInfo, event: events.TaskEnded, at: float
+) -> None:
+    del node_info.node.stale[event.task]
+    node_info.release(event.task)
+    state.touch_node(node_info)
+    state.changes.assignments[node_info.name, event.task] = None
+    job = state.jobs.get(ids.split_task_key(event.task)[0])
+    if job is None or job.state is not State.QUEUED or event.outcome.reason is not None:
+        return
+    attempt = job.attempts[-1]
+    if [task.key for task in attempt.tasks] == [event.task]:
+        # It did its work after all, and has not been started again yet.
+        attempt.tasks[0].outcome, job.exit_code = event.outcome, event.outcome.exit_code
+        attempt.finished_at = transitions.end_time(attempt, event.outcome, at)
+        transitions.finish(state, job, None, attempt.finished_at)
+
+
+def forget(state: ClusterState, name: str, now: float) -> None:
+    if (node_info := state.node_infos.get(name)) is None:
+        return
+    lost = Outcome(reason=Reason.NODE_LOST, message=f"an admin gave up on node {name}")
+    for job, task in _tasks_on(state, node_info):
+        transitions.task_ended(state, job, task, lost, now)
+    for key in node_info.node.stale:
+        state.changes.assignments[name, key] = None
+    state.drop_node(name)
+    for job in state.jobs.values():
+        if node_info.node.spec.storage in (job.storage, *job.task_storage.values()):
+            _unpin(state, job)
+
+
+def _unpin(state: ClusterState, job: Job) -> None:
+    """Better to start from zero than to wait for a checkpoint that no node can reach."""
+    if not (job.storage or job.task_storage):
+        return
+    nodes = (node_info.node for node_info in state.node_infos.values())
+    reachable = {node.spec.storage for node in nodes if node.state is NodeState.UP}
+    if not reachable.issuperset(filter(None, (job.storage, *job.task_storage.values()))):
+        job.storage = job.storage if job.storage in reachable else None
+        job.task_storage = {task: s for task, s in job.task_storage.items() if s in reachable}
+        state.queue.refile(job)
+        state.touch_job(job)

@@ -1,0 +1,61 @@
+"""Resizing in place: a persistent job's cores follow what it announces, with no restart.
+
+It asks for fewer only after it has left the others, so those are free at once.
+"""
+
+from msgspec.structs import replace
+
+from mlsched.model.job import Job, Reason, State, Task
+from mlsched.model.messages import MOST_DETAILS, Announcement
+from mlsched.scheduling.lifecycle import eviction, transitions
+from mlsched.scheduling.state import ClusterState
+
+
+def hear(state: ClusterState, job: Job, task: Task, announcement: Announcement) -> None:
+    job.details = dict([*(job.details | announcement.details).items()][-MOST_DETAILS:])
+    if announcement.port and announcement.cores:
+        least = job.spec.cpus or 1
+        job.port = announcement.port
+        job.attempts[-1].wanted_cores = max(least, min(announcement.cores, job.spec.max_cpus or 0))
+        # Its callers know this machine's address, so it comes back here.
+        job.storage = state.node_infos[task.allocation.node].node.spec.storage
+
+
+def adjust(state: ClusterState, now: float) -> None:
+    """Before each round, so that a core that was cleared for such a job goes to nobody else."""
+    for job in state.persistent.values():
+        if job.state is not State.RUNNING or not (wants := job.attempts[-1].wanted_cores):
+            continue
+        held = job.attempts[-1].tasks[0].allocation
+        if quota := state.roster.quotas.get(job.user):
+            left = state.accounts.allowances([(job.user, quota)])[job.user].cpus
+            wants = int(min(wants, len(held.cpu_slots) + max(0, left)))
+        node_info = state.node_infos[held.node]
+        may_grow = wants > len(held.cpu_slots) and state.takes_jobs(node_info.node, now)
+        slots = (*held.cpu_slots, *(node_info.free_cpu_slots() if may_grow else ()))[:wants]
+        if slots != held.cpu_slots:
+            _rebook(state, job, slots, now)
+        if may_grow and len(slots) < wants:
+            _clear_a_core(state, held.node, now)
+
+
+def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -> None:
+    attempt, task = job.attempts[-1], job.attempts[-1].tasks[0]
+    transitions.charge(state, job, now)
+    attempt.cores, attempt.rebooked_at = len(slots), now
+    state.accounts.add(job, 1)
+    node_info = state.node_infos[task.allocation.node]
+    task.cpus = tuple(sorted({node_info.node.spec.cpus[slot].cpu for slot in slots}))
+    transitions.rebook(state, task, replace(task.allocation, cpu_slots=slots))
+    state.touch_job(job)
+    transitions.assign(state, job, [task])
+
+
+def _clear_a_core(state: ClusterState, node: str, now: float) -> None:
+    """One job at a time: of those that allow it, the smallest, and then the weakest."""
+    found = (state.live_task(key, node) for key in state.node_infos[node].allocations)
+    jobs = [job for job, _ in filter(None, found)]
+    allowed = [job for job in jobs if eviction.may_preempt(job, state.settings, now)]
+    if allowed and not any(job.state is State.STOPPING for job in jobs):
+        victim = min(allowed, key=lambda j: (j.spec.total_gpus, j.spec.workers, j.priority.value))
+        transitions.request_stop(state, victim, Reason.PREEMPTED)

@@ -1,0 +1,409 @@
+"""The life of a job: every change of its state happens here."""
+
+import heapq
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from mlsched.model import ids, ports
+from mlsched.model.arrays import ArrayRecord
+from mlsched.model.job import (
+    EARLY_STOPS,
+    Allocation,
+    Assignment,
+    Attempt,
+    Job,
+    Outcome,
+    Reason,
+    Site,
+    State,
+    Task,
+)
+from mlsched.model.messages import Announcement
+from mlsched.model.plan import Start
+from mlsched.scheduling.lifecycle import history, outcomes
+from mlsched.scheduling.lifecycle.outcomes import judge, nothing_ran
+from mlsched.scheduling.resources import accounts
+from mlsched.scheduling.state import ClusterState
+
+#: Whoever cancels has no use for a checkpoint, unless the job's own `--grace` says otherwise.
+CANCEL_GRACE_SECONDS = 5.0
+
+_ENDS = {State.SUCCEEDED, State.FAILED, State.CANCELLED}
+_TRANSITIONS = {
+    State.QUEUED: {State.STARTING, *_ENDS},
+    State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, *_ENDS},
+    State.RUNNING: {State.STOPPING, State.QUEUED, *_ENDS},
+    State.STOPPING: {State.STOPPING, State.RUNNING, State.QUEUED, *_ENDS},
+}
+_STATE_AFTER = {
+    **dict.fromkeys((None, *EARLY_STOPS), State.SUCCEEDED),
+    Reason.CANCELLED: State.CANCELLED,
+    Reason.PREEMPTED: State.QUEUED,
+    Reason.RESIZED: State.QUEUED,
+    Reason.DECLINED: State.QUEUED,
+}
+
+
+def _move(state: ClusterState, job: Job, to: State) -> None:
+    if to not in _TRANSITIONS.get(job.state, ()):
+        raise AssertionError(f"{job.id} cannot go from {job.state} to {to}: {job.attempts}")
+    if job.id in state.queue:
+        state.queue.remove(job)
+    job.state = to
+    if to is State.STOPPING:
+        state.stopping[job.id] = job
+    else:
+        state.stopping.pop(job.id, None)
+    if to is State.QUEUED:
+        state.enqueue(job)
+    state.touch_job(job)
+
+
+def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> Assignment:
+    grace = job.spec.grace_seconds
+    if grace is None:
+        grace = state.settings.grace_seconds
+        if attempt.stop in (Reason.CANCELLED, Reason.PEER_FAILED):
+            grace = min(grace, CANCEL_GRACE_SECONDS)
+    peers = _addresses(state, attempt) if job.spec.worker_range else []
+    addresses = tuple(dict.fromkeys(peers))[:2]
+    early_order = attempt.early_order if attempt.stop in EARLY_STOPS else None
+    if early_order and task is not attempt.tasks[attempt.reporter or 0]:
+        early_order = replace(early_order, segment=None)
+    return Assignment(
+        key=task.key,
+        spec=job.spec,
+        cpus=task.cpus,
+        gpu_uuids=task.gpu_uuids,
+        grace_seconds=grace,
+        attempt=len(job.attempts),
+        submitted_at=job.submitted_at,
+        account=task.account,
+        on_root_node=task.on_root_node,
+        last_step=job.progress.step or 0,
+        started=task.site is not None,
+        stop=attempt.stop,
+        early_order=early_order,
+        notes=task.notes,
+        slurm_ids=job.slurm_ids,
+        replaces=() if task.site else _still_about(state, job, task),
+        at_barrier=attempt.at_barrier,
+        ready=task.ready,
+        port=attempt.port,
+        addresses=addresses,
+        peers=tuple(peers) if len(addresses) > 1 and len(peers) <= ports.MOST else (),
+        caches=task.allocation.caches,
+        profile=bool(task.allocation.trial),
+        granted_cpus=_granted_cpus(state, task) if job.spec.persistent else (),
+        announced=Announcement(job.port, 0, job.details) if job.spec.persistent else None,
+    )
+
+
+def _still_about(state: ClusterState, job: Job, task: Task) -> tuple[tuple[int, bool], ...]:
+    """A node that has not confirmed a task's end, or has been forgotten, may still run it."""
+    found = set()
+    for earlier in (each for attempt in job.attempts[:-1] for each in attempt.tasks):
+        if earlier.outcome and earlier.outcome.reason is Reason.NODE_LOST:
+            there, placement = (
+                state.node_infos.get(earlier.allocation.node),
+                ids.split_task_key(earlier.key)[1],
+            )
+            if not there or earlier.key in there.node.stale:
+                here = state.node_infos[task.allocation.node].node.spec.storage
+                found.add((placement, bool(there and there.node.spec.storage == here)))
+    return tuple(sorted(found))
+
+
+def _granted_cpus(state: ClusterState, task: Task) -> tuple[int, ...]:
+    cpus = state.node_infos[task.allocation.node].node.spec.cpus
+    return tuple(cpus[slot].cpu for slot in task.allocation.cpu_slots)
+
+
+def _addresses(state: ClusterState, attempt: Attempt) -> list[str]:
+    node_infos = (state.node_infos.get(task.allocation.node) for task in attempt.tasks)
+    return [node_info.node.spec.address for node_info in node_infos if node_info]
+
+
+def assign(state: ClusterState, job: Job, tasks: Iterable[Task]) -> None:
+    """Bring up to date what the nodes of these tasks are told to run."""
+    attempt = job.attempts[-1]
+    for task in tasks:
+        if task.outcome is None:
+            state.changes.assignments[task.allocation.node, task.key] = assignment(
+                state, job, attempt, task
+            )
+
+
+def admit(state: ClusterState, job: Job) -> None:
+    state.jobs[job.id] = job
+    if job.spec.is_elastic:
+        state.elastic[job.id] = job
+    if job.spec.persistent:
+        state.persistent[job.id] = job
+    if array := state.array_of(job):
+        array.unfinished[job.id] = job
+    state.counter(job.user).unfinished += 1
+    state.enqueue(job)
+    state.touch_job(job)
+
+
+def release_delayed(state: ClusterState, now: float) -> list[Job]:
+    """Put back in the queue the jobs whose wait before a retry is over."""
+    due = []
+    while state.delayed and state.delayed[0][0] <= now:
+        if job := state.jobs.get(heapq.heappop(state.delayed)[1]):
+            job.not_before = None
+            state.enqueue(job)
+            state.touch_job(job)
+            due.append(job)
+    return due
+
+
+def start(state: ClusterState, decision: Start, now: float, model: str | None) -> None:
+    job = state.jobs[decision.job]
+    job.placements += 1
+    job.message = None
+    attempt = Attempt(now, [], backfilled=decision.backfilled, model=model)
+    attempt.worker_seconds_before = job.worker_seconds(now)
+    if decision.shape:
+        job.asked, job.spec = job.spec.shape, job.spec.shaped(decision.shape)
+    attempt.workers, attempt.port = job.spec.workers, ports.choose(state.ports, job.spec, now)
+    attempt.at_barrier = len(decision.allocations) > 1
+    state.ports.update(ports.of(attempt.port, job.spec))
+    attempt.ran_before, attempt.waited_before = job.run_seconds(now), job.waited_seconds(now)
+    for index, allocation in enumerate(decision.allocations):
+        node_info = state.node_infos[allocation.node]
+        node = node_info.node.spec
+        gpus = list({node.gpus[s].uuid: node.gpus[s] for s in allocation.gpu_slots}.values())
+        task = Task(
+            key=ids.task_key(job.id, job.placements, index),
+            allocation=allocation,
+            cpus=tuple(sorted({node.cpus[slot].cpu for slot in allocation.cpu_slots})),
+            gpus=tuple(gpu.index for gpu in gpus),
+            gpu_uuids=tuple(gpu.uuid for gpu in gpus),
+            account=state.roster.account(job.user) if node.is_root else None,
+            on_root_node=node.is_root,
+        )
+        attempt.tasks.append(task)
+        attempt.cores += len(allocation.cpu_slots)
+        attempt.memory_excess += accounts.memory_excess(allocation, node)
+        attempt.gpus += accounts.gpu_share(allocation, node_info)
+        node_info.book(task.key, allocation)
+        state.touch_node(node_info)
+    job.attempts.append(attempt)
+    state.activate(job)
+    state.rankings.ask(job.id)
+    _move(state, job, State.STARTING)
+    assign(state, job, attempt.tasks)
+
+
+def task_started(state: ClusterState, job: Job, task: Task, site: Site, at: float) -> None:
+    attempt = job.attempts[-1]
+    task.site, attempt.at_barrier = site, False
+    if attempt.started_at is None:
+        attempt.started_at = max(at, attempt.placed_at)
+    if job.state is State.STARTING and all(each.site for each in reversed(attempt.tasks)):
+        _move(state, job, State.RUNNING)
+    state.touch_job(job)
+    assign(state, job, [task])
+
+
+def set_batch(state: ClusterState, job: Job, batch: int) -> None:
+    job.spec = job.spec.shaped(job.spec.shape._replace(batch=batch))
+    state.touch_job(job)
+    assign(state, job, job.attempts[-1].tasks[:1])
+
+
+def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
+    """Ask the running attempt to end. A final reason replaces a preemption; a cancel, any other."""
+    attempt = job.attempts[-1]
+    if attempt.stop is reason:
+        return
+    if (
+        attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED, Reason.DECLINED)
+        or reason is Reason.CANCELLED
+    ):
+        attempt.stop = reason
+        _move(state, job, State.STOPPING)
+        assign(state, job, attempt.tasks)
+
+
+def go_on(state: ClusterState, job: Job) -> None:
+    """After an early stop it still has work: to evaluate, to publish, or to train anew."""
+    attempt = job.attempts[-1]
+    attempt.stop = None
+    _move(state, job, State.RUNNING)
+    assign(state, job, attempt.tasks)
+    if any(_has_failed(task.outcome) for task in attempt.tasks if task.outcome):
+        request_stop(state, job, Reason.PEER_FAILED)
+
+
+def _has_failed(outcome: Outcome) -> bool:
+    return outcome.reason not in (None, *EARLY_STOPS)
+
+
+def task_ended(state: ClusterState, job: Job, task: Task, outcome: Outcome, at: float) -> None:
+    attempt = job.attempts[-1]
+    node_info = state.node_infos[task.allocation.node]
+    task.outcome, task.ended_at = outcome, at
+    node_info.release(task.key)
+    assign(state, job, _hand_over_cache(state, job, task))
+    state.touch_node(node_info)
+    state.touch_job(job)
+    state.changes.assignments[node_info.name, task.key] = None
+    if outcome.saved_state and (index := ids.split_task_key(task.key)[2]):
+        job.task_storage[index] = node_info.node.spec.storage
+    elif outcome.saved_state:
+        job.storage = node_info.node.spec.storage
+    if all(each.outcome for each in reversed(attempt.tasks)):
+        last = max(each.ended_at or at for each in attempt.tasks)
+        alone = len(attempt.tasks) == 1
+        _end_attempt(state, job, attempt, end_time(attempt, outcome if alone else Outcome(), last))
+    elif _has_failed(outcome) and not attempt.stop:
+        request_stop(state, job, Reason.DECLINED if attempt.at_barrier else Reason.PEER_FAILED)
+
+
+def rebook(state: ClusterState, task: Task, allocation: Allocation) -> None:
+    """Change what a running task has booked on its node."""
+    node_info = state.node_infos[allocation.node]
+    task.allocation = allocation
+    node_info.release(task.key)
+    node_info.book(task.key, allocation)
+    state.touch_node(node_info)
+
+
+def _hand_over_cache(state: ClusterState, job: Job, ended: Task) -> list[Task]:
+    """Pass the cache that an ended task had booked to one that goes on beside it."""
+    for task in job.attempts[-1].tasks if ended.allocation.caches else ():
+        if task.outcome is None and task.allocation.node == ended.allocation.node:
+            caches = task.allocation.caches + ended.allocation.caches
+            rebook(state, task, replace(task.allocation, caches=caches, trial=0))
+            ended.allocation = replace(ended.allocation, caches=())
+            return [task]
+    return []
+
+
+def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
+    """`at` is late if Redis was slow to take the event. The length of the run never is."""
+    if outcome.run_seconds is not None:
+        length = max(0.0, outcome.run_seconds)
+        if attempt.started_at is None:  # the news of its start was lost
+            attempt.started_at = max(attempt.placed_at, at - length)
+        at = min(at, attempt.started_at + length)
+    return max(at, attempt.started_at or attempt.placed_at)
+
+
+def charge(state: ClusterState, job: Job, at: float) -> None:
+    """End the charge to its owner for what its latest attempt holds."""
+    attempt = job.attempts[-1]
+    state.accounts.advance(at)
+    state.accounts.add(job, -1)
+    since = attempt.rebooked_at or attempt.placed_at
+    state.changes.charges.append((job.user, accounts.holding(job), since, at))
+
+
+def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
+    attempt.finished_at = at
+    del state.active[job.id]
+    state.gangs.pop(job.id, None)
+    charge(state, job, at)
+    state.preemptible.discard(job)
+    state.ports.difference_update(ports.of(attempt.port, job.spec))
+    reason, message, exit_code = judge(job, attempt)
+    if nothing_ran(attempt):
+        job.attempts.pop()
+    if attempt.wanted_cores and attempt.run_seconds(at) >= outcomes.STEADY_SECONDS:
+        job.retries_used = 0
+    if outcomes.is_free(job, reason):
+        job.losses += 1
+    elif outcomes.may_run_again(job, reason):
+        job.not_before = at + outcomes.delay_seconds(job, state.settings)
+        job.retries_used += 1
+    elif _STATE_AFTER.get(reason) is not State.QUEUED:
+        job.exit_code = exit_code
+        finish(state, job, reason, at, message)
+        return
+    if job.asked:
+        job.spec, job.asked = job.spec.shaped(job.asked), None
+    job.message = message
+    _move(state, job, State.QUEUED)
+
+
+def finish(
+    state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None = None
+) -> None:
+    release_dependants(state, _close(state, job, reason, at, message), at)
+
+
+def array_state(record: ArrayRecord) -> State:
+    """As far as the jobs that come after it are concerned."""
+    if record.finished_at is None:
+        return State.QUEUED
+    return State.FAILED if record.has_failures else State.SUCCEEDED
+
+
+def _close(
+    state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None
+) -> dict[str, State]:
+    """Returns what has ended, and how: the job, and perhaps its array."""
+    _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
+    job.reason, job.message, job.finished_at = reason, message, at
+    if reason is Reason.DIVERGED:
+        job.message = f"{_broken_name(job)} was not a finite number several times in a row"
+    elif reason is Reason.TARGET_UNREACHABLE:
+        job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
+    elif reason is Reason.TIME_LIMIT and message:
+        job.message = f"{message}; to go on: mlsched rerun {job.id} --resume --time DURATION"
+    elif reason is Reason.HALVED:
+        job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"
+    last = job.attempts[-1] if job.attempts else None
+    if last and last.stopped_for_load and reason and reason in (last.stop, last.early_stop):
+        cause = "stopped by its --under-load rule, as the cluster was overloaded"
+        job.message = f"{job.message}; {cause}" if job.message else cause
+    job.not_before = None
+    state.rankings.drop(job.id)
+    if state.jobs.pop(job.id, None):
+        state.counter(job.user).unfinished -= 1
+    state.elastic.pop(job.id, None)
+    state.persistent.pop(job.id, None)
+    if job.state is State.SUCCEEDED and reason is not Reason.HALVED:
+        history.remember(state, job, at)
+    ended = {job.id: job.state} | _leave_array(state, job, at)
+    if job.spec.webhook and ids.array_of(job.id) in ended:
+        state.changes.webhooks.append(job)
+    return ended
+
+
+def _broken_name(job: Job) -> str:
+    return job.progress.shown.name or job.spec.metric
+
+
+def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
+    if not (array := state.array_of(job)):
+        return {}
+    state.withdraw(job)
+    del array.unfinished[job.id]
+    name, record = ids.array_of(job.id), array.record
+    if job.state is not State.SUCCEEDED and not record.has_failures:
+        record.has_failures, state.changes.arrays[name] = True, record
+    if array.unfinished:
+        return {}
+    record.finished_at, state.changes.arrays[name] = at, record
+    del state.arrays[name]
+    return {name: array_state(record)}
+
+
+def release_dependants(state: ClusterState, ended: dict[str, State], at: float) -> None:
+    """Queue the jobs that waited only for these, or fail all that came after, however far."""
+    while ended:
+        earlier, end = ended.popitem()
+        for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier, ()))):
+            if problem := job.spec.unmet(earlier, end is State.SUCCEEDED):
+                ended |= _close(state, job, Reason.DEPENDENCY_FAILED, at, problem)
+                continue
+            job.awaits.remove(earlier)
+            state.touch_job(job)
+            if not job.awaits:
+                state.enqueue(job)
+                state.rankings.ask(job.id)

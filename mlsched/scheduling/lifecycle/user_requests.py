@@ -1,0 +1,115 @@
+"""What users ask for: to submit, cancel, hold, release or change jobs."""
+
+import re
+
+from msgspec.structs import replace
+
+from mlsched.errors import BadInput
+from mlsched.model import events, ids
+from mlsched.model.job import Job, Reason, State
+from mlsched.model.spec import MAX_SPEC_BYTES
+from mlsched.model.submission import Submission, as_job, expand, first_record
+from mlsched.scheduling.lifecycle import transitions
+from mlsched.scheduling.queue import LiveArray
+from mlsched.scheduling.state import ClusterState
+from mlsched.spec.validation import validate
+
+
+def take(state: ClusterState, event: Submission, user: str, at: float) -> list[Job]:
+    """Returns the jobs that are to be ranked."""
+    if not state.counter(user).take(event.number):
+        return []
+    job = as_job(event, user, at)
+    try:
+        if isinstance(event, events.SubmittedUnreadable):
+            raise BadInput(event.problem)
+        ends = _check(state, job, event.earlier)
+    except BadInput as error:
+        # An array that is refused leaves one record, under its own id.
+        job.spec = replace(job.spec, expands=None, element=None)
+        transitions.finish(state, job, Reason.REJECTED, at, str(error))
+        return []
+    job.awaits = list(ends)
+    if array := job.spec.expands:
+        record = state.changes.arrays[job.id] = first_record(job.spec, array)
+        state.arrays[job.id] = LiveArray(record)
+    for each in (jobs := expand(job)):
+        transitions.admit(state, each)
+    transitions.release_dependants(state, {e: end for e, end in ends.items() if end.finished}, at)
+    return [each for each in jobs if not each.state.finished]
+
+
+def _check(state: ClusterState, job: Job, stored: dict[str, State]) -> dict[str, State]:
+    """Returns the states of the jobs that it comes after."""
+    validate(job.spec)
+    for own in filter(None, (job.spec.resumes_from, job.spec.repeats)):
+        if not re.fullmatch(re.escape(job.user) + r"-[0-9]{1,15}", own):
+            raise BadInput("a job can repeat or resume only one of its owner's")
+    ends = {}
+    for earlier in job.spec.after:
+        if ids.array_of(earlier) == job.id or not (
+            end := known_state(state, earlier) or stored.get(earlier)
+        ):
+            raise BadInput(f"--after {earlier}: there is no such job before it")
+        ends[earlier] = end
+    unfinished, limit = state.counter(job.user).unfinished, state.settings.queue_limit
+    if unfinished + job.spec.job_count > limit:
+        raise BadInput(f"{job.user} has {unfinished} unfinished jobs; the queue_limit is {limit}")
+    return ends
+
+
+def known_state(state: ClusterState, job_id: str) -> State | None:
+    """None for a job or array that ended before the last commit, or that does not exist."""
+    if known := state.jobs.get(job_id) or state.changes.jobs.get(job_id):
+        return known.state
+    live = state.arrays.get(job_id)
+    if record := live.record if live else state.changes.arrays.get(job_id):
+        return transitions.array_state(record)
+    return None
+
+
+def _own(state: ClusterState, given_id: str, user: str) -> list[Job]:
+    if array := state.arrays.get(given_id):
+        return [job for job in array.unfinished.values() if job.user == user]
+    return [job] if (job := state.jobs.get(given_id)) and job.user == user else []
+
+
+def cancel(state: ClusterState, given_id: str, user: str, at: float) -> None:
+    jobs = _own(state, given_id, user)
+    if jobs and (array := state.arrays.get(given_id)):
+        state.changes.arrays[given_id] = array.record
+    for job in reversed(jobs):
+        if job.state is State.QUEUED:
+            transitions.finish(state, job, Reason.CANCELLED, at)
+        elif job.attempt:
+            transitions.request_stop(state, job, Reason.CANCELLED)
+
+
+def amend(state: ClusterState, event: events.Amended, user: str) -> None:
+    given = {"urgency": event.urgency, "deadline_at": event.deadline_at}
+    fields = {name: value or None for name, value in given.items() if value is not None}
+    for job in _own(state, event.job, user):
+        if fields:
+            job.spec = replace(job.spec, **fields)
+            state.queue.refile(job)
+        if event.held is not None and event.held != job.held and job.state is State.QUEUED:
+            job.held = event.held
+            if job.held:
+                state.withdraw(job)
+            elif not (job.awaits or job.not_before):
+                state.enqueue(job)
+        state.rankings.ask(job.id)
+        state.touch_job(job)
+
+
+def configure(state: ClusterState, event: events.Configured, user: str) -> None:
+    job = state.jobs.get(event.job)
+    if not (job and job.user == user and job.spec.driver):
+        return
+    config = job.spec.config | event.changes
+    is_as_expected = event.expected.items() <= job.spec.config.items()
+    if is_as_expected and sum(map(len, (*config, *config.values()))) <= MAX_SPEC_BYTES:
+        job.spec = replace(job.spec, config=config)
+        state.touch_job(job)
+        if job.attempt:
+            transitions.assign(state, job, job.attempt.tasks)

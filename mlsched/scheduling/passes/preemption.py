@@ -1,0 +1,154 @@
+"""Making room for waiting jobs: evicting as few as will do, and letting those stay that can."""
+
+from collections.abc import Sequence
+
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Wait
+from mlsched.scheduling.passes.order import Order
+from mlsched.scheduling.passes.victims import GivesWay, Victims
+from mlsched.scheduling.resources import placing
+from mlsched.scheduling.resources.capacity import Capacity
+from mlsched.scheduling.resources.placing import Admits, Placement
+from mlsched.scheduling.view import View
+
+
+class PreemptionPlan:
+    """Keeps the room as it will be once those who are stopping, and a round's victims, are gone."""
+
+    def __init__(
+        self,
+        view: View,
+        capacity: Capacity,
+        placement: Placement,
+        order: Order,
+        gives_way: GivesWay | None,
+        leaving: list[Job],
+    ) -> None:
+        self._view, self._present, self._placement = view, capacity, placement
+        self._order, self._leaving = order, leaving
+        self._stale = view.stale_tasks()
+        self._future: Capacity | None = None
+        self._claims: list[tuple[Job, tuple[Allocation, ...], Admits | None]] = []
+        self.evicted: dict[str, Job] = {}
+        self._victims = Victims(view, order, gives_way, {job.id for job in leaving}, self.evicted)
+        #: Victims whose own turn in the order has not come yet.
+        self._pending: list[Job] = []
+
+    def follow(self, job: Job, allocations: Sequence[Allocation]) -> None:
+        """Note a job that starts now."""
+        if self._future:
+            placing.book(job, allocations, self._future)
+
+    def might_help(self, job: Job) -> bool:
+        """Whether anyone is leaving, or is behind the job."""
+        return bool(self._leaving or self._stale or self.evicted) or self._victims.any_behind(job)
+
+    def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
+        is_changing = self._leaving or self._stale or self.evicted
+        idle_gpus = (self._capacity() if is_changing else self._present).idle_gpus
+        lacking = placing.idle_gpus_needed(job.spec) - idle_gpus
+        if self._view.running_count <= self._view.budget.victims:
+            candidates = self._victims.everywhere(job, owed, lacking)
+        else:
+            candidates = self._victims.on_few_nodes(job, owed, self._present, self._capacity)
+        if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
+            return None
+        if not (allocations := self._clear(job, candidates, admits)):
+            return None
+        # On top of those who leave, so that no later job takes the part that is free now.
+        placing.book(job, allocations, self._present)
+        self._claims.append((job, allocations, admits))
+        self._order.note(job, 1)
+        nodes = dict.fromkeys(allocation.node for allocation in allocations)
+        replaces = sorted(
+            other.id
+            for other in (*self._leaving, *self.evicted.values())
+            if any(task.allocation.node in nodes for task in other.attempts[-1].tasks)
+        )
+        return Wait(job.id, node=", ".join(nodes), replaces=tuple(replaces) or ("a stale attempt",))
+
+    def claimed_by(self, job: Job) -> tuple[Allocation, ...]:
+        return next(place for other, place, _ in reversed(self._claims) if other.id == job.id)
+
+    def nodes_being_cleared(self) -> set[str]:
+        tasks = (task for job in self._leaving for task in job.attempts[-1].tasks)
+        return {task.allocation.node for task in tasks if task.outcome is None} | {
+            node for _, node in self._stale
+        }
+
+    def reconsider(self, rank: float) -> None:
+        """Give the victims that are ahead of `rank` their turn: to stay after all, or to move."""
+        while self._pending and self._future:
+            job = max(self._pending, key=self._order.rank)
+            if self._order.rank(job) < rank:
+                return
+            self._pending = [other for other in self._pending if other is not job]
+            if placing.can_stay(job, self._future):
+                placing.reinstate(job, self._future)
+            elif not self._rearrange_around(job, self._future):
+                self.claim(job)
+                continue
+            del self.evicted[job.id]
+            self._order.note(job, 1)
+
+    def _rearrange_around(self, job: Job, future: Capacity) -> bool:
+        """Let a victim stay, if those who claimed its devices fit on others."""
+        if not placing.might_fit(job.spec, future):
+            return False
+        trial, moved = future.copy(), []
+        for other, allocations, _ in self._claims:
+            placing.unbook(other, allocations, trial)
+        if not placing.can_stay(job, trial):
+            return False
+        placing.reinstate(job, trial)
+        for other, _, admits in self._claims:
+            if not (found := placing.place(other, trial, self._placement, admits)):
+                return False
+            moved.append((other, found, admits))
+        for (other, before, _), (_, after, _) in zip(self._claims, moved, strict=True):
+            placing.unbook(other, before, self._present)
+            placing.book(other, after, self._present)
+        self._future, self._claims = trial, moved
+        return True
+
+    def _capacity(self) -> Capacity:
+        if self._future is None:
+            self._future = self._present.copy()
+            for job in self._leaving:
+                placing.vacate(job, self._future)
+            for key, node in self._stale:
+                self._future.release(key, node)
+        return self._future
+
+    def _clear(
+        self, job: Job, candidates: list[Job], admits: Admits | None
+    ) -> tuple[Allocation, ...] | None:
+        """Evict the weakest until the job fits, and then spare whoever can stay."""
+        capacity, victims = self._capacity(), list[Job]()
+        allowed = filter(self._view.may_preempt, candidates)
+        while not (allocations := placing.place(job, capacity, self._placement, admits)):
+            if (victim := next(allowed, None)) is None:
+                for victim in victims:
+                    placing.reinstate(victim, capacity)
+                return None
+            placing.vacate(victim, capacity)
+            victims.append(victim)
+        for victim in reversed(victims):
+            if placing.can_stay(victim, capacity):
+                placing.reinstate(victim, capacity)
+                continue
+            if (
+                victim is not victims[-1]
+                and placing.idle_gpus_needed(victim.spec) <= capacity.idle_gpus
+            ):
+                placing.unbook(job, allocations, capacity)
+                placing.reinstate(victim, capacity)
+                if narrower := placing.place(job, capacity, self._placement, admits):
+                    allocations = narrower
+                    continue
+                placing.vacate(victim, capacity)
+                placing.book(job, allocations, capacity)
+            self.evicted[victim.id] = victim
+            self._pending.append(victim)
+            self._order.note(victim, -1)
+        return allocations

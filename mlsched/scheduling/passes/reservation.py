@@ -1,0 +1,192 @@
+"""Keeping nodes for the first job that cannot start, and what may use them meanwhile."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
+
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Obstacle, Wait
+from mlsched.scheduling.lifecycle import eviction
+from mlsched.scheduling.queue import split_class
+from mlsched.scheduling.resources import placing
+from mlsched.scheduling.resources.capacity import Capacity
+from mlsched.scheduling.resources.fit import barrier
+from mlsched.scheduling.resources.node_info import NodeInfo
+from mlsched.scheduling.resources.placing import Placement
+from mlsched.scheduling.view import View
+
+
+def is_overdue(job: Job, view: View) -> bool:
+    return job.waited_seconds(view.now) >= view.settings.reserve_after_seconds
+
+
+def could_run(job: Job, capacity: Capacity) -> bool:
+    return placing.within_quota(job, capacity) and not all(barrier(job, node) for node in capacity)
+
+
+def _size(job: Job) -> tuple[int, int, int]:
+    spec = job.spec
+    return spec.total_gpus, spec.task_count * (spec.cpus or 1), spec.mem_mib or 0
+
+
+def starved_job(
+    job: Job, view: View, capacity: Capacity, by_user: bool, served: set[str]
+) -> Job | None:
+    """The oldest overdue job that is larger, and no less urgent."""
+    rivals = [
+        other
+        for other in view.first_of_each_class(job.user if by_user else None)
+        if other.spec.urgency >= job.spec.urgency
+    ]
+    if by_user and (kept := view.reserved_for()) and kept.user != job.user:
+        rivals.append(kept)  # its owner's turn had come, and it keeps that
+    size = _size(job)
+    starved = (
+        other
+        for other in rivals
+        if _size(other) > size
+        and other.id not in served
+        and is_overdue(other, view)
+        and could_run(other, capacity)
+    )
+    return min(starved, key=lambda other: other.submitted_at, default=None)
+
+
+class Reservation:
+    """Its nodes are worked out only when something depends on them."""
+
+    def __init__(self, job: Job, view: View, capacity: Capacity, placement: Placement) -> None:
+        self.job = job
+        self._view, self._placement = view, placement
+        #: Becomes the room as it will be when the job can start.
+        self._future = capacity
+        self._overdue = is_overdue(job, view)
+
+    @cached_property
+    def _outlook(self) -> tuple[float, tuple[str, ...]]:
+        # A few nodes at a time, the emptiest first. Those that are kept grow emptier, so the
+        # choice holds from round to round.
+        nodes = (one for one in self._future.emptiest() if not barrier(self.job, one))
+        while some := list(islice(nodes, self.job.spec.task_count + self._view.budget.spare_nodes)):
+            if (outlook := self._outlook_on(some))[1]:
+                return outlook
+        return math.inf, ()
+
+    def _outlook_on(self, nodes: Iterable[NodeInfo]) -> tuple[float, tuple[str, ...]]:
+        """Let tasks end, the soonest first, until the job fits."""
+        job, view, future = self.job, self._view, self._future
+        ends = []
+        for node_info in nodes:
+            if node_info.allocations and not barrier(job, node_info):
+                # Among jobs of unknown length, count on the node with the fewest, and there on
+                # those that hold what is scarce.
+                for key, holder in view.holders(node_info).items():
+                    if holder and holder.spec.persistent:
+                        continue  # it never ends, so nodes kept for its cores would stay idle
+                    scarce = len(node_info.allocations[key].gpu_slots) if job.spec.gpus else 0
+                    ends.append(
+                        (
+                            _end(holder, view),
+                            len(node_info.allocations),
+                            node_info.name,
+                            -scarce,
+                            key,
+                        )
+                    )
+        for end, _, node, _, key in sorted(ends):
+            future.release(key, node)
+            if allocations := placing.place(job, future, self._placement):
+                placing.unbook(job, allocations, future)
+                return end, tuple(dict.fromkeys(each.node for each in allocations))
+        return math.inf, ()
+
+    @property
+    def start_at(self) -> float:
+        """Infinite if that depends on a job of unknown length."""
+        return self._outlook[0]
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self._outlook[1]
+
+    def is_harmless(self, job: Job) -> bool:
+        """Whether it may go anywhere, as it would give the place back."""
+        return job.spec.time_seconds is None and gives_back(job)
+
+    def admits(self, job: Job, allocation: Allocation) -> bool:
+        return (
+            allocation.node not in self.nodes
+            or self._ends_in_time(job)
+            or self._tolerates(job)
+            or self._is_spare(job, (allocation,), keep=False)
+        )
+
+    def place_around(
+        self, job: Job, capacity: Capacity
+    ) -> tuple[tuple[Allocation, ...] | None, bool]:
+        """A place for a later job, elsewhere if possible, and whether it may cause a delay."""
+        placement = self._placement
+        if self.is_harmless(job):
+            return placing.place(job, capacity, placement), True
+        if found := placing.place(job, capacity, placement, lambda a: a.node not in self.nodes):
+            return found, False
+        found = placing.place(job, capacity, placement, lambda a: self.admits(job, a))
+        if not found or self._ends_in_time(job) or self._is_spare(job, found, keep=True):
+            return found, False
+        if self._tolerates(job):
+            return found, True
+        placing.unbook(job, found, capacity)  # each task was spare, but not all together
+        return None, False
+
+    def _is_spare(self, job: Job, allocations: tuple[Allocation, ...], keep: bool) -> bool:
+        """Whether the reserved job would fit on its nodes beside these."""
+        trial = self._future.copy()
+        placing.book(job, allocations, trial)
+        spare = placing.place(self.job, trial, self._placement, lambda a: a.node in self.nodes)
+        if spare and keep:
+            placing.book(job, allocations, self._future)
+        return bool(spare)
+
+    def _ends_in_time(self, job: Job) -> bool:
+        """Only a time limit counts here: an estimate is no promise."""
+        limit = job.spec.time_seconds
+        return limit is not None and self._view.now + limit <= self.start_at < math.inf
+
+    def _tolerates(self, job: Job) -> bool:
+        """Whether a job may go ahead although nobody can say that it will be gone in time."""
+        if job.spec.time_seconds is not None and self.start_at < math.inf:
+            return False
+        return not self._overdue or gives_back(job)
+
+
+def gives_back(job: Job) -> bool:
+    return job.spec.preemptible and not eviction.loses_work(job)
+
+
+def _end(job: Job | None, view: View) -> float:
+    remaining = view.remaining_seconds(job) if job else 0
+    return math.inf if remaining is None else view.now + remaining
+
+
+def explain(
+    job: Job, job_class: str, view: View, capacity: Capacity, kept: Reservation | None
+) -> Wait:
+    """Why a job that the pass could not place waits. Equal demands share a memoized answer."""
+    if not view.explains:
+        return Wait(job.id)
+    is_its_own = kept is not None and kept.job.id == job.id
+
+    def refusal(allocation: Allocation) -> Obstacle | None:
+        is_refused = kept and not is_its_own and not kept.admits(job, allocation)
+        return Obstacle.RESERVED if is_refused else None
+
+    found = {} if view.budget.memo is None or is_its_own else view.budget.memo
+    case = ("obstacles", split_class(job_class)[1], capacity.access(job.user))
+    if case not in found:
+        counts = placing.obstacles(job, capacity, refusal)
+        absent = {Obstacle.NODE_DOWN: view.absent_nodes} if view.absent_nodes else {}
+        holder = kept.job.id if kept and Obstacle.RESERVED in counts else None
+        found[case] = counts | absent, holder
+    obstacles, holder = found[case]
+    return Wait(job.id, obstacles, reserved_for=holder)

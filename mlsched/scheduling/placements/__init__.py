@@ -1,0 +1,1 @@
+"""Ways to choose among the nodes on which a task fits."""

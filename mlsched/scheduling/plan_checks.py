@@ -1,0 +1,85 @@
+"""Checking a policy's plan before it is carried out, and the plan to use if it fails."""
+
+from mlsched.model import ids
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Plan, Start, Wait
+from mlsched.scheduling.lifecycle import eviction
+from mlsched.scheduling.resources.fit import barrier, has_peer
+from mlsched.scheduling.resources.node_info import NodeInfo
+from mlsched.scheduling.resources.placing import first_fit, obstacles, place, within_quota
+from mlsched.scheduling.state import ClusterState
+from mlsched.scheduling.view import View
+
+
+class InvalidPlan(Exception):
+    pass
+
+
+def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
+    for job_id in plan.preemptions:
+        job = state.jobs.get(job_id)
+        if job is None or not eviction.may_preempt(job, state.settings, now):
+            raise InvalidPlan(f"preempts {job_id}, which does not allow it now")
+    for job_id in plan.resizes:
+        job = state.jobs.get(job_id)
+        if job is None or not eviction.may_resize(job, state.settings, now):
+            raise InvalidPlan(f"resizes {job_id}, which does not allow it now")
+    for job_id, batch in plan.batches.items():
+        job = state.active.get(job_id)
+        if job is None or not job.spec.allows(job.spec.shape._replace(batch=batch)):
+            raise InvalidPlan(f"gives {job_id} a batch size that it does not allow")
+    drafts: dict[str, NodeInfo] = {}
+    started = set()
+    for start in plan.starts:
+        if start.job not in state.queue or start.job in started:
+            raise InvalidPlan(f"starts {start.job}, which is not queued")
+        started.add(start.job)
+        job = state.jobs[start.job]
+        if start.shape:
+            if not job.spec.allows(start.shape):
+                raise InvalidPlan(f"gives {start.job} a size that it does not allow")
+            job = job.shaped(start.shape)
+        if (given := len(start.allocations)) != (count := job.spec.task_count):
+            raise InvalidPlan(f"gives {start.job} {given} tasks in place of {count}")
+        for index, allocation in enumerate(start.allocations):
+            node_info = state.node_infos.get(allocation.node)
+            if node_info is None or not state.takes_jobs(node_info.node, now):
+                raise InvalidPlan(f"puts {start.job} on {allocation.node}, which is not up")
+            if allocation.node not in drafts:
+                drafts[allocation.node] = node_info.copy()
+            draft = drafts[allocation.node]
+            if problem := _shortfall(job, index, allocation, draft):
+                raise InvalidPlan(f"{start.job} on {allocation.node} {problem}")
+            draft.book(ids.task_key(start.job, 0, index), allocation)
+
+
+def _shortfall(job: Job, task: int, given: Allocation, node_info: NodeInfo) -> str | None:
+    spec = job.spec
+    if obstacle := barrier(job, node_info, task):
+        return f"is ruled out ({obstacle})"
+    asked = (
+        spec.cpus or max(1, len(given.cpu_slots)),
+        spec.gpus_of(task),
+        spec.gpu_mem_mib if spec.gpus_of(task) else None,
+        spec.mem_mib or 0,
+    )
+    if asked != (len(given.cpu_slots), len(given.gpu_slots), given.gpu_mem_mib, given.mem_mib):
+        return "does not get what it asked for"
+    if any(has_peer(job, node_info, slot) for slot in given.gpu_slots):
+        return "has two ranks on one GPU"
+    return node_info.conflict(given)
+
+
+def plain_plan(view: View) -> Plan:
+    """Give each queued job in turn the first nodes that have room."""
+    plan, capacity = Plan(), view.capacity()
+    closed: set[str] = set()
+    for job_class, job in view.queued(closed):
+        if allocations := place(job, capacity, first_fit):
+            plan.starts.append(Start(job.id, allocations))
+        else:
+            plan.waits[job_class] = Wait(
+                job.id, obstacles(job, capacity), over_quota=not within_quota(job, capacity)
+            )
+            closed.add(job_class)
+    return plan

@@ -1,0 +1,61 @@
+"""What all policies have in common."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from mlsched.errors import BadInput
+from mlsched.model.job import Job, Priority
+from mlsched.model.plan import Plan
+from mlsched.registry import PLACEMENTS, POLICIES, known_name
+from mlsched.scheduling.resources.placing import Placement
+from mlsched.scheduling.view import View
+
+if TYPE_CHECKING:
+    from mlsched.scheduling.elastic.resizing import Share
+
+
+class BasePolicy(ABC):
+    summary: ClassVar[str]
+    default_placement: ClassVar[str] = "pack"
+    #: Whether reports can change what it does. If not, the simulator saves itself sending them.
+    reads_reports: ClassVar[bool] = False
+    #: Whether it must decide at the very moment at which a priority falls due.
+    punctual: ClassVar[bool] = False
+    #: Whether it sizes elastic jobs. If not, they run as they asked, or at their smallest.
+    sizes: ClassVar[bool] = False
+    #: Whether the simulator applies the jobs' stop rules under it, unasked.
+    controls_load: ClassVar[bool] = False
+    #: The kind of trained model that it runs, if it is a learned policy.
+    model_kind: ClassVar[str | None] = None
+
+    @classmethod
+    def create(cls, weights: bytes, source: str) -> Self:
+        """`source` names the weights in an error."""
+        return cls()
+
+    @abstractmethod
+    def priority(self, job: Job, view: View) -> Priority: ...
+
+    @abstractmethod
+    def plan(self, view: View) -> Plan: ...
+
+    @property
+    def model(self) -> str | None:
+        """The name of the trained model that it runs."""
+        return None
+
+    def share(self, view: View) -> "Share | None":
+        """How it sizes elastic jobs, if it does."""
+        return None
+
+    def placement(self, view: View) -> Placement:
+        chosen = PLACEMENTS.get(view.settings.placement or "") or PLACEMENTS[self.default_placement]
+        return chosen(view)
+
+
+def make_policy(name: str, weights: bytes = b"", source: str = "the model") -> BasePolicy:
+    """A learned policy runs the model in `weights`, or else the one that ships."""
+    kind = POLICIES[name := known_name(name, POLICIES, "policy")]
+    if weights and not kind.model_kind:
+        raise BadInput(f"{name} is not a learned policy, and takes no model")
+    return kind.create(weights, source)

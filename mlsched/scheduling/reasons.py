@@ -1,0 +1,157 @@
+"""Why a job waits or cannot run, in words."""
+
+from collections.abc import Sequence
+
+from mlsched.model import wording
+from mlsched.model.members import Roster
+from mlsched.model.node import NodeSpec
+from mlsched.model.plan import Obstacle, Wait
+from mlsched.model.shares import Amount, allowance
+from mlsched.model.spec import JobSpec
+from mlsched.scheduling.resources.fit import accepts, mismatch, tasks_held
+
+_OBSTACLES = {
+    Obstacle.NODE_DOWN: "down or out of use",
+    Obstacle.OWNER: "closed to its owner",
+    Obstacle.LABEL: "without the required label",
+    Obstacle.TOO_SMALL: "too small for it",
+    Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
+    Obstacle.GPUS: "with too few free GPUs",
+    Obstacle.GPU_MEMORY: "with too little free GPU memory",
+    Obstacle.FOREIGN_GPU: "with GPUs that are faulty or in use outside the queue",
+    Obstacle.CPUS: "with too few free cores",
+    Obstacle.MEMORY: "with too little free memory",
+    Obstacle.CACHE: "whose cache or memory bandwidth is booked",
+    Obstacle.RESERVED: "reserved",
+    Obstacle.OVERLOADED: "overloaded",
+    Obstacle.PARTIAL: "with room for only some of its tasks",
+}
+
+
+def describe_wait(job_id: str, wait: Wait) -> str:
+    if wait.over_quota:
+        cause = "its owner's quota is used up"
+    elif wait.replaces:
+        cause = f"waiting for {', '.join(wait.replaces)} to stop on {wait.node}"
+    elif wait.paused:
+        cause = "paused, so that jobs with less work left can grow"
+    elif not wait.obstacles:
+        cause = "no node is up"
+    else:
+        cause = ", ".join(
+            f"{wording.count(nodes, 'node')} {_OBSTACLES[obstacle]}"
+            + (f" for {wait.reserved_for}" if obstacle is Obstacle.RESERVED else "")
+            for obstacle, nodes in wait.obstacles.items()
+        )
+    if wait.job != job_id:
+        return f"behind {wait.job}: {cause}"
+    if wait.replaces or not wait.node:
+        return cause
+    return f"{cause}; {wait.node} {'are' if ', ' in wait.node else 'is'} reserved for it"
+
+
+def impossible(
+    spec: JobSpec, user: str, all_nodes: Sequence[NodeSpec], roster: Roster
+) -> str | None:
+    """Why none of the nodes could ever run the job, with what they do have."""
+    quota, least = roster.quotas.get(user), spec.shaped(spec.least).amount
+    if quota and not least.within(allowance(quota, Amount())):
+        return f"job asks for {describe_request(spec)}; the quota of {user} is {quota.describe()}"
+    if quota and quota.cpus is not None and spec.mem_mib and all_nodes:
+        least_worth = min(node.cores_for_memory(spec.mem_mib) for node in all_nodes)
+        if (worth := least_worth * spec.shaped(spec.least).task_count) > quota.cpus:
+            return f"its memory counts as {worth} cores; the quota of {user} is {quota.describe()}"
+    if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
+        problem, closed = _too_large(spec, nodes), len(all_nodes) - len(nodes)
+        return f"{problem} ({closed} more closed to {user})" if problem and closed else problem
+    if any(node.is_root for node in all_nodes):
+        return (
+            f"no node takes jobs of {user}: a node that is root needs a Unix account to run them "
+            "as; an admin gives one with `mlsched user add NAME --account ACCOUNT`"
+        )
+    return (
+        f"no node takes jobs of {user}: a node that is not root takes only its owner's; "
+        "start it with --owner or --trust-all"
+    )
+
+
+def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+    obstacles = [mismatch(spec, node) for node in nodes]
+    if not all(obstacles):
+        return _too_many(spec, [n for n in nodes if mismatch(spec, n) is not Obstacle.LABEL])
+    fitting = [
+        node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
+    ]
+    if not fitting:
+        wanted = " ".join(f"{label}={value}" for label, value in spec.require.items())
+        present = {f"{k}={v}" for n in nodes for k, v in {"node": n.name, **n.labels}.items()}
+        return f"job requires {wanted}; the nodes have {', '.join(sorted(present)[:20])}"
+    largest = "the largest node" + (" with that label" if spec.require else "")
+    if spec.gpus > (most := max(len(node.gpus) for node in fitting)):
+        problem = (
+            f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
+        )
+        if (
+            most
+            and spec.workers == 1
+            and not spec.gpus % most
+            and spec.gpus <= sum(len(n.gpus) for n in fitting)
+        ):
+            problem += f". Use --workers {spec.gpus // most} --gpus {most}"
+        return problem
+    if (spec.cpus or 1) > (most := max(len(node.cpus) for node in fitting)):
+        return f"job asks for {spec.cpus} cores on one node; {largest} has {most}"
+    if spec.mem_mib and spec.mem_mib > (most := max(node.mem_mib for node in fitting)):
+        asked, have = wording.size(spec.mem_mib), wording.size(most)
+        return f"job asks for {asked} of memory; {largest} has {have}"
+    most = max((gpu.mem_mib for node in fitting for gpu in node.gpus), default=0)
+    if spec.gpu_mem_mib and spec.gpu_mem_mib > most > 0:
+        asked, have = wording.size(spec.gpu_mem_mib), wording.size(most)
+        return f"job asks for {asked} on one GPU; the largest GPU has {have}"
+    if spec.total_gpus > 1 and any(node.slices for node in fitting):
+        return f"job asks for {describe_request(spec)}; a MIG slice serves only a job of one GPU"
+    shapes = sorted({describe_node(node) for node in fitting})[:10]
+    return f"no single node has {describe_request(spec)}; the nodes have {' or '.join(shapes)}"
+
+
+def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+    """Whether its tasks, at their fewest, are more than the nodes hold together."""
+    least = spec.least
+    tasks = sum(tasks_held(spec, node, with_gpus=False) for node in nodes)
+    workers = sum(tasks_held(spec, node) for node in nodes if not mismatch(spec, node))
+    if least.workers + least.servers == 1 or (
+        least.workers <= workers and least.workers + least.servers <= tasks
+    ):
+        return None
+    held = (
+        wording.count(workers, "worker")
+        if least.workers > workers
+        else wording.count(tasks, "task")
+    )
+    return f"job asks for {describe_request(spec)}; all the nodes together hold {held} of that size"
+
+
+def describe_node(node: NodeSpec) -> str:
+    cores, gpus = wording.count(len(node.cpus), "core"), wording.count(len(node.gpus), "GPU")
+    return f"{cores}, {gpus}, {wording.size(node.mem_mib)} of memory"
+
+
+def describe_request(spec: JobSpec) -> str:
+    parts = []
+    if spec.gpus:
+        share = f"{wording.size(spec.gpu_mem_mib)} on " if spec.gpu_mem_mib else ""
+        parts.append(share + wording.count(spec.gpus, "GPU"))
+    if spec.cpus or not spec.gpus:
+        parts.append(wording.count(spec.cpus or 1, "core"))
+    if spec.mem_mib:
+        parts.append(f"{wording.size(spec.mem_mib)} of memory")
+    each = ", ".join(parts)
+    if not spec.worker_range:
+        return each
+    counts = (("worker", spec.worker_range), ("server", spec.server_range or (spec.servers,) * 2))
+    roles = [
+        wording.count(low, role) if low == high else f"{low} to {high} {role}s"
+        for role, (low, high) in counts
+        if high
+    ]
+    return f"{' and '.join(roles)}{' ' if roles == ['1 worker'] else ', each '}with {each}"

@@ -1,0 +1,1 @@
+"""What is allocated on each node, and where a job fits."""

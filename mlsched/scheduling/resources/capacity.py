@@ -1,0 +1,194 @@
+"""The nodes that take jobs, grouped by what they have to spare.
+
+Finding a node then costs what the number of different groups makes it cost, however many nodes
+there are. A copy is cheap, and bookings made in it leave the original as it was.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from mlsched.model import ids
+from mlsched.model.job import Allocation
+from mlsched.model.node import NodeSpec
+from mlsched.model.shares import Amount
+from mlsched.scheduling.resources.accounts import memory_excess
+from mlsched.scheduling.resources.fit import accepts, access_key
+from mlsched.scheduling.resources.node_info import NodeInfo
+
+#: Whether it is overloaded, its idle GPUs, and its free cores.
+Group = tuple[bool, int, int]
+
+
+class _Kinds:
+    """Which nodes are the same, but for their names and devices. Worked out if it is needed."""
+
+    def __init__(self, node_infos: list[NodeInfo]) -> None:
+        self._node_infos = node_infos.copy()
+
+    @cached_property
+    def access_kinds(self) -> list[NodeInfo]:
+        """One node for each different rule of whose jobs it takes."""
+        return list(
+            {access_key(one.node.spec, one.roster): one for one in self._node_infos}.values()
+        )
+
+    @cached_property
+    def sizes(self) -> list[NodeSpec]:
+        """One node for each different pair of cores and memory."""
+        specs = (one.node.spec for one in self._node_infos)
+        return list({(len(spec.cpus), spec.mem_mib): spec for spec in specs}.values())
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        numbers: dict[object, int] = {}
+        kinds = (
+            (
+                access_key(s, one.roster),
+                len(s.cpus),
+                len(s.gpus),
+                s.slices,
+                s.mem_mib,
+                *s.labels.items(),
+            )
+            for one in self._node_infos
+            for s in (one.node.spec,)
+        )
+        return [numbers.setdefault(kind, len(numbers)) for kind in kinds]
+
+
+class Capacity:
+    __slots__ = (
+        "_group_of",
+        "_index",
+        "_kinds",
+        "_members",
+        "_node_infos",
+        "_own",
+        "allowances",
+        "free_cores",
+        "idle_gpus",
+        "total",
+    )
+
+    def __init__(self, node_infos: Iterable[NodeInfo]) -> None:
+        self._node_infos = sorted(node_infos, key=lambda node_info: node_info.name)
+        self._index = {node_info.name: index for index, node_info in enumerate(self._node_infos)}
+        self._group_of: list[Group] = [(False, 0, 0)] * len(self._node_infos)
+        self._kinds = _Kinds(self._node_infos)
+        #: Each group's nodes, as the bits of their indices. Nodes without a free core are in none.
+        self._members: dict[Group, int] = {}
+        #: The ledgers that no other room refers to.
+        self._own: set[int] = set()
+        self.idle_gpus = self.free_cores = 0
+        #: What each user who has a quota may still book.
+        self.allowances: dict[str, Amount] = {}
+        specs = [node_info.node.spec for node_info in self._node_infos]
+        #: All its GPUs, and all its cores.
+        self.total = (sum(len(s.gpus) for s in specs), sum(len(s.cpus) for s in specs))
+        for index in range(len(self._node_infos)):
+            self._regroup(index)
+
+    def __len__(self) -> int:
+        return len(self._node_infos)
+
+    def __iter__(self) -> Iterator[NodeInfo]:
+        return iter(self._node_infos)
+
+    def __contains__(self, node: str) -> bool:
+        return node in self._index
+
+    def __getitem__(self, node: str) -> NodeInfo:
+        return self._node_infos[self._index[node]]
+
+    def copy(self) -> "Capacity":
+        other = object.__new__(Capacity)
+        other._node_infos, other._index = self._node_infos.copy(), self._index
+        other._group_of, other._members = self._group_of.copy(), self._members.copy()
+        other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
+        other.total, other.allowances = self.total, self.allowances.copy()
+        other._kinds = self._kinds
+        other._own, self._own = set(), set()
+        return other
+
+    def book(self, key: str, allocation: Allocation) -> None:
+        if (index := self._index.get(allocation.node)) is not None:
+            self._writable(index).book(key, allocation)
+            self._regroup(index)
+            if self.allowances:
+                self._count(key, allocation, -1)
+
+    def release(self, key: str, node: str) -> None:
+        if (index := self._index.get(node)) is not None:
+            if self.allowances:
+                self._count(key, self._node_infos[index].allocations[key], 1)
+            self._writable(index).release(key)
+            self._regroup(index)
+
+    def _count(self, key: str, allocation: Allocation, sign: int) -> None:
+        job, _, task = ids.split_task_key(key)
+        if left := self.allowances.get(user := ids.owner(job)):
+            excess = memory_excess(allocation, self[allocation.node].node.spec)
+            amount = Amount(
+                len(allocation.gpu_slots), len(allocation.cpu_slots) + excess, task == 0
+            )
+            self.allowances[user] = left.plus(amount, sign)
+
+    def cores_for_memory(self, mem_mib: int) -> int:
+        """The fewest cores that this memory counts as, on any of the nodes."""
+        return min((spec.cores_for_memory(mem_mib) for spec in self._kinds.sizes), default=0)
+
+    def refresh(self, node: str) -> None:
+        """After a change that was made to the node's ledger directly."""
+        self._regroup(self._index[node])
+
+    def groups(self, gpus: int, cores: int) -> list[Group]:
+        """Those with at least so much to spare: the fullest first, and overloaded ones last."""
+        return sorted([g for g in self._members if g[1] >= gpus and g[2] >= cores])
+
+    def nodes(self, groups: Iterable[Group]) -> Iterator[NodeInfo]:
+        """Group by group, and by name within each."""
+        for group in groups:
+            members = self._members[group]
+            while members:
+                lowest = members & -members
+                members ^= lowest
+                yield self._node_infos[lowest.bit_length() - 1]
+
+    def emptiest(self) -> Iterator[NodeInfo]:
+        """All nodes as they are now, from the most idle GPUs down, and then the most free cores."""
+        still = self.copy()
+        yield from still.nodes(sorted(still._members, key=lambda g: (g[0], -g[1], -g[2])))
+        yield from (
+            one for one, g in zip(still._node_infos, still._group_of, strict=True) if g[2] <= 0
+        )
+
+    def access(self, user: str) -> tuple[bool, ...]:
+        """Equal for users whom the same nodes admit, and all true for one whom all do."""
+        return tuple(accepts(one.node.spec, user, one.roster) for one in self._kinds.access_kinds)
+
+    def alike(self, gpus: int, cores: int) -> tuple[list[tuple[NodeInfo, int]], list[NodeInfo]]:
+        """Of the nodes that lack so much, one of each kind with their number; and the others."""
+        lacks = {g: 1 if g[1] < gpus else 2 * (g[2] < cores) for g in set(self._group_of)}
+        keys = list(zip(self._kinds.numbers, map(lacks.__getitem__, self._group_of), strict=True))
+        examples = dict(zip(keys, self._node_infos, strict=True))
+        short = [(examples[key], count) for key, count in Counter(keys).items() if key[1]]
+        return short, list(self.nodes(self.groups(gpus, cores)))
+
+    def _writable(self, index: int) -> NodeInfo:
+        if index not in self._own:
+            self._node_infos[index] = self._node_infos[index].copy()
+            self._own.add(index)
+        return self._node_infos[index]
+
+    def _regroup(self, index: int) -> None:
+        node_info, members = self._node_infos[index], self._members
+        gpus, cores = node_info.spare()
+        old, new = self._group_of[index], (bool(node_info.node.reading.contended), gpus, cores)
+        self._group_of[index] = new
+        self.idle_gpus += gpus - old[1]
+        self.free_cores += cores - old[2]
+        if old[2] > 0 and (rest := members.pop(old) ^ 1 << index):
+            members[old] = rest
+        if cores > 0:
+            members[new] = members.get(new, 0) | 1 << index

@@ -1,0 +1,188 @@
+"""Whether a job's task may run on a node, whether it fits there, and on which devices."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from mlsched.model import ids
+from mlsched.model.job import Allocation, Job
+from mlsched.model.members import Roster
+from mlsched.model.node import CpuSlot, NodeSpec
+from mlsched.model.plan import Obstacle
+from mlsched.model.spec import JobSpec
+from mlsched.scheduling.resources.node_info import NodeInfo
+
+
+def accepts(node: NodeSpec, user: str, roster: Roster) -> bool:
+    if node.owner and user != node.owner:
+        return False
+    if node.is_root:
+        # Only the lone admin of a cluster on their own machine gets to run as root.
+        return bool(roster.account(user)) if roster.shared else node.machine == roster.machine
+    if node.trust_all or node.owner or not roster.shared:
+        return True
+    # All of its jobs run as one account, so it cannot keep people apart.
+    return node.account == (roster.account(user) or user)
+
+
+def access_key(node: NodeSpec, roster: Roster) -> tuple[object, ...]:
+    """All that `accepts` reads of a node."""
+    return node.owner, node.is_root, node.machine == roster.machine, node.trust_all, node.account
+
+
+def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
+    """A process can use one MIG slice, and NCCL none. Beside whole cards, a slice is by request."""
+    gpus = node.gpus
+    slices = node.slices
+    if not (slices or spec.gpu_mem_mib):
+        return range(len(gpus))
+    takes_slices = spec.gpus == spec.workers == 1 and (spec.gpu_mem_mib or slices == len(gpus))
+    return [
+        slot
+        for slot, gpu in enumerate(gpus)
+        if (takes_slices or not gpu.is_slice) and not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0)
+    ]
+
+
+def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
+    """Why the node could not run the task even when empty."""
+    if spec.require:
+        labels = {"node": node.name, **node.labels}
+        if any(labels.get(label) != value for label, value in spec.require.items()):
+            return Obstacle.LABEL
+    if (
+        (spec.cpus or 1) > len(node.cpus)
+        or (spec.mem_mib or 0) > node.mem_mib
+        or spec.gpus_of(task) > len(suitable_gpus(spec, node))
+    ):
+        return Obstacle.TOO_SMALL
+    return None
+
+
+def barrier(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
+    """Why no amount of waiting would let the job run on the node."""
+    node = node_info.node.spec
+    if not accepts(node, job.user, node_info.roster):
+        return Obstacle.OWNER
+    storage = job.task_storage.get(task) if task else job.storage
+    if storage is not None and storage != node.storage:
+        return Obstacle.CHECKPOINT_ELSEWHERE
+    return mismatch(job.spec, node, task)
+
+
+def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
+    """How many of its workers, or without GPUs of its tasks, the node holds when empty."""
+    holds = len(node.cpus) // (spec.cpus or 1)
+    holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
+    if not (with_gpus and spec.gpus):
+        return holds
+    return min(holds, len(suitable_gpus(spec, node)) // spec.gpus)
+
+
+def has_peer(job: Job, node_info: NodeInfo, slot: int) -> bool:
+    """Whether another of its tasks is to share that GPU. NCCL refuses two ranks on one."""
+    if job.spec.workers == 1 or not job.spec.gpu_mem_mib:
+        return False
+    return any(ids.split_task_key(key)[:2] == (job.id, 0) for key in node_info.gpu_holders(slot))
+
+
+def fit(
+    job: Job, node_info: NodeInfo, task: int = 0, among: list[int] | None = None
+) -> Allocation | Obstacle:
+    """`among` limits it to some of the free cores."""
+    spec, node = job.spec, node_info.node.spec
+    if obstacle := barrier(job, node_info, task):
+        return obstacle
+    gpu_slots = _choose_gpus(job, node_info) if spec.gpus_of(task) else ()
+    if isinstance(gpu_slots, Obstacle):
+        return gpu_slots
+    free = node_info.free_cpu_slots() if among is None else among
+    wanted = spec.cpus or _share_of_cores(spec, node, gpu_slots)
+    # A GPU should not stand idle for want of cores that nobody asked for, so half will do.
+    if len(free) < (spec.cpus or math.ceil(wanted / 2)):
+        return Obstacle.CPUS
+    if spec.mem_mib and spec.mem_mib > node_info.available_mem_mib():
+        return Obstacle.MEMORY
+    if node_info.uniform:
+        cpu_slots = tuple(free[:wanted])
+    else:
+        near = node.gpus[gpu_slots[0]].numa if gpu_slots else None
+        cpu_slots = _choose_cpus(node.cpus, free, min(wanted, len(free)), near)
+    gpu_mem_mib = spec.gpu_mem_mib if gpu_slots else None
+    return Allocation(node.name, cpu_slots, gpu_slots, gpu_mem_mib, spec.mem_mib or 0)
+
+
+def _choose_gpus(job: Job, node_info: NodeInfo) -> tuple[int, ...] | Obstacle:
+    spec = job.spec
+    if node_info.uniform and not (
+        spec.gpu_mem_mib or node_info.node.reading.gpus or node_info.node.gpu_health
+    ):
+        idle = node_info.idle_gpu_slots()
+        return tuple(idle[: spec.gpus]) if len(idle) >= spec.gpus else Obstacle.GPUS
+    gpus = node_info.node.spec.gpus
+    suitable = suitable_gpus(spec, node_info.node.spec)
+    roomy = [slot for slot in suitable if node_info.gpu_has_room(slot, spec.gpu_mem_mib)]
+    usable = [
+        slot for slot in roomy if node_info.gpu_usable(slot) and not has_peer(job, node_info, slot)
+    ]
+    if len(usable) < spec.gpus:
+        if len(usable) + sum(not node_info.gpu_usable(s) for s in suitable) >= spec.gpus:
+            return Obstacle.FOREIGN_GPU
+        return Obstacle.GPU_MEMORY if spec.gpu_mem_mib else Obstacle.GPUS
+    if spec.gpu_mem_mib:
+        # The tightest fit keeps other cards whole.
+        usable.sort(
+            key=lambda slot: (not node_info.gpu_holders(slot), node_info.free_gpu_mem_mib(slot))
+        )
+    else:
+        beside = Counter(gpus[slot].numa for slot in usable)
+        usable.sort(key=lambda slot: _group_rank(beside[gpus[slot].numa], spec.gpus))
+    return tuple(sorted(usable[: spec.gpus]))
+
+
+def _group_rank(size: int, wanted: int) -> tuple[bool, int]:
+    """Prefer the smallest group that is large enough, and failing that the largest."""
+    return (size < wanted, size if size >= wanted else -size)
+
+
+def _share_of_cores(spec: JobSpec, node: NodeSpec, gpu_slots: tuple[int, ...]) -> int:
+    if not gpu_slots:
+        return 1
+    cards = sum(
+        spec.gpu_mem_mib / size if spec.gpu_mem_mib and (size := node.gpus[slot].mem_mib) else 1
+        for slot in gpu_slots
+    )
+    return max(1, int(len(node.cpus) * cards / len(node.gpus)))
+
+
+def _choose_cpus(
+    slots: tuple[CpuSlot, ...], free: list[int], wanted: int, near: int | None
+) -> tuple[int, ...]:
+    """Keep to one NUMA node, the GPU's if it has room, and to one cache, with siblings together."""
+    # On an oversubscribed node several slots are one CPU. Use each CPU once before any twice.
+    depth = Counter(slot.cpu for slot in slots)
+    depth.subtract(slots[index].cpu for index in free)
+    cores: defaultdict[tuple[int, int, int, int], list[int]] = defaultdict(list)
+    for index in free:
+        slot = slots[index]
+        cores[depth[slot.cpu], slot.numa, slot.cache, slot.core].append(index)
+        depth[slot.cpu] += 1
+    capacity = Counter(slots[index].numa for index in free)
+    cached = Counter(slots[index].cache for index in free)
+    chosen: list[int] = []
+
+    def rank(core: tuple[int, int, int, int]) -> tuple[object, ...]:
+        layer, numa, cache, _ = core
+        far = numa != near or capacity[numa] < wanted
+        siblings = _group_rank(len(cores[core]), wanted - len(chosen))
+        together = (
+            _group_rank(capacity[numa], wanted),
+            numa,
+            _group_rank(cached[cache], wanted),
+            cache,
+        )
+        return (layer, far, together, siblings)
+
+    while len(chosen) < wanted:
+        chosen += cores.pop(min(cores, key=rank))[: wanted - len(chosen)]
+    return tuple(sorted(chosen))

@@ -1,0 +1,152 @@
+"""Finding room for all the tasks of a job, or for none."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from mlsched.model import ids
+from mlsched.model.job import Allocation, Job
+from mlsched.model.plan import Obstacle
+from mlsched.model.spec import JobSpec
+from mlsched.scheduling.resources.capacity import Capacity, Group
+from mlsched.scheduling.resources.fit import fit
+from mlsched.scheduling.resources.node_info import NodeInfo
+
+Admits = Callable[[Allocation], bool]
+#: With more nodes, one that lacks GPUs or cores is explained like any other of its kind that does.
+_JUDGED_SINGLY = 32
+
+
+class Placement(NamedTuple):
+    """A way to choose among the nodes on which a task fits."""
+
+    #: The nodes to try for a task, best first, given the nodes of the tasks placed so far.
+    nodes: Callable[[Job, int, Mapping[int, str], Capacity], Iterable[NodeInfo]]
+    #: The order in which a job's tasks choose.
+    order: Callable[[JobSpec], Sequence[int]] = lambda spec: range(spec.task_count)
+    #: In place of both, for one that lays out all the tasks at once. It does as `place` does.
+    whole: Callable[[Job, Capacity, Admits | None], tuple[Allocation, ...] | None] | None = None
+
+
+def draft_key(job: Job, task: int) -> str:
+    """The key under which a room holds a booking that is only planned."""
+    return ids.task_key(job.id, 0, task)
+
+
+def idle_gpus_needed(spec: JobSpec) -> int:
+    return 0 if spec.gpu_mem_mib else spec.total_gpus
+
+
+def roomy_groups(spec: JobSpec, task: int, capacity: Capacity) -> list[Group]:
+    return capacity.groups(0 if spec.gpu_mem_mib else spec.gpus_of(task), spec.cpus or 1)
+
+
+first_fit = Placement(
+    lambda job, task, _, capacity: capacity.nodes(roomy_groups(job.spec, task, capacity))
+)
+
+
+def might_fit(spec: JobSpec, capacity: Capacity) -> bool:
+    cores = spec.task_count * (spec.cpus or 1)
+    return idle_gpus_needed(spec) <= capacity.idle_gpus and cores <= capacity.free_cores
+
+
+def could_fit(spec: JobSpec, capacity: Capacity) -> bool:
+    """A closer look than `might_fit`, and still none at any one node."""
+    return might_fit(spec, capacity) and bool(roomy_groups(spec, 0, capacity))
+
+
+def within_quota(job: Job, capacity: Capacity) -> bool:
+    if (left := capacity.allowances.get(job.user)) is None:
+        return True
+    spec = job.spec
+    memory = capacity.cores_for_memory(spec.mem_mib) * spec.task_count if spec.mem_mib else 0
+    return spec.amount._replace(cpus=max(spec.amount.cpus, memory)).within(left)
+
+
+def _only_within_quota(job: Job, capacity: Capacity, admits: Admits | None) -> Admits:
+    """Memory counts as more cores on a node that has little of it."""
+
+    def within(found: Allocation) -> bool:
+        worth = capacity[found.node].node.spec.cores_for_memory(found.mem_mib)
+        return worth <= capacity.allowances[job.user].cpus and (admits is None or admits(found))
+
+    return within
+
+
+def place(
+    job: Job, capacity: Capacity, placement: Placement, admits: Admits | None = None
+) -> tuple[Allocation, ...] | None:
+    """Book every task in the room. If one does not fit, the room stays as it was."""
+    if not (might_fit(job.spec, capacity) and within_quota(job, capacity)):
+        return None
+    if job.user in capacity.allowances:
+        admits = _only_within_quota(job, capacity, admits)
+    if placement.whole:
+        return placement.whole(job, capacity, admits)
+    nodes: dict[int, str] = {}
+    booked: dict[int, Allocation] = {}
+    for task in placement.order(job.spec):
+        for node_info in placement.nodes(job, task, nodes, capacity):
+            found = fit(job, node_info, task)
+            if isinstance(found, Allocation) and (admits is None or admits(found)):
+                break
+        else:
+            for earlier, node in nodes.items():
+                capacity.release(draft_key(job, earlier), node)
+            return None
+        capacity.book(draft_key(job, task), found)
+        nodes[task], booked[task] = found.node, found
+    return tuple(booked[task] for task in range(len(booked)))
+
+
+def book(job: Job, allocations: Sequence[Allocation], capacity: Capacity) -> None:
+    for task, allocation in enumerate(allocations):
+        capacity.book(draft_key(job, task), allocation)
+
+
+def unbook(job: Job, allocations: Sequence[Allocation], capacity: Capacity) -> None:
+    for task, allocation in enumerate(allocations):
+        capacity.release(draft_key(job, task), allocation.node)
+
+
+def vacate(job: Job, capacity: Capacity) -> None:
+    """Take a running job out of the room."""
+    for task in job.attempts[-1].tasks:
+        if task.outcome is None:
+            capacity.release(task.key, task.allocation.node)
+
+
+def reinstate(job: Job, capacity: Capacity) -> None:
+    for task in job.attempts[-1].tasks:
+        if task.outcome is None:
+            capacity.book(task.key, task.allocation)
+
+
+def can_stay(job: Job, capacity: Capacity) -> bool:
+    """Whether the place of a job that was taken out of the room is still free."""
+    held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
+    return not any(each.node in capacity and capacity[each.node].conflict(each) for each in held)
+
+
+def obstacles(
+    job: Job, capacity: Capacity, refusal: Callable[[Allocation], Obstacle | None] = lambda _: None
+) -> dict[Obstacle, int]:
+    """For a job that could not be placed: how many nodes each obstacle ruled out."""
+    counts: Counter[Obstacle] = Counter()
+    spec, node_infos = job.spec, list(capacity)
+    minds_which = job.storage or spec.gpu_mem_mib or "node" in spec.require
+    if len(node_infos) > _JUDGED_SINGLY and not minds_which:
+        short, node_infos = capacity.alike(spec.gpus, spec.cpus or 1)
+        for example, count in short:
+            counts[
+                found if isinstance(found := fit(job, example), Obstacle) else Obstacle.CPUS
+            ] += count
+    for node_info in node_infos:
+        if isinstance(found := fit(job, node_info), Allocation):
+            is_shared = any(held.caches for held in node_info.allocations.values())
+            plain = Obstacle.CACHE if is_shared else Obstacle.PARTIAL
+            plain = Obstacle.OVERLOADED if node_info.node.reading.contended else plain
+            found = refusal(found) or plain
+        counts[found] += 1
+    return dict(counts)

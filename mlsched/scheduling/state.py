@@ -1,0 +1,237 @@
+"""Everything that the scheduler knows, and what has changed since it last committed."""
+
+import heapq
+import math
+from dataclasses import dataclass, field
+from itertools import islice
+
+from mlsched.model import ids, ports
+from mlsched.model.arrays import ArrayRecord
+from mlsched.model.family import Family
+from mlsched.model.job import Assignment, Job, State, Task
+from mlsched.model.members import Roster
+from mlsched.model.node import Node, NodeState
+from mlsched.model.plan import Promise, Wait
+from mlsched.model.settings import Settings
+from mlsched.model.shares import Amount, FairShares
+from mlsched.model.submission import JobCounter
+from mlsched.registry import PROFILERS
+from mlsched.scheduling.budget import UNLIMITED
+from mlsched.scheduling.queue import LiveArray, Queue, RankingSchedule, Running
+from mlsched.scheduling.resources.accounts import Accounts
+from mlsched.scheduling.resources.capacity import Capacity
+from mlsched.scheduling.resources.node_info import NodeInfo
+
+
+@dataclass
+class Changes:
+    """Records to write, by name. None deletes one."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    nodes: dict[str, Node | None] = field(default_factory=dict)
+    #: By (node, task key).
+    assignments: dict[tuple[str, str], Assignment | None] = field(default_factory=dict)
+    waits: dict[str, Wait | None] = field(default_factory=dict)
+    families: dict[str, Family | None] = field(default_factory=dict)
+    counters: dict[str, JobCounter] = field(default_factory=dict)
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+    #: To be added to the record of use: who held how much, from when until when.
+    charges: list[tuple[str, Amount, float, float]] = field(default_factory=list)
+    fair_shares: FairShares | None = None
+    #: The jobs whose webhooks are due. For an array, its last job stands in.
+    webhooks: list[Job] = field(default_factory=list)
+    #: The new settings, if an admin has chosen another policy.
+    settings: Settings | None = None
+    #: With them, the name of the policy's model, and its file unless it is the one that ships.
+    model: str | None = None
+    weights: bytes = b""
+
+
+@dataclass
+class Records:
+    """What outlives a scheduler. Everything else is rebuilt from it."""
+
+    #: Unfinished jobs only.
+    jobs: list[Job] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    waits: dict[str, Wait] = field(default_factory=dict)
+    families: dict[str, Family] = field(default_factory=dict)
+    counters: dict[str, JobCounter] = field(default_factory=dict)
+    roster: Roster = field(default_factory=Roster)
+    #: Those with unfinished jobs.
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+    fair_shares: FairShares = field(default_factory=FairShares)
+
+
+class ClusterState:
+    def __init__(self, settings: Settings, records: Records) -> None:
+        self.settings = settings
+        oldest_first = sorted(records.jobs, key=lambda job: job.serial)
+        self.jobs = {job.id: job for job in oldest_first}
+        self.roster = records.roster
+        self.node_infos = {node.spec.name: NodeInfo(node, self.roster) for node in records.nodes}
+        self.waits = records.waits
+        self.families = records.families
+        self.counters = records.counters
+        self.arrays = {name: LiveArray(record) for name, record in records.arrays.items()}
+        self.accounts = Accounts(records.fair_shares, settings.half_life_seconds)
+        #: The largest job that has had a reservation, until it starts.
+        self.reserved_for: str | None = None
+        self.reserved_since = 0.0
+        #: The jobs to which the last round has promised a place.
+        self.promised: dict[str, Promise] = {}
+        self.queue = Queue(by_program=settings.placement in PROFILERS)
+        #: The jobs that hold resources.
+        self.active: dict[str, Job] = {}
+        #: Those of them that have several tasks.
+        self.gangs: dict[str, Job] = {}
+        self.preemptible = Running()
+        self.stopping: dict[str, Job] = {}
+        self.rankings = RankingSchedule()
+        #: That of the latest pass.
+        self.budget = UNLIMITED
+        #: Jobs whose records lack only their new priority, which can wait to share a commit.
+        self.reranked: dict[str, Job] = {}
+        self.elastic = {job.id: job for job in oldest_first if job.spec.is_elastic}
+        self.persistent = {job.id: job for job in oldest_first if job.spec.persistent}
+        self.ports: set[int] = set()
+        #: By the id of an unfinished job, those that come after it.
+        self.dependants: dict[str, list[str]] = {}
+        #: The nodes that are overloaded, and those that hold stale tasks.
+        self.contended: set[str] = set()
+        self.with_stale: set[str] = set()
+        #: The drained nodes that still have tasks.
+        self.draining: set[str] = set()
+        self._capacity: Capacity | None = None
+        #: When the room was made, and until when the passing of time leaves it as it is.
+        self._capacity_span = (0.0, 0.0)
+        #: A heap of (time, id) for the jobs that wait to be retried.
+        self.delayed: list[tuple[float, str]] = []
+        self.paused_until = 0.0
+        self.changes = Changes()
+        for node_info in self.node_infos.values():
+            for key, allocation in node_info.node.stale.items():
+                node_info.book(key, allocation)
+        for job in oldest_first:
+            if array := self.array_of(job):
+                array.unfinished[job.id] = job
+                if job.attempt:
+                    array.enter(job)
+        for job in oldest_first:
+            self.rankings.ask(job.id, 0.0)  # after those that arrive meanwhile
+            if job.state is State.STOPPING:
+                self.stopping[job.id] = job
+            if job.state is State.QUEUED:
+                self.enqueue(job)
+            elif job.attempt:
+                self.activate(job)
+                self.ports.update(ports.of(job.attempt.port, job.spec))
+                for task in job.attempt.tasks:
+                    if task.outcome is None:
+                        self.node_infos[task.allocation.node].book(task.key, task.allocation)
+        for node_info in self.node_infos.values():
+            self._classify(node_info)
+        self.accounts.capacity = Capacity(self.node_infos.values()).total
+
+    def array_of(self, job: Job) -> LiveArray | None:
+        return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
+
+    def activate(self, job: Job) -> None:
+        """Its latest attempt holds resources."""
+        self.active[job.id] = job
+        if job.spec.task_count > 1:
+            self.gangs[job.id] = job
+        self.preemptible.file(job)
+        self.accounts.add(job, 1)
+
+    def enqueue(self, job: Job) -> None:
+        if job.awaits:
+            for earlier in job.awaits:
+                self.dependants.setdefault(earlier, []).append(job.id)
+        elif job.not_before is not None:
+            heapq.heappush(self.delayed, (job.not_before, job.id))
+        elif not job.held and ((array := self.array_of(job)) is None or array.enter(job)):
+            self.queue.add(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Take it out of the queue, and let the next job of its array have its place."""
+        if job.id in self.queue:
+            self.queue.remove(job)
+        if (array := self.array_of(job)) and (successor := array.leave(job)):
+            self.enqueue(successor)
+            self.touch_job(successor)
+            self.rankings.ask(successor.id)
+
+    def live_task(self, key: str, node: str) -> tuple[Job, Task] | None:
+        """The task that `node` is running under `key`. Keys of earlier attempts find none."""
+        node_info = self.node_infos.get(node)
+        if node_info is None or key not in node_info.allocations or key in node_info.node.stale:
+            return None
+        job_id, _, index = ids.split_task_key(key)
+        return self.jobs[job_id], self.jobs[job_id].attempts[-1].tasks[index]
+
+    def counter(self, user: str) -> JobCounter:
+        """For changing."""
+        self.changes.counters[user] = self.counters.setdefault(user, JobCounter())
+        return self.counters[user]
+
+    def take_changes(self, most_waits: int | None = None) -> Changes:
+        changes, self.changes = self.changes, Changes()
+        for job_id in changes.jobs if self.reranked else ():
+            self.reranked.pop(job_id, None)
+        for job_class in list(changes.waits)[most_waits:] if most_waits else ():
+            self.changes.waits[job_class] = changes.waits.pop(job_class)
+        return changes
+
+    def touch_reranked(self, most: int) -> None:
+        self.changes.jobs.update(islice(self.reranked.items(), most))
+
+    def touch_job(self, job: Job) -> None:
+        self.changes.jobs[job.id] = job
+
+    def touch_node(self, node_info: NodeInfo) -> None:
+        node_info.node.booked = node_info.totals()
+        self.changes.nodes[node_info.name] = node_info.node
+        self._classify(node_info)
+        if self._capacity is None:
+            return
+        if self.takes_jobs(node_info.node, self._capacity_span[0]) != (
+            node_info.name in self._capacity
+        ):
+            self._capacity = None
+        elif node_info.name in self._capacity:
+            self._capacity.refresh(node_info.name)
+
+    def forget_capacity(self) -> None:
+        """After a change to what a node is, or to whom it admits."""
+        self._capacity = None
+
+    def drop_node(self, name: str) -> None:
+        del self.node_infos[name]
+        self.changes.nodes[name] = self._capacity = None
+        for names in (self.contended, self.with_stale, self.draining):
+            names.discard(name)
+
+    def _classify(self, node_info: NodeInfo) -> None:
+        node = node_info.node
+        is_up = node.state is NodeState.UP
+        for names, belongs in (
+            (self.contended, is_up and node.reading.contended),
+            (self.with_stale, node.stale),
+            (self.draining, is_up and node.drained and node_info.allocations),
+        ):
+            (names.add if belongs else names.discard)(node_info.name)
+
+    def capacity(self, now: float) -> Capacity:
+        """The nodes that take jobs. Book only in a copy."""
+        if self._capacity is None or now >= self._capacity_span[1]:
+            node_infos, timeout = self.node_infos.values(), self.settings.node_timeout_seconds
+            self._capacity = Capacity(one for one in node_infos if self.takes_jobs(one.node, now))
+            changes = [one.node.seen_at + timeout for one in self._capacity]
+            changes += (one.node.rests_until for one in node_infos if one.node.rests_until > now)
+            self._capacity_span = (now, min(changes, default=math.inf))
+        return self._capacity
+
+    def takes_jobs(self, node: Node, now: float) -> bool:
+        fresh = now - node.seen_at <= self.settings.node_timeout_seconds
+        return fresh and node.state is NodeState.UP and not (node.drained or node.trouble(now))

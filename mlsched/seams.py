@@ -1,0 +1,96 @@
+"""What a node's drivers and plugins implement. `registry.py` lists them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+from mlsched.model import ids
+from mlsched.model.events import NodeEvent
+from mlsched.model.job import Assignment
+from mlsched.model.node import Finding, GpuSlot, NodeSpec, Reading
+from mlsched.model.settings import Settings
+from mlsched.model.spec import JobSpec
+
+
+class TaskContext(NamedTuple):
+    """A task that is about to start on this node."""
+
+    assignment: Assignment
+    gpus: Sequence[GpuSlot]
+    workdir: str
+    #: As this node reaches it. None for a socket.
+    redis_host: str | None
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.assignment.spec
+
+    @property
+    def rank(self) -> int:
+        return ids.split_task_key(self.assignment.key)[2]
+
+
+class Driver:
+    """Turns a task into a command and its environment. As it is, it runs a plain command.
+
+    A ValueError fails the job, with its message.
+    """
+
+    def command(self, task: TaskContext) -> list[str]:
+        spec = task.spec
+        return spec.fill((spec.graph and spec.graph[task.rank].command) or spec.command)
+
+    def defaults(self, task: TaskContext) -> dict[str, str]:
+        """Variables that `--env` may override."""
+        return {}
+
+    def variables(self, task: TaskContext) -> dict[str, str]:
+        """Variables that override `--env`."""
+        return {}
+
+    def threads(self, task: TaskContext) -> int:
+        """The default of OMP_NUM_THREADS and its like."""
+        return len(task.assignment.cpus)
+
+    def control_files(self, assignment: Assignment) -> dict[str, str]:
+        """Files in the running task's control folder, by name. They are rewritten on a change."""
+        return {"batch": str(assignment.spec.batch)} if assignment.spec.batch else {}
+
+
+class RunningTask(Protocol):
+    def pids(self) -> list[int]: ...
+
+    def latest_reports(self) -> bytes:
+        """The end of its stored reports, for `metrics.parse_lines`."""
+
+
+class NodePlugin(ABC):
+    """Manages a resource of the node beside cores, GPUs and memory."""
+
+    @classmethod
+    @abstractmethod
+    def create(
+        cls, node: NodeSpec, settings: Settings, folder: Path, home_id: str, owns_machine: bool
+    ) -> Self:
+        """`folder` is for its own files. `owns_machine` is false if other nodes share its cores."""
+
+    @staticmethod
+    @abstractmethod
+    def findings() -> Iterator[Finding]:
+        """For `mlsched doctor`."""
+
+    @abstractmethod
+    def describe(self, node: NodeSpec) -> NodeSpec:
+        """The node, with what the plugin adds to it. It is asked again after each `apply`."""
+
+    @abstractmethod
+    def apply(self, assignments: Mapping[str, Assignment], is_idle: bool) -> None:
+        """Called with all that the node is to run, before any new task of those starts."""
+
+    @abstractmethod
+    def events(self, running: Mapping[str, RunningTask]) -> list[NodeEvent]:
+        """To be sent with the next reading."""
+
+    @abstractmethod
+    def annotate(self, reading: Reading) -> Reading: ...

@@ -1,0 +1,221 @@
+"""Which queries are let in, how they are cut and joined, and where they run.
+
+This reads no clock and does no I/O. The gateway and the simulation both drive it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from mlsched.serving.latency import Profile
+from mlsched.serving.service import MAX_SIZE, Tuning
+
+#: A query is refused if it is expected to take this many times the target. That falls to the least
+#: as the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
+PATIENCE, LEAST_PATIENCE, OVERLOADED = 1.6, 0.7, 0.25
+#: Under overload, a waiting query is given up once it would take this many times the target.
+STALE = 1.2
+#: For real queries while the tuner's compete with them for the machine.
+PATIENCE_IN_TRIALS = 20.0
+#: The weight of each query in the share of refusals.
+_RECENT = 1 / 16
+#: A batch of several queries takes at most this share of the target.
+JOINED_SHARE = 0.25
+#: Roughly what it takes to hand a batch to an engine and get it back.
+HANDOVER_SECONDS = 0.0002
+#: A threshold that no query reaches.
+NEVER = MAX_SIZE + 1
+T = TypeVar("T")
+
+
+class Setting(NamedTuple):
+    batch: int
+    threshold: int = NEVER
+
+
+@dataclass(slots=True, eq=False)
+class Query(Generic[T]):
+    size: int
+    batch: int
+    content: T
+    #: When it arrived.
+    at: float = 0.0
+    #: From the tuner, and so behind every real one.
+    is_trial: bool = False
+    #: Only queries of one kind are joined.
+    kind: Hashable = None
+    unfinished: int = 0
+    has_started: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Piece(Generic[T]):
+    query: Query[T]
+    start: int
+    size: int
+    expected_seconds: float
+    joins: bool
+
+
+class WorkQueue(Generic[T]):
+    """A queue in front of engines of one kind."""
+
+    def __init__(self, profile: Profile, slo_seconds: float, *, cuts: bool, joins: bool) -> None:
+        self.profile, self.engines = profile, 0
+        self._slo_seconds, self._cuts, self._joins = slo_seconds, cuts, joins
+        # Each pair is indexed by `is_trial`.
+        self._queues: tuple[deque[Piece[T]], deque[Piece[T]]] = (deque(), deque())
+        self._queued_seconds, self._running_seconds = [0.0, 0.0], [0.0, 0.0]
+        self._running, self._refused = [0, 0], [0.0, 0.0]
+        #: How much longer recent batches took than the profile says.
+        self._pace = 1.0
+
+    def _cut(self, size: int, batch: int) -> tuple[int, float]:
+        """The number of pieces, and the time of each."""
+        count = math.ceil(size / batch) if self._cuts else 1
+        return count, self.profile.at(size / count) + HANDOVER_SECONDS
+
+    def _own_seconds(self, query: Query[Any]) -> float:
+        """At most the target, or a query that is too large for it could never wait."""
+        count, each = self._cut(query.size, query.batch)
+        return min(math.ceil(count / max(1, self.engines)) * each * self._pace, self._slo_seconds)
+
+    def admits(self, query: Query[Any], in_trials: bool) -> bool:
+        is_trial, engines = query.is_trial, max(1, self.engines)
+        ahead = 1 + is_trial
+        if not any(self._queues[:ahead]) and sum(self._running[:ahead]) < engines:
+            return True
+        work = sum(self._queued_seconds[:ahead]) + sum(self._running_seconds[:ahead]) / 2
+        # Whatever the profile says, it is likely to wait as long as the oldest has.
+        queue = self._queues[is_trial]
+        wait = max(work * self._pace / engines, query.at - queue[0].query.at if queue else 0)
+        overload = min(1, self._refused[is_trial] / OVERLOADED)
+        backoff = PATIENCE - (PATIENCE - LEAST_PATIENCE) * overload
+        backoff = PATIENCE_IN_TRIALS if in_trials and not is_trial else backoff
+        if wait + self._own_seconds(query) <= backoff * self._slo_seconds:
+            return True
+        self._refused[is_trial] += _RECENT * (1 - self._refused[is_trial])
+        return False
+
+    def add(self, query: Query[T]) -> None:
+        """In pieces of equal size, since the largest decides when the query is done."""
+        count, each = self._cut(query.size, query.batch)
+        query.unfinished, joins = count, self._joins and count == 1
+        self._refused[query.is_trial] *= 1 - _RECENT
+        for index in range(count):
+            start, stop = query.size * index // count, query.size * (index + 1) // count
+            self._queues[query.is_trial].append(Piece(query, start, stop - start, each, joins))
+        self._queued_seconds[query.is_trial] += count * each
+
+    def expire(self, now: float) -> list[Query[T]]:
+        """Under overload, remove those that were let in on too good an estimate."""
+        expired = []
+        for is_trial, queue in enumerate(self._queues):
+            while queue and self._refused[is_trial] > OVERLOADED / 2:
+                query = queue[0].query
+                seconds = now - query.at + self._own_seconds(query)
+                if query.has_started or seconds <= STALE * self._slo_seconds:
+                    break
+                pieces = [queue.popleft() for _ in range(query.unfinished)]
+                self._queued_seconds[is_trial] -= sum(piece.expected_seconds for piece in pieces)
+                expired.append(query)
+        return expired
+
+    def take(self, planned: int | None = None) -> list[Piece[T]]:
+        """The next batch, if there is one. Nothing is held back in the hope of a fuller one.
+
+        A replica joins up to its `planned` batch size, whose latency the plan has allowed for.
+        """
+        if not (queue := self._queues[0] or self._queues[1]):
+            return []
+        batch = [first := queue.popleft()]
+        size = first.size
+        while queue and self._may_join(first, queue[0], size := size + queue[0].size, planned):
+            batch.append(queue.popleft())
+        for piece in batch:
+            piece.query.has_started = True
+        self._queued_seconds[first.query.is_trial] -= self._count(batch, +1)
+        return batch
+
+    def _may_join(self, first: Piece[T], other: Piece[T], size: int, planned: int | None) -> bool:
+        if not (first.joins and other.joins and first.query.kind == other.query.kind):
+            return False
+        if planned:
+            return size <= planned
+        is_quick = self.profile.at(size) * self._pace <= JOINED_SHARE * self._slo_seconds
+        return is_quick and (size <= first.query.batch or not self._cuts)
+
+    def _count(self, batch: list[Piece[T]], sign: int) -> float:
+        is_trial, seconds = batch[0].query.is_trial, sum(p.expected_seconds for p in batch)
+        self._running[is_trial] += sign
+        self._running_seconds[is_trial] += sign * seconds
+        return seconds
+
+    def finish(self, batch: list[Piece[T]], seconds: float) -> None:
+        expected = self._pace * self._count(batch, -1)
+        weight = min(0.2, max(0.01, expected / (2 * self._slo_seconds * max(1, self.engines))))
+        # Bounded, so that one stall of the machine does not close the door.
+        self._pace *= min(1.5, 1 + weight * (seconds / expected - 1))
+
+    def put_back(self, batch: list[Piece[T]]) -> None:
+        """To the front, to run one by one, so that a bad query fails alone."""
+        self._queued_seconds[batch[0].query.is_trial] += self._count(batch, -1)
+        for piece in reversed(batch):
+            piece.joins = False
+            self._queues[piece.query.is_trial].appendleft(piece)
+
+    def abandon(self, batch: list[Piece[T]]) -> None:
+        self._count(batch, -1)
+
+    def drain(self) -> list[Query[T]]:
+        """Remove every query that waits."""
+        queries: dict[Query[T], None] = {}
+        while batch := self.take():
+            self.abandon(batch)
+            queries |= dict.fromkeys(piece.query for piece in batch)
+        return list(queries)
+
+
+class Batcher(Generic[T]):
+    """One for the cores, and one for accelerators if there are any."""
+
+    def __init__(self, profile: Profile, slo_seconds: float, splits: bool) -> None:
+        self._slo_seconds, self._splits = slo_seconds, splits
+        self.cores: WorkQueue[T] = WorkQueue(profile, slo_seconds, cuts=splits, joins=splits)
+        self.accelerators: WorkQueue[T] | None = None
+
+    def open_accelerators(self, profile: Profile) -> WorkQueue[T]:
+        if self.accelerators is None:
+            self.accelerators = WorkQueue(
+                profile, self._slo_seconds, cuts=False, joins=self._splits
+            )
+        return self.accelerators
+
+    def setting(self, tuning: Tuning) -> Setting:
+        """Untuned: the smallest batch that is nearly the cheapest for each item, and the first
+        size that an accelerator does sooner."""
+        cores, threshold = self.cores.profile, NEVER
+        costs = {size: (cores.at(size) + HANDOVER_SECONDS) / size for size in cores.sizes}
+        batch = min(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
+        if self.accelerators:
+            other = self.accelerators.profile
+            sooner = (size for size in other.sizes if other.at(size) < cores.at(size))
+            threshold = tuning.threshold or next(sooner, NEVER)
+        return Setting(tuning.batch or batch, threshold)
+
+    def choose(
+        self, query: Query[Any], threshold: int, in_trials: bool = False
+    ) -> WorkQueue[T] | None:
+        """None if the query is to be refused."""
+        offloads = self.accelerators and self.accelerators.engines and query.size >= threshold
+        batcher = (self.accelerators if offloads else None, self.cores)
+        return next(
+            (
+                work_queue
+                for work_queue in batcher
+                if work_queue and work_queue.admits(query, in_trials)
+            ),
+            None,
+        )

@@ -1,0 +1,1 @@
+"""The commands `serve`, `tune`, `load`, `calibrate`, `estimate` and `plan`."""

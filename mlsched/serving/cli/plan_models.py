@@ -1,0 +1,71 @@
+"""What `plan` learns from the models themselves: estimated profiles, and which are kin."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mlsched.cli.terminal import say
+from mlsched.errors import BadInput
+from mlsched.serving.catalogue import parse_source
+from mlsched.serving.deployment import digest
+from mlsched.serving.engine import sources
+from mlsched.serving.engine.runner import Runner
+from mlsched.serving.estimating import devices
+from mlsched.serving.estimating.subject import Subject, profile
+from mlsched.serving.merging import weights
+from mlsched.serving.packing import Demand, ProfilePoint
+from mlsched.serving.planning.file import PlanFile
+
+
+@contextmanager
+def _naming(demand: Demand) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"model {demand.name}: {error}") from None
+
+
+def _estimate(
+    subject: Subject, demand: Demand, kinds: list[devices.Device]
+) -> tuple[ProfilePoint, ...]:
+    if unknown := subject.estimate(1, kinds[0]).unknown:
+        say(f"{demand.name} has unknown operators, which widen its error: {', '.join(unknown)}")
+    return tuple(point for kind in kinds for point in profile(subject, kind, demand.slo_ms))
+
+
+def _stamp(demand: Demand, sketch: weights.Sketch) -> int:
+    source = parse_source(demand.source)
+    saved = 0 if source.kind == "built-in" else Path(source.name).stat().st_mtime_ns
+    return digest((saved, weights.fingerprint(sketch)))
+
+
+def examine(file: PlanFile, folder: Path, to_deploy: bool) -> tuple[tuple[Demand, ...], list[str]]:
+    """The models, each with a profile; and the devices whose figures are rooflines.
+
+    Only `to_deploy` is a model ever run, to see that it can be served.
+    """
+    is_estimated = any(not demand.profile for demand in file.models)
+    kinds = [devices.find(*each) for each in file.figures.items()] if is_estimated else []
+    models, sketches, subjects = [], {}, dict[str, Subject]()
+    with chdir(folder), redirect_stdout(sys.stderr):
+        for demand in file.models:
+            with _naming(demand):
+                is_new = not demand.profile and demand.source not in subjects
+                if to_deploy or is_new:
+                    model = sources.load(parse_source(demand.source), None, "cpu")
+                if is_new:
+                    subjects = {demand.source: Subject(model)}  # one at a time, for memory's sake
+                points = demand.profile or _estimate(subjects[demand.source], demand, kinds)
+                if to_deploy:
+                    sketches[demand.name] = weights.sketch(model)
+                    demand = replace(demand, stamp=_stamp(demand, sketches[demand.name]))
+                    if not (Runner(model).signature.splits or demand.profile):
+                        say(f"{demand.name} is planned without batches: its items interact")
+                        points = tuple(point for point in points if point.batch == 1)
+            models.append(replace(demand, profile=points))
+    kin = weights.kin(sketches)
+    rooflines = [kind.name for kind in kinds if not kind.regressors]
+    return tuple(replace(model, kin=kin.get(model.name, "")) for model in models), rooflines

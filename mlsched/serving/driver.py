@@ -1,0 +1,44 @@
+"""The driver of a service's job: it tells the gateway, or a plan's device, what to run."""
+
+import sys
+
+import msgspec
+from msgspec.structs import replace
+
+from mlsched.model.job import Assignment
+from mlsched.model.messages import Announcement
+from mlsched.seams import Driver, TaskContext
+from mlsched.serving.service import (
+    CONFIG_FILE,
+    CONFIG_VARIABLE,
+    PlanDetails,
+    ServiceConfig,
+    service_of,
+)
+
+
+class ServiceDriver(Driver):
+    def command(self, task: TaskContext) -> list[str]:
+        program, *arguments = task.spec.command
+        # With `--node-env`, the submitter's interpreter may not exist here.
+        return [sys.executable if task.spec.node_env else program, *arguments]
+
+    def variables(self, task: TaskContext) -> dict[str, str]:
+        return {CONFIG_VARIABLE: self.control_files(task.assignment).get(CONFIG_FILE, "")}
+
+    def control_files(self, assignment: Assignment) -> dict[str, str]:
+        if not (service := service_of(assignment.spec)):
+            return {}
+        if service.deployment:
+            service = replace(service, deployment=service.deployment.for_gateway())
+        announced = assignment.announced or Announcement()
+        details, port = PlanDetails.of(announced.details), announced.port or assignment.port
+        config = ServiceConfig(
+            assignment.spec.name,
+            service,
+            service.port or port,
+            assignment.granted_cpus,
+            details.rates,
+            details.revision,
+        )
+        return {CONFIG_FILE: msgspec.json.encode(config).decode()}

@@ -1,0 +1,126 @@
+"""A service: a job that answers queries until it is cancelled."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from mlsched.model.addresses import LOOPBACK
+from mlsched.model.spec import JobSpec
+from mlsched.runtime.reporting import read_control
+from mlsched.serving.deployment import Deployment, Hosting
+from mlsched.serving.packing import Positive
+
+T = TypeVar("T")
+
+DRIVER = "service"
+MAX_SIZE = 100_000
+#: A gateway finds its first configuration in this variable, and later ones in a control file.
+CONFIG_VARIABLE, CONFIG_FILE = "MLSCHED_SERVICE", "service"
+TOKEN_VARIABLE = "MLSCHED_TOKEN"
+#: The gateway's certificate with its key, which is as private as the rest of its environment.
+TLS_VARIABLE = "MLSCHED_TLS_PEM"
+#: Set to `cpu`, a process on the cores stands in for each GPU. For machines without one.
+ACCELERATOR_VARIABLE = "MLSCHED_ACCELERATOR"
+#: Starts in a row that may go wrong, once it has answered.
+RESTARTS = 100
+
+_Size = Annotated[int, Meta(ge=1, le=MAX_SIZE + 1)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Tuning(Struct, frozen=True, omit_defaults=True):
+    """What is None the gateway chooses, from the latencies that it measures as it starts."""
+
+    #: The most items that a core takes at once.
+    batch: _Size | None = None
+    #: Queries of this size or more go to an accelerator.
+    threshold: _Size | None = None
+
+
+class Service(Struct, frozen=True, omit_defaults=True):
+    #: The p95 latency to hold.
+    slo_seconds: _Seconds
+    #: The job's `cpus` are its fewest.
+    max_cpus: Annotated[int, Meta(ge=1, le=100_000)]
+    host: Annotated[str, Meta(pattern=r"^[\w.:-]{1,255}\Z")] = LOOPBACK
+    #: 0 leaves the choice to the scheduler.
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    #: As PEM. With one, the gateway speaks only TLS.
+    certificate: Annotated[str, Meta(max_length=16384)] | None = None
+    max_size: _Size = 1024
+    scale: Annotated[float, Meta(gt=0, le=1)] | None = None
+    cool_down_seconds: _Seconds = 60.0
+    tuning: Tuning = field(default_factory=Tuning)
+    #: For the gateway of a plan, and for the job of one of its devices.
+    deployment: Deployment | None = None
+    hosting: Hosting | None = None
+
+
+class ServiceConfig(Struct, frozen=True):
+    """What a gateway, or the job of a plan's device, is told."""
+
+    name: str
+    service: Service
+    port: int
+    #: One for each engine, in the order in which they were granted.
+    cores: tuple[int, ...]
+    #: What it announced last, also before a restart: the rates that a plan's gateway asks to be
+    #: planned for, and the revision of the plan that they are about.
+    rates: dict[str, float] = {}
+    revision: int = 0
+
+
+def as_config(**fields: object) -> dict[str, str]:
+    """Fields of `Service` or of an announcement, in the form in which the scheduler holds them."""
+    return {name: msgspec.json.encode(value).decode() for name, value in fields.items()}
+
+
+def _from_config(config: Mapping[str, str], kind: type[T]) -> T:
+    return msgspec.convert({k: msgspec.json.decode(text) for k, text in config.items()}, kind)
+
+
+def with_service(spec: JobSpec, service: Service) -> JobSpec:
+    config = as_config(**msgspec.to_builtins(service))
+    return replace(spec, driver=DRIVER, config=config, persistent=True, max_cpus=service.max_cpus)
+
+
+def service_of(spec: JobSpec) -> Service | None:
+    """None for any other job, and for one whose settings a client has made up."""
+    with suppress(ValueError, RecursionError):
+        return _from_config(spec.config, Service) if spec.driver == DRIVER else None
+    return None
+
+
+class PlanDetails(Struct, frozen=True):
+    """What the jobs of a plan announce. A device's revision is negative if it cannot run it."""
+
+    revision: int = 0
+    rates: dict[str, Positive] = {}
+
+    @classmethod
+    def of(cls, details: Mapping[str, str]) -> "PlanDetails":
+        with suppress(ValueError, RecursionError):
+            return _from_config(details, cls)
+        return cls()
+
+    def rates_for(self, deployment: Deployment) -> dict[str, float]:
+        """When a new file is applied, only a load above its rate still counts."""
+        is_current = self.revision == deployment.revision
+        return {
+            model.name: rate
+            for model in deployment.problem.models
+            if (rate := self.rates.get(model.name)) and (is_current or rate > model.rate)
+        }
+
+
+_decode = lru_cache(maxsize=1)(msgspec.json.Decoder(ServiceConfig).decode)
+
+
+def read_config() -> ServiceConfig:
+    return _decode(read_control(CONFIG_FILE) or os.environ[CONFIG_VARIABLE])

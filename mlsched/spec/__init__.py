@@ -1,0 +1,1 @@
+"""Text in, a checked `JobSpec` out: options, job files, arrays and sweeps."""
