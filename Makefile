@@ -6,7 +6,7 @@ TRAINERS := .venv-trainers
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trainers pytest lint bench results constraints
+.PHONY: demo test test-trainers pytest lint docs bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -25,8 +25,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	MYPYPATH=examples:benchmarks $(BIN)/mypy --explicit-package-bases examples/[a-z]*.py benchmarks/*.py
-	$(BIN)/mypy benchmarks/peers
+	$(BIN)/mypy benchmarks/peers docs/generate.py
 	$(BIN)/lint-imports
+
+# Rewrites the reference pages that come from declarations in the code.
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/peers/measure.py hyperqueue celery slurm mlsched
