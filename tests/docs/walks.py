@@ -199,7 +199,7 @@ WALKS = [
             ),
             Shell(SHARING, "user add", prints="rediss://ann:.*removed ann"),
             Shell(SHARING, "mlsched quota"),
-            Shell(SHARING, "mlsched backup", fill={"/new/home": "../new"}, prints="restored"),
+            Shell(CLUSTER, "mlsched backup", fill={"/new/home": "../new"}, prints="restored"),
             Given(CERTIFICATE, needs=("openssl", "curl")),
             Foreground(
                 WATCHING, "mlsched web", probe="curl -f --cacert cert.pem https://localhost:8470"

@@ -16,13 +16,18 @@ WORDS = (
 )
 
 
-def section(page, heading):
-    return (DOCS / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def reference(page):
+    return (DOCS / "reference" / page).read_text()
 
 
-def table(page, heading):
-    """The other cells of each row under a heading, by the name that its first cell begins with."""
-    rows = re.findall(r"(?m)^\| `?([\w. -]*\w)(.*)\|$", section(page, heading))
+def sections(page):
+    """The text under each heading of a reference page."""
+    return dict(each.split("\n", 1) for each in reference(page).split("\n## ")[1:])
+
+
+def table(text):
+    """The other cells of each row, by the name that its first cell begins with."""
+    rows = re.findall(r"(?m)^\| `?([\w. -]*\w)(.*)\|$", text)
     return {name: re.split(r"(?<!\\)\|", rest) for name, rest in rows}
 
 
@@ -37,13 +42,13 @@ def manual():
 
 
 def test_every_option_is_there_with_its_help():
-    rows = {name.split()[0]: cells for name, cells in table("jobs.md", "Options").items()}
+    rows = {name.split()[0]: cells for name, cells in table(reference("options.md")).items()}
     assert rows.keys() - {"Option"} == set(map(flag, LISTED["job keywords"]))
     assert all(option.help in rows[flag(name)][1] for name, option in OPTIONS.items())
 
 
 def test_every_setting_is_there_with_its_default():
-    rows = table("cluster.md", "Settings")
+    rows = table(reference("settings.md"))
     assert rows.keys() - {"Key"} == set(LISTED["settings"])
     for key, (field, parse) in KEYS.items():
         if (default := getattr(Settings(), field)) is not None:
@@ -51,16 +56,19 @@ def test_every_setting_is_there_with_its_default():
 
 
 def test_every_command_is_there_with_its_arguments():
-    rows = table("reference.md", "Commands")
-    assert {name for name in rows if name[0].islower()} == listed("command").keys()
+    described = sections("commands.md")
+    assert described.keys() == listed("command").keys()
     for command, entries in listed("command").items():
-        shown = words(rows[command][1]) - {"--json", "--", "COMMAND"}
+        usage, *_ = re.findall(r"`([^`]+)`", text := described[command])
+        shown = set(re.findall(r"\w+", usage.removeprefix(command)))
+        for line in text.splitlines():
+            # An option's own line names it first. Job options are named after a link to them.
+            code = line.partition("`:")[0] if line.startswith("- ") else line.partition(" the [")[2]
+            shown |= set(re.findall(r"(?<=[` ])--?[a-z][\w-]*", code))
         plain = {
             part for e in entries if not re.match("--no-(?!tls)|.*=", e) for part in e.split("|")
         }
-        assert shown | ({"FILE"} if command == "run" else set()) == plain - {"--url", "--json"}, (
-            command
-        )
+        assert shown == plain - {"--url", "--json"}, command
 
 
 def test_every_word_that_a_flag_takes_is_there():
@@ -69,7 +77,7 @@ def test_every_word_that_a_flag_takes_is_there():
 
 
 def test_every_json_object_is_there_with_its_fields():
-    rows = table("reference.md", "JSON")
+    rows = table("".join(text for text in sections("json.md").values() if "| Object |" in text))
     assert rows.keys() - {"Object"} == listed("json").keys()
     for name, entries in listed("json").items():
         cell = rows[name][2].partition(". ")[0]
@@ -78,7 +86,7 @@ def test_every_json_object_is_there_with_its_fields():
 
 
 def test_every_python_name_is_there_with_its_signature():
-    text = section("reference.md", "Python")
+    text = reference("python.md")
     for name, entries in listed("python").items():
         if name.endswith("()"):
             places = [entry.partition(".")[2] for entry in entries if entry[0].isdigit()]
@@ -91,7 +99,7 @@ def test_every_python_name_is_there_with_its_signature():
 
 
 def test_every_metric_is_there_with_its_labels():
-    rows = section("cluster/watching.md", "Prometheus").splitlines()
+    rows = sections("http.md")["Prometheus"].splitlines()
     for name, (_, *labels) in listed("metric").items():
         wanted = {name.removeprefix("mlsched_"), *labels} - {"le"}
         assert any(wanted <= words(row) for row in rows), name
@@ -102,8 +110,6 @@ def test_every_other_name_is_there(group):
     named = words(manual())
 
     def is_named(entry):
-        # The tables write a common beginning or end only once.
-        short = entry.removeprefix("SLURM_"), entry.removesuffix("NUM_THREADS")
-        return not named.isdisjoint(short)
+        return entry.removeprefix("SLURM_") in named  # a table writes that prefix only once
 
     assert [entry for entry in LISTED[group] if not is_named(entry)] == []
