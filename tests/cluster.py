@@ -111,7 +111,7 @@ class LiveCluster:
         return self._client[1]
 
     def submit(self, command, **options):
-        return self.client.submit(command, **options)
+        return self.client.submit(command, **{"cwd": self.home.parent, **options})
 
     def spawn(self, *arguments, env=None, program=None, **popen):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -1,14 +1,15 @@
 """Making a job's output, and any other text of a user's, safe and tidy to show."""
 
 import codecs
+import re
 
-from mlsched.model.patterns import lazy
-
-_ESCAPE = lazy(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])")
+_ESCAPE = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])"
+)
 #: tqdm draws an inner bar by going down some lines, and then up again.
-_NESTED_BAR = lazy(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
-_CONTROL = lazy(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_UNPRINTABLE = lazy(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NESTED_BAR = re.compile(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 #: A line longer than this is shown in parts, without waiting for its end.
 _MAX_HELD = 64 * 1024
 

@@ -13,6 +13,7 @@ from mlsched.model import values
 from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec, Snapshot
+from mlsched.spec import arrays
 from mlsched.spec.building import build_spec
 from mlsched.spec.options import parse_options
 
@@ -45,8 +46,6 @@ def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Requ
     cwd = working_folder(options := parse_options(given))
     if not options.keys() & {"array", "sweep", "samples", "sweep_seed"}:
         return Request(build_spec(command, options, cwd, 0.0, **fields), options)
-    from mlsched.spec import arrays
-
     array = arrays.build_array(options)
     spec = build_spec(command, options, cwd, 0.0, expands=array, **fields)
     commands = [*spec.command, *(word for task in spec.graph for word in task.command)]

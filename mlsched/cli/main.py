@@ -6,13 +6,13 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 
 import mlsched
 from mlsched.cli.parser import Parser, run_command
 from mlsched.cli.terminal import discard_output, say
 from mlsched.errors import BadInput, MlschedError
+from mlsched.model.values import suggest
 from mlsched.registry import COMMANDS
 
 
@@ -41,8 +41,6 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"mlsched {mlsched.__version__}" if name == "--version" else _usage())
         return 0
     if name not in COMMANDS:
-        from mlsched.model.values import suggest
-
         raise BadInput(f"unknown command {name!r}; {suggest(name, COMMANDS)}")
     return run_command(Parser(name, COMMANDS[name][1], leading + arguments[1:]), COMMANDS[name][0])
 
@@ -59,10 +57,10 @@ def _hide_password() -> None:
             os.execve(sys.executable, [sys.executable, *rest], {**os.environ, "MLSCHED_URL": url})
 
 
-def _hurry() -> None:
-    """Leave out what would take a third of a short command's time."""
+def _start_quickly() -> None:
+    """This saves a tenth of a short command's time."""
     gc.set_threshold(200_000)
-    # msgspec loads it if it is there, and needs it only before Python 3.11.
+    # msgspec imports this if it is installed, but needs it only before Python 3.11.
     if (optional := "typing_extensions") not in sys.modules:
         sys.modules[optional] = None  # type: ignore[assignment]
         import_module("msgspec")
@@ -76,11 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         import_module("mlsched.cli.completion").complete()
     _hide_password()
     if sys.argv[1:2] in (["submit"], ["status"], ["wait"]):
-        _hurry()
-        status = _run(sys.argv[1:])
-        with suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)  # they leave nothing to tidy
+        _start_quickly()
     atexit.register(gc.freeze)  # or the exit would look through everything for cycles
     return _run(sys.argv[1:])
 

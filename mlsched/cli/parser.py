@@ -1,30 +1,24 @@
 """argparse, with errors of one line."""
 
 import argparse
-import os
 import re
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from mlsched.errors import BadInput
+from mlsched.model.values import suggest
 
 T = TypeVar("T")
-
-
-class _Help(argparse.HelpFormatter):
-    """argparse makes one for each option, and would import `shutil` to measure the terminal."""
-
-    def __init__(self, prog: str, **options: Any) -> None:
-        columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
-        super().__init__(prog, width=(columns or 80) - 2, **options)
+_HELP = partial(argparse.HelpFormatter, width=78)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, summary: str, arguments: list[str]) -> None:
         description = f"{summary[0].upper()}{summary[1:]}."
         super().__init__(
-            f"mlsched {command}", description=description, allow_abbrev=False, formatter_class=_Help
+            f"mlsched {command}", description=description, allow_abbrev=False, formatter_class=_HELP
         )
         self.arguments = arguments
         #: For options that people bring from elsewhere, what they are called here.
@@ -53,8 +47,6 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def reject(self, argument: str) -> NoReturn:
-        from mlsched.model.values import suggest
-
         if not argument.startswith("-"):
             self.error(f"unexpected argument {argument!r}")
         flag = argument.partition("=")[0]

@@ -1,5 +1,6 @@
 """Printing. Results go to stdout and messages to stderr, and users' text stays text."""
 
+import csv
 import os
 import sys
 import time
@@ -29,7 +30,7 @@ def discard_output() -> None:
 
 
 def print_json(content: object) -> None:
-    import msgspec
+    import msgspec  # after `main` has prepared its import
 
     # msgspec writes a number that is not finite as null.
     sys.stdout.flush()
@@ -37,8 +38,6 @@ def print_json(content: object) -> None:
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    import csv
-
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerows(map(csv_cell, row) for row in (header, *rows))
 

@@ -1,14 +1,14 @@
 """Many jobs from one submission: arrays, and sweeps, whose jobs each get their own values."""
 
-from msgspec import Struct
+import re
 
-from mlsched.model.patterns import lazy
+from msgspec import Struct
 
 MAX_JOBS = 10_000
 MAX_HALVED_JOBS = 1000
 NAME_PATTERN = r"[A-Za-z_][\w.-]{0,63}"
 #: `${NAME}` is the shell's.
-_BLANK = lazy(rf"(?<!\$)\{{({NAME_PATTERN})\}}")
+_BLANK = re.compile(rf"(?<!\$)\{{({NAME_PATTERN})\}}")
 
 
 class Array(Struct, frozen=True, omit_defaults=True):

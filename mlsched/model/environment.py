@@ -1,13 +1,12 @@
 """A job's variables. They are stored apart from its public record, and never displayed."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mlsched.model.patterns import lazy
-
 #: What describes the submitter's own process, cluster or credentials, and would mislead a job.
-_NOT_INHERITED = lazy(
+_NOT_INHERITED = re.compile(
     r"MLSCHED_(?!(HOME|HOOKS|SAVE_EVERY)$).*|(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|(CROSS_RANK|CROSS_SIZE|LOCAL_SIZE)"
     r"|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"

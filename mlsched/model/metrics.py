@@ -7,8 +7,6 @@ from typing import Literal
 
 import msgspec
 
-from mlsched.model.patterns import lazy
-
 #: What a supervisor stores with a report, beside its values.
 MARKS = ("_counted", "_segment", "_discards", "_total", "_redone", "_doubt", "_resumed")
 #: Marks a report with which a trainer's hook only says how far it has come.
@@ -17,19 +15,19 @@ _REPORT = msgspec.json.Decoder(dict[str, float | None])
 TRAINING_PREFIXES = ("", "train_", "training_")
 #: In order of preference: a test score stands in only where there is no other.
 VALIDATION_PREFIXES = ("val_", "valid_", "validation_", "eval_", "dev_", "test_")
-_HIGHER_IS_BETTER = lazy(
+_HIGHER_IS_BETTER = (
     r"(^|_)(b?acc|\w*auc\w*|au[rp]\w+|f_?\d+|f_?(beta|measure)|m?a[pr]|m?iou|dice|dsc|jaccard|"
     r"\w*bleu|rouge\w*|meteor|cider|chrf|rewards?|rew|returns?|\w*score|em|exact_match|precision|"
     r"prec|recall|sensitivity|specificity|r2|psnr|s[dn]r|(ms)?ssim|pesq|stoi|n?dcg|mrr|hits?|hr|"
     r"top_?\d+|win|success|pass|spearman\w*|pearson\w*|corr\w*|mcc|kappa|qwk|likelihood|elbo|"
     r"[lu]as|pck|nmi|ari|silhouette|c_?index|concordance|fitness|sharpe)(\d*)($|[_@])"
 )
-_LOWER_IS_BETTER = lazy(
+_LOWER_IS_BETTER = (
     r"loss|err|brier|(^|_)(r?msl?e|mae|s?mape|mase|nll|nloglik|ppl|perplexity|[wce]er|[fk]id|bp[bcd]|"
     r"cost|l[12]|b?ce|(cross_)?entropy|crossentropy|kld?|lpips|ece|crps|epe|[af]de|mpjpe|hd95|"
     r"dist(ance)?|regret|latency|(fid|kid|davies_bouldin)_score)($|_)"
 )
-_LOSS = lazy(r"loss|(^|_)(nll|ppl|perplexity)($|_)")
+_LOSS = re.compile(r"loss|(^|_)(nll|ppl|perplexity)($|_)")
 
 
 def _fold(name: str) -> str:
@@ -41,9 +39,9 @@ def natural_mode(metric: str) -> Literal["min", "max"] | None:
     name = _fold(metric)
     return (
         "min"
-        if _LOWER_IS_BETTER.search(name)
+        if re.search(_LOWER_IS_BETTER, name)
         else "max"
-        if _HIGHER_IS_BETTER.search(name)
+        if re.search(_HIGHER_IS_BETTER, name)
         else None
     )
 

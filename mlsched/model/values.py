@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime, timedelta
 
-from mlsched.model.patterns import lazy
-
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MIB_PER_UNIT = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION_PART = lazy(
+_DURATION_PART = re.compile(
     _NUMBER + r"\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w)\s*"
 )
 MAX_SECONDS = 10 * 365 * 86400

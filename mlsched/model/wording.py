@@ -1,10 +1,10 @@
 """Quantities as people read them."""
 
-from mlsched.model.patterns import lazy
+import re
 
 #: Before a cell that a spreadsheet would take for a formula.
 CSV_GUARD = "'"
-_NEGATIVE = lazy(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
 
 
 def size(mib: float) -> str:

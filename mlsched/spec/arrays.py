@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values
 from mlsched.model.arrays import MAX_JOBS, NAME_PATTERN, Array
-from mlsched.model.patterns import lazy
 
 Point = tuple[str, ...]
 
 
 MAX_INDEX = 999_999
 MAX_NAMES = 30
-_RANGE = lazy(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
-_DRAW = lazy(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
-_MISTYPED_DRAW = lazy(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+_DRAW = re.compile(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
+_MISTYPED_DRAW = re.compile(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
 
 
 class Selection(NamedTuple):

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import metrics
-from mlsched.model.patterns import lazy
 from mlsched.model.spec import JobSpec, TaskSpec
 from mlsched.spec import mpirun
 from mlsched.spec.validation import FIELDS, parse_command, validate
 
-_SCRIPT = lazy(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
+_SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
 
 
 def _script(command: Sequence[str]) -> str:

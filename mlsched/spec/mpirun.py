@@ -1,14 +1,14 @@
 """The command of an MPI job: the program alone, or with `mpirun` and its options in front."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
-from mlsched.model.patterns import lazy
 from mlsched.spec.graph import MAX_TASKS
 
-_LAUNCHER = lazy(r"(.*/)?(mpirun|mpiexec|orterun)([.-][\w.]+)?")
+_LAUNCHER = re.compile(r"(.*/)?(mpirun|mpiexec|orterun)([.-][\w.]+)?")
 #: Options, without their dashes, and how many arguments each takes.
 _PASSED = {"mca": 2, "tag-output": 0, "timestamp-output": 0, "prepend-rank": 0, "l": 0, "q": 0}
 _VARIABLES = {"x": 1, "genv": 2, "env": 2}

@@ -29,7 +29,10 @@ NOT_RUN = [
     NotRun(COMPOSE, "docker compose up", DOCKER),
     NotRun(COMPOSE, "docker compose exec", DOCKER),
     NotRun(POLICIES, "learning  =", "a formula"),
-    NotRun("docs/architecture.md", "scheduler", "a diagram"),
+    *(
+        NotRun("docs/architecture.md", name, "test_architecture.py runs it")
+        for name in ("class Smallest", "class Nsight", "def count")
+    ),
 ]
 
 CLIENT = "from mlsched import Client\nclient = Client()"

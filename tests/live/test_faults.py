@@ -129,7 +129,7 @@ def test_a_replaced_leader_and_a_late_commit_write_nothing(make_cluster):
             old.commit(change, Batch())
         with pytest.raises(Unreachable, match="taken over"):
             tables.write(old.write_aside, "rollouts", "ann-1", Rollout())
-        assert not cluster.redis.exists(keys.ROLLOUTS)
+        assert not cluster.redis.exists(keys.table("rollouts"))
         behind = cluster.redis.get(keys.LEADER)
         new.renew()
         cluster.redis.set(keys.LEADER, behind)  # as on a replica that missed the last write

@@ -63,7 +63,7 @@ def test_a_job_is_held_still_while_its_files_do_not_answer(monkeypatch, tmp_path
         raise OSError(116, "Stale file handle")
 
     with subprocess.Popen(["sleep", "600"]) as job, monkeypatch.context() as outage:
-        monkeypatch.setattr(fence.family, "descendants", lambda _: [job.pid])
+        monkeypatch.setattr(fence.process_tree, "descendants", lambda _: [job.pid])
         monkeypatch.setattr(fence, "_now", lambda: now + 100)
         outage.setattr(fence, "_has", stale_handle)
         guard.watch()

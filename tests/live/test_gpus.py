@@ -123,3 +123,4 @@ def test_only_on_a_shared_card_is_a_job_over_its_gpu_memory_ended(make_cluster, 
     third = cluster.submit(SHOW_DEVICES, gpu_mem="1G", cpus=1)
     assert until(lambda: third.why()["obstacles"]) == {"gpu_memory": 1}
     assert jobs[1].refresh().state == "running"
+    cards.run_on(1)

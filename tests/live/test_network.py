@@ -200,8 +200,8 @@ def test_jobs_and_users_survive_a_failover(servers, make_cluster, tmp_path):
     with frozen(follower.pid):
         assert "no replica" in cluster.run("submit", "--hold", "--", "true", status=3).stderr
         store = NodeStore(connect(url), "spare")
-        assert not store.orders_are_safe()
-    until(store.orders_are_safe)
+        assert not store.is_replicated()
+    until(store.is_replicated)
     offset = redis.Redis(port=first, password="pw").info()["master_repl_offset"]
     until(lambda: replica.info()["slave_repl_offset"] >= offset)
 
@@ -263,7 +263,7 @@ def test_off_loopback_services_and_the_dashboard_speak_tls(namespaces, make_clus
     cluster = make_cluster(program=in_head, env={"MLSCHED_TOKEN": "sesame"}).up("--cpus=2")
     (plan := Deployed(cluster)).write(model("first"))
     plan.apply("--listen=192.0.2.1:8000")
-    loaded = cluster.json("load", "first", "--rate=20", "--duration=0.5", "--sizes=1000")
+    loaded = cluster.json("load", "first", "--rate=20", "--duration=0.5", "--sizes=8")
     assert (plan.url, loaded["answered"]) == ("https://192.0.2.1:8000", 10)
     assert "PRIVATE" not in cluster.run("show", "--json", plan.gateway.id).stdout
     web = cluster.spawn("web", "--host=192.0.2.1")

@@ -24,7 +24,7 @@ from mlsched.model.progress import Curve, Progress
 from mlsched.model.settings import Settings
 from mlsched.serving.cli import tune
 from mlsched.serving.latency import Profile
-from mlsched.serving.service import Service
+from mlsched.serving.service import Service, with_service
 from mlsched.serving.tuning.search import Search
 from mlsched.serving.tuning.simulation import Costs, SimulatedServer
 from mlsched.serving.tuning.sizes import parse_sizes
@@ -137,7 +137,7 @@ def see_rare_parts(witness, session, job_id):
 
     task = job.attempt.tasks[0]
     task.allocation = replace(task.allocation, caches=(CacheShare(0, 1),))
-    job.spec = replace(job.spec, service=Service(1.0, 1))
+    job.spec = with_service(job.spec, Service(1.0, 1))
     witness.see("Job", job_view(job, cluster))
 
 

@@ -19,7 +19,7 @@ from mlsched.scheduling.view import View
 
 
 class MlfH(BasePolicy):
-    summary = "MLFS's heuristic as published: task graphs, the ideal point, overload relief"
+    summary = "MLFS's heuristic as published: task graphs, the ideal point, migration"
     default_placement = "ideal-point"
     reads_reports = True
 
