@@ -13,7 +13,7 @@ from mlsched.store.broker import SCHEDULER_QUEUE
 from .periodic import PERIODS
 from .scheduler import Scheduler
 
-#: How often a task runs while it has nothing to do.
+#: How often a task runs while the cluster gives it nothing to do.
 RESTING_SECONDS = 10.0
 
 

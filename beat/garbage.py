@@ -17,7 +17,7 @@ class Garbage:
         self._collected_at = self._thorough_at = time.monotonic()
 
     def collect(self) -> None:
-        """Call it often, so that it has little to do each time."""
+        """Collect the objects made since the last call. Call it often, to keep pauses short."""
         if time.monotonic() - self._collected_at < _SECONDS:
             return
         self._collected_at = time.monotonic()

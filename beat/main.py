@@ -33,7 +33,7 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     daemon = Daemon(health_file)
     store = LeaderStore(await_store(url, older_too=True), os.environ.get(IDENTITY_VARIABLE))
     _stand_by(store, daemon, settings)
-    sys.setswitchinterval(0.001)  # or each wait for Redis could end 5 ms late, behind Celery
+    sys.setswitchinterval(0.001)  # or Celery's threads could delay each Redis reply by 5 ms
     app = make_app(url)
     scheduler = Scheduler(store, settings, Outbox(app))
     add_scheduler_tasks(app, scheduler, daemon.show_health)

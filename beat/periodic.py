@@ -1,4 +1,4 @@
-"""The periodic work. Beat asks for it, and the event loop does it in steps between events."""
+"""The periodic tasks. Celery beat requests them, and the event loop runs them in small steps."""
 
 import os
 import time
@@ -14,7 +14,7 @@ PERIODS = {"update_priorities": 1.0, "schedule": 1.0}
 #: The scheduler's own timer checks the nodes. After a longer gap it must itself have stalled.
 CHECK_SECONDS, _STALLED_SECONDS = 2.0, 6.0
 _STARVED_SECONDS = 0.05
-#: Reports wait for a step this long at most. Other events end it.
+#: The longest that a step keeps reports waiting. Any other event ends the step at once.
 _LONGEST_STEP_SECONDS = 0.02
 _RANKED_IN_A_STEP, _RANKING_STEPS = 20, 45
 
@@ -24,18 +24,18 @@ class PeriodicWork:
         self, store: LeaderStore, now: Callable[[], float], has_events: Callable[[], bool]
     ) -> None:
         self._store, self._now, self._has_events = store, now, has_events
-        #: Readable once a chore has been asked for.
+        #: Becomes readable when a periodic task has been requested.
         self.wake_up = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._stepped_at = 0.0
         self._asked: set[str] = set()
         self._checked_at = 0.0
         self._under_way: dict[str, Iterator[None]] = {}
-        #: The time that the steps of each took, the last time that it was done.
+        #: The total time of each task's steps in its latest complete run.
         self.seconds: dict[str, float] = {}
         self._seconds_so_far: dict[str, float] = {}
 
     def ask(self, name: str) -> None:
-        """From any thread."""
+        """Request a periodic task. Any thread may call this."""
         self._asked.add(name)
         os.eventfd_write(self.wake_up, 1)
 
@@ -48,15 +48,15 @@ class PeriodicWork:
             self.ask("check_nodes")
 
     @property
-    def are_pending(self) -> bool:
+    def is_pending(self) -> bool:
         return bool(self._under_way or self._asked)
 
     @property
-    def are_starved(self) -> bool:
+    def is_starved(self) -> bool:
         return time.monotonic() - self._stepped_at > _STARVED_SECONDS
 
     def step(self, cluster: Cluster, commit: Callable[[], None]) -> None:
-        """Do a little of the chore whose turn it is, if there is one."""
+        """Run one step of the next periodic task, if any is pending."""
         self._stepped_at = time.monotonic()
         with suppress(BlockingIOError):
             os.eventfd_read(self.wake_up)
@@ -70,7 +70,7 @@ class PeriodicWork:
         name, began = next(iter(self._under_way)), time.perf_counter()
         steps = self._under_way.pop(name)
         goes_on = next(steps, False) is None
-        if not (goes_on and self._has_events()):  # else their commit takes this along
+        if not (goes_on and self._has_events()):  # else the events' commit includes this
             commit()
         self._seconds_so_far[name] += time.perf_counter() - began
         if goes_on:
@@ -80,7 +80,7 @@ class PeriodicWork:
 
     def _update_priorities(self, cluster: Cluster) -> Iterator[None]:
         for _ in range(0, len(cluster.state.reranked), _RANKED_IN_A_STEP):
-            cluster.state.touch_reranked(_RANKED_IN_A_STEP)  # those that no commit took along
+            cluster.state.touch_reranked(_RANKED_IN_A_STEP)  # priorities not yet stored
             yield
         cluster.refresh_running()
         for _ in range(_RANKING_STEPS):
@@ -89,13 +89,13 @@ class PeriodicWork:
             yield
 
     def _schedule(self, cluster: Cluster) -> Iterator[None]:
-        return self._look_into(cluster, cluster.survey(self._now()))
+        return self._examine(cluster, cluster.begin_round(self._now()))
 
     def _explain(self, cluster: Cluster) -> Iterator[None]:
-        """Lanes that are new need not wait for their turn in a periodic round."""
-        return self._look_into(cluster, list(cluster.state.queue.new))
+        """Examine new job classes at once, without waiting for the next round."""
+        return self._examine(cluster, list(cluster.state.queue.new))
 
-    def _look_into(self, cluster: Cluster, job_classes: list[str]) -> Iterator[None]:
+    def _examine(self, cluster: Cluster, job_classes: list[str]) -> Iterator[None]:
         left = deque(job_classes)
 
         def until_interrupted() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The live driver of the core: read events, decide, commit, nudge the nodes."""
+"""The scheduler's event loop: read events, decide, commit, and notify the nodes."""
 
 import math
 import threading
@@ -40,8 +40,8 @@ _POLICY_ERROR_SHOWN_SECONDS = 600
 
 
 class Scheduler:
-    """Only the event loop touches the core. If a step fails, memory may be ahead of the store, and
-    the loop loads everything again."""
+    """Only the event loop touches the cluster's state. If a step fails, memory may be ahead of the
+    store, so the loop loads everything again."""
 
     def __init__(self, store: LeaderStore, settings: Settings, outbox: Outbox) -> None:
         self._store, self._outbox = store, outbox
@@ -57,7 +57,7 @@ class Scheduler:
         #: As of the last commit, for other threads. None while they are not known.
         self._persistent: dict[str, JobSpec] | None = None
         self.has_jobs = False
-        #: Set when a commit has entered a webhook.
+        #: Set when a commit has queued a webhook.
         self.webhooks_due = threading.Event()
 
     def run_events(self) -> None:
@@ -86,7 +86,7 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        return self._periodic.are_pending or self._cluster.is_cut_short
+        return self._periodic.is_pending or self._cluster.is_cut_short
 
     def _wait(self) -> None:
         renew_in = self._renewed_at + _RENEW_SECONDS - time.monotonic()
@@ -101,23 +101,23 @@ class Scheduler:
                 if not batch.is_calm:
                     self._stats.note_decision(time.perf_counter() - began)
             # Events go first, but even a flood of them leaves periodic work a turn now and then.
-            if not inbox.has_events() or self._periodic.are_starved:
+            if not inbox.has_events() or self._periodic.is_starved:
                 self._periodic.step(self._cluster, partial(self._commit, self._cluster, Batch()))
                 self._garbage.collect()
             if time.monotonic() - self._renewed_at >= _RENEW_SECONDS:
                 self._renew(self._cluster)
 
     def tick(self, name: str) -> bool:
-        """Ask for a chore. Returns whether the event loop is turning."""
+        """Request a periodic task. Returns whether the event loop is alive."""
         self._periodic.ask(name)
         return time.monotonic() - self._renewed_at < _STALLED_SECONDS
 
     def persistent_jobs(self) -> dict[str, JobSpec] | None:
-        """With their whole specs, as of the last commit. None while the store is away."""
+        """The persistent jobs' full specs as of the last commit. None while Redis is away."""
         return self._persistent
 
     def resign(self) -> None:
-        self._deciding.acquire()  # for good: nothing is decided after this
+        self._deciding.acquire()  # never released, so that nothing more is decided
         with suppress(NotLeader):
             self._store.release()
 
@@ -154,7 +154,7 @@ class Scheduler:
         return cluster
 
     def _with_earlier_jobs(self, cluster: Cluster, event: events.Event) -> events.Event:
-        """The core forgets finished jobs, and a submission may come after one."""
+        """Add the states of a submission's finished dependencies, which only the store has."""
         if not (isinstance(event, events.Submitted) and event.spec.after):
             return event
         unknown = (job for job in event.spec.after[:1000] if not known_state(cluster.state, job))
@@ -183,9 +183,9 @@ class Scheduler:
         self._periodic.check_nodes_if_due()
 
     def _handle(self, cluster: Cluster, batch: Batch) -> Cluster:
-        while spoiler := self._apply(cluster, batch):
-            # It may have left half of its work behind, so all is read again and redone without it.
-            batch.envelopes.remove(spoiler)
+        while failed := self._apply(cluster, batch):
+            # The failed event may be half applied, so reload and redo the batch without it.
+            batch.envelopes.remove(failed)
             cluster = self._load()
         if cluster.is_cut_short or not batch.is_calm:
             cluster.react(self._now())
@@ -197,7 +197,7 @@ class Scheduler:
         return cluster
 
     def _apply(self, cluster: Cluster, batch: Batch) -> events.Envelope | None:
-        """Returns the first event that raises, if any does."""
+        """Apply the batch's events. Stop at the first that raises, and return it."""
         for envelope in batch.envelopes:
             try:
                 if isinstance(envelope.event, events.EnrolRequested):
@@ -206,7 +206,7 @@ class Scheduler:
                     self._choose_policy(cluster, envelope.event)
                 else:
                     event = self._with_earlier_jobs(cluster, envelope.event)
-                    # A sender may choose its entry's id, and with it a time that has not come.
+                    # A sender can choose its entry's id, and so claim a time in the future.
                     cluster.handle(
                         envelope._replace(event=event, at=min(envelope.at, self._now() + 1))
                     )

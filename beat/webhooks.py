@@ -1,6 +1,7 @@
-"""Calling the webhooks of jobs that have ended: at least once, and never in the scheduler's way."""
+"""Calls the webhooks of ended jobs at least once, in threads apart from the event loop."""
 
 import fnmatch
+import html
 import http.client
 import ipaddress
 import socket
@@ -63,8 +64,8 @@ class Webhooks:
             self._wake.wait(pause)
 
     def _start_due(self) -> float | None:
-        """Returns the time until the next falls due."""
-        busy = set(self._under_way)  # first, or one that has just been settled could start again
+        """Start the calls that are due, and return the seconds until the next."""
+        busy = set(self._under_way)  # copied first, or a call that just ended could start again
         for seconds, call in webhooks.upcoming(self._session.connection, _AT_ONCE + 1):
             if seconds > 0:
                 return seconds
@@ -83,7 +84,7 @@ class Webhooks:
             self._wake.set()
 
     def _try(self, call: webhooks.WebhookCall) -> float | None:
-        """Returns the wait before the next try, if there is to be one."""
+        """Make the call. Return the wait before a retry, or None if there is to be none."""
         try:
             view = job_view(self._session.load(call.job), self._session.overview())
         except UnknownJob:
@@ -101,10 +102,8 @@ class Webhooks:
         return None
 
     def _post(self, url: str, body: bytes, is_admins: bool) -> None:
-        parts, headers = (
-            urlsplit(url),
-            {"Content-Type": "application/json", "User-Agent": "mlsched"},
-        )
+        parts = urlsplit(url)
+        headers = {"Content-Type": "application/json", "User-Agent": "mlsched"}
         if parts.scheme not in ("http", "https") or "%" in (host := parts.hostname or ""):
             raise _Refused("it is no plain HTTP address")
         pinned = _Pinned(vetted_addresses(host, self._hosts, is_admins))
@@ -123,7 +122,7 @@ class Webhooks:
 
 
 def _is_inside(address: str) -> bool:
-    """Whether it is this machine's, or link-local, where clouds hand out its credentials."""
+    """Whether the address is this machine's, or link-local like a cloud's metadata service."""
     parsed = ipaddress.ip_address(address)
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
     own = {e.address for entries in psutil.net_if_addrs().values() for e in entries}
@@ -131,7 +130,7 @@ def _is_inside(address: str) -> bool:
 
 
 def vetted_addresses(host: str, patterns: list[str], is_admins: bool) -> list[str]:
-    """Empty if the name does not resolve here. A proxy may know it."""
+    """The host's addresses, if allowed. Empty if it does not resolve, as a proxy may know it."""
     if not any(fnmatch.fnmatchcase(host, p) for p in patterns):
         raise _Refused("its host is not among webhook.hosts")
     try:
@@ -147,7 +146,7 @@ def vetted_addresses(host: str, patterns: list[str], is_admins: bool) -> list[st
 
 
 class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-    """Connects to the addresses that were vetted. Asked again, a name might give others."""
+    """Connects only to the vetted addresses, since a second DNS lookup might give others."""
 
     def __init__(self, addresses: list[str]) -> None:
         super().__init__()
@@ -175,6 +174,5 @@ class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
 def _body(view: dict[str, Any]) -> bytes:
     cause = view["message"] or (view["reason"] != view["state"] and view["reason"])
     text = f"{view['id']} ({view['name']}) {view['state']}" + (f": {cause}" if cause else "")
-    for character, entity in ("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"):
-        text = text.replace(character, entity)  # chat services read `text` as markup
+    text = html.escape(text, quote=False)  # chat services read `text` as markup
     return msgspec.json.encode({name: view[name] for name in _FIELDS} | {"text": text})

@@ -120,7 +120,7 @@ PAGES: "Registry[Callable[[Any], dict[str, Any]]]" = Registry(
     {"services": "mlsched.serving.views:services_page"}
 )
 
-#: Each command's module within `mlsched`, which has a function of its name, and its summary.
+#: Each command's module within `mlsched`, and its summary. The function has the command's name.
 COMMANDS = {
     "up": ("cli.cluster.up", "start Redis, the scheduler and nodes on this machine"),
     "down": ("cli.cluster.up", "stop them; the queue and history stay"),
@@ -170,5 +170,5 @@ COMMANDS = {
     "web": ("cli.cluster.roles", "run the dashboard in the foreground"),
     "completion": ("cli.completion", "print the script that completes commands in a shell"),
 }
-#: The same for second words that have a parser of their own.
+#: The same for subcommands that have a parser of their own.
 SUBCOMMANDS = {("policy", "train"): ("learn.cli", "train a learned policy in the simulator")}

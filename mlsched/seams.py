@@ -19,7 +19,7 @@ class TaskContext(NamedTuple):
     assignment: Assignment
     gpus: Sequence[GpuSlot]
     workdir: str
-    #: As this node reaches it. None for a socket.
+    #: Redis's host as this node reaches it. None for a Unix socket.
     redis_host: str | None
 
     @property
@@ -32,7 +32,7 @@ class TaskContext(NamedTuple):
 
 
 class Driver:
-    """Turns a task into a command and its environment. As it is, it runs a plain command.
+    """Turns a task into a command and its environment. The base class runs a plain command.
 
     A ValueError fails the job, with its message.
     """
@@ -50,7 +50,7 @@ class Driver:
         return {}
 
     def threads(self, task: TaskContext) -> int:
-        """The default of OMP_NUM_THREADS and its like."""
+        """The default of OMP_NUM_THREADS and similar variables."""
         return len(task.assignment.cpus)
 
     def control_files(self, assignment: Assignment) -> dict[str, str]:
@@ -62,7 +62,7 @@ class RunningTask(Protocol):
     def pids(self) -> list[int]: ...
 
     def latest_reports(self) -> bytes:
-        """The end of its stored reports, for `metrics.parse_lines`."""
+        """The tail of the task's stored reports, for `metrics.parse_lines`."""
 
 
 class NodePlugin(ABC):
@@ -73,24 +73,24 @@ class NodePlugin(ABC):
     def create(
         cls, node: NodeSpec, settings: Settings, folder: Path, home_id: str, owns_machine: bool
     ) -> Self:
-        """`folder` is for its own files. `owns_machine` is false if other nodes share its cores."""
+        """`folder` is for the plugin's files. `owns_machine` is false if nodes share cores."""
 
     @staticmethod
     @abstractmethod
     def findings() -> Iterator[Finding]:
-        """For `mlsched doctor`."""
+        """The plugin's checks for `mlsched doctor`."""
 
     @abstractmethod
     def describe(self, node: NodeSpec) -> NodeSpec:
-        """The node, with what the plugin adds to it. It is asked again after each `apply`."""
+        """Add the plugin's resources to the node's spec. Called again after each `apply`."""
 
     @abstractmethod
     def apply(self, assignments: Mapping[str, Assignment], is_idle: bool) -> None:
-        """Called with all that the node is to run, before any new task of those starts."""
+        """Act on all the node's assignments. Called before any new task starts."""
 
     @abstractmethod
     def events(self, running: Mapping[str, RunningTask]) -> list[NodeEvent]:
-        """To be sent with the next reading."""
+        """The events to send with the node's next reading."""
 
     @abstractmethod
     def annotate(self, reading: Reading) -> Reading: ...

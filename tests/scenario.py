@@ -47,7 +47,7 @@ def decide(cluster, now, surveys=True):
     while cluster.is_cut_short:
         cluster.react(now)
     if surveys and cluster.is_large:
-        cluster.schedule(now, cluster.budget(cluster.survey(now)))
+        cluster.schedule(now, cluster.budget(cluster.begin_round(now)))
 
 
 class Scenario:

@@ -1,1 +1,1 @@
-"""What the long-running roles share: logging and Celery."""
+"""What the long-running processes share: logging, Celery, threads and signals."""

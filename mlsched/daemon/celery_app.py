@@ -50,8 +50,9 @@ class _PinnedConnection(redis.SSLConnection):
 
 
 def _connection_class(url: str) -> type[Connection]:
-    """Celery tells its configuration and its connection's details to Flower, and to anyone who can
-    read a reply, and kombu's masking misses socket and Sentinel URLs. So the secrets stay in here.
+    """A connection class that keeps the URL's secrets to itself.
+
+    Celery shows its connection's details to Flower, and kombu cannot mask socket or Sentinel URLs.
     """
     address, transport_options, use_ssl = broker(url)
 
@@ -73,8 +74,12 @@ def _connection_class(url: str) -> type[Connection]:
 
         def ensure_connection(self, *args: Any, **options: Any) -> Any:
             # kombu would wait up to 30 s between tries, and Celery has no setting for that.
-            pace: dict[str, Any] = {"interval_start": 0.2, "interval_step": 0.2, "interval_max": 1}
-            return super().ensure_connection(*args, **pace | options)
+            backoff: dict[str, Any] = {
+                "interval_start": 0.2,
+                "interval_step": 0.2,
+                "interval_max": 1,
+            }
+            return super().ensure_connection(*args, **backoff | options)
 
     return DiscreetConnection
 
@@ -150,7 +155,7 @@ class Outbox:
 
 
 class _GatheringConsumer(Consumer):
-    """Celery would send each of a task's three events by itself, in the way of the task."""
+    """Sends task events in batches. Celery would send each of a task's three alone, delaying it."""
 
     _flush_at = 0.0
 

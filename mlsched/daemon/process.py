@@ -58,7 +58,7 @@ class Daemon:
 
     def __init__(self, health_file: Path | None) -> None:
         self._health_file = health_file
-        #: Exit statuses; None asks for a fresh start.
+        #: Exit statuses. None asks the process to re-execute itself.
         self._ends: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
     def spawn(self, name: str, function: Callable[[], object]) -> None:

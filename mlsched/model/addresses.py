@@ -1,7 +1,7 @@
-"""Hosts, as they are given in options."""
+"""Helpers for host names and IP addresses."""
 
 LOOPBACK = "127.0.0.1"
-#: A server on one of these answers at every address of its machine.
+#: A server bound to one of these listens on every interface.
 EVERYWHERE = ("0.0.0.0", "::")
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 MAX_JOBS = 10_000
 MAX_HALVED_JOBS = 1000
 NAME_PATTERN = r"[A-Za-z_][\w.-]{0,63}"
-#: `${NAME}` is the shell's.
+#: A placeholder such as `{lr}`. `${NAME}` is left for the shell.
 _BLANK = re.compile(rf"(?<!\$)\{{({NAME_PATTERN})\}}")
 
 
@@ -22,7 +22,7 @@ class Array(Struct, frozen=True, omit_defaults=True):
     points: tuple[tuple[str, ...], ...] = ()
     #: The array whose failed jobs these are.
     rerun_of: str | None = None
-    #: That array's, so that a job which takes shard I of N gets the same shard again.
+    #: The original array's extent, so that a job which takes shard I of N gets the same shard.
     extent: tuple[int, int, int] | None = None
 
 
@@ -42,7 +42,7 @@ class Element(Struct, frozen=True, omit_defaults=True):
 class ArrayRecord(Struct, omit_defaults=True):
     """What the scheduler keeps about an array, beside its jobs."""
 
-    #: With its blanks not filled.
+    #: The name, with its `{NAME}` placeholders unfilled.
     name: str
     indices: tuple[int, ...]
     rerun_of: str | None = None

@@ -1,4 +1,4 @@
-"""The last-level cache and the memory behind it: what there is, is booked, and was measured."""
+"""Records of last-level cache and memory bandwidth: capacity, allocations and profiles."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,20 +8,20 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 DEFAULT_TOLERANCE = 0.9
-#: The shares of a cache at which a job is sampled, in turn. The whole comes again and again, so
-#: that a drift in the job's own speed shows as noise.
+#: The shares of a cache at which a job is sampled, in order. The full cache is repeated, so that
+#: drift in the job's own speed is measured as noise.
 SAMPLED_SHARES = (1.0, 0.65, 0.4, 1.0, 0.2, 0.1, 1.0)
 
 
 class CacheDomain(Struct, frozen=True, omit_defaults=True):
-    """One last-level cache, as far as a node has it."""
+    """One last-level cache of a node."""
 
     id: int
     ways: int
     mib: float
     #: In MB/s. 0 until it has been measured, and then nothing is booked.
     bandwidth: int = 0
-    #: The fewest ways of a partition, and the ways that stay with all who have none.
+    #: The minimum ways of a partition, and the ways left for jobs without a partition.
     min_ways: int = 1
     kept: int = 0
 
@@ -35,7 +35,7 @@ class CacheDomain(Struct, frozen=True, omit_defaults=True):
 
 
 class CacheShare(Struct, frozen=True, omit_defaults=True):
-    """What a job books in one domain. One of its tasks there holds it for all."""
+    """What a job books in one cache domain. One of its tasks there holds it for the whole job."""
 
     domain: int
     ways: int = 0
@@ -45,7 +45,7 @@ class CacheShare(Struct, frozen=True, omit_defaults=True):
 
 
 class CachePoint(NamedTuple):
-    """Cache and bandwidth are for each of the job's cores."""
+    """One sample of a cache profile. `mib` and `bandwidth` are per core."""
 
     mib: float
     speed: float
@@ -55,7 +55,7 @@ class CachePoint(NamedTuple):
 class CacheProfile(Struct, frozen=True, omit_defaults=True):
     """How a program ran with more and less cache, while it had its domain to itself."""
 
-    #: By rising cache. None at all if the program showed no speed.
+    #: Sorted by cache size. Empty if the program's speed could not be measured.
     points: tuple[CachePoint, ...] = ()
     #: Instructions a cycle, or steps a second.
     measure: Literal["ipc", "steps"] = "steps"
@@ -63,7 +63,7 @@ class CacheProfile(Struct, frozen=True, omit_defaults=True):
     method: Literal["resctrl", "load"] = "resctrl"
     #: The deviation between samples of the whole cache, as a share of their mean.
     noise: float = 0.0
-    #: The cache that it takes from others if no mask holds it in, for each core.
+    #: The cache per core that the program occupies when no mask limits it.
     takes_mib: float = 0.0
     #: The scheduler fills in the rest. `size` is the job's tasks and their cores.
     size: tuple[int, int] = (1, 1)
@@ -72,13 +72,13 @@ class CacheProfile(Struct, frozen=True, omit_defaults=True):
 
 
 def share_out(ways: int, booked: Sequence[int]) -> list[int]:
-    """What each has booked, and an equal part of the ways that nobody has."""
+    """Give each job the ways that it booked, plus an equal part of the unbooked ways."""
     each, rest = divmod(ways - sum(booked), len(booked) or 1)
     return [own + each + (index < rest) for index, own in enumerate(booked)]
 
 
 def condense(samples: Sequence[CachePoint]) -> tuple[tuple[CachePoint, ...], float]:
-    """A sweep's points, with speed that never falls as cache grows, and its noise."""
+    """Average samples into points whose speed never falls as cache grows. Also return the noise."""
     sizes = sorted({sample.mib for sample in samples}, reverse=True)
     groups = [[sample for sample in samples if sample.mib == mib] for mib in sizes]
     speeds = accumulate((fmean(s.speed for s in group) for group in groups), min)

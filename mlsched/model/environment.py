@@ -14,15 +14,14 @@ _NOT_INHERITED = re.compile(
     r"|BASH_FUNC_(srun|scontrol)%%"
 )
 
-#: What the tasks of a launcher, or the jobs of a plan, know each other by.
-#: The client makes one up.
+#: The shared secret of a launcher's tasks, or of a plan's jobs. The client generates it.
 SECRET_VARIABLE = "MLSCHED_LAUNCHER_SECRET"
-#: The text of a batch script, which its launcher takes out again.
+#: Carries the text of a batch script. The script's driver removes it.
 SCRIPT_VARIABLE = "MLSCHED_SCRIPT"
 
 
 def inheritable(variables: Mapping[str, str]) -> dict[str, str]:
-    threads = variables.get("MLSCHED_THREADS")  # of a job that submits, and no choice of its user
+    threads = variables.get("MLSCHED_THREADS")  # set if the submitter is itself a job
     return {
         name: value
         for name, value in variables.items()

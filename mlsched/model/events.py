@@ -1,4 +1,4 @@
-"""What can happen. Every event may arrive twice, and applying it again changes nothing."""
+"""The events that the scheduler handles. Any may arrive twice, so each is idempotent."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -27,7 +27,7 @@ class Submitted(_Event, frozen=True):
     spec: JobSpec
     #: The jobs of an array have the numbers that follow.
     slurm_id: int = 0
-    #: The scheduler adds the states of those jobs in `spec.after` that only the store still knows.
+    #: The scheduler fills in the states of jobs in `spec.after` that have left its memory.
     earlier: dict[str, State] = {}
 
 
@@ -43,7 +43,7 @@ class CancelRequested(_Event, frozen=True):
 
 
 class Amended(_Event, frozen=True):
-    """For a job or an array. None leaves a thing as it is."""
+    """Changes a job or an array. A field that is None stays unchanged."""
 
     job: str
     held: bool | None = None
@@ -57,7 +57,7 @@ class Configured(_Event, frozen=True):
 
     job: str
     changes: dict[str, str]
-    #: It counts only while these entries have these values.
+    #: The change applies only if the config still has these values.
     expected: dict[str, str] = {}
 
 
@@ -115,7 +115,7 @@ class TaskNoted(_Event, frozen=True):
 class Context(Struct, frozen=True, omit_defaults=True):
     """What is known of the run of training that a report belongs to."""
 
-    #: Counted from 0 in each attempt.
+    #: The index of the training run, such as a fold, from 0 in each attempt.
     segment: int = 0
     total_steps: float | None = None
     doubt: Doubt | None = None
@@ -125,7 +125,7 @@ class Context(Struct, frozen=True, omit_defaults=True):
     redone: bool = False
     #: Whether a trainer's hook knows that the job has kept its earlier work.
     resumed: bool = False
-    #: Whether the validation value is a test score, which stands in only where there is no other.
+    #: Whether the validation value is a test score, used only if there is no validation score.
     is_test: bool = False
 
 
@@ -151,10 +151,10 @@ class Sample(Struct, frozen=True, array_like=True):
 
 class Reported(_Event, frozen=True):
     task: str
-    #: Grows with each batch of a task.
+    #: Grows with each batch of a task, so that repeats can be dropped.
     offset: int
     samples: list[Sample]
-    #: What the script calls the two forms of the metric.
+    #: The script's own names for the training and the validation metric.
     training_name: str | None = None
     validation_name: str | None = None
 
@@ -172,7 +172,7 @@ class Paused(_Event, frozen=True):
 
 class NodeDrained(_Event, frozen=True):
     node: str
-    #: None opens it again.
+    #: None resumes the node.
     reason: str | None
 
 
@@ -184,7 +184,7 @@ class PolicyChosen(_Event, frozen=True):
     name: str
     #: A model file, in place of the one that ships.
     weights: bytes = b""
-    #: From retraining: it counts only if no other choice has followed so many.
+    #: Set by retraining: ignore this event unless the count of policy choices is still this.
     after_choices: int | None = None
 
 
@@ -211,12 +211,12 @@ TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profile
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
-#: These free nothing and ask for nothing. The periodic round sees to any effect that they have.
+#: These events neither free nor request resources, so they trigger no scheduling pass.
 CALM_EVENTS = (Reported, TaskStarted, NodeMeasured, OutputRequested, FoldersRequested)
 
 
 class Envelope(NamedTuple):
     event: Event
-    #: The user or node whose stream carried it. The event itself has no say in this.
+    #: The user or node whose stream carried the event. An event cannot name its own sender.
     sender: str
     at: float

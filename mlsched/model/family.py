@@ -1,4 +1,4 @@
-"""What the finished jobs of a family say about the next."""
+"""The history of a family: one user's jobs that run the same program."""
 
 from typing import NamedTuple
 
@@ -35,9 +35,9 @@ class Jump(Struct, frozen=True):
 class Family(Struct, frozen=True, omit_defaults=True):
     #: The latest successful runs.
     runs: tuple[PastRun, ...] = ()
-    #: Of the latest runs that went to their end with a curve; None for one without a jump.
+    #: The jump of each recent complete run that had a curve; None for a run without a jump.
     jumps: tuple[Jump | None, ...] = ()
     speeds: tuple[Speed, ...] = ()
-    #: From a start to the first report.
+    #: The time from a job's start to its first report.
     restart_seconds: float | None = None
     profiles: tuple[CacheProfile, ...] = field(default=(), name="sweeps")

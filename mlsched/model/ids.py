@@ -5,7 +5,7 @@ import re
 from mlsched.errors import BadInput, UnknownJob
 from mlsched.model import wording
 
-#: Before an id that is a `slurm_id`.
+#: The prefix that marks an id as a `slurm_id`.
 SLURM_MARK = "slurm:"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _JOB_ID = re.compile(rf"(?:({_NAME.pattern})-)?([0-9]{{1,15}})(?:\.([0-9]{{1,6}}))?")
@@ -35,7 +35,7 @@ def element_id(array: str, index: int) -> str:
 
 
 def array_of(job: str) -> str:
-    """`USER-N` for `USER-N.I`, and for itself."""
+    """The array's id `USER-N` for `USER-N.I`. Any other id is returned unchanged."""
     user, _, number = job.rpartition("-")
     return f"{user}-{number.partition('.')[0]}"
 
@@ -62,5 +62,5 @@ def split_task_key(key: str) -> tuple[str, int, int]:
 
 
 def owns_task(user: str, key: str) -> bool:
-    """Whether `key`, from outside, is a well-formed key of a task of `user`."""
+    """Whether the untrusted `key` is the well-formed key of one of `user`'s tasks."""
     return re.fullmatch(re.escape(user) + r"-[0-9]+(\.[0-9]+){2,3}", key) is not None

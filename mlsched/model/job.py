@@ -37,7 +37,7 @@ class Reason(StrEnum):
     #: For a task of a gang: another task has failed, or the workers no longer need this server.
     PEER_FAILED = "peer_failed"
     WORKERS_DONE = "workers_done"
-    #: The node handed the task back without starting it; with a message, through its own fault.
+    #: The node returned the task without starting it. A message means that the node is at fault.
     DECLINED = "declined"
     EXIT_CODE = "exit_code"
     OUT_OF_MEMORY = "out_of_memory"
@@ -61,11 +61,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     node: str
     cpu_slots: tuple[int, ...]
     gpu_slots: tuple[int, ...] = ()
-    #: Booked on each GPU; None takes them whole.
+    #: The memory booked on each GPU; None books whole GPUs.
     gpu_mem_mib: int | None = None
     mem_mib: int = 0
     caches: tuple[CacheShare, ...] = ()
-    #: On a job's first task, until it has been profiled: the spread at which it runs.
+    #: Set on a job's first task while the job is being profiled: the spread at which it runs.
     trial: int = 0
 
 
@@ -132,20 +132,20 @@ class Attempt(Struct, omit_defaults=True):
     ran_before: float = 0.0
     waited_before: float = 0.0
     worker_seconds_before: float = 0.0
-    #: How many of its tasks are workers, and the first of their ports.
+    #: The number of worker tasks, and the first port of the attempt's range.
     workers: int = 1
     port: int = 0
-    #: Whether its tasks must not start yet, as not all their nodes are ready.
+    #: Whether the tasks must wait to start, because some of their nodes are not ready.
     at_barrier: bool = field(default=False, name="held")
     #: The task whose reports count, and whether they have shown its speed yet.
     reporter: int | None = None
     measured: bool = False
     #: Why the scheduler has asked it to stop.
     stop: Reason | None = None
-    #: Its latest early stop, which outlasts `stop` if the job goes on to evaluate or to train anew.
+    #: The latest early stop. It stays after `stop` is cleared for a job that goes on working.
     early_stop: Reason | None = None
     early_order: EarlyStop | None = None
-    #: The early stop that its rule calls for, while nothing shows that it saves.
+    #: The early stop that the rule calls for, postponed until there is evidence that the job saves.
     withheld: Reason | None = None
     #: Whether it started on hardware that was reserved for a job ahead of it.
     backfilled: bool = False
@@ -161,16 +161,16 @@ class Attempt(Struct, omit_defaults=True):
     model: str | None = None
     #: The cores that a persistent job asks for; 0 until it is ready.
     wanted_cores: int = field(default=0, name="wants")
-    #: What its owner is charged for, and since when, if that has changed since it was placed.
+    #: The cores and GPUs charged to the owner, from `rebooked_at` if set, or else `placed_at`.
     cores: int = 0
-    #: The further cores that its memory counts as, in shares and quotas.
+    #: The extra cores that the attempt's memory counts as, in fair share and quotas.
     memory_excess: int = 0
     gpus: float = 0.0
     rebooked_at: float | None = None
 
     @property
     def culprit(self) -> Task | None:
-        """The task whose end stands for the attempt: the first to end for a reason of its own."""
+        """The task that decides the attempt's outcome: the first to end for a reason of its own."""
         ended = [task for task in self.tasks if task.outcome]
         reasons = {task.key: task.outcome.reason for task in self.tasks if task.outcome}
         own = [
@@ -186,7 +186,7 @@ class Attempt(Struct, omit_defaults=True):
             killed = any(task.outcome and task.outcome.exit_code for task in obeyed)
             excused = (*EARLY_STOPS, Reason.EXIT_CODE if killed else None)
             own = [task for task in own if reasons[task.key] not in excused] or obeyed
-        # Its peers may well notice, and exit, before it does.
+        # The peers of a task that runs out of memory may exit before it does.
         own = [task for task in own if reasons[task.key] is Reason.OUT_OF_MEMORY] or own
         return min(own, key=lambda task: task.ended_at or 0, default=ended[0] if ended else None)
 
@@ -211,7 +211,7 @@ class Priority(Struct, frozen=True, omit_defaults=True):
 
 
 def first_slurm_ids(job_id: str) -> tuple[int, int]:
-    """Those of a job that was stored without any: what its SLURM_JOB_ID has always been."""
+    """The Slurm ids of a job that was stored without any, derived from its id."""
     number, dot, index = job_id.rpartition("-")[2].partition(".")
     return int(number), int(number) * 1_000_000 + int(index) if dot else int(number)
 
@@ -232,20 +232,20 @@ class Job(Struct, omit_defaults=True):
     priority: Priority = field(default_factory=Priority)
     #: The storage that holds its checkpoint. It resumes only on nodes that have it.
     storage: str | None = None
-    #: The same for each later task that saved something.
+    #: The same by task index, for each other task that saved something.
     task_storage: dict[int, str] = {}
     #: The size that it asked for, while it runs at another.
     asked: Shape | None = None
     #: The jobs of `--after` that have not ended yet.
     awaits: list[str] = []
-    #: How often it has been given to nodes, declined tries included. It numbers the task keys.
+    #: How often it has been placed on nodes, declined tries included. Part of each task key.
     placements: int = 0
     retries_used: int = 0
     #: Attempts that went down with their node, and that used up no retry.
     losses: int = 0
-    #: While it waits to be retried: until when.
+    #: The end of the backoff before a retry.
     not_before: float | None = None
-    #: While queued: its line of the queue, under which the reason for waiting is kept.
+    #: The job class, while the job is queued. The reason for waiting is stored per class.
     job_class: str | None = field(default=None, name="lane")
     #: What a persistent job has announced: its port, and details for its controller. It keeps
     #: them through restarts.
@@ -253,9 +253,9 @@ class Job(Struct, omit_defaults=True):
     details: dict[str, str] = {}
     #: Whether its owner keeps it out of the queue.
     held: bool = False
-    #: How many rungs of halving it has come to.
+    #: How many rungs of successive halving it has reached.
     rungs: int = 0
-    #: The numbers, unique in the cluster, of its submission and of itself. They differ in an array.
+    #: The cluster-wide numbers of the submission and of the job. They differ in an array.
     slurm_ids: tuple[int, int] | None = None
 
     @property
@@ -295,7 +295,7 @@ class Job(Struct, omit_defaults=True):
         return last.worker_seconds_before + last.workers * last.run_seconds(now) if last else 0.0
 
     def shaped(self, shape: Shape) -> "Job":
-        """A stand-in at another size, to try placements with."""
+        """A copy of the job at another size, for trying placements."""
         return replace(self, spec=self.spec.shaped(shape))
 
     def waited_seconds(self, now: float) -> float:
@@ -318,11 +318,11 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     grace_seconds: float
     #: Counted from 1.
     attempt: int
-    #: With the key, it tells the job from one that had its id before a restore.
+    #: Distinguishes the job from one that had the same id before a restore.
     submitted_at: float
     #: The Unix account to run it as; None for the node's own.
     account: str | None = None
-    #: What the node was when the task was placed, on which its right to run it rests.
+    #: Whether the node ran as root when the task was placed. The access check relied on that.
     on_root_node: bool = False
     #: Where to count on from, for a script whose reports carry no step.
     last_step: float = 0
@@ -331,12 +331,12 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     early_order: EarlyStop | None = None
     #: What the scheduler has heard from its supervisor.
     notes: Notes = Notes()
-    #: While it is held, the node only says whether it is ready.
+    #: At the barrier, the node does not start the task and only reports that it is ready.
     at_barrier: bool = field(default=False, name="held")
     ready: bool = False
     port: int = 0
-    #: Where the first task's node is reached, and another of the gang's nodes. An empty address
-    #: is that of Redis's machine.
+    #: The address of the first task's node, then that of one other node of the gang. An empty
+    #: address means Redis's machine.
     addresses: tuple[str, ...] = ()
     #: The address of every task, if they differ and each task has a port.
     peers: tuple[str, ...] = ()
@@ -347,5 +347,5 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     granted_cpus: tuple[int, ...] = ()
     announced: Announcement | None = None
     slurm_ids: tuple[int, int] | None = None
-    #: Placements that were given up and may still run, each with whether it had this storage.
+    #: Abandoned placements that may still be running, each with whether it shares this storage.
     replaces: tuple[tuple[int, bool], ...] = ()

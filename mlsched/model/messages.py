@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MOST_DETAILS = 8
+#: The most keystrokes in one message. Encoded, they still fit an atomic write to a pipe.
+MAX_KEYS = 600
 
 
 class Evidence(StrEnum):
@@ -20,11 +22,11 @@ class Evidence(StrEnum):
 class Announcement(Struct, frozen=True, omit_defaults=True):
     """What a persistent job's own program tells the scheduler. The latest one holds."""
 
-    #: Where it answers. Giving it says that the job is ready.
+    #: The port on which it listens. Announcing a port marks the job as ready.
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
     #: How many cores it wants.
     cores: Annotated[int, Meta(ge=0)] = 0
-    #: For its controller, as JSON. They are merged into the job's `details`.
+    #: JSON values for the job's controller. They are merged into the job's `details`.
     details: Annotated[dict[str, str], Meta(max_length=MOST_DETAILS)] = {}
 
 
@@ -38,19 +40,17 @@ class Notes(Struct, frozen=True, omit_defaults=True):
 
 
 class EarlyStop(Struct, frozen=True):
-    """For a supervisor. It ends one run of training, and whatever follows that is left to run."""
+    """Tells a supervisor to end one training run, and to let whatever follows it carry on."""
 
     #: Counted from 1 in each attempt.
     number: int
-    #: The run that is meant; None for a task whose reports are not the job's.
+    #: The training run to end; None for a task that is not the job's reporter.
     segment: int | None
-    #: Whether a task that does not ask is to be signalled.
+    #: Whether to signal a task that does not call `should_stop`.
     signals: bool
-    #: Whether training may be ended although it has not agreed to, as nothing would be lost.
+    #: Whether training may be ended without its cooperation, as nothing would be lost.
     may_force: bool
 
 
-#: Encoded, so many bytes fit a pipe's atomic write.
-MAX_KEYS = 600
 #: Keys are bytes read as Latin-1, and a size is `ROWS COLUMNS`. Either is also a sign of life.
 Input = tuple[Literal["keys", "size"], str]

@@ -35,15 +35,11 @@ def _fold(name: str) -> str:
 
 
 def natural_mode(metric: str) -> Literal["min", "max"] | None:
-    """None if the name does not say."""
+    """Whether lower or higher is better, judged by the metric's name; None if unclear."""
     name = _fold(metric)
-    return (
-        "min"
-        if re.search(_LOWER_IS_BETTER, name)
-        else "max"
-        if re.search(_HIGHER_IS_BETTER, name)
-        else None
-    )
+    if re.search(_LOWER_IS_BETTER, name):
+        return "min"
+    return "max" if re.search(_HIGHER_IS_BETTER, name) else None
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +75,7 @@ def forms(metric: str, names: Iterable[str]) -> tuple[str | None, str | None]:
 
 
 def is_test(metric: str, name: str | None) -> bool:
-    """Whether that form of the metric is a test score, which was not asked for by name."""
+    """Whether `name` is a test score, and the user did not ask for it by that name."""
     return name is not None and "test" in _fold(name).split("_") and _fold(name) != _fold(metric)
 
 

@@ -30,7 +30,7 @@ class GpuSlot(Struct, frozen=True, omit_defaults=True):
 
     @property
     def cuda_name(self) -> str:
-        """What stands for it in CUDA_VISIBLE_DEVICES. Only a UUID can name a MIG slice."""
+        """The GPU's name in CUDA_VISIBLE_DEVICES. Only a UUID can name a MIG slice."""
         return self.uuid if self.is_slice else str(self.index)
 
     @property
@@ -60,7 +60,7 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     trust_all: bool = False
     owner: str | None = None
     caches: tuple[CacheDomain, ...] = ()
-    #: For how many jobs at once it can partition them. With 0, ways are booked and not enforced.
+    #: How many jobs can have a cache partition at once. With 0, ways are booked but not enforced.
     partitions: int = 0
 
     @cached_property
@@ -91,12 +91,12 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
     percent: int | None = None
     foreign: tuple[ForeignProcess, ...] = ()
     error: str | None = None
-    #: The latest hardware fault that its driver has reported.
+    #: The latest hardware fault that the GPU driver has reported.
     fault: str | None = None
 
 
 class GpuHealth(Struct, omit_defaults=True):
-    #: The latest jobs that have failed on it at once, in a row, and their families.
+    #: The latest consecutive jobs that failed quickly on this GPU, each with its family.
     failed: dict[str, str] = {}
     failed_at: float = 0.0
     #: Whether one of those families has done well on another GPU since.
@@ -113,7 +113,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     gpus: dict[str, GpuReading] = {}
     #: By task key.
     tasks: dict[str, Usage] = {}
-    #: Why it should get no jobs for now.
+    #: Why the node should get no jobs at present.
     problem: str | None = None
     #: The use of its busiest network link, and each task's part of that where it is known.
     net_percent: float = 0
@@ -131,9 +131,9 @@ class Reading(Struct, frozen=True, omit_defaults=True):
 
 class NodeState(StrEnum):
     UP = "up"
-    #: It said that it was leaving.
+    #: The node announced that it was shutting down.
     DOWN = "down"
-    #: It fell silent. Its jobs may well be running.
+    #: The node stopped reporting. Its jobs may still be running.
     UNREACHABLE = "unreachable"
 
 
@@ -154,21 +154,21 @@ class Node(Struct):
     booked: Booked = field(default_factory=Booked)
     #: Why an admin has closed it to new jobs.
     drained: str | None = None
-    #: Launches in a row that failed through its own fault, and the latest one's message.
+    #: Consecutive launches that failed through the node's fault, and the latest message.
     faults: int = 0
     fault: str | None = None
     rests_until: float = 0.0
-    #: Tasks that were given up while it was silent, until it confirms that they are gone.
+    #: Tasks abandoned while the node was unreachable, kept until it confirms that they are gone.
     stale: dict[str, Allocation] = {}
-    #: By UUID, for the GPUs that are in any doubt.
+    #: By UUID, for the GPUs that have had failures or faults.
     gpu_health: dict[str, GpuHealth] = {}
 
     def quarantine(self, uuid: str) -> str | None:
-        """Why that GPU gets no jobs, if it gets none."""
+        """Why the GPU is quarantined, or None."""
         return health.closed_for if (health := self.gpu_health.get(uuid)) else None
 
     def trouble(self, now: float) -> str | None:
-        """Why it is out of use although it answers."""
+        """Why the node gets no jobs although it is reachable, or None."""
         if self.reading.problem or now >= self.rests_until:
             return self.reading.problem
         return f"{self.faults} launches in a row failed: {self.fault}"

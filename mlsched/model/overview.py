@@ -1,4 +1,4 @@
-"""The cluster as anyone may see it, but for its jobs."""
+"""The cluster's public state, apart from its jobs."""
 
 from typing import NamedTuple
 

@@ -21,15 +21,15 @@ class Obstacle(StrEnum):
     FOREIGN_GPU = "foreign_gpu"
     CPUS = "cpus"
     MEMORY = "memory"
-    #: It has the devices, and not the cache, bandwidth or solitude that the placement wants.
+    #: The node has the devices, but not the cache, bandwidth or exclusive use that is wanted.
     CACHE = "cache"
     RESERVED = "reserved"
     OVERLOADED = "overloaded"
-    #: It has room for some of the job's tasks, and the cluster not for all.
+    #: The node fits some of the job's tasks, but the cluster does not fit them all.
     PARTIAL = "partial"
 
 
-#: What the end of another job would not mend.
+#: Obstacles that remain when other jobs end.
 _FIXED = {
     *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL),
     *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.FOREIGN_GPU),
@@ -37,7 +37,7 @@ _FIXED = {
 
 
 class Wait(Struct, frozen=True, omit_defaults=True):
-    """Why the first job of a lane did not start. Those behind it need the same things."""
+    """Why the first job of a job class did not start. The reason applies to the whole class."""
 
     job: str
     #: How many nodes each obstacle ruled out.
@@ -88,15 +88,15 @@ class Plan(Struct):
     resizes: list[str] = []
     #: New batch sizes of running jobs, which take no restart.
     batches: dict[str, int] = {}
-    #: Starts that are to follow once others have stopped. The core does nothing with them.
+    #: Starts that will follow once other jobs have stopped. The scheduler does not act on them.
     claims: list[Start] = []
-    #: By lane.
+    #: By job class.
     waits: dict[str, Wait] = {}
-    #: The jobs for which others are stopping, and which the next round is to serve first.
+    #: The jobs for which others are stopping. The next pass serves them first.
     promised: dict[str, Promise] = {}
-    #: The job for which nodes are being kept.
+    #: The job that holds the reservation.
     reserved_for: str | None = None
-    #: Whether more could start, and has been left to the next round.
+    #: Whether the pass ran out of budget while more jobs could start.
     is_cut_short: bool = False
     #: The trained model that decided it, if one did.
     model: str | None = None

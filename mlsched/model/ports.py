@@ -6,7 +6,7 @@ from mlsched.model.spec import JobSpec
 
 #: Below the ports that Linux hands out to outgoing connections, and below torch's 29400 and 29500.
 FIRST, COUNT = 20_000, 9_000
-#: A job with more tasks has only the one on which they meet.
+#: A job with more tasks than this gets only one port, for its rendezvous.
 MOST = 256
 _TRIES, _STRIDE = 100, 5563
 
@@ -16,7 +16,7 @@ def of(first: int, spec: JobSpec) -> range:
 
 
 def choose(taken: Set[int], spec: JobSpec, now: float) -> int:
-    """The time scatters the choice, so a retry, or another cluster on the host, gets another."""
+    """The first port of a free range. It varies with the time, so retries and clusters differ."""
     count, tries = len(of(0, spec)), _TRIES if len(taken) < COUNT else 0
     start, span = int(now * 1e6) * 7919, COUNT - count + 1
     ports = (FIRST + (start + tried * _STRIDE) % span for tried in range(tries))

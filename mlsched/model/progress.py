@@ -25,7 +25,7 @@ class Curve(Struct, omit_defaults=True):
     #: The latest finite value of this segment, and the best of all segments.
     last: float | None = None
     best: float | None = None
-    #: For how many steps it has not been finite, and for how many reports of the latest of them.
+    #: For how many steps the value has not been finite, and how often the last step repeated.
     non_finite_run: int = 0
     repeats: int = 0
     #: What the script calls it, and the step of its latest value.
@@ -33,7 +33,7 @@ class Curve(Struct, omit_defaults=True):
     step: float | None = None
     #: What the script gives while it has no value, such as `0.0` or `nan`.
     placeholder: str | None = None
-    #: Whether the latest report was no measurement.
+    #: Whether the latest value looked like a placeholder.
     is_suspect: bool = False
     is_test: bool = False
 
@@ -48,18 +48,18 @@ class Progress(Struct, omit_defaults=True):
     #: Of a job that watches another value, the training loss. Only whether it is finite is kept.
     loss: Curve | None = None
     step: float | None = None
-    #: The run of training that the curves are of, such as a fold, and its length if it says.
+    #: The training run that the curves belong to, such as a fold, and its length if known.
     segment: int = 0
     total_steps: float | None = None
     #: Up to here the steps are being taken for a second time, and stay out of the fits.
     redone_until: float | None = None
-    #: What the reader of its output is unsure of.
+    #: Why the log parser is unsure of these curves.
     doubt: Doubt | None = None
     seconds_per_step: float | None = None
     #: The (step, seconds into the attempt) from which the speed is measured.
     pace_origin: tuple[float, float] | None = None
-    #: For the speed model: the same for its latest window, the iterations at the smallest batch
-    #: that a step is worth, and the gradient noise scale in samples.
+    #: For the speed model: the (step, seconds) at which the current window began, the iterations at
+    #: the smallest batch that a step is worth, and the gradient noise scale in samples.
     mark: tuple[float, float] | None = None
     work_per_step: float | None = None
     noise_scale: float | None = None
@@ -76,12 +76,12 @@ class Progress(Struct, omit_defaults=True):
 
     @property
     def broken(self) -> Curve | None:
-        """The curve that has not been finite for longest, if the latest value of any is not."""
+        """Of the curves whose latest value is not finite, the one that has been so for longest."""
         curves = (self.validation, self.training, self.loss or self.training)
         worst = max(curves, key=lambda curve: curve.non_finite_run)
         return worst if worst.non_finite_run else None
 
     @property
     def shown(self) -> Curve:
-        """The one to show: an old validation value must not hide that the loss is NaN."""
+        """The curve to display. An old validation value must not hide that the loss is NaN."""
         return self.broken or self.decisive

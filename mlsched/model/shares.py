@@ -1,4 +1,4 @@
-"""What users hold, may hold, and have had."""
+"""Quotas, amounts of resources, and fair-share usage."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Amount(NamedTuple):
         )
 
     def within(self, other: "Amount") -> bool:
-        """A limit that has been passed already stops only what would add to it."""
+        """Whether this amount fits in `other`, in which a negative limit counts as zero."""
         return all(mine <= max(0, theirs) for mine, theirs in zip(self, other, strict=True))
 
 
@@ -46,9 +46,9 @@ def allowance(quota: Quota, held: Amount) -> Amount:
 class FairShareUsage(Struct, array_like=True):
     """A user's past use, decayed."""
 
-    #: What they had beyond an equal share while others waited, in seconds of the whole cluster.
+    #: Usage beyond an equal share while others waited, in seconds of the whole cluster.
     excess: float = 0.0
-    #: Their mean share of the cluster, whether or not anyone waited.
+    #: The user's mean share of the cluster, whether or not anyone waited.
     use: float = 0.0
 
 

@@ -1,4 +1,4 @@
-"""What a user asks for. It names its environment and snapshot, which are stored apart."""
+"""What a user asks for in a job. The environment and the snapshot are stored separately."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ from mlsched.model.shares import Amount
 
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
-#: At the top of a snapshot, how it differs from its commit. It stays beside the outputs.
+#: The file in a snapshot that holds its diff from its commit. It stays beside the outputs.
 DIFF_FILE = "mlsched-snapshot.diff"
 
 
@@ -91,12 +91,12 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     min_steps: int = 0
     under_load: Literal["converged", "target"] | None = None
     stop_unsaved: bool = False
-    #: Its tasks, which start together: workers, each with the resources above, and after them
+    #: A job's tasks start together. Workers come first, each with the resources above, and then
     #: parameter servers, which take no GPU.
     workers: int = 1
     servers: int = 0
     batch: int | None = None
-    #: What it allows those three to be. While it runs, they say what it has been given.
+    #: The ranges allowed for the three fields above, which hold the actual size while it runs.
     worker_range: tuple[int, int] | None = None
     server_range: tuple[int, int] | None = None
     batch_range: tuple[int, int] | None = None
@@ -106,14 +106,14 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
     conditions: dict[str, Literal["any", "failure"]] = {}
-    #: Those, and the ones that had ended already when it was submitted.
+    #: The jobs of `after`, plus the dependencies that had already ended at submission.
     follows: tuple[str, ...] = ()
     hold: bool = False
-    #: A submission may have the first, and each job that comes of it then has the second.
+    #: `expands` is set on an array's submission, and `element` on each job made from it.
     expands: arrays.Array | None = None
     element: arrays.Element | None = None
     script: BatchScript | None = None
-    #: If it is to have a terminal: `ROWS COLUMNS`.
+    #: The terminal's size, as `ROWS COLUMNS`, if the job has a terminal.
     pty: str | None = None
     #: Kept out of the public record.
     webhook: str | None = None
@@ -127,10 +127,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: before others, is restarted on the same machine, and may ask for up to `max_cpus` cores.
     persistent: bool = False
     max_cpus: int | None = None
-    #: Of a rerun, the first job or array of those that repeat each other.
+    #: For a rerun, the original job or array.
     repeats: str | None = None
-    #: The job or array in whose folder it goes on, and in a submission the storage that has that,
-    #: by `INDEX.TASK`.
+    #: The job or array whose folder this job resumes in. In a submission, `storages` says by
+    #: `INDEX.TASK` which storage holds that folder.
     resumes_from: str | None = None
     storages: dict[str, str] = {}
 
@@ -148,7 +148,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def amount(self) -> Amount:
-        """The least that it takes at its present size."""
+        """The minimum resources that the job takes at its present size."""
         return Amount(self.total_gpus, self.task_count * (self.cpus or 1), 1)
 
     @property
@@ -156,11 +156,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
         return len(self.expands.indices) if self.expands else 1
 
     def fill(self, words: Iterable[str]) -> list[str]:
-        """With a sweep's values in the blanks."""
+        """Replace the `{NAME}` placeholders in `words` with this job's sweep values."""
         return list(map(self.element.fill, words) if self.element else words)
 
     def unmet(self, earlier: str, succeeded: bool) -> str | None:
-        """Why it can never run, now that a job which it comes after has ended so."""
+        """Why the job can never run, given how its dependency `earlier` ended; None if it can."""
         condition = self.conditions.get(earlier)
         if condition == "any" or succeeded == (condition is None):
             return None

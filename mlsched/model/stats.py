@@ -5,27 +5,25 @@ from bisect import bisect_left
 from msgspec import Struct, field
 
 BOUNDS_SECONDS = (0.001, 0.002, 0.005, 0.0075, 0.01, 0.0125, 0.015, 0.02, 0.05, 0.1, 0.25, 1.0)
+#: Up to these sizes, nodes report at the full rate.
+_UNCROWDED_JOBS, _UNCROWDED_NODES = 100, 400
+_SHIPPING_SECONDS = 0.2
+MONITOR_SECONDS = 2.0
 
 
 class SchedulerStats(Struct):
     #: The jobs that hold hardware.
     running: int = 0
-    #: All the steps of the last periodic round and priority update, with their commits.
+    #: The time that the last round and priority update took, with their commits.
     round_seconds: float = 0.0
-    #: From reading events that need a decision to its commit: how many fell within each bound
-    #: and not the one before, then how many within none; and their sum.
+    #: A histogram of the time from reading events to committing the decision: one count for each of
+    #: BOUNDS_SECONDS, and one for overflow. `decision_seconds` is the sum.
     decisions: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_SECONDS) + 1))
     decision_seconds: float = 0.0
 
     def note_decision(self, seconds: float) -> None:
         self.decisions[bisect_left(BOUNDS_SECONDS, seconds)] += 1
         self.decision_seconds += seconds
-
-
-#: Up to these sizes nothing slows down.
-_UNCROWDED_JOBS, _UNCROWDED_NODES = 100, 400
-_SHIPPING_SECONDS = 0.2
-MONITOR_SECONDS = 2.0
 
 
 class ReportIntervals(Struct, frozen=True):

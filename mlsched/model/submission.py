@@ -1,4 +1,4 @@
-"""The records with which a submission starts. Clients make the same ones while it is unread."""
+"""Turning a submission into job records, and counting each user's submissions."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,10 +9,11 @@ from mlsched.model.job import Job, State
 from mlsched.model.spec import JobSpec
 
 Submission = events.Submitted | events.SubmittedUnreadable
+_GAPS_KEPT = 100
 
 
 def as_job(event: Submission, user: str, at: float) -> Job:
-    """The record with which a submission starts."""
+    """The initial record for a submission, before any array is expanded."""
     unreadable = JobSpec(command=(), name="?", family="?", cwd="")
     spec = event.spec if isinstance(event, events.Submitted) else unreadable
     job_id = ids.job_id(user, event.number)
@@ -23,7 +24,7 @@ def as_job(event: Submission, user: str, at: float) -> Job:
 
 
 def expand(whole: Job, only: int | None = None) -> list[Job]:
-    """The jobs of an array, or that with one index; any other job stands for itself."""
+    """The jobs of an array, or only the one with index `only`. A plain job expands to itself."""
     spec, jobs = whole.spec, [whole]
     if array := spec.expands:
         first = whole.slurm_ids and whole.slurm_id
@@ -51,9 +52,6 @@ def expand(whole: Job, only: int | None = None) -> list[Job]:
 
 def first_record(spec: JobSpec, array: arrays.Array) -> ArrayRecord:
     return ArrayRecord(spec.name, array.indices, array.rerun_of)
-
-
-_GAPS_KEPT = 100
 
 
 class JobCounter(Struct):

@@ -28,7 +28,7 @@ class Server(NamedTuple):
 
 
 class Target(NamedTuple):
-    """With sentinels, the address of `server` is the name under which they know the master."""
+    """Where a URL points. With sentinels, `server.address` is their name for the master."""
 
     server: Server
     sentinels: tuple[Server, ...] = ()
@@ -69,7 +69,7 @@ def with_credentials(url: str, user: str | None, password: str) -> str:
 
 
 def parse(url: str) -> Target:
-    """ValueError, with the cause, for a malformed one."""
+    """Parse a cluster URL. Raises ValueError if it is malformed."""
     scheme, _, place, query = _split(url)
     pairs = (pair.partition("=") for pair in query[1:].split("&") if pair)
     options = {name: _unquote(value) for name, _, value in pairs}
@@ -108,16 +108,16 @@ def _address(text: str, default_port: int) -> tuple[str, int]:
 
 
 def host(url: str) -> str | None:
-    """Of Redis, or of its first Sentinel. None for a socket."""
+    """The host of Redis, or of its first Sentinel. None for a Unix socket."""
     server, sentinels = parse(url)
     address = (*sentinels, server)[0].address
     return None if isinstance(address, str) else address[0]
 
 
 def tls_checks(options: dict[str, str]) -> tuple[bool, bool]:
-    """Whether the server's certificate is checked, and whether the name in it is.
+    """Whether to verify the server's certificate, and whether to verify its host name.
 
-    Both are against an authority. One that is known by its fingerprint needs none.
+    Both checks need an authority, so they are off for a certificate pinned by its fingerprint.
     """
     if "ssl_fingerprint" in options:
         return False, False

@@ -2,7 +2,7 @@
 
 import re
 
-#: Before a cell that a spreadsheet would take for a formula.
+#: The prefix for a cell that a spreadsheet would take for a formula.
 CSV_GUARD = "'"
 _NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
 
@@ -38,7 +38,7 @@ def excerpt(value: object) -> str:
 
 
 def csv_cell(value: object) -> object:
-    """Users' text stays text in a spreadsheet, and in a terminal."""
+    """Format a CSV cell so that no spreadsheet or terminal interprets a user's text."""
     if isinstance(value, float):
         return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
     if not isinstance(value, str):

@@ -16,18 +16,18 @@ class Budget(NamedTuple):
     #: wait, preempt for them and look for jobs to backfill. None means all of them. They are taken
     #: one at a time, so the caller can end the pass at any point.
     classes: Iterable[str] | None = None
-    #: How many jobs of one class it tries, looking for one that is short enough to backfill.
+    #: How many jobs of one class a pass tries, looking for one short enough to backfill.
     depth: int = 100
     starts: float = math.inf
     #: How many jobs may be waiting for their victims to stop.
     claims: float = math.inf
-    #: With more running jobs than this, it looks for victims on a few nodes only.
+    #: With more running jobs than this, a pass looks for victims on a few nodes only.
     victims: float = math.inf
     #: How many more nodes than a job has tasks are compared for its reservation.
     spare_nodes: int = 10**9
-    #: Where it keeps the results of long searches for later passes, if it may.
+    #: A cache of search results for later passes; None turns caching off.
     memo: dict[object, Any] | None = None
-    #: How many outdated priorities it updates first. With 0 that is left to the periodic task.
+    #: How many outdated priorities a pass updates first. 0 leaves them to the periodic task.
     rankings: int = 2000
     #: Whether a changed priority may wait to be stored along with some later commit.
     defers_writes: bool = False

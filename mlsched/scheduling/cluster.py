@@ -1,4 +1,4 @@
-"""The core as its drivers use it: events, rounds, priority updates and node checks."""
+"""The state machine that the scheduler and the simulator drive with events and passes."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -23,16 +23,16 @@ from mlsched.scheduling.view import Policy, View
 LARGE = 2000
 #: How long bounded passes reuse the results of searches.
 _MEMO_SECONDS = 10.0
-#: Running jobs that are ranked afresh, in turn, before their priority falls due: so many at a
-#: time, or enough to come round to each within so many times.
+#: Running jobs are also reranked early, in rotation: this many per call, or enough to cover them
+#: all within this many calls.
 _RUNNING_REVIEWED, _REVIEWS_FOR_ALL = 20, 30
 _RETRY_SECONDS = 10.0
-#: A restart of the scheduler forgets up to this much of everyone's use, for fair share.
+#: How often fair-share usage is saved. A restart loses up to this much of it.
 _SAVE_SHARES_SECONDS = 10.0
 
 
 def _are_twins(one: Job, other: Job) -> bool:
-    """Jobs of one array that have not run, and so have one priority."""
+    """Whether both jobs belong to one array and have not run, and so have the same priority."""
     if one.number != other.number or one.user != other.user or one.attempts or other.attempts:
         return False
     return (one.spec.urgency, one.spec.deadline_at) == (other.spec.urgency, other.spec.deadline_at)
@@ -51,14 +51,14 @@ class Cluster:
         self.policy = policy
         #: The policy's latest failure, and when it happened.
         self.policy_error: tuple[float, str] | None = None
-        #: Since when it has been listening without a break. A driver that stalls moves it on.
+        #: Since when the scheduler has been listening without a break. It is reset after a stall.
         self.watching_since = now
         self._explains = explains
         self._may_start = False
         self._refreshed = 0
         self._memo: dict[object, Any] = {}
         self._memo_cleared_at = now
-        #: Whether the last round has left work to the next.
+        #: Whether the last pass left work for the next.
         self.is_cut_short = False
         self._shares_saved_at = now
 
@@ -71,7 +71,7 @@ class Cluster:
             self._may_start = True
 
     def use(self, name: str, policy: Policy, now: float, weights: bytes = b"") -> None:
-        """Change the policy. All jobs are ranked at once, as two policies' figures do not mix."""
+        """Change the policy, and rerank all jobs, as two policies' priorities do not compare."""
         state = self.state
         state.settings = state.changes.settings = replace(state.settings, policy=name)
         state.changes.model, state.changes.weights = policy.model, weights
@@ -91,12 +91,12 @@ class Cluster:
         return BOUNDED._replace(classes=classes, memo=self._memo) if self.is_large else UNLIMITED
 
     def react(self, now: float) -> None:
-        """The pass that follows events. A bounded one is skipped if nothing could start."""
+        """Run a pass after events. A bounded pass is skipped if nothing could start."""
         if not self.is_large or self.is_cut_short or self._may_start:
             self.schedule(now, self.budget())
 
-    def survey(self, now: float) -> list[str]:
-        """Begin a round: returns all job classes, for one or more passes to look into."""
+    def begin_round(self, now: float) -> list[str]:
+        """Begin a round, and return all job classes for one or more passes to examine."""
         state = self.state
         self._record_waits({}, state.waits.keys() - state.queue.job_classes)
         self._note_who_waits()
@@ -149,7 +149,7 @@ class Cluster:
             yield job_class
 
     def _within_quota(self, start: Start) -> bool:
-        """A start may have counted on the end of a job that is only stopping."""
+        """Check the quota again: the plan may have counted on a job that is still stopping."""
         job = self.state.jobs[start.job]
         if (quota := self.state.roster.quotas.get(job.user)) is None:
             return True
@@ -161,17 +161,14 @@ class Cluster:
         self.state.accounts.waiting = {
             user
             for user, job_classes in self.state.queue.users.items()
-            if any(
-                job_class not in waits or waits[job_class].is_for_others
-                for job_class in job_classes
-            )
+            if any(each not in waits or waits[each].is_for_others for each in job_classes)
         }
 
     def _note_contention(self, plan: Plan, now: float) -> None:
         state = self.state
         state.promised = plan.promised
         if any(start.job == state.reserved_for for start in plan.starts):
-            state.reserved_for = None  # if it is preempted, it has to earn that again
+            state.reserved_for = None  # if preempted, it must earn a reservation again
         if plan.reserved_for and plan.reserved_for != state.reserved_for:
             earlier = View(state, now).reserved_for()
             if not earlier or state.jobs[plan.reserved_for].spec.amount > earlier.spec.amount:
@@ -180,7 +177,7 @@ class Cluster:
             state.changes.fair_shares, self._shares_saved_at = state.accounts.fair_shares, now
 
     def refresh_running(self) -> None:
-        """Have some running jobs ranked afresh, so that the figures which are shown stay recent."""
+        """Rerank some running jobs, so that the priorities shown to users stay recent."""
         active = self.state.active
         first = self._refreshed if self._refreshed < len(active) else 0
         needed = len(active) // _REVIEWS_FOR_ALL
@@ -189,13 +186,13 @@ class Cluster:
             self.state.rankings.ask(job_id)
 
     def rank_due(self, now: float, limit: int = UNLIMITED.rankings) -> int:
-        """Returns how many jobs it has ranked."""
+        """Update the priorities that are due, and return how many there were."""
         if due := self.state.rankings.take(now, limit):
             self._rank(map(self.state.jobs.__getitem__, due), now)
         return len(due)
 
     def check_nodes(self, now: float) -> None:
-        """Mark silent nodes, and requeue those of their jobs that allow it."""
+        """Mark silent nodes, requeue their restartable jobs, and time out gangs."""
         node_health.check(self.state, now, self.watching_since)
         gangs.check(self.state, now, self.watching_since)
 
@@ -236,9 +233,7 @@ class Cluster:
 
     def _record_waits(self, waits: dict[str, Wait], outdated: Iterable[str]) -> None:
         known, changes = self.state.waits, self.state.changes.waits
-        for job_class in [
-            job_class for job_class in outdated if job_class in known and job_class not in waits
-        ]:
+        for job_class in [each for each in outdated if each in known and each not in waits]:
             del known[job_class]
             changes[job_class] = None
         for job_class, wait in waits.items():

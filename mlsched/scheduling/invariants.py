@@ -1,4 +1,4 @@
-"""What must hold after every event and every round."""
+"""What must hold after every event and every pass."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def violations(state: ClusterState) -> Iterator[str]:
     if unfinished != Counter(
         {user: counter.unfinished for user, counter in state.counters.items()}
     ):
-        yield f"the tallies {state.counters} differ from the jobs {unfinished}"
+        yield f"the job counters {state.counters} differ from the jobs {unfinished}"
     for job in state.jobs.values():
         queued, array = job.state is State.QUEUED, state.array_of(job)
         if job.state.finished:
@@ -49,7 +49,7 @@ def violations(state: ClusterState) -> Iterator[str]:
         key: held for one in state.node_infos.values() for key, held in one.allocations.items()
     }
     if booked != expected:
-        yield f"the ledgers hold {sorted(booked)}, and the jobs {sorted(expected)}"
+        yield f"the nodes hold {sorted(booked)}, and the jobs {sorted(expected)}"
     for name, node_info in state.node_infos.items():
         cpus = Counter(slot for held in node_info.allocations.values() for slot in held.cpu_slots)
         if any(holders > 1 for holders in cpus.values()):

@@ -1,7 +1,7 @@
-"""Queued jobs, in lanes of jobs that need the same things.
+"""The job queue, and the indexes of preemptible jobs, live arrays and priorities that fall due.
 
-When the first job of a lane cannot start, neither can the rest. So a round costs what the number
-of different requests makes it cost, however many jobs wait.
+Queued jobs with the same owner, urgency and needs form a job class. When the first job of a class
+cannot start, neither can the rest, so a pass grows with the number of classes and not of jobs.
 """
 
 import heapq
@@ -26,7 +26,7 @@ def _needs_idle_gpu(job: Job) -> bool:
 
 
 def demand_of(job: Job) -> str:
-    """All that decides whether it fits, but for its owner."""
+    """A key for everything that decides whether the job fits, apart from its owner."""
     spec = job.spec
     return _spelled(
         spec.cpus,
@@ -49,26 +49,26 @@ def _spelled(*parts: object) -> str:
 
 
 def split_class(job_class: str) -> tuple[str, str]:
-    """Its user and its demand."""
+    """The user and the demand of a job class."""
     user, _, demand = job_class.split(" ", 2)
     return user, demand
 
 
 class Queue:
     def __init__(self, by_program: bool) -> None:
-        #: Whether programs differ in what they need, as they do in cache.
+        #: Whether each program gets its own classes, as programs differ in their need for cache.
         self._by_program = by_program
         self._job_classes: dict[str, list[_Entry]] = {}
         self._entries: dict[str, tuple[str, _Entry, Job]] = {}
         self._families: dict[str, dict[str, None]] = {}
-        #: The lanes of each user who has any.
+        #: The job classes of each user who has queued jobs.
         self.users: dict[str, set[str]] = {}
-        #: The same for each demand.
+        #: The job classes of each demand.
         self.demands: dict[str, set[str]] = {}
-        #: The lanes that no round has looked into yet.
+        #: The job classes that no pass has examined yet.
         self.new: dict[str, None] = {}
         #: How many of the jobs could start although no GPU is idle.
-        self.frugal = 0
+        self.needing_no_idle_gpu = 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -88,7 +88,7 @@ class Queue:
         insort(self._job_classes.setdefault(job.job_class, []), entry := _entry(job))
         self._entries[job.id] = (job.job_class, entry, job)
         self._families.setdefault(job.family, {})[job.id] = None
-        self.frugal += not _needs_idle_gpu(job)
+        self.needing_no_idle_gpu += not _needs_idle_gpu(job)
 
     def remove(self, job: Job) -> None:
         job_class, entry, _ = self._entries.pop(job.id)
@@ -105,14 +105,14 @@ class Queue:
         del self._families[job.family][job.id]
         if not self._families[job.family]:
             del self._families[job.family]
-        self.frugal -= not _needs_idle_gpu(job)
+        self.needing_no_idle_gpu -= not _needs_idle_gpu(job)
 
     def of_family(self, family: str) -> Collection[str]:
-        """Their ids, in the order in which they joined the queue."""
+        """The ids of the family's queued jobs, in the order in which they joined the queue."""
         return self._families.get(family, ())
 
     def reorder(self, job: Job) -> None:
-        """After a change of its priority."""
+        """Move the job within its class after its priority has changed."""
         job_class, old, _ = self._entries[job.id]
         entries = self._job_classes[job_class]
         del entries[bisect_left(entries, old)]
@@ -120,7 +120,7 @@ class Queue:
         self._entries[job.id] = (job_class, entry, job)
 
     def refile(self, job: Job) -> None:
-        """After a change to what chooses its lane."""
+        """Move the job to the right class after its urgency or demand has changed."""
         if job.id in self._entries:
             self.remove(job)
             self.add(job)
@@ -130,7 +130,7 @@ class Queue:
         return self._job_classes.keys()
 
     def first_entry(self, job_class: str) -> _Entry:
-        """For sorting lanes by their first jobs."""
+        """The sort key of the class's first job."""
         return self._job_classes[job_class][0]
 
     def head(self, job_class: str) -> Job:
@@ -139,7 +139,7 @@ class Queue:
     def in_order(
         self, closed: set[str], job_classes: Iterable[str] | None = None
     ) -> Iterator[tuple[str, Job]]:
-        """Lanes and jobs, highest priority first. Adding a lane to `closed` skips its rest."""
+        """Yield (class, job), highest priority first. Add a class to `closed` to skip its rest."""
         heads = [
             (self._job_classes[job_class][0], job_class, 0)
             for job_class in job_classes or self._job_classes
@@ -157,12 +157,12 @@ class Queue:
 
 
 class Running:
-    """The jobs that hold resources and would give them up, by priority."""
+    """The preemptible jobs that hold resources, sorted by priority."""
 
     def __init__(self) -> None:
-        #: Those of each user, and under None all of them.
+        #: The sort keys of each user's jobs, and under None those of all jobs.
         self._orders: dict[str | None, list[_Entry]] = {}
-        #: In the same order.
+        #: The jobs themselves, in the same order.
         self._jobs: dict[str | None, list[Job]] = {}
         self._entries: dict[str, _Entry] = {}
 
@@ -200,7 +200,7 @@ class LiveArray:
         return job.id in self._parked
 
     def enter(self, job: Job) -> bool:
-        """Give it a place, or else park it until there is one."""
+        """Give the job a place under the array's limit, or park it and return False."""
         limit = job.spec.element and job.spec.element.limit
         if limit and not job.attempt and job.id not in self._placed and len(self._placed) >= limit:
             self._parked[job.id] = job
@@ -209,7 +209,7 @@ class LiveArray:
         return True
 
     def leave(self, job: Job) -> Job | None:
-        """Returns the job that is to enter in its place."""
+        """Remove the job, and return the parked job that should take its place."""
         self._parked.pop(job.id, None)
         if job.id not in self._placed:
             return None
@@ -225,7 +225,7 @@ class RankingSchedule:
         self._asked = 0
 
     def ask(self, job_id: str, at: float = -math.inf) -> None:
-        """The earlier of two requests holds."""
+        """Schedule the job's priority for an update. Of two requests, the earlier time wins."""
         if at < self._due_at.get(job_id, math.inf):
             self._due_at[job_id] = at
             self._asked += 1

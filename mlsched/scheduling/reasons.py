@@ -115,7 +115,7 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
 
 
 def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
-    """Whether its tasks, at their fewest, are more than the nodes hold together."""
+    """A message if the job's smallest size has more tasks than all the nodes together fit."""
     least = spec.least
     tasks = sum(tasks_held(spec, node, with_gpus=False) for node in nodes)
     workers = sum(tasks_held(spec, node) for node in nodes if not mismatch(spec, node))

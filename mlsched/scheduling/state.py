@@ -58,7 +58,7 @@ class Records:
     families: dict[str, Family] = field(default_factory=dict)
     counters: dict[str, JobCounter] = field(default_factory=dict)
     roster: Roster = field(default_factory=Roster)
-    #: Those with unfinished jobs.
+    #: Only arrays with unfinished jobs.
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
     fair_shares: FairShares = field(default_factory=FairShares)
 
@@ -78,24 +78,24 @@ class ClusterState:
         #: The largest job that has had a reservation, until it starts.
         self.reserved_for: str | None = None
         self.reserved_since = 0.0
-        #: The jobs to which the last round has promised a place.
+        #: The jobs to which the last pass promised a place.
         self.promised: dict[str, Promise] = {}
         self.queue = Queue(by_program=settings.placement in PROFILERS)
         #: The jobs that hold resources.
         self.active: dict[str, Job] = {}
-        #: Those of them that have several tasks.
+        #: The active jobs that have several tasks.
         self.gangs: dict[str, Job] = {}
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
         self.rankings = RankingSchedule()
-        #: That of the latest pass.
+        #: The budget of the latest pass.
         self.budget = UNLIMITED
         #: Jobs whose records lack only their new priority, which can wait to share a commit.
         self.reranked: dict[str, Job] = {}
         self.elastic = {job.id: job for job in oldest_first if job.spec.is_elastic}
         self.persistent = {job.id: job for job in oldest_first if job.spec.persistent}
         self.ports: set[int] = set()
-        #: By the id of an unfinished job, those that come after it.
+        #: The jobs that depend on each unfinished job.
         self.dependants: dict[str, list[str]] = {}
         #: The nodes that are overloaded, and those that hold stale tasks.
         self.contended: set[str] = set()
@@ -103,7 +103,7 @@ class ClusterState:
         #: The drained nodes that still have tasks.
         self.draining: set[str] = set()
         self._capacity: Capacity | None = None
-        #: When the room was made, and until when the passing of time leaves it as it is.
+        #: When `_capacity` was built, and when time alone will make it outdated.
         self._capacity_span = (0.0, 0.0)
         #: A heap of (time, id) for the jobs that wait to be retried.
         self.delayed: list[tuple[float, str]] = []
@@ -137,7 +137,7 @@ class ClusterState:
         return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
 
     def activate(self, job: Job) -> None:
-        """Its latest attempt holds resources."""
+        """Record that the job's latest attempt holds resources."""
         self.active[job.id] = job
         if job.spec.task_count > 1:
             self.gangs[job.id] = job
@@ -154,7 +154,7 @@ class ClusterState:
             self.queue.add(job)
 
     def withdraw(self, job: Job) -> None:
-        """Take it out of the queue, and let the next job of its array have its place."""
+        """Take the job out of the queue, and give its place to the next job of its array."""
         if job.id in self.queue:
             self.queue.remove(job)
         if (array := self.array_of(job)) and (successor := array.leave(job)):
@@ -171,7 +171,7 @@ class ClusterState:
         return self.jobs[job_id], self.jobs[job_id].attempts[-1].tasks[index]
 
     def counter(self, user: str) -> JobCounter:
-        """For changing."""
+        """The user's job counter, marked as changed so that the next commit stores it."""
         self.changes.counters[user] = self.counters.setdefault(user, JobCounter())
         return self.counters[user]
 
@@ -203,7 +203,7 @@ class ClusterState:
             self._capacity.refresh(node_info.name)
 
     def forget_capacity(self) -> None:
-        """After a change to what a node is, or to whom it admits."""
+        """Drop the cached capacity after a change to a node's hardware or access rules."""
         self._capacity = None
 
     def drop_node(self, name: str) -> None:

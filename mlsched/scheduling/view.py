@@ -64,7 +64,7 @@ class View:
         return [state.node_infos[name] for name in sorted(state.contended | state.draining)]
 
     def after_saving(self, job: Job, shape: Shape) -> Job:
-        """A stand-in for its next attempt, whose ranks must reach what they save as they stop."""
+        """A copy of the job at `shape`, tied to the storage on which its tasks will save."""
         later = job.shaped(shape)
         if job.attempt:
             node_infos = (self._state.node_infos.get(t.allocation.node) for t in job.attempt.tasks)
@@ -76,7 +76,7 @@ class View:
         return self._state.elastic.values()
 
     def unfinished(self) -> dict[str, Job]:
-        """By id, oldest first."""
+        """The unfinished jobs by id, oldest first."""
         return self._state.jobs
 
     def queued(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
@@ -105,7 +105,7 @@ class View:
         ]
 
     def reserved_for(self, seconds: float = 0.0) -> Job | None:
-        """The largest queued job for which earlier rounds have kept nodes, if for so long."""
+        """The queued job that holds the reservation, if it has held it for at least `seconds`."""
         state, job_id = self._state, self._state.reserved_for or ""
         is_kept = job_id in state.queue and self.now - state.reserved_since >= seconds
         return state.jobs[job_id] if is_kept else None
@@ -124,8 +124,10 @@ class View:
         return self._state.queue.demands
 
     def is_full(self, capacity: Capacity) -> bool:
-        """Whether it is plain at a glance that no queued job fits."""
-        return not capacity.free_cores or not (capacity.idle_gpus or self._state.queue.frugal)
+        """Whether a quick check shows that no queued job fits."""
+        return not capacity.free_cores or not (
+            capacity.idle_gpus or self._state.queue.needing_no_idle_gpu
+        )
 
     def weakest(self, user: str | None = None) -> Iterator[Job]:
         """The preemptible jobs that hold resources, from the lowest priority up."""
@@ -142,7 +144,7 @@ class View:
         ]
 
     def holders(self, node_info: NodeInfo) -> dict[str, Job | None]:
-        """The job behind each holding; None for a stale task."""
+        """The job of each allocation on the node, by task key; None for a stale task."""
         jobs, stale = self._state.jobs, node_info.node.stale
         return {
             key: None if key in stale else jobs[key.rsplit(".", 2)[0]]

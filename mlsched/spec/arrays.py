@@ -129,7 +129,7 @@ def build_array(options: Mapping[str, Any]) -> Array:
 
 
 def check_blanks(array: Array, texts: Iterable[str]) -> None:
-    """A name that fills nothing would run the same job again and again."""
+    """Reject a sweep name that is never used, since every value would run the same job."""
     used = {name for text in texts for name in arrays.blanks(text)}
     if unused := [name for name in array.names if name not in used]:
         raise BadInput(f"--sweep {unused[0]}: neither the command nor --env has {{{unused[0]}}}")

@@ -61,7 +61,7 @@ def build_spec(
 
 
 def _implied(fields: Mapping[str, Any], options: Mapping[str, Any], now: float) -> dict[str, Any]:
-    """The fields that follow from options, beside their own."""
+    """The spec fields that options imply without naming them."""
     metric = fields.get("metric", "loss")
     mode = fields.get("mode") or metrics.natural_mode(metric)
     if not mode and (fields.get("stop", "never") != "never" or fields.get("under_load")):
@@ -75,7 +75,7 @@ def _implied(fields: Mapping[str, Any], options: Mapping[str, Any], now: float) 
 
 
 def amend_spec(spec: JobSpec, options: Mapping[str, Any], now: float) -> JobSpec:
-    """With other options, for a rerun."""
+    """Apply changed options to a spec, for a rerun."""
     fields = {field: options[name] for name, field in FIELDS.items() if name in options}
     fields.pop("cwd", None)
     kept: dict[str, Any] = {"metric": spec.metric, "stop": spec.stop, "under_load": spec.under_load}

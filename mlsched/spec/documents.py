@@ -1,4 +1,4 @@
-"""Reading the TOML and YAML files that people write: job files, plans and settings."""
+"""Reading the files that users supply: job files, plans, settings and model weights."""
 
 import re
 import tomllib
@@ -55,7 +55,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def decode(path: Path, data: bytes) -> str:
-    """With plain line ends."""
+    """Decode a file's bytes as UTF-8, and normalise its line endings."""
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -97,7 +97,7 @@ def _parse_yaml(text: str) -> object:
 
 
 def read_model(path: Path) -> bytes:
-    """The weights of a learned policy."""
+    """Read the weights file of a learned policy."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

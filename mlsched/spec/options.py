@@ -11,6 +11,8 @@ from mlsched.registry import LAUNCHERS
 from mlsched.spec.arrays import parse_axes, parse_selection
 from mlsched.spec.graph import MAX_TASKS, parse_tasks
 
+_SECRET = ("env", "webhook")
+
 
 class Option(NamedTuple):
     parse: Callable[[object], object]
@@ -242,9 +244,6 @@ class JobOptions(TypedDict, total=False):
 OPTIONS: dict[str, Option] = {
     name: hint.__metadata__[0] for name, hint in JobOptions.__annotations__.items()
 }
-
-
-_SECRET = ("env", "webhook")
 
 
 def flag(name: str) -> str:

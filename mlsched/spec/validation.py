@@ -1,4 +1,4 @@
-"""Whether a spec makes sense."""
+"""Checking that a job's spec is valid."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from mlsched.spec.graph import MAX_TASKS
 from mlsched.spec.options import OPTIONS, parse_options
 
 MAX_COMMAND_CHARACTERS = 256 * 1024
-#: The specs of all the jobs of an array.
+#: The limit on the total size of the specs of an array's jobs.
 MAX_ARRAY_BYTES = 32 * 1024 * 1024
 #: By option, the field of the spec that it fills.
 FIELDS = {
@@ -47,7 +47,7 @@ def parse_command(command: object) -> tuple[str, ...]:
 
 
 def validate(spec: JobSpec) -> None:
-    """Raise BadInput unless the spec makes sense. The scheduler trusts no client to have."""
+    """Raise BadInput unless the spec is valid. The scheduler repeats the client's check."""
     parse_command(spec.command)
     parse_options({name: getattr(spec, field) for name, field in FIELDS.items()})
     if spec.deadline_at is not None and not 0 < spec.deadline_at < 1e12:

@@ -14,7 +14,7 @@ _ANYONE = "*"
 
 
 def password_hash(password: str) -> str:
-    """Redis's own form. A plain hash will do, since every password is long and random."""
+    """Hash a password as Redis's ACLs do. A plain hash will do, as each is long and random."""
     return hashlib.sha256(password.encode()).hexdigest()
 
 
@@ -94,5 +94,5 @@ def rules(name: str, role: Role, hashed_password: str) -> list[str]:
 
 
 def first_acl_file(password: str) -> str:
-    """For a new server: its `default` user, who is the admin, needs the password."""
+    """The ACL file of a new server, in which the `default` user is the admin, with a password."""
     return f"user default {' '.join(rules('default', Role.ADMIN, password_hash(password)))}\n"

@@ -12,8 +12,8 @@ from mlsched.errors import BadInput
 from mlsched.store import keys, members, private
 from mlsched.store.connection import Command, Connection, FormatMismatch, check_format
 
-# One script, so that all records are of one moment. Blobs and tails, which are large and do not
-# change, are only named here, and are read afterwards.
+# One script, so that the records form a consistent snapshot. Blobs and tails are large, so they are
+# only listed here, and are read afterwards.
 _READ_ALL = """
 local readers = {
   string = function(key) return {redis.call('GET', key)} end,
@@ -83,7 +83,7 @@ def _entries(connection: Connection) -> Iterator[dict[str, Any]]:
 
 
 def _leave_out_finished(connection: Connection, stored: dict[bytes, tuple[bytes, Any]]) -> None:
-    """Environments, snapshots and webhooks that are kept only for `rerun`. They hold secrets."""
+    """Drop the environments, snapshots and webhooks kept only for `rerun`. They hold secrets."""
 
     def value(key: str) -> list[Any]:
         return list(stored.get(key.encode(), (b"", []))[1])
@@ -150,7 +150,7 @@ def _commands(key: bytes, kind: str, value: list[Any]) -> Iterator[Command]:
 
 
 def restore(connection: Connection, commands: list[Command]) -> None:
-    """Into a cluster that has had no job and no user. Its daemons notice, and start afresh."""
+    """Restore into a cluster that has had no job or user. Its daemons notice, and restart."""
     present = connection.call("KEYS", "mlsched:*")
     if any(key.startswith(b"mlsched:user:") for key in present) or connection.call(
         "HEXISTS", keys.CLUSTER, "shared"

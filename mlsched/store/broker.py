@@ -1,4 +1,4 @@
-"""The same Redis as Celery's broker."""
+"""The settings with which Celery uses the cluster's Redis as its broker."""
 
 import ssl
 from typing import Any, NamedTuple
@@ -28,12 +28,9 @@ def broker(url: str) -> Broker:
             bare = f"redis+socket://{quote(address)}?virtual_host={server.db}"
         else:
             bare = f"{scheme}://{with_port(*address)}/{server.db}"
-        has_login = server.username or server.password
-        return (
-            urls.with_credentials(bare, server.username, server.password or "")
-            if has_login
-            else bare
-        )
+        if server.username or server.password:
+            return urls.with_credentials(bare, server.username, server.password or "")
+        return bare
 
     tls = None if server.tls is None else _tls_options(server.tls)
     if not sentinels:
@@ -49,7 +46,7 @@ def broker(url: str) -> Broker:
 
 
 def _tls_options(given: dict[str, str]) -> dict[str, Any]:
-    """Left to itself, kombu would accept any certificate."""
+    """Set the TLS checks explicitly, since kombu's default accepts any certificate."""
     checks, checks_name = urls.tls_checks(given)
     mode = ssl.CERT_REQUIRED if checks else ssl.CERT_NONE
     return given | {"ssl_cert_reqs": mode, "ssl_check_hostname": checks_name}

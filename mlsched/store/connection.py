@@ -1,4 +1,4 @@
-"""One narrow door to Redis: raw replies in, our own errors out."""
+"""The connection to Redis. It returns raw replies, and raises mlsched's own errors."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _SENTINEL_SECONDS = 0.6
 _REPLICA_MS = 3000
 
 
-#: Runs one command, if its caller still leads.
+#: Runs one command, if the caller is still the leader.
 LeadersWrite = Callable[[Command], None]
 
 
@@ -55,7 +55,7 @@ class Connection:
 
     @property
     def username(self) -> str | None:
-        """Whom Redis authenticates, unless it is the `default` user."""
+        """The Redis user that this connection logs in as; None for the `default` user."""
         return None if self._server.username == "default" else self._server.username
 
     @property
@@ -75,7 +75,7 @@ class Connection:
         return self.call("EVAL", source, len(key_names), *key_names, *args)
 
     def durably(self, commands: Sequence[Command]) -> list[Any]:
-        """As `atomically`, and under Sentinel a failover cannot undo it. It may be run twice."""
+        """Like `atomically`, but waits for a replica under Sentinel. It may run twice."""
         if not self._sentinels:
             return self.atomically(commands)
         for is_fresh in (False, True):
@@ -94,7 +94,7 @@ class Connection:
                 raise NoAnswer(f"no replica of {public_url(self.url)} has confirmed the write")
             if has_replicas:
                 break
-            # A master that has been replaced has none either, so the sentinels are asked again.
+            # A replaced master has no replicas either, so ask the sentinels again.
             self.close()
         return self._checked(results)
 
@@ -127,7 +127,7 @@ class Connection:
         return self._checked(replies)
 
     def _idle_link(self) -> RedisSocket | None:
-        if self._pid != os.getpid():  # those of a fork's parent are still in use there
+        if self._pid != os.getpid():  # after a fork, the parent still uses these sockets
             self.close()
             self._pid = os.getpid()
         while True:
@@ -163,7 +163,7 @@ class Connection:
         return replies
 
     def _failure(self, link: RedisSocket | None, error: BaseException) -> BaseException:
-        """Close the link, and give the error to raise."""
+        """Close the link, and return the error to raise."""
         if link:
             link.close()
         cluster, kind = f"the cluster at {public_url(self.url)}", str(error).partition(" ")[0]
@@ -195,7 +195,7 @@ class Subscription:
         return self._link.fileno()
 
     def messages(self, wait_seconds: float = 0) -> list[bytes]:
-        """Those that have come. It may return none before the time is up."""
+        """The messages received so far. It may return none before `wait_seconds` is over."""
         try:
             return [message[-1] for message in self._link.messages(wait_seconds)]
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The points of a job's curves. They are its owner's, so they stay out of the public record."""
+"""The points of a job's curves. Only the owner may read them, so they are stored separately."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _AT_ONCE = 200
 
 
 def write(job: Job) -> Iterator[Command]:
-    """The job's record, and its points apart."""
+    """The commands that store the job's record and, separately, its points."""
     progress = job.progress
     training, validation = progress.training, progress.validation
     if _has_values(job):
@@ -34,7 +34,7 @@ def _has_values(job: Job) -> bool:
 
 
 def fill(connection: Connection, jobs: Sequence[Job]) -> None:
-    """Give them their points, as far as the credential may read those."""
+    """Load the jobs' points, where the credential may read them."""
     by_user = defaultdict(list)
     for job in filter(_has_values, jobs):
         by_user[job.user].append(job)
@@ -49,7 +49,7 @@ def fill(connection: Connection, jobs: Sequence[Job]) -> None:
 
 
 def move_out(connection: Connection) -> list[Command]:
-    """For a few more of the records that were stored with their points. Empty once all are done."""
+    """Commands that move the points out of a few more older records. Empty once all are done."""
     if (cursor := connection.call("HGET", keys.CLUSTER, "curves_cursor") or b"0") == b"done":
         return []
     cursor, flat = connection.call("HSCAN", keys.JOBS, cursor, "COUNT", _AT_ONCE)

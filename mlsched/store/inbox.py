@@ -1,7 +1,7 @@
 """Reading the streams for the scheduler. A commit trims what was read, so reads start at zero.
 
-To block on every stream would cost each event a pass over all nodes. So a sender rings a bell with
-its stream's name, and only those streams are read. A ring can be lost, so all are read in turn too.
+Blocking on all streams would cost every event a scan of all nodes. So a sender publishes a
+notification that names its stream. One can be lost, so all streams are also polled in rotation.
 """
 
 import select
@@ -20,9 +20,9 @@ BATCH = 200
 _EVENT_STREAMS, _REPORT_STREAMS = 16, 4
 #: Reports wait up to this long for others to share their commit.
 _GATHERING_SECONDS = 0.02
-#: While events keep coming.
+#: While events keep coming, only one read in this many includes reports.
 _READS_FOR_ONE_OF_REPORTS = 8
-#: Of those that have not rung, so many are read so often.
+#: The poll for lost notifications checks this many streams, this often.
 _SILENT_STREAMS, _SILENT_SECONDS = 100, 1.0
 
 
@@ -31,7 +31,7 @@ class Batch:
     envelopes: list[events.Envelope] = field(default_factory=list)
     #: Each stream's last entry that was read.
     positions: dict[str, bytes] = field(default_factory=dict)
-    #: What could not be used, in words.
+    #: A description of each entry that could not be used.
     set_aside: list[str] = field(default_factory=list)
 
     @property
@@ -48,12 +48,12 @@ class Inbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._notifications = connection.subscribe(keys.NOTIFY)
-        #: Each stream, with the other one of its node.
+        #: All known streams. Each of a node's two streams maps to the other.
         self._known: dict[str, str | None] = {}
         self._turns: deque[str] = deque()
         self._turn_at = self._reports_read_at = 0.0
         self._reads = 0
-        #: The streams that may have entries, in the order of ringing.
+        #: The streams that may have entries, in the order of their notifications.
         self._events: dict[str, None] = {}
         self._reports: dict[str, None] = {}
         self._learn_streams()
@@ -62,14 +62,14 @@ class Inbox:
         self._notifications.close()
 
     def wait(self, seconds: float, also: int) -> None:
-        """Until there may be something to read, here or on that descriptor."""
+        """Block until there may be entries to read, or the descriptor `also` is readable."""
         if self._reports:
             seconds = min(seconds, self._reports_due_in())
         if not self._events:
             select.select([self._notifications.fileno(), also], [], [], max(0.0, seconds))
 
     def has_events(self) -> bool:
-        """Other than reports and readings, which can wait."""
+        """Whether events may be waiting. Reports and readings do not count, as they can wait."""
         for name in self._notifications.messages():
             self._notified(name.decode(errors="replace"))
         return bool(self._events)

@@ -14,7 +14,7 @@ from mlsched.store import keys, streams
 from mlsched.store.connection import Connection
 from mlsched.store.node import NodeStore
 
-#: A node that is at work says so more often than this.
+#: A node that is working on a request answers more often than this.
 SILENCE_SECONDS = 20.0
 
 
@@ -26,7 +26,7 @@ class _Answer(msgspec.Struct):
 def ask(
     connection: Connection, user: str, node: str, delete: Sequence[str] = ()
 ) -> Iterator[Folder]:
-    """All of them; or with `delete`, which names jobs, those that it has tried to delete."""
+    """Yield the user's folders on the node; with `delete`, those that it tried to delete."""
     request = FoldersRequested(node, os.urandom(8).hex(), tuple(delete))
     with closing(connection.subscribe(keys.folder_answers(user, node, request.token))) as answers:
         connection.atomically(streams.append(keys.user_events(user), request))

@@ -38,7 +38,7 @@ CREDENTIALS = "mlsched:core:credentials"
 #: What each unfinished job's public record leaves out.
 PRIVATE = "mlsched:core:private"
 WEBHOOKS = "mlsched:core:webhooks"
-#: The tails of ended tasks, oldest first, and their size in all.
+#: The list of ended tasks' output tails, oldest first, and their total size.
 TAILS = "mlsched:core:tails"
 TAIL_BYTES = "mlsched:core:tail-bytes"
 
@@ -51,7 +51,7 @@ SCHEDULER_QUEUE = "mlsched.scheduler"
 
 
 def table(name: str) -> str:
-    """Where a controller keeps its records."""
+    """The key under which a controller keeps its records."""
     return f"mlsched:public:{name}"
 
 
@@ -146,6 +146,6 @@ def folder_answers(user: str, node: str, token: str) -> str:
 
 
 def role_and_sender(key: str) -> tuple[str, str]:
-    """For a stream or blob: `user`, `node`, `join` or `core`, and whose it is."""
+    """The role (`user`, `node`, `join` or `core`) and the owner in a stream's or blob's key."""
     _, role, sender, *_ = key.split(":")
     return role, sender

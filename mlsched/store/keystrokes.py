@@ -17,7 +17,7 @@ SILENCE_SECONDS = 60
 
 
 def send(connection: Connection, node: str, task: str, given: Input) -> bool:
-    """False if the node is not listening just now."""
+    """Publish input for a task. Returns False if its node is not listening."""
     return bool(connection.call("PUBLISH", keys.keystrokes(node, task), msgspec.json.encode(given)))
 
 
@@ -26,7 +26,7 @@ def listen(connection: Connection, node: str, task: str) -> Subscription:
 
 
 def receive(subscription: Subscription) -> Iterator[Input]:
-    """Waits for up to a second."""
+    """Yield the input that arrives, waiting up to a second for it."""
     for message in subscription.messages(1):
         with suppress(ValueError):
             given: Input = msgspec.json.decode(message, type=Input)

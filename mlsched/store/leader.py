@@ -1,4 +1,4 @@
-"""The one writer of records. Each commit is a single step that first checks who leads."""
+"""Leader election, and the leader's writes. Each commit is atomic, and first checks who leads."""
 
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -65,8 +65,8 @@ class NotLeader(Exception):
 
 class LeaderStore:
     def __init__(self, connection: Connection, identity: str | None = None) -> None:
-        """Of those with one `identity`, each is started only once the one before has ended. So it
-        need not wait for that one's lease to run out."""
+        """Schedulers that share an `identity` never overlap, so each may take over the lease of the
+        one before without waiting for it to expire."""
         self.connection = connection
         self._identity = f"{identity or uuid.uuid4().hex}/"
         self._token = self._identity + uuid.uuid4().hex
@@ -87,7 +87,7 @@ class LeaderStore:
         )
 
     def renew(self, about: Mapping[str, object] | None = None) -> None:
-        """`about` has figures for nodes and clients to read."""
+        """Extend the lease, and publish the figures in `about` for nodes and clients."""
         figures = (_put(keys.CLUSTER, *each) for each in (about or {}).items())
         self._write([("SET", keys.LEASE, self._token, "PX", LEASE_MS), *figures])
 
@@ -106,7 +106,7 @@ class LeaderStore:
         return configured
 
     def load(self, settings: Settings, machine: str, model: str | None) -> Records:
-        """Read everything that the core needs, and publish the settings in force."""
+        """Read all the scheduler's records, and publish the settings in force."""
         about = ("settings", msgspec.json.encode(settings), "version", mlsched.__version__)
         more = ("machine", machine, "model", model or "", "policy_error", "")
         self._write([("HSET", keys.CLUSTER, *about, *more)], in_step=False)
@@ -144,25 +144,25 @@ class LeaderStore:
         )
 
     def _outdate(self) -> Iterator[Command]:
-        """After a restore, trust nothing that the backup says of the present."""
+        """The commands that mark nodes as down and tasks as started, after a restore."""
         for name, node in records.overview(self.connection).nodes.items():
             node.state = NodeState.DOWN
             yield _put(keys.NODES, name, node)
             # A task may have started since. A node with no trace of it must not start it again.
-            for key, order in NodeStore(self.connection, name).desired_state().wanted.items():
-                yield _put(keys.assigned(name), key, replace(order, started=True))
+            for key, task in NodeStore(self.connection, name).desired_state().wanted.items():
+                yield _put(keys.assigned(name), key, replace(task, started=True))
 
     def commit(
         self, changes: Changes, consumed: Batch, messages: Iterable[tuple[str, str]] = ()
     ) -> None:
-        """`messages` are Celery's, each with its queue. They are sent in the same step."""
+        """Store the changes, remove the consumed events, and send Celery's `messages`, at once."""
         commands = [*self._record_commands(changes), *_consume_commands(consumed, changes)]
         commands += (("LPUSH", queue, message) for queue, message in messages)
         if commands:
             self._write(commands)
 
     def write_aside(self, command: Command) -> None:
-        """For a beat task's own record, from any thread. It too needs the lease."""
+        """Write a controller's record outside the commits, from any thread, if still leader."""
         if not self.connection.script(_WRITE_ASIDE, [keys.LEADER], self._token, *command):
             raise Unreachable("another scheduler has taken over")
 
@@ -170,7 +170,7 @@ class LeaderStore:
         self._write([("HSET", keys.CLUSTER, "policy_error", message or "")])
 
     def tidy(self, settings: Settings) -> bool:
-        """Drop a little of what is past its bounds. Returns whether there may be more."""
+        """Delete some of the data that is past its retention. Returns whether there may be more."""
         if commands := self._retention.overdue(settings) or curves.move_out(self.connection):
             self._write(commands)
         self._retention.drop_unused_blobs(settings, f"{self._token}:{self._commits}")

@@ -19,7 +19,7 @@ JOIN_USER = "join"
 
 
 class _Credential(msgspec.Struct):
-    #: None once removed, which is kept so that a server that missed the removal learns of it.
+    #: None marks a removed user, so that a server that missed the removal learns of it.
     role: Role | None = None
     password_sha256: str = ""
 
@@ -31,13 +31,8 @@ def new_password() -> str:
 def _acl_command(name: str, credential: _Credential) -> Command:
     if credential.role is None:
         return ("ACL", "DELUSER", name)
-    return (
-        "ACL",
-        "SETUSER",
-        name,
-        "reset",
-        *acl.rules(name, credential.role, credential.password_sha256),
-    )
+    rules = acl.rules(name, credential.role, credential.password_sha256)
+    return ("ACL", "SETUSER", name, "reset", *rules)
 
 
 def _apply(connection: Connection, credentials: dict[str, _Credential]) -> None:
@@ -58,7 +53,7 @@ def is_member(connection: Connection, name: str) -> bool:
 
 
 def is_admin(connection: Connection, name: str) -> bool:
-    """Someone who has never been given a credential acts through Redis's `default` user."""
+    """Whether the user is an admin. So is anyone without a credential, who uses `default`."""
     stored = connection.call("HGET", keys.CREDENTIALS, name)
     return not stored or msgspec.json.decode(stored, type=_Credential).role is Role.ADMIN
 
@@ -129,14 +124,14 @@ def request_enrolment(connection: Connection, name: str, password: str) -> None:
 
 
 def enrol(connection: Connection, request: events.EnrolRequested) -> None:
-    """Only under a new name, so that the join credential can take over no node and no person."""
+    """Add a node's credential. The name must be new, so that no node or person is taken over."""
     name = ids.check_name(request.node, "node")
     if name_is_free(connection, name) and not _is_taken(connection, name):
         _store(connection, name, Member(Role.NODE), request.password_sha256)
 
 
 def is_node(connection: Connection) -> bool:
-    """Whether the credential is a node's. BadInput if it is that of someone who may run none."""
+    """Whether the credential is a node's. Raises BadInput if it is an ordinary user's."""
     if connection.username is None:
         return False
     try:

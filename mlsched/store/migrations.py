@@ -14,12 +14,12 @@ from mlsched.model.job import Job
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, check_format
 
-#: By the format that it reads: a function that gives the commands which make the next one.
+#: For each old format, a function that returns the commands to upgrade it to the next.
 STEPS: dict[int, Callable[[Connection], Iterable[Command]]] = {}
 
 
 def upgrade(connection: Connection) -> None:
-    """For the scheduler that holds the lease. Each step happens whole or not at all."""
+    """Upgrade the stored data, one atomic step per format. Only the leader calls this."""
     while True:
         stored = connection.call("HGET", keys.CLUSTER, "format")
         check_format(
@@ -32,7 +32,7 @@ def upgrade(connection: Connection) -> None:
 
 
 def upgrade_record(raw: bytes) -> bytes:
-    """For a job, an assignment or a spec. Format 1 also has these with a `service` in the spec."""
+    """Convert a format 1 job, assignment or spec that has a `service` to a persistent job."""
     if b'"service":{' not in raw:
         return raw
     record = json.decode(raw, type=dict[str, Any])
@@ -50,13 +50,13 @@ def upgrade_record(raw: bytes) -> bytes:
 
 
 def upgrade_event(raw: bytes) -> bytes:
-    """For an unread event that does not decode as it is."""
+    """Convert an unread event that does not decode in its stored form."""
     event = json.decode(raw, type=dict[str, Any])
     if event.get("type") in ("Tuned", "Redeployed") and not event.get("instead_of"):
         changes = {k: v for k, v in event.items() if k in ("tuning", "deployment", "hosting")}
         event |= {"type": "Configured", "changes": _as_config(changes)}
     elif event.get("type") == "Reported":
-        # A sample had four more places, which were for services.
+        # Drop the four fields that a stored sample may have for serving.
         with suppress(TypeError, KeyError):
             event["samples"] = [sample[:9] + sample[13:] for sample in event["samples"]]
     return json.encode(event)

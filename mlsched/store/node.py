@@ -13,7 +13,7 @@ from mlsched.store.connection import Command, Connection, NoAnswer, as_dict, che
 from mlsched.store.migrations import upgrade_record
 
 _ASSIGNMENT = msgspec.json.Decoder(Assignment)
-_UNHURRIED = (events.NodeMeasured, events.TaskStarted)
+_NOT_URGENT = (events.NodeMeasured, events.TaskStarted)
 CLAIM_SECONDS = 15
 #: With this many events unread no scheduler is listening, and measurements would only pile up.
 _BACKLOG = 50
@@ -49,7 +49,7 @@ class NodeStore:
         return int(output.TAIL_BYTES[kind] * self.intervals.tail_share)
 
     def claim_name(self, identity: str) -> bool:
-        """Two machines under one name would each run the other's jobs."""
+        """Claim the node's name. Two machines under one name would run each other's jobs."""
         key = keys.node_claim(self.name)
         return bool(self.connection.script(_CLAIM, [key], identity, CLAIM_SECONDS))
 
@@ -59,7 +59,7 @@ class NodeStore:
         return streams.cluster_id(self.connection)
 
     def desired_state(self, tasks: Sequence[str] | None = None) -> DesiredState:
-        """Of these tasks, or of all that the node is assigned."""
+        """Read the assignments of these tasks, or all of the node's assignments."""
         assigned = keys.assigned(self.name)
         (stored_format, cluster, restored, intervals), found, unread = self.connection.atomically(
             [
@@ -75,7 +75,7 @@ class NodeStore:
         return DesiredState((cluster or b"").decode(), wanted, up_to_date=not (unread or restored))
 
     def is_replicated(self) -> bool:
-        """Whether a failover would keep what has been read so far, as replicas get all in order."""
+        """Whether a replica has everything read so far, so that a failover would keep it."""
         try:
             if self.connection.can_fail_over:
                 self.connection.durably([("PUBLISH", keys.NOTIFY, keys.node_events(self.name))])
@@ -120,8 +120,8 @@ class NodeStore:
         reports = [event for event in happened if isinstance(event, events.Reported)]
         others = [event for event in happened if not isinstance(event, events.Reported)]
         commands += streams.append(keys.node_reports(self.name), *reports)
-        # The scheduler reads both streams on either ring, and on that for reports when it has time.
-        can_wait = all(isinstance(event, _UNHURRIED) for event in others)
+        # Either notification makes the scheduler read both streams; that for reports is not urgent.
+        can_wait = all(isinstance(event, _NOT_URGENT) for event in others)
         notify = keys.node_reports(self.name) if can_wait else None
         commands += streams.append(keys.node_events(self.name), *others, notify=notify)
         for event in others:

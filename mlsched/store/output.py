@@ -16,7 +16,7 @@ from mlsched.store import keys, streams
 from mlsched.store.connection import Command, Connection
 
 TAIL_BYTES: dict[OutputKind, int] = {"log": 256 * 1024, "metrics": 1024 * 1024}
-#: For the tails of a task that ends after the scheduler has given it up.
+#: How long to keep the tails of a task that ends after the scheduler has abandoned it.
 STALE_TAIL_SECONDS = 86400
 CHUNK_BYTES = 2 * 1024 * 1024
 _FETCH_SECONDS = 10.0
@@ -53,7 +53,7 @@ def read_tail(
 
 
 def put_chunk(connection: Connection, request: OutputRequested, piece: Piece) -> None:
-    """Through a channel, which unlike a key is not written to Redis's disk."""
+    """Publish a chunk on a channel, which unlike a key is not written to Redis's disk."""
     channel = keys.output_chunk(request.node, request.task, request.kind, request.offset)
     connection.call("PUBLISH", channel, _OFFSET.pack(piece[0]) + piece[1])
 

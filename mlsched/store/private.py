@@ -32,7 +32,7 @@ def without_webhook(encoded: bytes) -> bytes:
 
 
 def restore(spec: JobSpec, encoded: bytes | None) -> JobSpec:
-    """With None, the spec as the public sees it."""
+    """The spec with its private parts put back. With None, the spec as the public sees it."""
     parts = msgspec.json.decode(encoded, type=_Parts) if encoded else _Parts()
     return replace(
         spec,
@@ -43,13 +43,13 @@ def restore(spec: JobSpec, encoded: bytes | None) -> JobSpec:
 
 
 def whole_spec(connection: Connection, job: Job) -> JobSpec | None:
-    """Of a finished job, for its owner. None if only its public record is left."""
+    """A finished job's full spec, for its owner. None if only the public record is left."""
     encoded = connection.call("HGET", keys.finished_private(job.user), job.id)
     return restore(job.spec, encoded) if encoded else None
 
 
 def whole_unfinished_jobs(connection: Connection) -> Iterator[Job]:
-    """The jobs of an array share what they have in common, as they did when they were made."""
+    """Yield the unfinished jobs with full specs. An array's jobs share objects, to save memory."""
     job_ids = sorted(connection.call("SMEMBERS", keys.UNFINISHED))
     before: tuple[JobSpec, bytes | None, Job] | None = None
     for start in range(0, len(job_ids), records.PAGE):

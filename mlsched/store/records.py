@@ -26,7 +26,7 @@ from mlsched.store.summaries import JobSummary
 
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
-#: Redis answers nobody else while it reads a page.
+#: Records are read in pages, since Redis serves nobody else during a read.
 PAGE = 500
 _Listed = TypeVar("_Listed", bound=Job | JobSummary)
 
@@ -101,7 +101,7 @@ def is_durable(connection: Connection) -> bool | None:
 
 
 def read_job(connection: Connection, job_id: str) -> Job | None:
-    """None for the id of an array."""
+    """Read a job, even if its submission is still unread. None for an unknown id or an array."""
     cancels = keys.cancels(ids.owner(job_id))
     raw, *cancelled = connection.atomically(
         [
@@ -121,7 +121,7 @@ def read_job(connection: Connection, job_id: str) -> Job | None:
 def _stored_or_pending(
     connection: Connection, key: str, job_id: str
 ) -> tuple[bytes | None, Job | None]:
-    """The record under `key`, and the submission that it is to come of if that is still unread."""
+    """The record under `key`, and its submission if the scheduler has not read that yet."""
     user, _, number = (whole := ids.array_of(job_id)).rpartition("-")
     try:
         # In one step, since the scheduler may move it from the stream to a record at any moment.
@@ -135,7 +135,7 @@ def _stored_or_pending(
 
 
 def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list[Job]] | None:
-    """Its record and its jobs, less those that have left the history."""
+    """An array's record and its jobs, without those that have left the history."""
     cancels = connection.call("SMEMBERS", keys.cancels(ids.owner(array_id)))
     raw, whole = _stored_or_pending(connection, keys.ARRAYS, array_id)
     if raw:
@@ -166,9 +166,9 @@ def read_jobs(
     latest: int | None = None,
     known: Mapping[str, Job] = MappingProxyType({}),
 ) -> list[Job]:
-    """Oldest first. Unless `everything`, finished jobs are limited to those of the past day.
+    """Read jobs, oldest first. Unless `everything`, only the past day's finished jobs count.
 
-    `latest` limits their number, and those that are `known` are not read again.
+    `latest` limits the number of finished jobs, and those in `known` are not read again.
     """
     pending, unfinished, finished, cancels = _index(connection, user, everything, latest)
     jobs = {job.id: job for job in pending}
@@ -179,7 +179,7 @@ def read_jobs(
 
 
 def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | JobSummary]:
-    """The same jobs, with the unfinished ones in brief."""
+    """Like `read_jobs`, but with a job summary in place of each unfinished job."""
     pending, unfinished, finished, cancels = _index(connection, user, everything, None)
     jobs: dict[str, Job | JobSummary] = {job.id: job for job in pending}
     for page in _pages(connection, unfinished):
@@ -217,7 +217,7 @@ def _with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Li
 
 
 def unfinished_jobs(connection: Connection) -> list[Job]:
-    """As the scheduler has recorded them, with nothing laid over."""
+    """The unfinished jobs as the scheduler recorded them, without unread requests applied."""
     return load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))
 
 
@@ -254,10 +254,10 @@ def _as_cancelled(job: Job) -> Job:
 
 
 def policy_choices(connection: Connection) -> int:
-    """It grows whenever a policy is chosen, even the same one."""
+    """How many times a policy has been chosen, repeats included."""
     return int(connection.call("HGET", keys.CLUSTER, "policy_choices") or 0)
 
 
 def chosen_weights(connection: Connection) -> bytes:
-    """Empty if the policy runs the model that ships, or none."""
+    """The weights of the chosen model. Empty if the policy runs the one that ships, or none."""
     return connection.call("GET", keys.WEIGHTS) or b""

@@ -60,7 +60,7 @@ return {{'queued', number}}
 
 
 class BlobsGone(BadInput):
-    """For a submission that names its blobs and does not bring them."""
+    """The submission names blobs that it does not include and that Redis does not have."""
 
 
 def number_for_key(connection: Connection, user: str, key: str) -> int | None:
@@ -119,7 +119,7 @@ def read_blob(connection: Connection, user: str, digest: str) -> bytes | None:
 
 
 def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
-    """A second try covers a connection that went stale. A silent Redis is not waited for again."""
+    """Send, and retry once in case the connection was stale. A timeout is not retried."""
     try:
         try:
             return send()
@@ -136,7 +136,7 @@ def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
 
 
 def cancel(connection: Connection, job: str) -> None:
-    """Nodes consult the set before a launch, so a job cancelled while queued never starts."""
+    """Request a cancel. Nodes check the set before a launch, so a queued job never starts."""
     user = ids.owner(job)
     entry = streams.append(keys.user_events(user), events.CancelRequested(job))
     connection.durably([("SADD", keys.cancels(user), job), *entry])
@@ -166,7 +166,7 @@ def administer(connection: Connection, event: events.AdminEvent) -> None:
 
 
 def ping(connection: Connection) -> None:
-    """Send what changes nothing. Once it is no longer pending, the scheduler is at work."""
+    """Send an event that changes nothing. Once it has been read, the scheduler is working."""
     connection.script(streams.ANNOUNCE + "announce(KEYS[1])", [keys.ADMIN_EVENTS])
 
 

@@ -26,7 +26,7 @@ class LoginRefused(Exception):
 
 
 class RedisSocket:
-    """After any exception it is out of step with the server, and has to be closed."""
+    """After any exception the socket is out of step with the server, and must be closed."""
 
     def __init__(self, server: Server, connect_seconds: float, reply_seconds: float) -> None:
         self._socket = _open(server, connect_seconds)
@@ -72,7 +72,7 @@ class RedisSocket:
         return found + list(iter(self._next, _NOT_YET))
 
     def has_news(self) -> bool:
-        """Without a subscription, that can only be the server hanging up."""
+        """Whether the socket is readable. Without a subscription, the server has hung up."""
         return bool(self._poll.poll(0))
 
     def fileno(self) -> int:
@@ -129,7 +129,7 @@ def _secure(plain: socket.socket, host: str, options: dict[str, str]) -> socket.
 
 
 def check_fingerprint(secure: "ssl.SSLSocket", expected: str | None) -> None:
-    """Before anything is sent."""
+    """Check the server's certificate against a pinned fingerprint, before anything is sent."""
     from hashlib import sha256
 
     if expected and sha256(secure.getpeercert(True) or b"").hexdigest() != expected.lower():

@@ -1,4 +1,4 @@
-"""What keeps Redis's memory bounded: old records, old tails and unused blobs all go."""
+"""Bounding Redis's memory, by deleting old records, old output tails and unused blobs."""
 
 import math
 import time
@@ -103,7 +103,7 @@ class Retention:
         return commands
 
     def _drop_remains(self, jobs: list[Job]) -> Iterator[Command]:
-        """An array's record and key go with its last job."""
+        """Delete these jobs' other data. An array's record and key go with its last job."""
         lasts = {ids.array_of(job.id): job for job in reversed(jobs)}
         arrays = records.array_records(self._connection, lasts)
         yield from (("HDEL", keys.finished_private(job.user), job.id) for job in jobs)

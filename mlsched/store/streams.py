@@ -20,14 +20,14 @@ _EVENTS: dict[str, Any] = {
     "core": events.AdminEvent,
 }
 
-#: Lua. Has the scheduler look for new streams.
+#: A Lua function that makes the scheduler look for new streams.
 ANNOUNCE = f"""
 local function announce(stream)
   redis.call('XADD', '{keys.ADMIN_EVENTS}', '*', 'v', '{keys.FORMAT}', 'stream', stream)
   redis.call('PUBLISH', '{keys.NOTIFY}', '{keys.ADMIN_EVENTS}')
 end
 """
-#: Lua. Makes a stream known.
+#: A Lua function that registers a stream with the scheduler.
 REGISTER = f"""{ANNOUNCE}
 local function register(stream)
   if redis.call('SISMEMBER', '{keys.STREAMS}', stream) == 0 then
@@ -51,7 +51,7 @@ def _decode_event(role: str, raw: bytes) -> events.Event:
 
 
 def append(stream: str, *happened: events.Event, notify: str | None = None) -> list[Command]:
-    """With the ring that wakes the scheduler."""
+    """The commands that append events to a stream, and notify the scheduler."""
     entries: list[Command] = [
         ("XADD", stream, "*", "v", keys.FORMAT, "event", msgspec.json.encode(event))
         for event in happened
@@ -64,7 +64,7 @@ def register(connection: Connection, *stream_names: str) -> None:
 
 
 def cluster_id(connection: Connection) -> str:
-    """Tells this store from any other, or from itself after a wipe. Made on first use."""
+    """A random id, made on first use, that tells this store from any other or a wiped one."""
     if (known := connection.call("HGET", keys.CLUSTER, "id")) is None:
         *_, known = connection.atomically(
             [

@@ -1,4 +1,4 @@
-"""As little of a job's record as a list needs. It decodes in a third of the time."""
+"""The few fields of a job's record that a list needs. They decode in a third of the time."""
 
 from msgspec import Raw, Struct, field, json
 

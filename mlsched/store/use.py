@@ -26,7 +26,7 @@ def add(seconds: Seconds) -> Iterator[Command]:
 
 
 def read(connection: Connection) -> Seconds:
-    """Of attempts that have ended."""
+    """The usage of the attempts that have ended."""
     stored = as_dict(connection.call("HGETALL", keys.USE))
     parts = ((name.split(), float(amount)) for name, amount in stored.items())
     return {(int(day), user, kind): amount for (day, user, kind), amount in parts}

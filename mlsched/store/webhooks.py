@@ -1,4 +1,4 @@
-"""Webhooks that are due. Each is entered in the commit that ends its job, so none is lost."""
+"""Webhooks that are due. Each is queued in the commit that ends its job, so none is lost."""
 
 import msgspec
 
@@ -21,7 +21,7 @@ def enter(job: Job) -> Command:
 
 
 def upcoming(connection: Connection, count: int) -> list[tuple[float, WebhookCall]]:
-    """The soonest, each with the seconds until it is due."""
+    """The next `count` calls, each with the seconds until it is due."""
     now, flat = connection.atomically(
         [("TIME",), ("ZRANGE", keys.WEBHOOKS, 0, count - 1, "WITHSCORES")]
     )

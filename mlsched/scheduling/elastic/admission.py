@@ -1,4 +1,4 @@
-"""Who fits if every elastic job is at its smallest size."""
+"""Which queued jobs fit if every elastic job is at its smallest size."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from mlsched.scheduling.view import View
 
 
 def trim(job: Job, capacity: Capacity) -> None:
-    """Take all but a running job's smallest size out of the room."""
+    """Release from `capacity` whatever a running job holds beyond its smallest size."""
     spec, least = job.spec, job.spec.least
     for index, task in enumerate(job.attempts[-1].tasks):
         kept = index < least.workers or 0 <= index - spec.workers < least.servers
@@ -34,7 +34,7 @@ class Admission:
         self.owed = [
             j for j in view.elastic() if is_between_sizes(j) and (j.attempt or j.job_class)
         ]
-        #: The jobs that were let in while one that might reserve did not fit.
+        #: The jobs admitted while a job that could hold the reservation did not fit.
         self.backfilled: set[str] = set()
 
     def admit(self, floor: Capacity, order: Order) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
@@ -50,7 +50,7 @@ class Admission:
             if job.spec.is_elastic and is_between_sizes(job):
                 continue
             if job.spec.is_elastic and blocked and not gives_back(job):
-                closed.add(job_class)  # the round knows what a reservation lets through
+                closed.add(job_class)  # the pass decides whether it may backfill
             elif found := self._fit(job, floor):
                 if blocked:
                     self.backfilled.add(job.id)

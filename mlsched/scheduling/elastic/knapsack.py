@@ -29,7 +29,7 @@ def share_by_value(jobs: list[Sizes], pool: Pool, now: float) -> list[Size]:
         if (deadline := sizes.job.spec.deadline_at) is not None:
             for index, helps in enumerate(_on_time(sizes, each, deadline - now)):
                 worth[index] += bonus * helps
-    # Exactly, if only one resource is short.
+    # The solution is exact if only one resource is scarce, so try each in turn.
     for resource, spare in (("gpus", pool.gpus), ("cores", pool.cores)):
         costs = [[getattr(size, resource) for size in each] for each in choices]
         picked = _solve(costs, values, spare + sum(map(min, costs)))
@@ -52,7 +52,7 @@ def share_by_value(jobs: list[Sizes], pool: Pool, now: float) -> list[Size]:
 
 
 def _on_time(sizes: Sizes, choices: list[Size], seconds: float) -> list[bool]:
-    """Which sizes meet the deadline. If only untried ones could, the largest is the way there."""
+    """Which sizes meet the deadline. If only untried sizes could, the largest is taken to."""
     meets = [
         sizes.seconds_left(s) * (_DEADLINE_MARGIN if s.restarts else 1) <= seconds for s in choices
     ]
@@ -71,7 +71,7 @@ def _values(sizes: Sizes, choices: list[Size]) -> list[float]:
 
 
 def _solve(costs: Sequence[list[int]], values: Sequence[list[float]], capacity: int) -> list[int]:
-    """One choice for each job. The cheapest of each fit together."""
+    """Solve a multiple-choice knapsack: one index per job. The cheapest choices must fit."""
     best = [worth.index(max(worth)) for worth in values]
     if sum(cost[index] for cost, index in zip(costs, best, strict=True)) <= capacity:
         return best

@@ -9,7 +9,7 @@ from mlsched.scheduling.resources.capacity import Capacity
 
 class Pool:
     def __init__(self, floor: Capacity, smallest: Iterable[Size]) -> None:
-        """`floor` is the room that is left with each job at its smallest."""
+        """`floor` is the capacity that is left with each job at its smallest size."""
         self.gpus, self.cores = floor.idle_gpus, floor.free_cores
         sizes = list(smallest)
         self.all_gpus = max(1, self.gpus + sum(size.gpus for size in sizes))
@@ -24,11 +24,11 @@ class Pool:
         return new
 
     def share(self, size: Size) -> float:
-        """Of the resource of which it takes the most."""
+        """The size's dominant share: of the pool's GPUs or cores, whichever is larger."""
         return max(size.gpus / self.all_gpus, size.cores / self.all_cores)
 
     def price(self, old: Size, new: Size) -> float:
-        """The same for what a step adds, and never nothing."""
+        """The dominant share that growing from `old` to `new` adds. It is never zero."""
         gpus, cores = new.gpus - old.gpus, new.cores - old.cores
         return max(gpus / self.all_gpus, max(cores, 0.5) / self.all_cores)
 
@@ -38,7 +38,7 @@ Merit = Callable[[Sizes, Size, Size], float]
 
 
 def share_by_merit(jobs: list[Sizes], pool: Pool, merit: Merit) -> list[Size]:
-    """All start at their smallest. None grows past its peak speed, or holds up those who fit."""
+    """Start each job at its smallest size, and keep taking the step with the highest merit."""
     chosen = [sizes.smallest for sizes in jobs]
     steps: list[tuple[float, int, Size]] = []
 

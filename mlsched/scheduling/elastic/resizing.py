@@ -1,6 +1,6 @@
-"""A round's work on elastic jobs. A policy says who gets how much; this makes it fit.
+"""Resizing elastic jobs in a pass. The policy chooses the sizes, and this module places them.
 
-Every job's smallest size comes before any job's extra, so elastic jobs shrink for whoever waits.
+Every job's smallest size comes before any job's extra, so elastic jobs shrink for waiting jobs.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,15 @@ from mlsched.scheduling.resources import placing
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
 
-#: A size for each job. What it gives beyond their smallest, it takes from the budget.
+#: Chooses a size for each job, and takes whatever exceeds their smallest sizes from the pool.
 Share = Callable[[list[Sizes], Pool], list[Size]]
-#: How long a job is left to show its speed, before it is resized without.
+#: How long to wait for a job's speed to be measured before resizing it regardless.
 _UNMEASURED_SECONDS = 20.0
 _TRIES, _FREE_RESTARTS = 6, 5
 
 
-class _NoRoom(Exception):
-    """The counts fitted, and on the nodes there is no place, or no new place, for this job."""
+class _NoPlace(Exception):
+    """The totals fit, but the nodes have no place, or no better place, for this job."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -39,9 +39,9 @@ def resize(
     reserves: bool = False,
     order: Callable[[View], Order] = by_priority,
 ) -> Plan:
-    """Starts, resizes and batch sizes of elastic jobs. Other jobs are left to the round.
+    """Plan the starts, resizes and batch sizes of elastic jobs. Other jobs are left to the pass.
 
-    With `reserves`, so are elastic jobs that might stand in the way of a reservation.
+    With `reserves`, the pass also gets the elastic jobs that might delay a reservation.
     """
     if not view.elastic():
         return Plan()
@@ -49,7 +49,7 @@ def resize(
     for _ in range(_TRIES):
         try:
             return _Resizing(view, placement, reserves, early, left_alone).plan(share, order(view))
-        except _NoRoom as failure:
+        except _NoPlace as failure:
             job = failure.job
             has_tried = job.state is State.RUNNING or job.id in early or not job.spec.is_elastic
             (left_alone if has_tried else early).add(job.id)
@@ -57,7 +57,7 @@ def resize(
 
 
 class _Resizing:
-    """Room is made for the `early` jobs before any other is placed."""
+    """One try at placing the chosen sizes. The `early` jobs are placed before all others."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class _Resizing:
         self._plan = Plan()
 
     def keep_promises(self) -> Plan:
-        """Only the smallest size for each job that stopped to be resized."""
+        """The fallback plan: give each job that stopped to be resized its smallest size."""
         for job in self._admission.owed:
             if found := placing.place(self._shaped(job, None), self._future, self._placement):
                 self._give(job, job.spec.least, found)
@@ -101,7 +101,7 @@ class _Resizing:
         return seen and all_in_use and view.may_resize(job) and job.id not in self._left_alone
 
     def _has_rested(self, sizes: Sizes) -> bool:
-        """Each restart buys a longer peace, or noise in the speeds would keep jobs moving."""
+        """Each restart lengthens the wait for the next, or noisy speeds would keep jobs moving."""
         attempts = sizes.job.attempts
         rest = (len(attempts) - _FREE_RESTARTS) * sizes.restart_seconds
         return attempts[-1].run_seconds(self._view.now) >= rest
@@ -166,7 +166,8 @@ class _Resizing:
             if sizes.job.id in shrinking:
                 placing.vacate(sizes.job, future)
         kept = {
-            job.id: self._make_room(job, intended, targets, shrinking) for job, intended in first
+            job.id: self._book_smallest(job, intended, targets, shrinking)
+            for job, intended in first
         }
         for sizes, _ in targets:
             if (job := sizes.job).id in shrinking and not job.spec.gpus:
@@ -178,7 +179,7 @@ class _Resizing:
             if sizes.current is None or job.id in shrinking:
                 placing.unbook(job, kept.get(job.id, ()), future)
                 if not (found := self._place(sizes, size, 0.0)):
-                    raise _NoRoom(job)
+                    raise _NoPlace(job)
                 if sizes.current and sizes.speedup(found[0]) < sizes.speedup(sizes.current):
                     giving_up.append((job, found[0].shape, found[1]))
                 else:
@@ -197,14 +198,14 @@ class _Resizing:
                 placing.book(job, allocations, future)
                 self._give(job, shape, allocations)
 
-    def _make_room(
+    def _book_smallest(
         self,
         job: Job,
         intended: tuple[Allocation, ...],
         targets: list[tuple[Sizes, Size]],
         shrinking: set[str],
     ) -> tuple[Allocation, ...]:
-        """Book its smallest size: where it is free now, or else by shrinking who is in the way."""
+        """Book the job's smallest size where it is free, or else shrink the jobs in its way."""
         future, least = self._future, self._shaped(job, None)
         if found := placing.place(least, self._present, self._placement):
             if not any(future[each.node].conflict(each) for each in found):
@@ -223,14 +224,12 @@ class _Resizing:
                 placing.vacate(sizes.job, future)
         if found := placing.place(least, future, self._placement):
             return found
-        raise _NoRoom(job)
+        raise _NoPlace(job)
 
     def _give(self, job: Job, shape: Shape, allocations: tuple[Allocation, ...]) -> None:
-        """Start it there if that is free now. If not, keep the place for it."""
-        plan, start = (
-            self._plan,
-            Start(job.id, allocations, job.id in self._admission.backfilled, shape),
-        )
+        """Start the job on these allocations if they are free, or else claim them for it."""
+        plan = self._plan
+        start = Start(job.id, allocations, job.id in self._admission.backfilled, shape)
         if job.job_class and not any(self._present[a.node].conflict(a) for a in allocations):
             placing.book(job, allocations, self._present)
             plan.starts.append(start)
@@ -240,7 +239,7 @@ class _Resizing:
         if job.state is State.RUNNING:
             held = sorted(task.allocation.node for task in job.attempts[-1].tasks)
             if shape[:2] == job.spec.shape[:2] and sorted(nodes) == held:
-                raise _NoRoom(job)
+                raise _NoPlace(job)
             plan.resizes.append(job.id)
         elif job.job_class:
             capacity, nodes = self._view.capacity(), list(dict.fromkeys(nodes))

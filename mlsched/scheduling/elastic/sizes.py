@@ -36,7 +36,7 @@ class Size(NamedTuple):
     #: Work per second.
     rate: float
     restarts: bool = True
-    #: Whether it is to be taken even if the speed model expects no gain.
+    #: Whether to take this size even if the speed model expects no gain.
     firm: bool = False
 
     @property
@@ -47,7 +47,7 @@ class Size(NamedTuple):
         return self.gpus <= other.gpus and self.cores <= other.cores
 
 
-#: For a preemptible job that is to have nothing for now.
+#: The size of a preemptible job that gets no resources in this pass.
 PAUSED = Size(Shape(0), 0, 0, 0, 0.0)
 
 
@@ -58,12 +58,12 @@ def _model(speeds: tuple[Speed, ...]) -> speed.SpeedModel:
 
 @lru_cache(maxsize=256)
 def _known(model: speed.SpeedModel) -> dict[object, object]:
-    """What has been worked out for a family. It holds until its speeds change."""
+    """A cache of results for one speed model. New speeds give a new model, and a new cache."""
     return {}
 
 
 def needs(job: Job, shape: Shape) -> tuple[int, int]:
-    """Its GPUs and its cores."""
+    """The GPUs and cores that the job needs in this shape."""
     spec = job.spec
     return shape.workers * spec.gpus, (shape.workers + shape.servers) * (spec.cpus or 1)
 
@@ -86,14 +86,14 @@ class Sizes:
         return speed.gain(self.job, shape.batch) / self._model.iteration_seconds(shape, nodes)
 
     def fitted_rate(self, size: Size) -> float:
-        """By the trend alone, even where it has been measured."""
+        """The rate that the fitted model predicts, ignoring any measurement at this size."""
         return speed.gain(self.job, size.shape.batch) / self._model.fitted(size.shape, size.nodes)
 
     def has_tried(self, shape: Shape) -> bool:
         return shape[:2] in self.tried
 
     def landmarks(self) -> Iterator[Size]:
-        """Workers by doubling: with as many servers, then with the most, then with the fewest."""
+        """The sizes worth a trial: doubling workers, with as many, the most, or fewest servers."""
         spec = self.job.spec
         low, high = spec.worker_range or (spec.workers, spec.workers)
         fewest, most = spec.server_range or (spec.servers, spec.servers)
@@ -106,7 +106,7 @@ class Sizes:
         return max(by_cores, math.ceil(workers / self._per_node))
 
     def best(self, workers: int, servers: int, nodes: int = 0) -> Size:
-        """With the batch size at which it makes the most progress."""
+        """The size with these tasks, at the batch size that makes the most progress."""
         nodes = nodes or self.fewest_nodes(workers, servers)
         shapes = (Shape(workers, servers, batch) for batch in self._batches)
         rate, shape = max((self.rate(shape, nodes), shape) for shape in shapes)
@@ -125,7 +125,7 @@ class Sizes:
 
     @cached_property
     def current(self) -> Size | None:
-        """What it has, with a better batch size if there is one, as that takes no restart."""
+        """The running job's size, with a better batch size if any, since that needs no restart."""
         if (attempt := self.job.attempt) is None or attempt.stop:
             return None
         shape, nodes = self.job.spec.shape, len({task.allocation.node for task in attempt.tasks})
@@ -140,11 +140,11 @@ class Sizes:
 
     @cached_property
     def options(self) -> list[Size]:
-        """From the slowest up. Each is faster than all that take no more."""
+        """The useful sizes, slowest first. Each is faster than every size that needs no more."""
         return self.shared("options", Sizes._find_options)
 
     def shared(self, name: Hashable, make: Callable[["Sizes"], T]) -> T:
-        """What is the same for all jobs of its family that allow the same sizes."""
+        """Cache `make(self)` for all jobs of the family that allow the same sizes."""
         spec = self.job.spec
         noise_scale = self.job.progress.noise_scale if spec.batch_range else None
         per_node = (self._per_node, self._tasks_per_node)
@@ -181,7 +181,7 @@ class Sizes:
 
     @cached_property
     def work(self) -> float:
-        """The seconds that it has left at its smallest size."""
+        """The job's remaining seconds at its smallest size."""
         job, now = self.job, self._view.now
         progress, total = job.progress, total_steps(job)
         if total and progress.work_per_step and (left := total - (progress.step or 0)) >= 0:
@@ -197,7 +197,7 @@ class Sizes:
         return self.work * self.smallest.rate / size.rate + size.restarts * self.restart_seconds
 
     def speedup(self, size: Size) -> float:
-        """Over its smallest size, less the share of the time ahead that a restart would take."""
+        """The speed relative to the smallest size, less the share of time that a restart costs."""
         plain = size.rate / self.smallest.rate
         ahead = min(self.work / plain, max(HORIZON_SECONDS, 10 * self.restart_seconds))
         return plain * ahead / (ahead + size.restarts * self.restart_seconds)

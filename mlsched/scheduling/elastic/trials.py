@@ -9,9 +9,9 @@ from collections import defaultdict
 from mlsched.scheduling.elastic.pool import Pool
 from mlsched.scheduling.elastic.sizes import PAUSED, Size, Sizes
 
-#: A trial is taken to cost a restart and this long, and a job must have so many times that left.
+#: A trial costs a restart plus this time. A job needs this multiple of that cost left to run.
 _MEASURING_SECONDS, _PAYBACK = 20.0, 50
-#: A job that was stopped so often before it had shown its speed is no use for trials.
+#: A job with this many attempts that ended before their speed was measured gets no trials.
 _MOST_UNMEASURED = 4
 
 
@@ -23,7 +23,7 @@ def with_trials(jobs: list[Sizes], chosen: list[Size], pool: Pool, now: float) -
         if measured and sizes.job.spec.is_resizable and chosen[index] is not PAUSED:
             families[sizes.job.family].append(index)
     for members in families.values():
-        # One that is on its way to a size goes on, or else the longest.
+        # Prefer a job that is already changing size, and otherwise the one with the most work.
         index = max(members, key=lambda i: (not _is_settled(jobs[i]), jobs[i].work))
         if trial := _trial(jobs[index], chosen[index], pool, now):
             chosen[index] = pool.move(chosen[index], trial)
@@ -44,4 +44,4 @@ def _trial(sizes: Sizes, best: Size, pool: Pool, now: float) -> Size | None:
         return None
     found = (size for size in sizes.landmarks() if pool.allows(best, size))
     trial = next((size for size in found if not sizes.has_tried(size.shape)), None)
-    return trial and trial._replace(firm=True, rate=2 * best.rate)  # as if it were a find
+    return trial and trial._replace(firm=True, rate=2 * best.rate)  # as if it were faster

@@ -9,7 +9,7 @@ from mlsched.scheduling.state import ClusterState
 
 
 def _evidence(attempt: Attempt) -> set[Evidence]:
-    """Of any task, since one rank saves for all."""
+    """The evidence from all tasks together, since one rank saves for all."""
     return {each for task in attempt.tasks for each in task.notes.evidence}
 
 
@@ -18,7 +18,7 @@ def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
     if verdict and verdict not in EARLY_STOPS:
         transitions.request_stop(state, job, verdict)
         return
-    if verdict is Reason.HALVED and attempt.stop:  # it is on its way out, and need not come back
+    if verdict is Reason.HALVED and attempt.stop:  # already stopping, so it must not be requeued
         transitions.request_stop(state, job, verdict)
         return
     earlier = attempt.early_order
@@ -30,7 +30,7 @@ def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
     is_waived = job.spec.stop_unsaved or verdict is Reason.HALVED
     attempt.withheld = None if evidence or is_waived else verdict
     signals = Evidence.ASKS not in evidence
-    # At its last step a signal could only come between the training and its save.
+    # At the last step, a signal could only interrupt the final save.
     is_finishing = signals and not job.spec.resumes and progress.step == total_steps(job)
     if verdict and not (attempt.withheld or is_finishing):
         attempt.early_stop = verdict
@@ -43,13 +43,13 @@ def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
         transitions.request_stop(state, job, verdict)
 
 
-def hear(state: ClusterState, job: Job, task: Task, notes: Notes) -> None:
+def handle_notes(state: ClusterState, job: Job, task: Task, notes: Notes) -> None:
     attempt, task.notes = job.attempts[-1], notes
     state.touch_job(job)
     transitions.assign(state, job, [task])
     order = attempt.early_order
     if order and attempt.stop in EARLY_STOPS and notes.passed >= order.number:
-        transitions.go_on(state, job)
+        transitions.resume_after_stop(state, job)
     elif attempt.withheld:
         act(state, job, attempt.withheld)
 

@@ -5,7 +5,7 @@ from mlsched.model.settings import Settings
 
 
 def loses_work(job: Job) -> bool:
-    """Whether it has come back from a preemption no further on than the time before."""
+    """Whether the job has ever restarted without making use of its earlier progress."""
     return not job.spec.resumes and any(attempt.resumed is False for attempt in job.attempts)
 
 
@@ -19,7 +19,7 @@ def protected_until(job: Job, settings: Settings) -> float | None:
         startup = max(earlier.startup_seconds or 0.0 for earlier in job.attempts)
         minimum = max(minimum, settings.min_run_startups * startup)
     if not (attempt.resumed or job.spec.resumes):
-        # With no sign that it resumes, its turns must grow until one is long enough to finish in.
+        # With no sign that the job resumes, its runs must grow until one is long enough to finish.
         minimum = max(minimum, 2 * attempt.ran_before)
     return attempt.started_at + minimum
 

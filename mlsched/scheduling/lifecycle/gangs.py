@@ -1,7 +1,7 @@
 """Jobs of several tasks: all start or none does, and they end together.
 
-The tasks are first held while each node confirms that it is ready. Until all have, no command has
-run, so a gang that does not come together goes back to the queue as if nothing had happened.
+The tasks wait at a barrier until every node confirms that it is ready. No command has run by then,
+so a gang that does not come together goes back to the queue as if nothing had happened.
 """
 
 from mlsched.model.job import Attempt, Job, Outcome, Reason, Task
@@ -9,7 +9,7 @@ from mlsched.model.messages import Evidence
 from mlsched.scheduling.lifecycle import node_health, transitions
 from mlsched.scheduling.state import ClusterState
 
-#: After the release, starting may take this many times `gang_timeout`, as snapshots are unpacked.
+#: After the barrier, starting may take this many times `gang_timeout`, to unpack snapshots.
 _STARTING = 3
 #: How long servers may go on after the last worker has succeeded.
 LINGER_SECONDS = 10.0
@@ -45,7 +45,7 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
 
 
 def _only_lingers(attempt: Attempt, workers: list[Task], now: float) -> bool:
-    """Servers without workers, or tasks that cannot hear the early stop that ended the rest."""
+    """Whether only servers are left, or only tasks that cannot notice the early stop."""
     order = attempt.early_order
     if order and not order.signals:
         askers = [task for task in workers if Evidence.ASKS in task.notes.evidence]

@@ -45,7 +45,7 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
             requeued = _task_event(state, event, sender, at)
             return [requeued] if requeued else []
         case events.NodeJoined() | events.NodeMeasured() | events.NodeLeft():
-            node_health.hear(state, event, sender, at)
+            node_health.handle_event(state, event, sender, at)
         case events.NodeDrained(node, reason):
             node_health.set_drained(state, node, reason)
         case events.NodeForgotten(node):
@@ -83,8 +83,8 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
         gangs.task_ready(state, job, task)
     elif isinstance(event, events.TaskNoted):
         if job.spec.persistent and event.notes.announcement:
-            scaling.hear(state, job, task, event.notes.announcement)
-        early_stops.hear(state, job, task, event.notes)
+            scaling.handle_announcement(state, job, task, event.notes.announcement)
+        early_stops.handle_notes(state, job, task, event.notes)
     elif isinstance(event, events.Profiled):
         if task.allocation.trial:
             _end_trial(state, job, event, at)
@@ -95,19 +95,19 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
     elif event.offset > task.metrics_offset:
         task.metrics_offset = event.offset
         if _speaks_for_job(job.attempts[-1], ids.split_task_key(task.key)[2], event.samples):
-            _hear_reports(state, job, event.samples, at)
+            _handle_reports(state, job, event.samples, at)
             note_names(job, event)
     return None
 
 
 def _end_trial(state: ClusterState, job: Job, event: events.Profiled, at: float) -> None:
-    """Whichever placement is in force now, since the trial may be from before a change."""
+    """Give the profile to every profiler, as the placement may have changed during the trial."""
     for profiled in PROFILERS.values():
         transitions.assign(state, job, profiled(state, job, event, at))
 
 
 def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -> bool:
-    """The first task, if it gives the metric; otherwise whichever gave it first."""
+    """Whether this task's reports count: task 0 if it gives the metric, else the first to do so."""
     # The stages of a pipeline that have no loss give a placeholder.
     values = (value for sample in samples for value in (sample.training, sample.validation))
     if any(value not in (None, 0, -1, "nan") for value in values) and (
@@ -120,7 +120,7 @@ def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -
 def _absorb(
     state: ClusterState, job: Job, samples: list[events.Sample], stoppable: bool
 ) -> Reason | None:
-    """Under halving one by one, so that jobs are compared at the same step however reports came."""
+    """Add samples to the job's progress. Halving checks each, to compare jobs at equal steps."""
     attempt, array = job.attempts[-1], state.array_of(job)
     if not (array and stoppable and job.spec.stop == "halving"):
         absorb(job, attempt, samples)
@@ -134,7 +134,7 @@ def _absorb(
     return None if goes_on else Reason.HALVED
 
 
-def _hear_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
+def _handle_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
     spec, attempt = job.spec, job.attempts[-1]
     stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
     halved = _absorb(state, job, samples, stoppable)

@@ -12,7 +12,7 @@ from mlsched.scheduling.state import ClusterState
 
 RUNS_KEPT = 20
 FAMILIES_KEPT = 10_000
-#: So many of its oldest queued jobs are ranked at once when a family's usual length changes.
+#: When a family's usual length changes, this many of its oldest queued jobs are reranked at once.
 #: The rest follow as their priorities fall due.
 REVIEWED_AT_ONCE = 200
 

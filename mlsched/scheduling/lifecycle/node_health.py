@@ -12,12 +12,12 @@ from mlsched.scheduling.lifecycle import outcomes, quarantine, transitions
 from mlsched.scheduling.resources.node_info import NodeInfo, is_uniform
 from mlsched.scheduling.state import ClusterState
 
-#: After this many launches in a row that failed through its own fault, a node is rested.
+#: After this many consecutive launch failures that are its own fault, a node gets a cooldown.
 FAULT_LIMIT = 3
 REST_SECONDS = 300.0
 
 
-def hear(
+def handle_event(
     state: ClusterState,
     event: events.NodeJoined | events.NodeMeasured | events.NodeLeft,
     name: str,
@@ -35,13 +35,13 @@ def hear(
     if isinstance(event, events.NodeLeft):
         node_info.node.state = NodeState.DOWN
     else:
-        quarantine.hear(node_info.node, event.reading, at)
+        quarantine.note_reading(node_info.node, event.reading, at)
         node_info.node.state, node_info.node.reading = NodeState.UP, event.reading
     state.touch_node(node_info)
 
 
 def _change_hardware(state: ClusterState, node_info: NodeInfo, new: NodeSpec) -> None:
-    """Bookings are by slot. If the slots are others now, each follows its real device."""
+    """Update the node's spec. If its slots have changed, remap allocations to the same devices."""
     old, node_info.node.spec = node_info.node.spec, new
     node_info.uniform = is_uniform(new)
     if (old.cpus, old.gpus) == (new.cpus, new.gpus):
@@ -64,7 +64,7 @@ def _change_hardware(state: ClusterState, node_info: NodeInfo, new: NodeSpec) ->
 
 
 def _follow(old: Sequence[object], new: Sequence[object]) -> dict[int, int]:
-    """The new slot of each old one whose device is still there."""
+    """Map each old slot to its new one, for the devices that are still present."""
     free: defaultdict[object, list[int]] = defaultdict(list)
     for slot, device in enumerate(new):
         free[device].append(slot)
@@ -72,7 +72,7 @@ def _follow(old: Sequence[object], new: Sequence[object]) -> dict[int, int]:
 
 
 def note_launch(state: ClusterState, node_info: NodeInfo, fault: str | None, at: float) -> None:
-    """Otherwise a broken node, always free, would be handed the whole queue."""
+    """Count launch failures. A broken node is always free, and would be given the whole queue."""
     node = node_info.node
     if fault or node.faults:
         node.faults, node.fault = node.faults + 1 if fault else 0, fault
@@ -91,7 +91,7 @@ def set_drained(state: ClusterState, name: str, reason: str | None) -> None:
 
 
 def check(state: ClusterState, now: float, watching_since: float) -> None:
-    """Time in which no scheduler listened is not held against a node."""
+    """Handle silent nodes. Time in which no scheduler was listening does not count as silence."""
     for node_info in state.node_infos.values():
         silence = now - max(node_info.node.seen_at, watching_since)
         if silence <= state.settings.node_timeout_seconds:
@@ -112,10 +112,10 @@ def _tasks_on(state: ClusterState, node_info: NodeInfo) -> list[tuple[Job, Task]
 
 
 def _give_up(state: ClusterState, node_info: NodeInfo, job: Job, task: Task, now: float) -> None:
-    """The task may still be running, so it keeps its devices, and its node is told to kill it."""
+    """Abandon a lost task. It may still run, so it keeps its devices until the node kills it."""
     if job.attempts[-1].at_barrier:
-        return  # it has not been let start, so the gang's own timeout takes it back
-    order = transitions.assignment(state, job, job.attempts[-1], task)
+        return  # nothing has started, and the gang's own timeout requeues the job
+    assignment = transitions.assignment(state, job, job.attempts[-1], task)
     lost = Outcome(reason=Reason.NODE_LOST, message=f"node {node_info.name} stopped answering")
     transitions.task_ended(state, job, task, lost, now)
     _unpin(state, job)
@@ -123,7 +123,7 @@ def _give_up(state: ClusterState, node_info: NodeInfo, job: Job, task: Task, now
     node_info.book(task.key, task.allocation)
     state.touch_node(node_info)
     state.changes.assignments[node_info.name, task.key] = replace(
-        order, stop=Reason.NODE_LOST, grace_seconds=0
+        assignment, stop=Reason.NODE_LOST, grace_seconds=0
     )
 
 
@@ -139,7 +139,7 @@ def stale_task_ended(
         return
     attempt = job.attempts[-1]
     if [task.key for task in attempt.tasks] == [event.task]:
-        # It did its work after all, and has not been started again yet.
+        # The task succeeded after all, and the job has not been restarted yet.
         attempt.tasks[0].outcome, job.exit_code = event.outcome, event.outcome.exit_code
         attempt.finished_at = transitions.end_time(attempt, event.outcome, at)
         transitions.finish(state, job, None, attempt.finished_at)
@@ -160,7 +160,7 @@ def forget(state: ClusterState, name: str, now: float) -> None:
 
 
 def _unpin(state: ClusterState, job: Job) -> None:
-    """Better to start from zero than to wait for a checkpoint that no node can reach."""
+    """Forget checkpoints that no node can reach, so the job restarts and does not wait for them."""
     if not (job.storage or job.task_storage):
         return
     nodes = (node_info.node for node_info in state.node_infos.values())

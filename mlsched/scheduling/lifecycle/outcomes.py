@@ -11,8 +11,9 @@ RETRIED = (*LOST, Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIME_LIMIT, Rea
 #: The bound is for a job that itself brings nodes down.
 FREE_LOSSES = 10
 LONGEST_DELAY_SECONDS = 600.0
-#: A persistent job that has run this long before it fails starts its count of retries afresh.
+#: A persistent job that has run this long before it fails has its retry count reset.
 STEADY_SECONDS = 60.0
+_INTERRUPTIONS = (Reason.PREEMPTED, Reason.RESIZED)
 
 
 def is_free(job: Job, reason: Reason | None) -> bool:
@@ -21,7 +22,7 @@ def is_free(job: Job, reason: Reason | None) -> bool:
 
 def may_run_again(job: Job, reason: Reason | None) -> bool:
     if job.spec.persistent and not job.port and reason not in LOST:
-        return False  # it has never answered, so its model or its options are wrong
+        return False  # it has never been ready, so its options are probably wrong
     return is_free(job, reason) or (reason in RETRIED and job.retries_used < job.spec.retries)
 
 
@@ -29,9 +30,6 @@ def delay_seconds(job: Job, settings: Settings) -> float:
     return min(
         LONGEST_DELAY_SECONDS, settings.retry_delay_seconds * 2.0 ** min(job.retries_used, 30)
     )
-
-
-_INTERRUPTIONS = (Reason.PREEMPTED, Reason.RESIZED)
 
 
 class Verdict(NamedTuple):

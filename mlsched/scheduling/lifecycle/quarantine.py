@@ -1,4 +1,4 @@
-"""Taking a broken GPU out of use. Always free, it would otherwise be handed the whole queue."""
+"""Quarantining a broken GPU. It is always free, and would otherwise be given the whole queue."""
 
 from mlsched.model import ids
 from mlsched.model.job import Job, Outcome, Reason, Task
@@ -6,16 +6,16 @@ from mlsched.model.node import GpuHealth, Node, Reading
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.state import ClusterState
 
-#: So many jobs in a row that fail so soon put a GPU under suspicion.
+#: A GPU is suspect after this many consecutive jobs fail on it within this time.
 FAILURES, QUICK_SECONDS = 3, 60.0
-#: Jobs may be to blame after all, so it gets another. One more failure doubles the rest.
+#: The length of a quarantine, as the jobs may be to blame. Each further failure doubles it.
 REST_SECONDS = 300.0
-#: Someone who submits so long after a failure has seen it, and is mending their script.
+#: A user who submits this long after a failure has seen it, and is debugging the script.
 _EDITING_SECONDS = 5.0
 
 
-def hear(node: Node, reading: Reading, at: float) -> None:
-    """Before `reading` becomes the node's. A fault that the driver reports lasts until `resume`."""
+def note_reading(node: Node, reading: Reading, at: float) -> None:
+    """Start and end quarantines for a new reading. Call it before the reading is stored."""
     for uuid, gpu in reading.gpus.items():
         if gpu.fault and gpu.fault != getattr(node.reading.gpus.get(uuid), "fault", None):
             node.gpu_health[uuid] = GpuHealth(closed_for=gpu.fault)
@@ -55,7 +55,7 @@ def note_end(
 
 
 def _is_to_blame(state: ClusterState, node_info: NodeInfo, uuid: str, before: float) -> bool:
-    """One person's broken scripts fail on every GPU, and must close none."""
+    """Whether the GPU caused the failures. One user's broken script must not quarantine any GPU."""
     health = node_info.node.gpu_health[uuid]
     if len(health.failed) < FAILURES:
         return False

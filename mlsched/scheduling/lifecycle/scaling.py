@@ -1,6 +1,6 @@
 """Resizing in place: a persistent job's cores follow what it announces, with no restart.
 
-It asks for fewer only after it has left the others, so those are free at once.
+A job asks for fewer cores only after it has stopped using the rest, so they are free at once.
 """
 
 from msgspec.structs import replace
@@ -11,7 +11,9 @@ from mlsched.scheduling.lifecycle import eviction, transitions
 from mlsched.scheduling.state import ClusterState
 
 
-def hear(state: ClusterState, job: Job, task: Task, announcement: Announcement) -> None:
+def handle_announcement(
+    state: ClusterState, job: Job, task: Task, announcement: Announcement
+) -> None:
     job.details = dict([*(job.details | announcement.details).items()][-MOST_DETAILS:])
     if announcement.port and announcement.cores:
         least = job.spec.cpus or 1
@@ -22,7 +24,7 @@ def hear(state: ClusterState, job: Job, task: Task, announcement: Announcement) 
 
 
 def adjust(state: ClusterState, now: float) -> None:
-    """Before each round, so that a core that was cleared for such a job goes to nobody else."""
+    """Resize persistent jobs before each pass, so that they get the cores freed for them."""
     for job in state.persistent.values():
         if job.state is not State.RUNNING or not (wants := job.attempts[-1].wanted_cores):
             continue
@@ -52,7 +54,7 @@ def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -
 
 
 def _clear_a_core(state: ClusterState, node: str, now: float) -> None:
-    """One job at a time: of those that allow it, the smallest, and then the weakest."""
+    """Preempt one job on the node: the smallest that allows it, and then the lowest in priority."""
     found = (state.live_task(key, node) for key in state.node_infos[node].allocations)
     jobs = [job for job, _ in filter(None, found)]
     allowed = [job for job in jobs if eviction.may_preempt(job, state.settings, now)]

@@ -87,7 +87,7 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         early_order=early_order,
         notes=task.notes,
         slurm_ids=job.slurm_ids,
-        replaces=() if task.site else _still_about(state, job, task),
+        replaces=() if task.site else _abandoned_placements(state, job, task),
         at_barrier=attempt.at_barrier,
         ready=task.ready,
         port=attempt.port,
@@ -100,15 +100,15 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
     )
 
 
-def _still_about(state: ClusterState, job: Job, task: Task) -> tuple[tuple[int, bool], ...]:
-    """A node that has not confirmed a task's end, or has been forgotten, may still run it."""
+def _abandoned_placements(
+    state: ClusterState, job: Job, task: Task
+) -> tuple[tuple[int, bool], ...]:
+    """The job's abandoned placements that may still run, as no node has confirmed their end."""
     found = set()
     for earlier in (each for attempt in job.attempts[:-1] for each in attempt.tasks):
         if earlier.outcome and earlier.outcome.reason is Reason.NODE_LOST:
-            there, placement = (
-                state.node_infos.get(earlier.allocation.node),
-                ids.split_task_key(earlier.key)[1],
-            )
+            there = state.node_infos.get(earlier.allocation.node)
+            placement = ids.split_task_key(earlier.key)[1]
             if not there or earlier.key in there.node.stale:
                 here = state.node_infos[task.allocation.node].node.spec.storage
                 found.add((placement, bool(there and there.node.spec.storage == here)))
@@ -229,8 +229,8 @@ def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
         assign(state, job, attempt.tasks)
 
 
-def go_on(state: ClusterState, job: Job) -> None:
-    """After an early stop it still has work: to evaluate, to publish, or to train anew."""
+def resume_after_stop(state: ClusterState, job: Job) -> None:
+    """Resume a job that has more to do after an early stop, such as evaluation or more training."""
     attempt = job.attempts[-1]
     attempt.stop = None
     _move(state, job, State.RUNNING)
@@ -274,7 +274,7 @@ def rebook(state: ClusterState, task: Task, allocation: Allocation) -> None:
 
 
 def _hand_over_cache(state: ClusterState, job: Job, ended: Task) -> list[Task]:
-    """Pass the cache that an ended task had booked to one that goes on beside it."""
+    """Pass an ended task's cache allocation to another task of the job on the same node."""
     for task in job.attempts[-1].tasks if ended.allocation.caches else ():
         if task.outcome is None and task.allocation.node == ended.allocation.node:
             caches = task.allocation.caches + ended.allocation.caches
@@ -285,7 +285,7 @@ def _hand_over_cache(state: ClusterState, job: Job, ended: Task) -> list[Task]:
 
 
 def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
-    """`at` is late if Redis was slow to take the event. The length of the run never is."""
+    """When the attempt ended. `at` is late if Redis was slow, so the run's length corrects it."""
     if outcome.run_seconds is not None:
         length = max(0.0, outcome.run_seconds)
         if attempt.started_at is None:  # the news of its start was lost
@@ -295,7 +295,7 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
 
 
 def charge(state: ClusterState, job: Job, at: float) -> None:
-    """End the charge to its owner for what its latest attempt holds."""
+    """Charge the owner for what the latest attempt has held up to `at`, and stop charging."""
     attempt = job.attempts[-1]
     state.accounts.advance(at)
     state.accounts.add(job, -1)
@@ -337,7 +337,7 @@ def finish(
 
 
 def array_state(record: ArrayRecord) -> State:
-    """As far as the jobs that come after it are concerned."""
+    """The array's state, as seen by the jobs that depend on it."""
     if record.finished_at is None:
         return State.QUEUED
     return State.FAILED if record.has_failures else State.SUCCEEDED
@@ -346,11 +346,12 @@ def array_state(record: ArrayRecord) -> State:
 def _close(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None
 ) -> dict[str, State]:
-    """Returns what has ended, and how: the job, and perhaps its array."""
+    """Finish the job, and return the final states of the job and, if it ended too, its array."""
     _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
-        job.message = f"{_broken_name(job)} was not a finite number several times in a row"
+        name = job.progress.shown.name or job.spec.metric
+        job.message = f"{name} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
     elif reason is Reason.TIME_LIMIT and message:
@@ -375,10 +376,6 @@ def _close(
     return ended
 
 
-def _broken_name(job: Job) -> str:
-    return job.progress.shown.name or job.spec.metric
-
-
 def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
     if not (array := state.array_of(job)):
         return {}
@@ -395,7 +392,7 @@ def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
 
 
 def release_dependants(state: ClusterState, ended: dict[str, State], at: float) -> None:
-    """Queue the jobs that waited only for these, or fail all that came after, however far."""
+    """Queue the jobs whose dependencies are met, and fail those, transitively, that cannot run."""
     while ended:
         earlier, end = ended.popitem()
         for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier, ()))):

@@ -16,7 +16,7 @@ from mlsched.spec.validation import validate
 
 
 def take(state: ClusterState, event: Submission, user: str, at: float) -> list[Job]:
-    """Returns the jobs that are to be ranked."""
+    """Queue or reject a submission, and return the jobs that need a priority."""
     if not state.counter(user).take(event.number):
         return []
     job = as_job(event, user, at)
@@ -40,7 +40,7 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> list[J
 
 
 def _check(state: ClusterState, job: Job, stored: dict[str, State]) -> dict[str, State]:
-    """Returns the states of the jobs that it comes after."""
+    """Validate a submission, and return the states of its dependencies."""
     validate(job.spec)
     for own in filter(None, (job.spec.resumes_from, job.spec.repeats)):
         if not re.fullmatch(re.escape(job.user) + r"-[0-9]{1,15}", own):

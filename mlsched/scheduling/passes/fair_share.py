@@ -14,19 +14,19 @@ from mlsched.scheduling.passes.order import Order, by_priority
 from mlsched.scheduling.resources.accounts import holding
 from mlsched.scheduling.view import View
 
-#: What a user holds now counts as if they kept it for this long. That makes users alternate within
-#: one round, and is too short to bias their shares in the long run.
+#: What a user holds counts as if they kept it for this long. That makes users alternate within one
+#: pass, and is too short to bias their shares in the long run.
 LOOKAHEAD_SECONDS = 600.0
 #: What they hold beyond an equal share counts for this long. So a user who is behind catches up
 #: over hours, and does not take the whole cluster with jobs that may keep it for days.
 CATCH_UP_SECONDS = 12 * 3600.0
-#: Holdings within this factor are left to even out as jobs end. To preempt for less sets off
+#: Allocations within this factor are left to even out as jobs end. Preempting for less sets off
 #: chains in which users' large and small jobs displace each other without end.
 _UNEVEN = 2.0
-#: More than any priority.
+#: The gap in rank between two users. It exceeds any job's priority.
 _USER_RANKS = 1e7
-#: After so many times `reserve_after` with a reservation, a job goes before all users' others. Its
-#: owner's own backfill could otherwise keep their turn from ever coming.
+#: A job that has held the reservation for this many times `reserve_after` goes before all others.
+#: Otherwise its owner's own backfill could keep their turn from ever coming.
 _RESERVATIONS = 24
 _SLACK = 1e-9
 _NOTHING, _NEWCOMER = Amount(), FairShareUsage()
@@ -37,7 +37,7 @@ def _amount(job: Job) -> Amount:
 
 
 class FairShare:
-    """For one pass over the queue, which tells it what is started and evicted on the way."""
+    """The fair-share order for one pass, which reports each start and eviction to it."""
 
     def __init__(self, view: View) -> None:
         self._view, self._accounts = view, view.accounts
@@ -48,9 +48,9 @@ class FairShare:
         share = self._accounts.share
         self._shares = {user: share(self._held.get(user, _NOTHING)) for user in users}
         self._loads = {user: self._load(user) for user in users}
-        #: The users whose loads have changed since the order of turns was last put right.
+        #: The users whose loads have changed since the turns were last sorted.
         self._noted: set[str] = set()
-        #: For a user, those on whom they have a claim.
+        #: For each user, the other users whose jobs they may displace.
         self._ahead: dict[str, list[str]] = {}
         self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
         for job in view.stopping():
@@ -80,7 +80,7 @@ class FairShare:
         self._ahead.clear()
 
     def _waiting(self, closed: set[str]) -> Iterator[tuple[str, Job]]:
-        """A user's lanes are looked into only once their load has brought them to the front."""
+        """Yield queued jobs in fair order. A user's classes are read only when their turn comes."""
         view = self._view
         positions = {user: position for position, user in enumerate(view.waiting_users())}
         queues: dict[str, Iterator[tuple[str, Job]]] = {}
@@ -90,20 +90,15 @@ class FairShare:
             if user not in heads:
                 return user not in urgent, self._loads[user], -math.inf, positions[user], user
             job = heads[user][1]
-            return (
-                not job.spec.persistent,
-                self._loads[user],
-                -job.priority.value,
-                positions[user],
-                user,
-            )
+            load = self._loads[user]
+            return not job.spec.persistent, load, -job.priority.value, positions[user], user
 
         if self._due:
             yield self._due.job_class or "", self._due
         urgent, user = view.users_with_persistent_jobs_waiting(), None
         turns: list[tuple[bool, float, float, int, str]] = []
         while positions:
-            if user is None or self._noted - {user}:  # the last one's turn is up to date
+            if user is None or self._noted - {user}:  # the last user's turn is up to date
                 turns = sorted(map(turn, positions))
             self._noted.clear()
             if (user := turns.pop(0)[-1]) not in queues:
@@ -128,7 +123,7 @@ class FairShare:
         )
 
     def _within_reach(self, job: Job, lacking_gpus: int) -> list[Job]:
-        """It leaves out the users of whom `gives_way` would deny every job."""
+        """The jobs that `job` might displace, skipping users for whom `gives_way` is never true."""
         if self._displaces_anyone(job):
             rank = self._rank(job)
             return [other for other in self._weakest() if self._rank(other) < rank]
@@ -152,22 +147,22 @@ class FairShare:
         return bool(job.spec.persistent or (self._due and job.id == self._due.id))
 
     def gives_way(self, running: Job, waiting: Job, is_outranked: bool) -> bool:
-        """Between two users."""
+        """Whether `running` should be preempted for `waiting`, which is another user's job."""
         if self._displaces_anyone(waiting):
             return True
-        by_lead, by_share = self._claim(running.user, waiting.user)
-        if not (by_lead or by_share):
+        by_usage, by_share = self._claim(running.user, waiting.user)
+        if not (by_usage or by_share):
             return False
         share = self._accounts.share
         wanted = share(_amount(waiting))
         moved = max(share(_amount(running)), wanted)
         if self._loads[waiting.user] >= self._load(running.user, less=moved):
-            return False  # once it had stopped, its owner's turn would come first
+            return False  # once the job had stopped, its owner would be first in line
         theirs, ours = self._shares[running.user], self._shares[waiting.user]
-        return by_lead or is_outranked or theirs - moved + _SLACK >= ours + wanted
+        return by_usage or is_outranked or theirs - moved + _SLACK >= ours + wanted
 
     def _claim(self, holder: str, waiter: str) -> tuple[bool, bool]:
-        """The grounds on which one user may displace another's jobs: past use, and present."""
+        """Whether `waiter` may displace `holder`'s jobs: by past usage, and by present share."""
         theirs = self._shares[holder]
         excess = self._usage(holder).excess - self._usage(waiter).excess
         return (

@@ -1,7 +1,7 @@
-"""Overload relief, from MLF-H: take work off a contended node. Drained nodes are emptied too.
+"""Migration, from MLF-H: move jobs off overloaded and drained nodes.
 
-The job to go is the one nearest to an ideal: the highest use of what the node is short of, and the
-lowest of all else. Its tasks stop together, so it leaves no traffic behind. One job leaves at a
+The job to move is the one nearest to an ideal: the highest use of what the node is short of, and
+the lowest of all else. Its tasks stop together, so it leaves no traffic behind. One job leaves at a
 time, and the node's next reading says whether another must follow.
 """
 
@@ -31,7 +31,7 @@ def migrate(
     to_queue: bool,
     reorder: Callable[[NodeInfo, list[Job]], list[Job]] = lambda node_info, jobs: jobs,
 ) -> Plan:
-    """Add migrations to the plan. With `to_queue`, a job leaves overload even for the queue."""
+    """Add migrations to the plan. With `to_queue`, a job with nowhere to go is requeued."""
     if not (view.settings.migration and (troubled := view.troubled())):
         return plan
     capacity, jobs = view.capacity(), view.unfinished()
@@ -76,7 +76,7 @@ def _nearest_first(node_info: NodeInfo, holders: dict[str, Job], view: View) -> 
 
 
 def _moves(job: Job, view: View, capacity: Capacity, placement: Placement) -> bool:
-    """Book it on nodes that are not overloaded: on no more than it has, unless it must leave."""
+    """Try to book the job on nodes that are not overloaded. Only a drain may spread it wider."""
     now_on = {task.allocation.node for task in job.attempts[-1].tasks}
     placing.vacate(job, trial := capacity.copy())
     drained = any(name not in capacity for name in now_on)

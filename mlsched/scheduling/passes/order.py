@@ -1,4 +1,4 @@
-"""The order in which a round takes jobs."""
+"""The order in which a pass takes jobs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -18,7 +18,7 @@ class Order(NamedTuple):
     weakest: Callable[[], Iterator[Job]]
     #: Higher is further ahead.
     rank: Callable[[Job], float]
-    #: Is told of each job that is to start (1) or to stop (-1), which may change the rest.
+    #: Called for each job that will start (1) or stop (-1), which may reorder the rest.
     note: Callable[[Job, int], None] = lambda job, sign: None
     #: Whether users take turns, so that the jobs of two users are not to be compared.
     by_user: bool = False
@@ -28,12 +28,12 @@ class Order(NamedTuple):
 
 
 def by_priority(view: View) -> Order:
-    """Costs nothing, as the core keeps jobs in this order."""
+    """The order by priority. It costs nothing, as the queue is kept in this order."""
     return Order(view.queued, view.weakest, attrgetter("priority.value"))
 
 
 def as_listed(jobs: Sequence[Job]) -> Order:
-    """For an order that no priority of a single job can express. It costs a pass over all."""
+    """The order of a list, where no per-job priority can express it. This visits all jobs."""
     ranks = {job.id: -position for position, job in enumerate(jobs)}
     return Order(
         lambda closed: (

@@ -1,4 +1,4 @@
-"""Making room for waiting jobs: evicting as few as will do, and letting those stay that can."""
+"""Preemption: evicting as few running jobs as will let a waiting job start."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from mlsched.scheduling.view import View
 
 
 class PreemptionPlan:
-    """Keeps the room as it will be once those who are stopping, and a round's victims, are gone."""
+    """Tracks the capacity as it will be once stopping jobs and this pass's victims are gone."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class PreemptionPlan:
             placing.book(job, allocations, self._future)
 
     def might_help(self, job: Job) -> bool:
-        """Whether anyone is leaving, or is behind the job."""
+        """Whether any job is stopping, or any running job ranks below this one."""
         return bool(self._leaving or self._stale or self.evicted) or self._victims.any_behind(job)
 
     def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
@@ -55,7 +55,7 @@ class PreemptionPlan:
             return None
         if not (allocations := self._clear(job, candidates, admits)):
             return None
-        # On top of those who leave, so that no later job takes the part that is free now.
+        # Book it in the present too, so that no later job takes the part that is already free.
         placing.book(job, allocations, self._present)
         self._claims.append((job, allocations, admits))
         self._order.note(job, 1)
@@ -77,7 +77,7 @@ class PreemptionPlan:
         }
 
     def reconsider(self, rank: float) -> None:
-        """Give the victims that are ahead of `rank` their turn: to stay after all, or to move."""
+        """Let each victim that ranks ahead of `rank` stay after all, or claim another place."""
         while self._pending and self._future:
             job = max(self._pending, key=self._order.rank)
             if self._order.rank(job) < rank:
@@ -92,7 +92,7 @@ class PreemptionPlan:
             self._order.note(job, 1)
 
     def _rearrange_around(self, job: Job, future: Capacity) -> bool:
-        """Let a victim stay, if those who claimed its devices fit on others."""
+        """Let a victim stay, if the jobs that claimed its devices fit elsewhere."""
         if not placing.might_fit(job.spec, future):
             return False
         trial, moved = future.copy(), []
@@ -123,7 +123,7 @@ class PreemptionPlan:
     def _clear(
         self, job: Job, candidates: list[Job], admits: Admits | None
     ) -> tuple[Allocation, ...] | None:
-        """Evict the weakest until the job fits, and then spare whoever can stay."""
+        """Evict the lowest-ranked jobs until the job fits, and then spare each that can stay."""
         capacity, victims = self._capacity(), list[Job]()
         allowed = filter(self._view.may_preempt, candidates)
         while not (allocations := placing.place(job, capacity, self._placement, admits)):

@@ -1,4 +1,4 @@
-"""Keeping nodes for the first job that cannot start, and what may use them meanwhile."""
+"""Reserving nodes for the first job that cannot start, backfill, and explaining waits."""
 
 import math
 from collections.abc import Iterable
@@ -33,14 +33,14 @@ def _size(job: Job) -> tuple[int, int, int]:
 def starved_job(
     job: Job, view: View, capacity: Capacity, by_user: bool, served: set[str]
 ) -> Job | None:
-    """The oldest overdue job that is larger, and no less urgent."""
+    """The oldest overdue job that is larger than `job` and no less urgent, if there is one."""
     rivals = [
         other
         for other in view.first_of_each_class(job.user if by_user else None)
         if other.spec.urgency >= job.spec.urgency
     ]
     if by_user and (kept := view.reserved_for()) and kept.user != job.user:
-        rivals.append(kept)  # its owner's turn had come, and it keeps that
+        rivals.append(kept)  # it keeps the turn in which it got the reservation
     size = _size(job)
     starved = (
         other
@@ -54,19 +54,19 @@ def starved_job(
 
 
 class Reservation:
-    """Its nodes are worked out only when something depends on them."""
+    """The nodes kept for one waiting job. They are computed only when first needed."""
 
     def __init__(self, job: Job, view: View, capacity: Capacity, placement: Placement) -> None:
         self.job = job
         self._view, self._placement = view, placement
-        #: Becomes the room as it will be when the job can start.
+        #: Modified into the capacity as it will be when the job can start.
         self._future = capacity
         self._overdue = is_overdue(job, view)
 
     @cached_property
     def _outlook(self) -> tuple[float, tuple[str, ...]]:
-        # A few nodes at a time, the emptiest first. Those that are kept grow emptier, so the
-        # choice holds from round to round.
+        # Try a few nodes at a time, the emptiest first. Reserved nodes grow emptier, so the choice
+        # is stable from pass to pass.
         nodes = (one for one in self._future.emptiest() if not barrier(self.job, one))
         while some := list(islice(nodes, self.job.spec.task_count + self._view.budget.spare_nodes)):
             if (outlook := self._outlook_on(some))[1]:
@@ -74,7 +74,7 @@ class Reservation:
         return math.inf, ()
 
     def _outlook_on(self, nodes: Iterable[NodeInfo]) -> tuple[float, tuple[str, ...]]:
-        """Let tasks end, the soonest first, until the job fits."""
+        """Release tasks, soonest end first, until the job fits. Return that time and the nodes."""
         job, view, future = self.job, self._view, self._future
         ends = []
         for node_info in nodes:
@@ -85,15 +85,8 @@ class Reservation:
                     if holder and holder.spec.persistent:
                         continue  # it never ends, so nodes kept for its cores would stay idle
                     scarce = len(node_info.allocations[key].gpu_slots) if job.spec.gpus else 0
-                    ends.append(
-                        (
-                            _end(holder, view),
-                            len(node_info.allocations),
-                            node_info.name,
-                            -scarce,
-                            key,
-                        )
-                    )
+                    tasks = len(node_info.allocations)
+                    ends.append((_end(holder, view), tasks, node_info.name, -scarce, key))
         for end, _, node, _, key in sorted(ends):
             future.release(key, node)
             if allocations := placing.place(job, future, self._placement):
@@ -103,7 +96,7 @@ class Reservation:
 
     @property
     def start_at(self) -> float:
-        """Infinite if that depends on a job of unknown length."""
+        """When the job can start; infinite if that depends on a job of unknown length."""
         return self._outlook[0]
 
     @property
@@ -111,7 +104,7 @@ class Reservation:
         return self._outlook[1]
 
     def is_harmless(self, job: Job) -> bool:
-        """Whether it may go anywhere, as it would give the place back."""
+        """Whether the job may use reserved nodes freely, because it can be preempted from them."""
         return job.spec.time_seconds is None and gives_back(job)
 
     def admits(self, job: Job, allocation: Allocation) -> bool:
@@ -125,7 +118,7 @@ class Reservation:
     def place_around(
         self, job: Job, capacity: Capacity
     ) -> tuple[tuple[Allocation, ...] | None, bool]:
-        """A place for a later job, elsewhere if possible, and whether it may cause a delay."""
+        """Place a later job, off the reserved nodes if possible. Also return if it may delay."""
         placement = self._placement
         if self.is_harmless(job):
             return placing.place(job, capacity, placement), True
@@ -140,7 +133,7 @@ class Reservation:
         return None, False
 
     def _is_spare(self, job: Job, allocations: tuple[Allocation, ...], keep: bool) -> bool:
-        """Whether the reserved job would fit on its nodes beside these."""
+        """Whether the reserved job would still fit on its nodes beside these allocations."""
         trial = self._future.copy()
         placing.book(job, allocations, trial)
         spare = placing.place(self.job, trial, self._placement, lambda a: a.node in self.nodes)
@@ -149,7 +142,7 @@ class Reservation:
         return bool(spare)
 
     def _ends_in_time(self, job: Job) -> bool:
-        """Only a time limit counts here: an estimate is no promise."""
+        """Whether the job's time limit ends it before the reserved start. No estimate counts."""
         limit = job.spec.time_seconds
         return limit is not None and self._view.now + limit <= self.start_at < math.inf
 

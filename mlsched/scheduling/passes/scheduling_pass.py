@@ -31,7 +31,7 @@ class SchedulingPass:
     reserves: the first job that cannot start keeps nodes against those behind it.
     strict: that job holds up all behind it.
     sized: what has been decided for elastic jobs. Those that it leaves out try their smallest size.
-    room: what it books in, for an order that watches it fill.
+    capacity: the capacity to book in, for an order that needs to watch it fill.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class SchedulingPass:
         )
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
-        #: If it is, it works out every claim and reservation afresh.
+        #: An exhaustive pass recomputes every claim and reservation.
         self._is_exhaustive = view.budget.classes is None
 
     def run(self) -> Plan:
@@ -88,7 +88,7 @@ class SchedulingPass:
         return self._plan
 
     def _keep_promises(self, promised: list[tuple[Job, Promise]]) -> None:
-        """As they were made. One lapses if its job cannot start once the others have gone."""
+        """Keep earlier passes' promises. One lapses if its job cannot start once it is due."""
         clearing, due = self._preemptions.nodes_being_cleared() if promised else (), []
         for job, promise in promised:
             if job.id in self._served:
@@ -127,7 +127,7 @@ class SchedulingPass:
                 closed.add(job_class)
             if not in_depth:
                 if placing.within_quota(self._as_tried(job), self._capacity):
-                    closed |= self._no_better_off(job.user, job_class)
+                    closed |= self._same_demand(job.user, job_class)
                 # Until someone has a reservation, the next in the order may be owed it.
                 if not has_sifted and (self._reservation or not (self._reserves or self._strict)):
                     closed |= self._too_large()
@@ -136,7 +136,7 @@ class SchedulingPass:
                 return
 
     def _too_large(self) -> set[str]:
-        """The classes for which there is plainly no room."""
+        """The job classes that clearly do not fit in the free capacity."""
         found = set[str]()
         for alike in self._view.classes_by_demand().values():
             spec = self._as_tried(self._view.first_of(next(iter(alike)))).spec
@@ -144,8 +144,8 @@ class SchedulingPass:
                 found |= alike
         return found
 
-    def _no_better_off(self, user: str, job_class: str) -> set[str]:
-        """The classes with the same demand, of the users whom the same nodes admit."""
+    def _same_demand(self, user: str, job_class: str) -> set[str]:
+        """The job classes with the same demand, of users who may use the same nodes."""
         job_classes = self._view.classes_by_demand()[split_class(job_class)[1]]
         access = self._capacity.access
         if all(own := access(user)):
@@ -177,13 +177,13 @@ class SchedulingPass:
         self._plan.waits.setdefault(job_class, self._blocker or claim or self._wait(job_class, job))
         if claim:
             self._served.add(job.id)
-            # Between users, the victims' owner may well be first again by the next round.
+            # Under fair share, the victims' owner may be first in line again by the next pass.
             if self._order.by_user or not gives_back(job) or not self._is_exhaustive:
                 self._plan.promised[job.id] = Promise(self._preemptions.claimed_by(job), claim)
         return claim is not None
 
     def _starved(self, job: Job) -> Job | None:
-        """An overdue, larger job that goes first, as this one would not give the place back."""
+        """The starved job to serve before `job`, if `job` could start and not be preempted."""
         if not self._reserves or self._reservation or gives_back(job):
             return None
         if not (placing.might_fit(job.spec, self._capacity) or self._preemptions.might_help(job)):
@@ -218,7 +218,7 @@ class SchedulingPass:
         return bool(allocations)
 
     def _claim(self, job: Job) -> Wait | None:
-        """Claim the place of jobs that are stopping or can be made to."""
+        """Claim the place of jobs that are stopping or can be preempted."""
         if len(self._plan.promised) >= self._view.budget.claims:
             return None
         reservation = self._reservation
@@ -233,7 +233,7 @@ class SchedulingPass:
         return limited and placing.might_fit(job.spec, self._capacity)
 
     def _take_precedence(self, job: Job) -> None:
-        """If it is the first that cannot start, keep nodes for it, or hold up the rest."""
+        """Give the first job that cannot start a reservation or, if strict, block the rest."""
         view, capacity = self._view, self._capacity
         if self._reservation or self._blocker or not (self._reserves or self._strict):
             return

@@ -14,7 +14,7 @@ def turn_end(job: Job, shortest_seconds: float) -> float:
 
 
 def next_review(job: Job, view: View) -> float:
-    """The end of its turn; failing that, a while that grows with its age."""
+    """When to rerank a job: at the end of its turn, or after a time that grows with its age."""
     if job.attempt and (end := turn_end(job, view.settings.turn_seconds)) > view.now:
         return end
     return view.now + max(view.settings.turn_seconds, _GROWTH * (view.now - job.submitted_at))

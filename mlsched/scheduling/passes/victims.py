@@ -11,12 +11,13 @@ from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.fit import barrier
 from mlsched.scheduling.view import View
 
-#: Given a running job, one that is ahead of it, and whether that one is owed its reserved place.
+#: Whether a running job yields to a waiting job ahead of it. The third argument is whether the
+#: waiting job's reservation is overdue.
 GivesWay = Callable[[Job, Job, bool], bool]
-#: A bounded pass tries the nodes of so many jobs, from among so many of the weakest.
+#: A bounded pass tries the nodes of this many jobs, found among this many of the lowest-ranked.
 _SEEDS, _SEARCHED = 8, 1000
-#: What a search through more jobs than this has found is reused for so long: by the steps of one
-#: periodic round, but not by the next, since other jobs' minimum runs end meanwhile.
+#: The result of a search through more jobs than this is reused for this long: by the passes of one
+#: round, but not by the next round, since other jobs' minimum runs end meanwhile.
 _LONG_SEARCH, _REUSED_SECONDS = 100, 0.5
 
 
@@ -25,7 +26,7 @@ def always(running: Job, waiting: Job, owed: bool) -> bool:
 
 
 class Victims:
-    """For one round. `gone` are stopping already, and `evicted` is kept up by the caller."""
+    """The search for one pass. `gone` are already stopping, and the caller updates `evicted`."""
 
     def __init__(
         self,
@@ -37,8 +38,7 @@ class Victims:
     ) -> None:
         self._view, self._order, self._gives_way = view, order, gives_way
         self._gone, self._evicted = gone, evicted
-        # The running jobs, weakest first, as far as they have been needed; their ranks; and the
-        # GPUs of the first so many.
+        # The running jobs, weakest first and read lazily; their ranks; and their cumulative GPUs.
         self._unseen = order.weakest() if gives_way else iter(())
         if gone:
             self._unseen = (job for job in self._unseen if job.id not in gone)
@@ -53,7 +53,7 @@ class Victims:
         return self._ranks[0] < self._order.rank(job)
 
     def everywhere(self, job: Job, owed: bool, lacking_gpus: int) -> list[Job]:
-        """All of them; or none, if it is plain that they hold too few GPUs."""
+        """All jobs that would give way to `job`; none if they clearly hold too few GPUs."""
         if not (gives_way := self._gives_way):
             return []
         if self._order.within_reach:
@@ -71,7 +71,7 @@ class Victims:
     def on_few_nodes(
         self, job: Job, owed: bool, present: Capacity, future: Callable[[], Capacity]
     ) -> list[Job]:
-        """Node by node: on those of the weakest jobs, where enough would go to hold a task."""
+        """Victims on a few nodes: those of the weakest jobs, where preemption would fit a task."""
         if not ((gives_way := self._gives_way) and self.any_behind(job)):
             return []
         view, spec, rank_of = self._view, job.spec, self._order.rank
@@ -111,7 +111,7 @@ class Victims:
         return list(found.values())
 
     def _seeds(self, job: Job, capacity: Capacity) -> list[Job]:
-        """The weakest that may be preempted and hold what the job needs; and its owner's own."""
+        """The weakest preemptible jobs that hold what `job` needs, and its owner's weakest jobs."""
         spec, view = job.spec, self._view
 
         def is_of_use(other: Job) -> bool:
@@ -149,7 +149,7 @@ class Victims:
         return other is not None
 
     def _count_behind(self, job: Job) -> int:
-        """How many of the running jobs it is ahead of."""
+        """How many running jobs rank below `job`."""
         rank, ranks = self._order.rank(job), self._ranks
         while not (ranks and ranks[-1] >= rank) and self._see_next():
             pass

@@ -22,7 +22,7 @@ _MOVE = 0.25
 
 
 def peer_traffic(spec: JobSpec, task: int, placed: Mapping[int, str]) -> dict[str, float]:
-    """With the peers on each node. Without a graph, all peers count the same."""
+    """The task's traffic with its placed peers, by node. Without a graph, all peers are equal."""
     peers = spec.graph[task].traffic_mb if spec.graph else dict.fromkeys(placed, 1.0)
     traffic: defaultdict[str, float] = defaultdict(float)
     for peer, mb in peers.items():
@@ -60,7 +60,7 @@ def ideal_point(view: View) -> Placement:
         return sorted(candidates, key=lambda node_info: math.dist(points[node_info.name], ideal))
 
     def order(spec: JobSpec) -> list[int]:
-        """By priority, in which a parameter server comes first."""
+        """The tasks by priority, parameter servers first."""
         weights, alpha = task_weights(spec, settings.gamma), settings.alpha
         ranks = [alpha * learning + (1 - alpha) * rest for learning, rest in weights]
         return sorted(range(spec.task_count), key=lambda task: (task < spec.workers, -ranks[task]))

@@ -25,7 +25,7 @@ def nodes(job: Job, task: int, placed: Mapping[int, str], capacity: Capacity) ->
     groups, left = roomy_groups(spec, task, capacity), spec.workers - task
 
     def tightness(group: Group) -> tuple[bool, bool, int]:
-        """The smallest node that holds all the rest, and failing that the largest."""
+        """A sort key: the smallest node that fits all remaining workers, or else the largest."""
         overloaded, gpus, cores = group
         holds = cores // (spec.cpus or 1)
         if spec.gpus and not spec.gpu_mem_mib:

@@ -1,4 +1,4 @@
-"""Gandiva's affinity: keep jobs of one GPU count together, so that their gaps fit their like."""
+"""Gandiva's affinity: keep jobs of one GPU count together, so that freed gaps fit similar jobs."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,7 @@ def _nodes(
         return packed
 
     def affinity(node_info: NodeInfo) -> tuple[bool, int]:
-        """Nodes of its own size, then empty ones, then any."""
+        """A sort key: nodes with jobs of this size, then empty nodes, then the rest."""
         overloaded = bool(node_info.node.reading.contended)
         if node_info.spare()[0] < size:
             return (overloaded, 3)

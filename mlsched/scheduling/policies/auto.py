@@ -31,10 +31,10 @@ LONGEST_SECONDS = 1000 * 3600.0
 HOPELESS = 0.1
 #: The default `mlf.remaining_weight`, at which the logarithm has a slope of 1.
 _UNIT_WEIGHT = 0.3
-#: Ahead of any training, since callers are waiting.
+#: Persistent jobs go before all others, since callers are waiting for them.
 PERSISTENT = Priority(1000.0, {"service": 1000.0})
-#: The waiting term alone would not do: in a backlog, those of smaller jobs grow faster. This is the
-#: same for all, so the oldest goes first.
+#: The waiting term alone cannot prevent starvation: in a backlog it grows faster for smaller jobs.
+#: This priority is the same for all jobs, so the oldest goes first.
 LONG_WAIT = Priority(500.0, {"long wait": 500.0})
 
 
@@ -68,7 +68,7 @@ class Auto(BasePolicy):
         gain, iteration, waited = terms.gain(job), terms.iteration(ran), terms.stepped(waited)
         deadline = 0.0 if slack is None else terms.DEADLINE_PEAK * terms.nearness(slack)
         # The larger a job, the longer it must have waited for the same claim.
-        patience = max(settings.reserve_after_seconds, 1.0) * (
+        wait_scale = max(settings.reserve_after_seconds, 1.0) * (
             1 + math.sqrt(work / terms.HORIZON_SECONDS)
         )
         shortness = math.log(LONGEST_SECONDS / (SHORTEST_SECONDS + work))
@@ -77,7 +77,7 @@ class Auto(BasePolicy):
             "learning": round(settings.alpha * spec.urgency * gain / iteration, 5),
             "deadline": round(rest * settings.deadline_weight * deadline, 5),
             "remaining": round(settings.remaining_weight / _UNIT_WEIGHT * shortness, 5),
-            "waiting": round(rest * settings.waiting_weight * waited / patience, 5),
+            "waiting": round(rest * settings.waiting_weight * waited / wait_scale, 5),
         }
         factors = {
             "urgency": spec.urgency,
@@ -98,9 +98,9 @@ class Auto(BasePolicy):
 
         def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
             # The margin keeps near equals from trading places. Urgency is a reason in itself.
-            lead = waiting.priority.value - running.priority.value
-            is_outranked = lead > margin or (
-                lead > 0 and waiting.spec.urgency > running.spec.urgency
+            ahead_by = waiting.priority.value - running.priority.value
+            is_outranked = ahead_by > margin or (
+                ahead_by > 0 and waiting.spec.urgency > running.spec.urgency
             )
             if order.by_user and running.user != waiting.user:
                 return shares.gives_way(running, waiting, is_outranked)

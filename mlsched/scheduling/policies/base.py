@@ -17,20 +17,20 @@ if TYPE_CHECKING:
 class BasePolicy(ABC):
     summary: ClassVar[str]
     default_placement: ClassVar[str] = "pack"
-    #: Whether reports can change what it does. If not, the simulator saves itself sending them.
+    #: Whether reports affect its decisions. If not, the simulator does not send them.
     reads_reports: ClassVar[bool] = False
-    #: Whether it must decide at the very moment at which a priority falls due.
+    #: Whether it needs a pass at the exact moment at which a priority falls due.
     punctual: ClassVar[bool] = False
     #: Whether it sizes elastic jobs. If not, they run as they asked, or at their smallest.
     sizes: ClassVar[bool] = False
-    #: Whether the simulator applies the jobs' stop rules under it, unasked.
+    #: Whether the simulator applies the jobs' stop rules by default under this policy.
     controls_load: ClassVar[bool] = False
     #: The kind of trained model that it runs, if it is a learned policy.
     model_kind: ClassVar[str | None] = None
 
     @classmethod
     def create(cls, weights: bytes, source: str) -> Self:
-        """`source` names the weights in an error."""
+        """Build the policy. `source` names the weights in error messages."""
         return cls()
 
     @abstractmethod

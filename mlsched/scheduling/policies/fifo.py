@@ -11,7 +11,7 @@ class Fifo(BasePolicy):
     summary = "strictly in order of arrival"
 
     def priority(self, job: Job, view: View) -> Priority:
-        return Priority()  # among equals, the core puts the older job first
+        return Priority()  # among equals, the queue puts the older job first
 
     def plan(self, view: View) -> Plan:
         return SchedulingPass(view, self.placement(view), strict=True).run()

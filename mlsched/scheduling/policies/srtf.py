@@ -28,7 +28,7 @@ class Srtf(BasePolicy):
         return math.inf if seconds is None else seconds
 
     def priority(self, job: Job, view: View) -> Priority:
-        """Only for show: each round sorts afresh."""
+        """For display only: each pass sorts the jobs itself."""
         value = round(1 / (1 + self._remaining(job, view) / 3600), 4)
         return Priority(value, {"shortness": value})
 

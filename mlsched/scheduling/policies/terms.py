@@ -23,7 +23,7 @@ FLAT_GAIN = 0.1
 DEADLINE_PEAK = 5.0
 #: Times count in steps of this ratio, so that a long queue is not ranked afresh every second.
 _STEP = 1.25
-#: Nor are more of its jobs than about this, while their steps are still short.
+#: In a long queue, steps are stretched so that about this many jobs are reranked per second.
 _RANKED_PER_SECOND = 100
 _STEPS = [_STEP**power for power in range(200)]
 
@@ -46,7 +46,7 @@ def _iteration(step: float) -> float:
 
 
 def slack_seconds(job: Job, remaining: float | None, now: float) -> float | None:
-    """How long it can still afford to wait; below zero if it is late. None once that has passed."""
+    """How long the job can wait and still meet its deadline. None with no deadline ahead."""
     if job.spec.deadline_at is None or job.spec.deadline_at < now:
         return None
     return job.spec.deadline_at - now - (remaining or 0)
@@ -62,7 +62,7 @@ def stepped(seconds: float) -> float:
 
 
 def next_step(job: Job, view: View, waited: float, slack: float | None) -> float:
-    """When its wait, its run time or its slack will have moved by a step."""
+    """When the job's wait, run time or slack will next have moved by a step."""
     running = job.attempt is not None
     passed = job.run_seconds(view.now) if running else waited
     soonest = max(1.0, _STEP * stepped(passed)) - passed

@@ -19,7 +19,7 @@ _EPOCH_SECONDS = 2.0**33
 
 
 def _entered_at(job: Job, seconds: float, now: float) -> float:
-    """When it had held its GPUs for so long."""
+    """When the job's total time holding GPUs reached `seconds`."""
     for attempt in job.attempts:
         held = (now if attempt.finished_at is None else attempt.finished_at) - attempt.placed_at
         if held >= seconds - 1e-6:

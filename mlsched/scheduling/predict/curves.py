@@ -1,4 +1,4 @@
-"""How much a job is still learning.
+"""Building a curve from reports, and measuring how much the job is still learning.
 
 MLFS uses the last iteration's loss reduction over the sum of all reductions. Here the history is
 always cut into four equal windows, which play the part of iterations. So the result depends neither
@@ -17,6 +17,11 @@ MIN_POINTS = 8
 _SMALLEST_TOTAL = 0.05
 #: The fall so far is measured from the mean of the first of this many parts of the history.
 _HEAD_PARTS = 32
+MAX_POINTS = 128
+#: Larger values count as not finite, since sums of them could overflow.
+_LARGEST = 1e100
+#: Each rank may report the NaN of one step. More repeats than this mean that the step is stuck.
+_MOST_RANKS = 1024
 
 
 def pace(progress: Progress, mode: str) -> float | None:
@@ -36,13 +41,6 @@ def pace(progress: Progress, mode: str) -> float | None:
     if error > full_pace / 4:
         return None  # too noisy to tell a flat loss from a falling one
     return min(1.0, max(0.0, before - latest - error) / full_pace) if full_pace else 0.0
-
-
-MAX_POINTS = 128
-#: Beyond this a value has overflowed in all but name, and sums of such values would.
-_LARGEST = 1e100
-#: Each rank may give the NaN of one step. Past so many, it is the step that does not move.
-_MOST_RANKS = 1024
 
 
 def note(curve: Curve, value: float | Literal["nan"], mode: str, step: float | None = None) -> bool:
@@ -74,7 +72,7 @@ def add(curve: Curve, value: float | Literal["nan"], mode: str, step: float | No
 
 
 def as_loss(curve: Curve, mode: str) -> list[float]:
-    """The points, turned so that lower is better."""
+    """The curve's points, negated if necessary so that lower is better."""
     return curve.points if mode == "min" else [-point for point in curve.points]
 
 

@@ -1,4 +1,4 @@
-"""Values that are no measurements, and curves on which no rule may act."""
+"""Detecting placeholder values, and curves on which no stop rule may act."""
 
 from statistics import fmean
 from typing import Literal
@@ -14,12 +14,19 @@ _BLANKS = (0, -1)
 _HUGE = {10.0**power - less for power in range(3, 13) for less in (0, 1)}
 #: A loss that is this small may round to zero.
 _ROUNDING = 0.011
+_SENTENCES = {
+    Doubt.SEVERAL_RUNS: "it trains several times, as in folds, and a stop would end them all",
+    Doubt.LR_SEARCH: "it is searching for a learning rate",
+    Doubt.SEVERAL_SERIES: "it prints several series as {metric}; choose one with --metric-regex",
+    Doubt.PLACEHOLDER: "its latest {metric} looks like a placeholder, not a measurement",
+    Doubt.DIRECTION: "its {metric} has only got worse, so --mode {mode} may be wrong",
+}
 
 
 def is_placeholder(
     curve: Curve, value: float | Literal["nan"], spec: JobSpec, progress: Progress
 ) -> bool:
-    """A series that opens with 0, -1 or NaN gives that whenever it has nothing to say."""
+    """Whether `value` is a filler, such as the 0, -1 or NaN with which a series opens."""
     is_validation, is_loss = curve is progress.validation, metrics.is_loss(spec.metric)
     if curve.last is None and curve.placeholder is None and not curve.non_finite_run:
         if isinstance(value, str):
@@ -63,15 +70,6 @@ def _only_worsens(points: list[float]) -> bool:
     return rise > max(
         0.1 * abs(points[0]), 3 * curves.noise(points), 10 * (points[0] - min(points))
     )
-
-
-_SENTENCES = {
-    Doubt.SEVERAL_RUNS: "it trains several times, as in folds, and a stop would end them all",
-    Doubt.LR_SEARCH: "it is searching for a learning rate",
-    Doubt.SEVERAL_SERIES: "it prints several series as {metric}; choose one with --metric-regex",
-    Doubt.PLACEHOLDER: "its latest {metric} looks like a placeholder, not a measurement",
-    Doubt.DIRECTION: "its {metric} has only got worse, so --mode {mode} may be wrong",
-}
 
 
 def describe(job: Job) -> str | None:

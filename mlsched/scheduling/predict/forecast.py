@@ -95,7 +95,7 @@ def forecast(points: list[float], horizon: float) -> Forecast:
 
 
 def full_length(job: Job, points: int) -> float | None:
-    """How many points a curve that has so many now will have at the job's end, if that is known."""
+    """How many points a curve of `points` will have at the job's end, if that is known."""
     step = job.progress.step
     if job.spec.steps and step and 0 < step <= job.spec.steps:
         return points * job.spec.steps / step

@@ -16,7 +16,7 @@ FACTOR = 3
 
 
 def rung_step(spec: JobSpec, rung: int) -> float | None:
-    """None past the last rung. Without `--min-steps` there are two, at a ninth and a third."""
+    """The step of a rung, or None past the last. By default they are at 1/9 and 1/3 of the run."""
     first = spec.min_steps or max(1.0, (spec.steps or 0) / FACTOR**2)
     step: float = first * FACTOR**rung
     return step if spec.steps is None or step < spec.steps * (1 - 1e-9) else None
@@ -32,15 +32,14 @@ def _loss(job: Job) -> float:
 
 
 def _is_among_the_best(loss: float, losses: list[float]) -> bool:
-    """Where more are level than there are places left, as on a metric that has hit its ceiling,
-    one in three of them goes on."""
+    """Whether `loss` is in the best third. Of tied jobs that exceed the places, one in three is."""
     places, better = max(1, len(losses) // FACTOR), bisect_left(losses, loss)
     level = bisect_right(losses, loss) - better - 1
     return better + level < places or (better < places and level % FACTOR == 0)
 
 
 def survives(job: Job, sample: Sample, array: ArrayRecord) -> bool:
-    """Enter the job at each rung that this report, which it has just absorbed, brings it to."""
+    """Record the job at each rung that this absorbed sample reaches. False if it must stop."""
     if sample.validation is not None and not array.validated:
         array.validated, array.rungs = True, []  # training values cannot be compared with these
     if not isinstance(sample.validation if array.validated else sample.training, float | int):

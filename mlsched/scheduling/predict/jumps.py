@@ -47,14 +47,14 @@ def last_jump(spec: JobSpec, progress: Progress) -> Jump | None:
 
 
 def learn(family: Family, job: Job) -> Family:
-    """From a job that has succeeded. One that was stopped early cannot rule out a later jump."""
+    """Record a succeeded job's jump. A job that was stopped early cannot rule out a later jump."""
     if job.reason or not job.progress.decisive.points:
         return family
     return replace(family, jumps=(*family.jumps, last_jump(job.spec, job.progress))[-_KEPT:])
 
 
-def held_until(job: Job, family: Family) -> float:
-    """The step before which its family's history says that a plateau is not the end."""
+def earliest_stop_step(job: Job, family: Family) -> float:
+    """The step before which no plateau counts as the end, since the family has jumped that late."""
     spec = job.spec
     steps = [
         jump.step * (spec.steps / jump.steps if spec.steps and jump.steps else 1)

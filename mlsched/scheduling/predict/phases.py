@@ -36,7 +36,7 @@ def smoothed(points: list[float], width: int) -> list[float]:
 
 
 def phase(points: list[float]) -> Phase:
-    """For a curve on which lower is better."""
+    """The phase of a curve on which lower is better."""
     count = len(points)
     if count < 4:
         return Phase.DROP

@@ -51,7 +51,7 @@ def note_names(job: Job, reported: Reported) -> None:
 
 
 def _start_segment(job: Job, segment: int, discards: bool) -> None:
-    """Rules judge each run of training by itself. Only the best values carry over."""
+    """Start new curves, as rules judge each training run alone. Only the best values carry over."""
     before = job.progress
     training, validation = (
         Curve(best=None if discards else curve.best, name=curve.name, is_test=curve.is_test)

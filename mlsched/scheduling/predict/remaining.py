@@ -13,7 +13,7 @@ _STEP = 1.25
 
 
 def limit_seconds(job: Job, now: float) -> float | None:
-    """What its time limit leaves it: the one figure here that is a promise."""
+    """The time left before the job's time limit. Unlike the estimates, this is guaranteed."""
     if job.spec.time_seconds is None:
         return None
     return max(0.0, job.spec.time_seconds - (job.attempt.run_seconds(now) if job.attempt else 0))
@@ -21,7 +21,7 @@ def limit_seconds(job: Job, now: float) -> float | None:
 
 @lru_cache(1024)
 def _lengths(runs: tuple[PastRun, ...], workers: int) -> tuple[list[float], float | None]:
-    """In order, and the usual one."""
+    """The sorted lengths of past runs (with as many workers, if any), and the typical length."""
     alike = [run.seconds for run in runs if run.workers == workers]
     if not (lengths := sorted(alike or [run.seconds for run in runs])):
         return [], None
@@ -33,7 +33,7 @@ def typical_seconds(family: Family, workers: int) -> float | None:
 
 
 def total_steps(job: Job) -> float | None:
-    """As it was submitted, or as its trainer or its output says."""
+    """The job's total steps, from `--steps` or else from its trainer or its output."""
     return job.spec.steps or job.progress.total_steps
 
 
@@ -50,7 +50,7 @@ def seconds_at_own_speed(job: Job) -> float | None:
 
 
 def estimated_seconds(job: Job, family: Family, now: float) -> float | None:
-    """From its own speed, or else from earlier runs of its family, which may have been shorter."""
+    """The remaining time, from the job's own speed or else from its family's earlier runs."""
     progress = job.progress
     has_speed = progress.step is not None and progress.seconds_per_step is not None
     if progress.total_steps or (job.spec.steps and has_speed):
@@ -64,6 +64,6 @@ def estimated_seconds(job: Job, family: Family, now: float) -> float | None:
 
 
 def remaining_seconds(job: Job, family: Family, now: float) -> float | None:
-    """The estimate, and never beyond its time limit."""
+    """The estimated remaining time, capped by the time limit."""
     known = (estimated_seconds(job, family, now), limit_seconds(job, now))
     return min((seconds for seconds in known if seconds is not None), default=None)

@@ -20,14 +20,14 @@ from mlsched.model.spec import Shape
 SPEEDS_KEPT = 60
 #: The least time over which a speed is measured.
 _WINDOW_SECONDS = 2.0
-#: A speed that has moved by less is not worth storing. One that is off by more than the second
-#: figure comes from a job of another scale, to which the family's other speeds are then brought.
+#: A speed that changes by less than the first ratio is not stored. A change beyond the second means
+#: a job of another scale, and the family's other speeds are rescaled to match.
 _NOTABLE, _OTHER_SCALE = 1.05, 1.6
 #: What is believed of each part before any evidence, as a share of an observed iteration, and how
 #: much that counts against an observation.
 _PRIOR = (0.8, 0.2, 0.02, 0.002, 0.05, 0.002, 0.0, 0.0, 0.0)
 _PRIOR_WEIGHT = 0.002
-_SWEEPS = 300
+_FIT_ITERATIONS = 300
 
 
 def _parts(workers: int, servers: int, nodes: int, batch: float) -> tuple[float, ...]:
@@ -58,7 +58,7 @@ def _fit(speeds: tuple[Speed, ...]) -> tuple[float, ...]:
     shares = list(_PRIOR)
     for index, row in enumerate(products):
         row[index] += _PRIOR_WEIGHT
-    for _ in range(_SWEEPS):
+    for _ in range(_FIT_ITERATIONS):
         for index, row in enumerate(products):
             excess = sum(map(mul, row, shares)) - wanted[index]
             shares[index] = max(0.0, shares[index] - excess / row[index])
@@ -75,7 +75,7 @@ class SpeedModel:
         self.most_workers = max((speed.workers for speed in speeds), default=0)
 
     def iteration_seconds(self, shape: Shape, nodes: int) -> float:
-        """With no observation at all, only the ratios mean anything."""
+        """The time of one iteration. With no observations, only ratios between sizes are valid."""
         if not (seen := self._seen.get(shape)):
             return self.fitted(shape, nodes)
         if nodes in seen:

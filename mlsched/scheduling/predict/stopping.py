@@ -26,7 +26,7 @@ _NOISE_POINTS = 20
 
 
 def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reason | None:
-    """Whether the rule applies, now that these reports have been absorbed."""
+    """Why the rule stops the job after these absorbed samples, or None if it does not."""
     spec, progress = job.spec, job.progress
     if rule == "never" or progress.doubt in (Doubt.LR_SEARCH, Doubt.SEVERAL_RUNS):
         return None
@@ -47,7 +47,7 @@ def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reaso
             return Reason.TARGET
     # A curve that flattened and then turned to NaN has not converged, and one at its last step
     # has nothing left to save.
-    if broken or step < jumps.held_until(job, family) or step == total_steps(job):
+    if broken or step < jumps.earliest_stop_step(job, family) or step == total_steps(job):
         return None
     points = curves.as_loss(curve, spec.mode)
     length = full_length(job, len(points))
@@ -63,14 +63,14 @@ def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reaso
 
 
 def _was_taken(value: object, curve: Curve, mode: str) -> TypeGuard[float]:
-    """A placeholder that seems to meet a target is better than any value that the curve took."""
+    """Whether the curve accepted this value. A placeholder shows by beating the curve's best."""
     if not isinstance(value, float | int) or curve.best is None or str(value) == curve.placeholder:
         return False
     return value >= curve.best if mode == "min" else value <= curve.best
 
 
 def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool:
-    """One lucky batch is not enough: a training value must clear the target by its noise."""
+    """Whether a value meets the target. A training value must clear it by its noise."""
     if spec.target is None or not values:
         return False
     sign, curve = 1 if spec.mode == "min" else -1, progress.decisive
@@ -94,7 +94,7 @@ def converged(points: list[float], length: float | None) -> bool:
 
 
 def out_of_reach(points: list[float], length: float | None, target: float) -> bool:
-    """Without a known end, only a curve that has converged can be said never to get there."""
+    """Whether the loss will miss the target. With no known end, only a converged curve can."""
     if len(points) < MIN_POINTS_OPEN_ENDED / 2 or (gap := min(points) - target) <= 0:
         return False
     if length is None or length > 4 * len(points):
@@ -113,7 +113,7 @@ def _fell(points: list[float]) -> bool:
 
 
 def _scatter(points: list[float]) -> float:
-    """Of the latest third. Unlike `curves.noise` it counts spikes, as they can set a new best."""
+    """The noise of the latest third. Unlike `curves.noise` it counts spikes, which set bests."""
     recent = points[-max(5, len(points) // 3 + 1) :]
     return math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(recent)) / 2)
 
@@ -130,11 +130,11 @@ def _gain_at_past_rate(points: list[float], length: float) -> float:
 
 
 def _has_stalled(points: list[float], least: float) -> bool:
-    """On means, for curves whose single reports are noisier than the tolerance."""
+    """Whether the curve's means have stalled. It suits reports noisier than the tolerance."""
     if len(points) < MIN_POINTS_OPEN_ENDED:
         return False
-    backoff = int(STALLED_SHARE * len(points))
+    tail = int(STALLED_SHARE * len(points))
     smooth = phases.smoothed(points, len(points) // 6)
     # Noise can hide a slow descent from the lowest means, but less so from longer ones.
-    drift = fmean(points[-backoff : -backoff // 2]) - fmean(points[-backoff // 2 :])
-    return min(smooth[:-backoff]) - min(smooth[-backoff:]) <= least / 2 and drift <= least
+    drift = fmean(points[-tail : -tail // 2]) - fmean(points[-tail // 2 :])
+    return min(smooth[:-tail]) - min(smooth[-tail:]) <= least / 2 and drift <= least

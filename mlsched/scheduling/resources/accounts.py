@@ -1,4 +1,4 @@
-"""Who holds what now, and each user's standing for fair share."""
+"""What each user has allocated, and their fair-share usage."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -9,12 +9,12 @@ from mlsched.model.shares import Amount, FairShares, FairShareUsage, Quota, allo
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 _NOTHING = Amount()
-#: A standing with less than this left of it is forgotten.
+#: Usage that has decayed below this is forgotten.
 _FADED = 1e-9
 
 
 def gpu_share(allocation: Allocation, node_info: NodeInfo) -> float:
-    """Of a shared GPU, the part of its memory that is booked."""
+    """The GPUs that an allocation counts as. A shared GPU counts by the memory booked."""
     if not allocation.gpu_mem_mib:
         return len(allocation.gpu_slots)
     sizes = (node_info.node.spec.gpus[slot].mem_mib for slot in allocation.gpu_slots)
@@ -22,7 +22,7 @@ def gpu_share(allocation: Allocation, node_info: NodeInfo) -> float:
 
 
 def memory_excess(allocation: Allocation, node: NodeSpec) -> int:
-    """The cores that its memory counts as, beyond its own."""
+    """The cores that an allocation's memory counts as, beyond the cores that it has."""
     return max(0, node.cores_for_memory(allocation.mem_mib) - len(allocation.cpu_slots))
 
 
@@ -37,14 +37,14 @@ class Accounts:
         self.held: dict[str, Amount] = {}
         #: For quotas, which count a shared GPU as a whole one.
         self._gpus_touched: dict[str, int] = {}
-        #: The GPUs and cores of the cluster, and who was left waiting for them, in the last round.
+        #: The cluster's GPUs and cores, and the users left waiting, as of the last pass.
         self.capacity = (0, 0)
         self.waiting: Collection[str] = ()
-        #: A shorter time is added to the next, since each advance costs a pass over all users.
+        #: Shorter intervals are merged into the next, since each advance visits all users.
         self.grain_seconds = 0.0
 
     def add(self, job: Job, sign: int) -> None:
-        """The job's latest attempt takes its hardware, or with -1 gives it back."""
+        """Add the job's latest attempt to its owner's allocation, or with -1 remove it."""
         user, counted = job.user, holding(job).plus(Amount(cpus=job.attempts[-1].memory_excess))
         self.held[user] = self.held.get(user, _NOTHING).plus(counted, sign)
         self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * job.spec.total_gpus
@@ -61,7 +61,7 @@ class Accounts:
         }
 
     def share(self, amount: Amount) -> float:
-        """Its part of the cluster's GPUs or of its cores, whichever is larger."""
+        """The dominant share: of the cluster's GPUs or of its cores, whichever is larger."""
         gpus, cores = self.capacity
         of_gpus, of_cores = gpus and amount.gpus / gpus, cores and amount.cpus / cores
         return of_gpus if of_gpus > of_cores else of_cores

@@ -1,7 +1,7 @@
-"""The nodes that take jobs, grouped by what they have to spare.
+"""The nodes that take jobs, grouped by what they have free.
 
-Finding a node then costs what the number of different groups makes it cost, however many nodes
-there are. A copy is cheap, and bookings made in it leave the original as it was.
+Finding a node takes time in proportion to the number of groups, not of nodes. A copy is cheap, and
+bookings made in it do not change the original.
 """
 
 from collections import Counter
@@ -16,19 +16,19 @@ from mlsched.scheduling.resources.accounts import memory_excess
 from mlsched.scheduling.resources.fit import accepts, access_key
 from mlsched.scheduling.resources.node_info import NodeInfo
 
-#: Whether it is overloaded, its idle GPUs, and its free cores.
+#: Whether a node is overloaded, its idle GPUs, and its free cores.
 Group = tuple[bool, int, int]
 
 
 class _Kinds:
-    """Which nodes are the same, but for their names and devices. Worked out if it is needed."""
+    """Classifies nodes that differ only in their names and devices. Computed lazily."""
 
     def __init__(self, node_infos: list[NodeInfo]) -> None:
         self._node_infos = node_infos.copy()
 
     @cached_property
     def access_kinds(self) -> list[NodeInfo]:
-        """One node for each different rule of whose jobs it takes."""
+        """One node for each distinct rule of which users it admits."""
         return list(
             {access_key(one.node.spec, one.roster): one for one in self._node_infos}.values()
         )
@@ -78,13 +78,13 @@ class Capacity:
         self._kinds = _Kinds(self._node_infos)
         #: Each group's nodes, as the bits of their indices. Nodes without a free core are in none.
         self._members: dict[Group, int] = {}
-        #: The ledgers that no other room refers to.
+        #: The indices of the node infos that no copy shares, and that may be changed in place.
         self._own: set[int] = set()
         self.idle_gpus = self.free_cores = 0
         #: What each user who has a quota may still book.
         self.allowances: dict[str, Amount] = {}
         specs = [node_info.node.spec for node_info in self._node_infos]
-        #: All its GPUs, and all its cores.
+        #: The total GPUs and cores.
         self.total = (sum(len(s.gpus) for s in specs), sum(len(s.cpus) for s in specs))
         for index in range(len(self._node_infos)):
             self._regroup(index)
@@ -139,15 +139,15 @@ class Capacity:
         return min((spec.cores_for_memory(mem_mib) for spec in self._kinds.sizes), default=0)
 
     def refresh(self, node: str) -> None:
-        """After a change that was made to the node's ledger directly."""
+        """Regroup a node whose `NodeInfo` was changed directly."""
         self._regroup(self._index[node])
 
     def groups(self, gpus: int, cores: int) -> list[Group]:
-        """Those with at least so much to spare: the fullest first, and overloaded ones last."""
+        """The groups with at least this much free: the fullest first, and overloaded ones last."""
         return sorted([g for g in self._members if g[1] >= gpus and g[2] >= cores])
 
     def nodes(self, groups: Iterable[Group]) -> Iterator[NodeInfo]:
-        """Group by group, and by name within each."""
+        """The nodes of these groups, group by group and by name within each."""
         for group in groups:
             members = self._members[group]
             while members:
@@ -164,11 +164,11 @@ class Capacity:
         )
 
     def access(self, user: str) -> tuple[bool, ...]:
-        """Equal for users whom the same nodes admit, and all true for one whom all do."""
+        """A key that is equal for users whom the same nodes admit. All true means every node."""
         return tuple(accepts(one.node.spec, user, one.roster) for one in self._kinds.access_kinds)
 
     def alike(self, gpus: int, cores: int) -> tuple[list[tuple[NodeInfo, int]], list[NodeInfo]]:
-        """Of the nodes that lack so much, one of each kind with their number; and the others."""
+        """The nodes that lack this much, as one example per kind with a count; and the rest."""
         lacks = {g: 1 if g[1] < gpus else 2 * (g[2] < cores) for g in set(self._group_of)}
         keys = list(zip(self._kinds.numbers, map(lacks.__getitem__, self._group_of), strict=True))
         examples = dict(zip(keys, self._node_infos, strict=True))

@@ -26,12 +26,15 @@ def accepts(node: NodeSpec, user: str, roster: Roster) -> bool:
 
 
 def access_key(node: NodeSpec, roster: Roster) -> tuple[object, ...]:
-    """All that `accepts` reads of a node."""
+    """A key for everything that `accepts` reads of a node."""
     return node.owner, node.is_root, node.machine == roster.machine, node.trust_all, node.account
 
 
 def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
-    """A process can use one MIG slice, and NCCL none. Beside whole cards, a slice is by request."""
+    """The GPU slots that the job could use.
+
+    A process can use one MIG slice, and NCCL none. Beside whole cards, slices need `--gpu-mem`.
+    """
     gpus = node.gpus
     slices = node.slices
     if not (slices or spec.gpu_mem_mib):
@@ -71,7 +74,7 @@ def barrier(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
 
 
 def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
-    """How many of its workers, or without GPUs of its tasks, the node holds when empty."""
+    """How many of the job's tasks the empty node fits, ignoring GPUs unless `with_gpus`."""
     holds = len(node.cpus) // (spec.cpus or 1)
     holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
     if not (with_gpus and spec.gpus):
@@ -80,7 +83,7 @@ def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
 
 
 def has_peer(job: Job, node_info: NodeInfo, slot: int) -> bool:
-    """Whether another of its tasks is to share that GPU. NCCL refuses two ranks on one."""
+    """Whether another task of the job is planned on that GPU. NCCL refuses two ranks on one."""
     if job.spec.workers == 1 or not job.spec.gpu_mem_mib:
         return False
     return any(ids.split_task_key(key)[:2] == (job.id, 0) for key in node_info.gpu_holders(slot))
@@ -89,7 +92,7 @@ def has_peer(job: Job, node_info: NodeInfo, slot: int) -> bool:
 def fit(
     job: Job, node_info: NodeInfo, task: int = 0, among: list[int] | None = None
 ) -> Allocation | Obstacle:
-    """`among` limits it to some of the free cores."""
+    """Choose devices on the node for a task, or say why not. `among` limits the cores."""
     spec, node = job.spec, node_info.node.spec
     if obstacle := barrier(job, node_info, task):
         return obstacle
@@ -167,21 +170,16 @@ def _choose_cpus(
         slot = slots[index]
         cores[depth[slot.cpu], slot.numa, slot.cache, slot.core].append(index)
         depth[slot.cpu] += 1
-    capacity = Counter(slots[index].numa for index in free)
-    cached = Counter(slots[index].cache for index in free)
+    in_numa = Counter(slots[index].numa for index in free)
+    in_cache = Counter(slots[index].cache for index in free)
     chosen: list[int] = []
 
     def rank(core: tuple[int, int, int, int]) -> tuple[object, ...]:
         layer, numa, cache, _ = core
-        far = numa != near or capacity[numa] < wanted
+        far = numa != near or in_numa[numa] < wanted
         siblings = _group_rank(len(cores[core]), wanted - len(chosen))
-        together = (
-            _group_rank(capacity[numa], wanted),
-            numa,
-            _group_rank(cached[cache], wanted),
-            cache,
-        )
-        return (layer, far, together, siblings)
+        together = (_group_rank(in_numa[numa], wanted), numa, _group_rank(in_cache[cache], wanted))
+        return (layer, far, together, cache, siblings)
 
     while len(chosen) < wanted:
         chosen += cores.pop(min(cores, key=rank))[: wanted - len(chosen)]

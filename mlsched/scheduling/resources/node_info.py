@@ -9,7 +9,7 @@ _NO_READING = GpuReading()
 
 
 class NodeInfo:
-    """Holdings by task key. It records what it is told; `conflict` says what may be added."""
+    """A node's allocations by task key. `book` checks nothing, so ask `conflict` first."""
 
     __slots__ = ("_cpus", "_gpus", "_mem_mib", "allocations", "name", "node", "roster", "uniform")
 
@@ -20,7 +20,7 @@ class NodeInfo:
         self.allocations: dict[str, Allocation] = {}
         #: Whether its cores are all alike, and its GPUs too, so that any will do.
         self.uniform = is_uniform(node.spec)
-        # How many holdings each booked slot has.
+        # How many allocations use each booked slot.
         self._cpus: dict[int, int] = {}
         self._gpus: dict[int, int] = {}
         self._mem_mib = 0
@@ -50,7 +50,7 @@ class NodeInfo:
         self._mem_mib -= allocation.mem_mib
 
     def spare(self) -> tuple[int, int]:
-        """How many GPUs nobody holds, and how many cores."""
+        """The number of idle GPUs and of free cores."""
         spec = self.node.spec
         return len(spec.gpus) - len(self._gpus), len(spec.cpus) - len(self._cpus)
 
@@ -64,7 +64,7 @@ class NodeInfo:
         return self.node.spec.mem_mib - self._mem_mib
 
     def available_mem_mib(self) -> int:
-        """A task that has booked none counts with what it was seen to use."""
+        """The free memory, less the measured use of tasks that have booked none."""
         used = self.node.reading.tasks
         unbooked = (
             key for key in used if key in self.allocations and not self.allocations[key].mem_mib
@@ -83,7 +83,7 @@ class NodeInfo:
         return not (reading.foreign or reading.error or is_closed)
 
     def free_gpu_mem_mib(self, slot: int) -> int:
-        """None is free beside a task that is over its booking, as a neighbour would end it."""
+        """The GPU's unbooked memory; 0 if a task is over its booking, to protect that task."""
         gpu = self.node.spec.gpus[slot]
         free = gpu.mem_mib - self.gpu_reading(slot).other_mib
         for key, held in self.gpu_holders(slot).items():
@@ -105,7 +105,7 @@ class NodeInfo:
         return [share for held in self.allocations.values() for share in held.caches]
 
     def spare_cache(self, domain: CacheDomain) -> CacheShare:
-        """What nobody has booked there, and whether someone has it alone."""
+        """The domain's unbooked cache and bandwidth, and whether a job has it exclusively."""
         shares = [share for share in self._shares() if share.domain == domain.id]
         return CacheShare(
             domain.id,

@@ -1,4 +1,4 @@
-"""Finding room for all the tasks of a job, or for none."""
+"""Placing all the tasks of a job or none, within its owner's quota."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from mlsched.scheduling.resources.fit import fit
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 Admits = Callable[[Allocation], bool]
-#: With more nodes, one that lacks GPUs or cores is explained like any other of its kind that does.
+#: With more nodes than this, those that lack GPUs or cores are explained by one example per kind.
 _JUDGED_SINGLY = 32
 
 
@@ -24,12 +24,12 @@ class Placement(NamedTuple):
     nodes: Callable[[Job, int, Mapping[int, str], Capacity], Iterable[NodeInfo]]
     #: The order in which a job's tasks choose.
     order: Callable[[JobSpec], Sequence[int]] = lambda spec: range(spec.task_count)
-    #: In place of both, for one that lays out all the tasks at once. It does as `place` does.
+    #: Replaces both for a placement that lays out all tasks at once. It behaves like `place`.
     whole: Callable[[Job, Capacity, Admits | None], tuple[Allocation, ...] | None] | None = None
 
 
 def draft_key(job: Job, task: int) -> str:
-    """The key under which a room holds a booking that is only planned."""
+    """The task key for a booking that is only planned."""
     return ids.task_key(job.id, 0, task)
 
 
@@ -52,7 +52,7 @@ def might_fit(spec: JobSpec, capacity: Capacity) -> bool:
 
 
 def could_fit(spec: JobSpec, capacity: Capacity) -> bool:
-    """A closer look than `might_fit`, and still none at any one node."""
+    """A stricter check than `might_fit` that still looks at no single node."""
     return might_fit(spec, capacity) and bool(roomy_groups(spec, 0, capacity))
 
 
@@ -65,7 +65,7 @@ def within_quota(job: Job, capacity: Capacity) -> bool:
 
 
 def _only_within_quota(job: Job, capacity: Capacity, admits: Admits | None) -> Admits:
-    """Memory counts as more cores on a node that has little of it."""
+    """Wrap `admits` to check the quota per node, since memory counts as more cores on some."""
 
     def within(found: Allocation) -> bool:
         worth = capacity[found.node].node.spec.cores_for_memory(found.mem_mib)
@@ -77,7 +77,7 @@ def _only_within_quota(job: Job, capacity: Capacity, admits: Admits | None) -> A
 def place(
     job: Job, capacity: Capacity, placement: Placement, admits: Admits | None = None
 ) -> tuple[Allocation, ...] | None:
-    """Book every task in the room. If one does not fit, the room stays as it was."""
+    """Book every task of the job in `capacity`. If one does not fit, book none."""
     if not (might_fit(job.spec, capacity) and within_quota(job, capacity)):
         return None
     if job.user in capacity.allowances:
@@ -111,7 +111,7 @@ def unbook(job: Job, allocations: Sequence[Allocation], capacity: Capacity) -> N
 
 
 def vacate(job: Job, capacity: Capacity) -> None:
-    """Take a running job out of the room."""
+    """Release a running job's allocations in `capacity`."""
     for task in job.attempts[-1].tasks:
         if task.outcome is None:
             capacity.release(task.key, task.allocation.node)
@@ -124,7 +124,7 @@ def reinstate(job: Job, capacity: Capacity) -> None:
 
 
 def can_stay(job: Job, capacity: Capacity) -> bool:
-    """Whether the place of a job that was taken out of the room is still free."""
+    """Whether the allocations of a vacated job are still free."""
     held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
     return not any(each.node in capacity and capacity[each.node].conflict(each) for each in held)
 
