@@ -1,4 +1,4 @@
-"""Reports, stops and checkpoints for Lightning's Trainer, where a script wants a say in them.
+"""An explicit callback for Lightning's Trainer, which reports, stops and saves checkpoints.
 
 Trainer(callbacks=[Callback()]).fit(model, ckpt_path=resume_from())
 """
@@ -13,7 +13,7 @@ __all__ = ["Callback", "resume_from"]
 
 
 def _bases() -> list[type]:
-    """Each of the two packages accepts only callbacks of its own class."""
+    """Return the Callback class of each installed package, since each accepts only its own."""
     names = ("lightning.pytorch", "pytorch_lightning")
     installed = [name for name in names if find_spec(name.partition(".")[0])]
     return [import_module(name).Callback for name in installed or names]

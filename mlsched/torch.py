@@ -34,7 +34,7 @@ _REPORT_SECONDS = 0.2
 class _Position:
     iteration: int = 0
     epoch: int = 0
-    #: Into the epoch's order of samples.
+    #: The position in the epoch's order of samples.
     offset: int = 0
     #: In steps at the base batch size.
     progress: float = 0.0
@@ -136,7 +136,7 @@ class Loop:
             self._leave()
 
     def save(self) -> None:
-        """Only the first worker writes, so the others need not share its folder."""
+        """Save a checkpoint. Only the first worker writes, so others need not share its folder."""
         if self.rank == 0 and self._folder:
             objects = {name: each.state_dict() for name, each in self._saved.items()}
             content = {"objects": objects, "at": asdict(self._at), "noise": asdict(self._noise)}
@@ -159,7 +159,7 @@ class Loop:
         return self._order[1][at.offset : at.offset + self.batch_size]
 
     def _passes(self, batch: torch.Tensor) -> Generator[torch.Tensor, None, tuple[float, int]]:
-        """Returns the squared norm of the first pass's mean gradient and its size, if measured."""
+        """Yield micro-batches. Returns the first's squared gradient norm and size, if measured."""
         torch.manual_seed(hash((self._seed, self._at.iteration, self.rank)))
         self._optimizer.zero_grad()
         self._losses.clear()
@@ -188,7 +188,7 @@ class Loop:
         return float(sum(gradient.float().pow(2).sum() for gradient in gradients))
 
     def _agree(self, batch: int, small: tuple[float, int]) -> tuple[float, bool, int]:
-        """One exchange, so that all workers stop, or change the batch size, at the same step."""
+        """Exchange once, so that all workers stop or change the batch size at the same step."""
         asked = int(read_control("batch") or self.batch_size) if self._adapts else self.batch_size
         own = [float(sum(self._losses)), should_stop(), asked * (self.rank == 0), *small]
         totals = torch.tensor(own, dtype=torch.float64, device=self._device)
@@ -202,7 +202,7 @@ class Loop:
         return loss, stops > 0, int(asked_batch)
 
     def _update(self, gain: float) -> None:
-        """A larger batch takes a step that is longer by its gain, as in AdaScale."""
+        """Step the optimizer, with the learning rate scaled by the gain, as in AdaScale."""
         groups = self._optimizer.param_groups
         rates = [group["lr"] for group in groups]
         # Optimizers that divide by the gradient's size get part of that by themselves.

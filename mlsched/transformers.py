@@ -1,4 +1,4 @@
-"""Reports, stops and checkpoints for the Hugging Face Trainer, where a script wants a say in them.
+"""An explicit callback for the Hugging Face Trainer, which reports, stops and saves checkpoints.
 
 Trainer(..., callbacks=[Callback()]).train(resume_from_checkpoint=resume_from())
 """

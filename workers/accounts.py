@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-#: What `--node-env` passes from root's environment to another account's job.
+#: The variables that `--node-env` passes from root's environment to another account's job.
 _HARMLESS = re.compile(
     r"PATH|LD_LIBRARY_PATH|LANG|LC_.*|TZ|CUDA_(HOME|PATH)|VIRTUAL_ENV|CONDA_PREFIX"
 )
@@ -25,7 +25,7 @@ def own_name() -> str:
 
 
 def look_up(account: str, node_variables: Mapping[str, str]) -> Login:
-    """ValueError unless jobs may run as the account."""
+    """Return the account's ids and login variables. ValueError if jobs may not run as it."""
     try:
         entry = pwd.getpwnam(account)
     except KeyError:

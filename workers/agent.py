@@ -1,4 +1,4 @@
-"""The node's link between the store, its disk and its supervisors. `reconciler.py` decides."""
+"""Connects a node to the store, its disk and its supervisors. `reconciler.py` decides."""
 
 import os
 import select
@@ -51,12 +51,12 @@ from .watcher import TaskWatcher, request_stop
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.2
-#: After this, a process that has not left its GPU is shown as a stranger's, and the task may end.
+#: After this long a task counts as ended, and its processes still on a GPU count as foreign.
 _GPU_RELEASE_SECONDS = 60.0
 
 
 class Displaced(MlschedError):
-    """The store is another one now, or this node's name has gone to another machine."""
+    """The cluster's data was replaced, or another machine has taken this node's name."""
 
 
 class NodeAgent:
@@ -76,9 +76,9 @@ class NodeAgent:
         self._reconciler = Reconciler()
         self._watchers: dict[str, TaskWatcher] = {}
         self._wake = open_pipe(disk.wake_pipe)
-        #: The tasks that were given up, and still have processes.
+        #: Tasks that are not assigned to this node any more, but still have processes here.
         self._unwanted: set[str] = set()
-        #: What it last told the scheduler of itself, and when.
+        #: The spec and the reading that the scheduler was last sent.
         self._joined_as: NodeSpec | None = None
         self._reading: Reading | None = None
         self._reading_sent_at = 0.0
@@ -88,12 +88,12 @@ class NodeAgent:
         return not self._watchers
 
     def reconcile(self, keys: Sequence[str] | None = None) -> None:
-        """Start, adopt, change or stop these tasks, or all. Calling it again does no harm."""
+        """Start, adopt, update or stop the given tasks (default: all). It is idempotent."""
         with self._lock:
             self._reconcile(keys if self._reconciler.has_caught_up else None)
 
     def check_everything(self) -> None:
-        """For the timer, which makes up for lost messages, dead supervisors and a busy Celery."""
+        """Reconcile all tasks, to make up for lost messages and dead supervisors."""
         with self._lock:
             if not self._store.claim_name(self._identity):
                 raise Displaced(f"another machine now runs as node {self._node.name}")
@@ -105,13 +105,13 @@ class NodeAgent:
             silence = time.monotonic() - self._reading_sent_at
             is_late = silence > self._store.intervals.reading_seconds + MONITOR_SECONDS / 2
             if self._reading and is_late and not self._store.backlog_and_membership()[0]:
-                self._send(self._reading, [])  # as a sign of life
+                self._send(self._reading, [])  # as a heartbeat
 
     def monitor(self) -> None:
         """Measure the hardware, and tell the scheduler."""
         with self._lock:
             if self._reconciler.inherited is None:
-                return  # it does not know its tasks yet
+                return  # the node has not read its assignments yet
             backlog, known = self._store.backlog_and_membership()
             node = self._node
             for plugin in self._plugins:
@@ -183,9 +183,8 @@ class NodeAgent:
             case Kill(key):
                 request_stop(self._disk.task_folder(key), Reason.NODE_LOST, 0)
             case CleanUp(key):
-                if os.path.exists((folder := self._disk.task_folder(key)).result) or end_orphans(
-                    folder
-                ):
+                folder = self._disk.task_folder(key)
+                if os.path.exists(folder.result) or end_orphans(folder):
                     self._disk.confirm(key)
                     self._unwanted.discard(key)
 
@@ -197,28 +196,28 @@ class NodeAgent:
     def leave(self) -> None:
         with suppress(Displaced, Unreachable):
             self.reconcile()
-        self._lock.acquire()  # for good: nothing is launched after this
+        self._lock.acquire()  # never released, so nothing is launched after this
         for plugin in self._plugins:
             plugin.apply({}, is_idle=False)
         self._store.leave()
 
     def run_watchers(self) -> None:
-        """Pass on news when a supervisor says there is some, and on a timer in any case."""
-        relay_at = 0.0
+        """Advance a task's watcher when its supervisor wakes the node, and all on a timer."""
+        poll_at = 0.0
         while True:
             busy = self._watchers or not self._reconciler.has_caught_up
-            timeout = max(0.0, relay_at - time.monotonic()) if busy else 1.0
+            timeout = max(0.0, poll_at - time.monotonic()) if busy else 1.0
             woken = select.select([self._wake], [], [], timeout)[0]
             keys = os.read(self._wake, 65536).decode(errors="replace").split() if woken else []
             try:
-                if time.monotonic() >= relay_at:
+                if time.monotonic() >= poll_at:
                     if not self._reconciler.has_caught_up:
                         self.reconcile()
-                    keys, relay_at = list(self._watchers), time.monotonic() + _WATCH_SECONDS
+                    keys, poll_at = list(self._watchers), time.monotonic() + _WATCH_SECONDS
                 for key in dict.fromkeys(keys):
                     with self._lock:
                         if key in self._watchers:
-                            self._advance_alone(self._watchers[key])
+                            self._advance_safely(self._watchers[key])
             except Unreachable:
                 time.sleep(0.5)
 
@@ -266,21 +265,21 @@ class NodeAgent:
                 target=pass_keystrokes, args=(watcher, self._store), daemon=True
             ).start()
 
-    def _advance_alone(self, watcher: TaskWatcher) -> None:
-        """Whatever is wrong with one task's files, the node and its other tasks carry on."""
+    def _advance_safely(self, watcher: TaskWatcher) -> None:
+        """Advance one watcher, so that an error in its files cannot stop the other tasks."""
         try:
             self._advance(watcher)
         except MlschedError:
             raise
         except Exception:
             if not watcher.has_failed:
-                log.exception("cannot relay a task", task=watcher.assignment.key)
+                log.exception("cannot watch a task", task=watcher.assignment.key)
             watcher.has_failed = True
 
     def _advance(self, watcher: TaskWatcher) -> None:
         if watcher.end_published:
             return
-        # In this order, a supervisor that has just finished is not taken for a dead one.
+        # The lock is checked before the result, so that a clean exit never looks like a crash.
         supervised = watcher.result is not None or self._disk.is_supervised(watcher.assignment.key)
         watcher.look()
         if not supervised and watcher.result is None and end_orphans(watcher.folder):
@@ -294,12 +293,12 @@ class NodeAgent:
         watcher.publish(ended, also)
 
     def _has_left_gpus(self, key: str, ended_at: float) -> bool:
-        """A driver can take seconds to free a dead process's memory."""
+        """Whether the task's GPUs are free. The GPU driver can take seconds to free memory."""
         self._measure()
         return not self._monitor.is_on_gpu(key) or time.time() - ended_at > _GPU_RELEASE_SECONDS
 
     def _measure(self, without: TaskWatcher | None = None) -> Reading:
-        watchers = [r for r in self._watchers.values() if not r.end_published and r is not without]
+        watchers = [w for w in self._watchers.values() if not w.end_published and w is not without]
         for watcher in watchers:
             watcher.look()
         reading = self._monitor.measure([watcher.watched() for watcher in watchers])
@@ -317,14 +316,14 @@ class NodeAgent:
 
 
 def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:
-    """After a restore, ids are given out again. The folder may be that of the earlier job."""
+    """Rename the folder if an earlier job with the same id left it, as after a restore."""
     claim = read_json(folder.claimed)
     if claim and claim["submitted_at"] != assignment.submitted_at:
         os.rename(folder.path, f"{folder.path}.before-{int(time.time())}")
 
 
 def _lost(watcher: TaskWatcher) -> dict[str, object]:
-    """The result of a task that has none, and no supervisor either."""
+    """Make up a result for a task whose supervisor has gone without writing one."""
     if os.path.exists(watcher.folder.claimed):
         rebooted = (read_json(watcher.folder.claimed) or {}).get("boot", BOOT_ID) != BOOT_ID
         reason = Reason.NODE_LOST if rebooted else Reason.SUPERVISOR_LOST

@@ -34,7 +34,7 @@ MIN_FREE_MIB = 16
 class Places(NamedTuple):
     job_folder: Path
     control_dir: str
-    #: For the job's PYTHONPATH.
+    #: The folder that goes on the job's PYTHONPATH.
     library: Path
 
 
@@ -79,7 +79,7 @@ class NodeDisk:
         return Places(storage / job, str(control / key), library)
 
     def measure_storage(self) -> None:
-        """It may hang with the file system, so it is not done for each reading."""
+        """Note the free space. This can hang with the file system, so readings do not call it."""
         self.storage_free_mib = shutil.disk_usage(self._storage).free >> 20
 
     def shortage(self) -> str | None:
@@ -92,7 +92,7 @@ class NodeDisk:
         )
 
     def lock_task(self, key: str) -> int | None:
-        """None while the task's supervisor lives."""
+        """Take the task's lock and return its descriptor. None if a supervisor holds it."""
         return try_lock(self._locks / key)
 
     def is_supervised(self, key: str) -> bool:
@@ -116,7 +116,7 @@ class NodeDisk:
 
 
 def identity(path: Path, mode: int = 0o600) -> str:
-    """A random name that the first to ask gives a folder, and that everyone after reads."""
+    """Return the random id stored at `path`. The first caller creates it."""
     if not path.exists():
         draft = path.with_name(f".{uuid.uuid4().hex}")
         try:

@@ -16,8 +16,8 @@ from .hardware.nvml import Nvml, visible
 def findings() -> Iterator[Finding]:
     cpus = read_cpus()
     cores, numa = len({slot.core for slot in cpus}), len({slot.numa for slot in cpus})
-    layout = f"{wording.count(cores, 'physical core')}, {wording.count(numa, 'NUMA node')}"
-    yield Finding("cores", "ok", f"{len(cpus)} usable ({layout}), pinned by affinity")
+    topology = f"{wording.count(cores, 'physical core')}, {wording.count(numa, 'NUMA node')}"
+    yield Finding("cores", "ok", f"{len(cpus)} usable ({topology}), pinned by affinity")
     if cgroups.find_parent():
         yield Finding("memory limits", "ok", "enforced by cgroups")
     else:

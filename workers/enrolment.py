@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 def sign_in(url: str, name: str | None, home: Home, identity: str) -> tuple[str, Connection]:
-    """The node's name, and its connection. With the join credential it gets one of its own."""
+    """Return the node's name and connection. A join credential is traded for the node's own."""
     user, token = urls.credentials(url)
     if user != members.JOIN_USER or token is None:
         connection = await_store(url)
@@ -48,7 +48,7 @@ def sign_in(url: str, name: str | None, home: Home, identity: str) -> tuple[str,
 
 
 def _enrol(connection: Connection, name: str, own_url: str) -> Connection | None:
-    """None if the name is someone else's."""
+    """Get a credential for the name, and connect with it. None if the name is taken."""
     with suppress(Refused):
         return connect(own_url)
     if not members.name_is_free(connection, name):

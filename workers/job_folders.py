@@ -1,4 +1,4 @@
-"""Measuring, and when their owner asks for it deleting, the folders that jobs have left."""
+"""Measuring and deleting the folders that finished jobs have left, for `mlsched clean`."""
 
 import os
 import re
@@ -33,17 +33,17 @@ class JobFolders:
         self._worker = ThreadPoolExecutor(1)
 
     def handle(self, user: str, token: str, delete: list[str] | None) -> None:
-        """It can take minutes, so it is not done in Celery's threads."""
+        """Answer in a new thread, since the work could block a Celery thread for minutes."""
         Thread(target=self._answer, args=(user, token, delete), daemon=True).start()
 
     def _answer(self, user: str, token: str, delete: list[str] | None) -> None:
-        work = self._worker.submit(self._visit, user, None if delete is None else set(delete))
+        work = self._worker.submit(self._scan, user, None if delete is None else set(delete))
         with suppress(MlschedError):
             while not wait([work], job_folders.SILENCE_SECONDS / 10).done:
                 job_folders.answer(self._store, user, token, [], is_last=False)
             job_folders.answer(self._store, user, token, work.result(), is_last=True)
 
-    def _visit(self, user: str, delete: set[str] | None) -> list[Folder]:
+    def _scan(self, user: str, delete: set[str] | None) -> list[Folder]:
         own, found = re.compile(rf"{re.escape(user)}-\d+(\.\d+)?"), []
         for path in (each for root in self._disk.job_roots for each in root.glob(f"{user}-*")):
             if not (own.fullmatch(path.name) and (delete is None or path.name in delete)):

@@ -19,7 +19,7 @@ _AT_THE_TOP = {"shim.py": "mlsched.py", "sitecustomize.py": "sitecustomize.py"}
 
 @cache
 def _files() -> dict[str, bytes]:
-    """In an order in which a job that starts meanwhile finds what each file imports."""
+    """Return the library's files, each after those it imports, as a job may start midway."""
     source = Path(mlsched.runtime.__file__).parent
     package = {str(path.relative_to(source)): path.read_bytes() for path in source.rglob("*.py")}
     top = {name: package.pop(own) for own, name in _AT_THE_TOP.items()}
@@ -45,7 +45,7 @@ def install(folder: Path) -> Path:
 
 
 def python_path(own: str | None, library: Path, workdir: str) -> str:
-    """Ours comes last, unless the job has a `sitecustomize`: only the first is run."""
+    """Append the library. Prepend it if the job has a `sitecustomize`, as only one is run."""
     entries = own.split(os.pathsep) if own else []
     ours = [] if os.pathsep in str(library) else [str(library)]
     names = ("sitecustomize.py", "sitecustomize")

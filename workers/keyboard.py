@@ -1,4 +1,4 @@
-"""Passing what its owner types to a task that has a terminal."""
+"""Forwarding keystrokes from `run --pty` to a task's terminal."""
 
 import json
 import time
@@ -15,13 +15,13 @@ from .watcher import TaskWatcher, request_stop
 
 
 def pass_keystrokes(watcher: TaskWatcher, store: NodeStore) -> None:
-    """Until the task ends. If its client has gone, that is brought about."""
+    """Forward keys until the task ends. Cancel the task if its client falls silent."""
     while _is_running(watcher):
         try:
             keys = keystrokes.listen(store.connection, store.name, watcher.assignment.key)
             with closing(keys):
                 _pass_on(keys, watcher)
-        except MlschedError:  # the client cannot speak through an outage either
+        except MlschedError:  # Redis is away, so the client's silence does not count
             time.sleep(1)
 
 

@@ -74,7 +74,7 @@ class Launcher:
             )
 
     def get_ready(self, assignment: Assignment) -> None:
-        """For a held task of a gang: whatever can go wrong before any command has run."""
+        """Check that a task at its gang's barrier can start. Raises NotLaunched if not."""
         self._check(assignment)
         try:
             if assignment.attempt == 1 and not assignment.spec.resumes_from:
@@ -85,14 +85,14 @@ class Launcher:
     def _check(self, assignment: Assignment) -> None:
         if assignment.stop or not self._is_as_placed(assignment):
             raise NotLaunched(Reason.DECLINED)
-        # A gang's ports were tried while it was held. The next placement brings others.
+        # A gang's ports were checked at the barrier. A new placement gets other ports.
         tries_port = assignment.at_barrier or assignment.spec.task_count == 1
         own = ports.of(assignment.port, assignment.spec)[split_task_key(assignment.key)[2] :][:1]
         if tries_port and not all(map(port_is_free, own)):
             raise NotLaunched(Reason.DECLINED)
 
     def launch(self, assignment: Assignment, lock: int) -> None:
-        """The task's lock goes along, so it is held without a gap until the supervisor ends."""
+        """Send the task to a supervisor, with its lock, so that the lock is never free."""
         self._check(assignment)
         files = self._store.launch_files(assignment)
         if files.cancelled:
@@ -114,7 +114,7 @@ class Launcher:
             raise NotLaunched(Reason.DECLINED, str(error)) from None
 
     def _is_as_placed(self, assignment: Assignment) -> bool:
-        """The node may have restarted with other hardware, or as root, since the placement."""
+        """Whether the node still has the hardware and the rights that the placement assumed."""
         cpus, gpus = {slot.cpu for slot in self._node.cpus}, {gpu.uuid for gpu in self._node.gpus}
         same_rights = assignment.on_root_node == self._node.is_root
         return (

@@ -1,4 +1,4 @@
-"""`mlsched node`: a Celery worker, the hardware monitor and the relays, in one process."""
+"""`mlsched node`: a Celery worker, the hardware monitor and the task watchers, in one process."""
 
 import os
 import socket
@@ -112,7 +112,7 @@ def _recall_gpus(home: Home, nvml: Nvml) -> None:
 
 
 def _require_nothing_to_steal(home: Home, connection: Connection) -> None:
-    """Its jobs are other people's, and can read whatever this account can."""
+    """Refuse `--trust-all` if other users' jobs could read the admin's password."""
     processes = (each.info for each in psutil.process_iter(["uids", "cmdline"]))
     is_heads_account = home.read("admin") or any(
         "mlsched.local.keeper" in (each["cmdline"] or ()) and each["uids"].effective == os.geteuid()
@@ -126,7 +126,7 @@ def _require_nothing_to_steal(home: Home, connection: Connection) -> None:
 
 
 def _register(store: NodeStore, home_identity: str) -> str:
-    """Returns the cluster's id."""
+    """Claim the node's name, and return the cluster's id."""
     try:
         cluster, claimed = store.register(), store.claim_name(home_identity)
     except (NotAllowed, Refused) as error:

@@ -14,7 +14,7 @@ from .supervisor.process_tree import birth, send, status
 
 
 def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Process]:
-    """The task's processes carry its folder in their environment, or are kin to one that does."""
+    """Find the task's processes by cgroup or environment, with their sessions and children."""
     members: list[str] = []
     with suppress(OSError):
         members = Path(cgroup, "cgroup.procs").read_text().split() if cgroup else []
@@ -30,7 +30,7 @@ def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Pr
                 ):
                     marked.add(process)
     ours = {sessions[process] for process in marked}
-    # The leader may have cleared its environment. Its pid counts only with its time of birth.
+    # The leader may have cleared its environment. Its start time guards against a reused pid.
     if started := read_json(folder.started):
         with suppress(psutil.Error):
             leader = psutil.Process(started["site"]["pid"])
@@ -44,7 +44,7 @@ def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Pr
 
 
 def end_orphans(folder: TaskFolder) -> bool:
-    """Kill what remains, and say whether nothing did."""
+    """Kill the task's remaining processes. Returns True once there are none."""
     if not (control := (read_json(folder.claimed) or {}).get("control")):
         return True  # its command never started
     cgroup = (read_json(folder.started) or {}).get("cgroup")
@@ -61,7 +61,7 @@ def end_orphans(folder: TaskFolder) -> bool:
 
 
 def wake_supervisor(folder: TaskFolder) -> None:
-    """For one that holds its lock. Stopped, perhaps by its own job, it would enforce nothing."""
+    """Resume a supervisor that got SIGSTOP, perhaps from its job, so that limits still hold."""
     started = read_json(folder.started)
     if started and b"State:\tT" in status(started["supervisor"]):
         send([started["supervisor"]], signal.SIGCONT)

@@ -15,9 +15,9 @@ class OnDisk(Enum):
     """What the node's disk shows of a task."""
 
     NOTHING = auto()
-    #: Its supervisor lives.
+    #: The task's supervisor is alive.
     SUPERVISED = auto()
-    #: It was started, and its supervisor has ended.
+    #: The task was started, and its supervisor has ended.
     UNSUPERVISED = auto()
 
 
@@ -25,11 +25,11 @@ class Assigned(NamedTuple):
     """The node has read its assignments."""
 
     wanted: Mapping[str, Assignment]
-    #: For those of them that are not watched yet. One whose folder cannot be read is left out.
+    #: The disk's state for each wanted task that has no watcher, if its folder could be read.
     on_disk: Mapping[str, OnDisk]
-    #: Whether the scheduler had read all that the node has said, so that `wanted` reflects it.
+    #: Whether the scheduler had read all of this node's events, so that `wanted` reflects them.
     up_to_date: bool = True
-    #: The tasks that it asked about. None means all.
+    #: The keys of the tasks that the node asked about. None means all.
     asked: Collection[str] | None = None
     #: Whether a failover of Redis would keep these assignments.
     is_replicated: bool = True
@@ -59,14 +59,14 @@ class Answered(NamedTuple):
 
 
 class Prepare(NamedTuple):
-    """Say whether a task that waits at its gang's barrier could start."""
+    """Tell the scheduler whether a task that waits at its gang's barrier could start."""
 
     assignment: Assignment
 
 
 class Launch(NamedTuple):
     assignment: Assignment
-    #: Whether no earlier process of this node can have sent any of its output.
+    #: Whether the task was assigned after this process began, so none of its output was sent.
     is_fresh: bool
 
 
@@ -81,7 +81,7 @@ class Decline(NamedTuple):
 
 class Update(NamedTuple):
     assignment: Assignment
-    #: Whether to send again what the assignment does not reflect, since it must have been lost.
+    #: Whether to resend events that the assignment does not reflect, since they must be lost.
     resend: bool
 
 
@@ -90,13 +90,13 @@ class Forget(NamedTuple):
 
 
 class Kill(NamedTuple):
-    """It runs, and the scheduler has given it up."""
+    """Stop a task that still runs, although the scheduler has given it up."""
 
     key: str
 
 
 class CleanUp(NamedTuple):
-    """The same, for a task whose supervisor has ended."""
+    """Remove what is left of a task that was given up, and whose supervisor has ended."""
 
     key: str
 
@@ -107,13 +107,13 @@ Instruction = Prepare | Launch | Adopt | Decline | Update | Forget | Kill | Clea
 
 class Reconciler:
     def __init__(self) -> None:
-        #: As last read.
+        #: The node's assignments, as last read from the store.
         self.wanted: dict[str, Assignment] = {}
         self.watched: set[str] = set()
-        #: An earlier process of this node may have handed a task back. Until the scheduler has read
+        #: An earlier process of this node may have declined a task. Until the scheduler has read
         #: that, the assignment still stands, and starting the task would run its job twice.
         self.has_caught_up = False
-        #: The tasks that were assigned before this process began. None until it has looked.
+        #: The tasks that were assigned before this process began. None until the first reading.
         self.inherited: set[str] | None = None
         self._answered: set[str] = set()
 
@@ -160,7 +160,7 @@ class Reconciler:
                 yield from self._unwatched(task, event.on_disk[key], event.is_replicated)
 
     def _at_barrier(self, task: Assignment, up_to_date: bool) -> Iterator[Instruction]:
-        """Answer once, and again if the scheduler has read everything and still lacks it."""
+        """Answer once, and again if the scheduler is up to date but lacks the answer."""
         is_on_its_way = not self.has_caught_up or (task.key in self._answered and not up_to_date)
         if task.stop or not (task.ready or is_on_its_way):
             yield Prepare(task)

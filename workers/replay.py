@@ -1,4 +1,4 @@
-"""Past logs, put through what a supervisor and the scheduler would have made of them."""
+"""Replaying old logs through the supervisor's parser and the scheduler's stop rules."""
 
 import codecs
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ def _reports(path: Path, spec: JobSpec, warn: Callable[[str], None]) -> Iterator
 def replay_logs(
     paths: Sequence[Path], spec: JobSpec, warn: Callable[[str], None]
 ) -> list[dict[str, Any]]:
-    """Each run is known to the later ones only as far as it would have run."""
+    """Return a row for each log. Later runs learn from a run only up to where it would stop."""
     family, sweep, rows = Family(), ArrayRecord("", ()), []
     for number, path in enumerate(paths):
         job = Job("", "", number, spec, 0.0, State.RUNNING, attempts=[Attempt(0.0, [])])

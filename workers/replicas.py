@@ -1,7 +1,7 @@
 """Identical replicas on one machine, as compose starts them, dividing it through lock files.
 
-Each takes the lowest free seat, which gives it its name, and then locks every device of its share.
-When their number changes, each takes its new share as soon as it is idle.
+Each takes the lowest free ordinal, which gives it its name, and then locks the devices of its
+share. When their number changes, each takes its new share as soon as it is idle.
 """
 
 import os
@@ -17,13 +17,13 @@ from .hardware.devices import Share
 
 log = structlog.get_logger()
 
-#: For replicas that were started together to see each other.
+#: How long replicas that were started together need to see each other.
 SETTLE_SECONDS = 2.0
 _ORDINAL_VARIABLE = "MLSCHED_SEAT"
 
 
 def _take_ordinal(folder: Path) -> int:
-    """It is kept through a fresh start, or the others would take that for a replica's leaving."""
+    """Lock the lowest free ordinal. The lock survives a re-exec, so peers see no change."""
     kept_by, _, kept = os.environ.get(_ORDINAL_VARIABLE, "").partition(":")
     if kept_by == str(os.getpid()):
         return int(kept)
@@ -61,7 +61,7 @@ class NodeReplica:
             time.sleep(1)
 
     def is_outdated(self) -> bool:
-        """Whether the replicas have been others for longer than one takes to restart."""
+        """Whether this replica's share has been out of date for longer than a restart takes."""
         if self._current_share() == self._share:
             self._outdated_since = None
             return False

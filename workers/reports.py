@@ -1,4 +1,4 @@
-"""From the lines of a task's metrics to what the scheduler needs of each."""
+"""Turning the lines of a task's metrics file into a `Reported` event."""
 
 from functools import lru_cache
 from typing import Literal

@@ -1,4 +1,4 @@
-"""A node's Celery tasks. Each is short, and none holds anything that the store does not."""
+"""A node's Celery tasks and its timer. Each task is short, and keeps no state of its own."""
 
 import time
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class NodeTasks:
         celery_app.add_task(app, celery_app.FETCH_OUTPUT, agent.fetch_output)
 
     def _act_on(self, job: str, task_keys: list[str]) -> None:
-        """A message may come late or twice, so the tasks' assignments have the last word."""
+        """Reconcile the named tasks. A message may be late or repeated, so the store decides."""
         with suppress(MlschedError):  # the timer meets the same error, and deals with it
             self._agent.reconcile(task_keys)
 
@@ -43,7 +43,7 @@ class NodeTasks:
             self._after_monitor()
 
     def run_timer(self) -> None:
-        """Reconcile everything, and have the hardware measured."""
+        """Periodically reconcile all tasks, and queue a measurement of the hardware."""
         while True:
             try:
                 self._agent.check_everything()

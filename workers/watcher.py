@@ -23,7 +23,7 @@ _METRICS_AT_ONCE, _LATEST_BYTES = 256 * 1024, 16 * 1024
 
 
 class TaskWatcher:
-    """All that it knows can be read again from the task's folder and from the store."""
+    """Publishes one task's news. Its state can be rebuilt from the task's folder and the store."""
 
     def __init__(
         self, assignment: Assignment, folder: TaskFolder, store: NodeStore, is_new: bool
@@ -60,7 +60,7 @@ class TaskWatcher:
                 self._notes = msgspec.convert(notes, Notes)
 
     def update(self, assignment: Assignment, resend: bool) -> None:
-        """With `resend`, what was published and does not show in the assignment is sent again."""
+        """Take the latest assignment. With `resend`, publish again what it does not reflect."""
         self.assignment = assignment
         self.instruct()
         if not resend:
@@ -72,9 +72,9 @@ class TaskWatcher:
     def watched(self) -> Watched:
         supervisor = self.started["supervisor"] if self.started and not self.result else None
         former = frozenset((self.result or {}).get("pids", ()))
-        order, before = self.assignment, (self.started or {}).get("cpu_seconds_before", 0.0)
-        booked = order.spec.gpu_mem_mib
-        return Watched(order.key, order.gpu_uuids, supervisor, former, order.cpus, booked, before)
+        task, before = self.assignment, (self.started or {}).get("cpu_seconds_before", 0.0)
+        booked = task.spec.gpu_mem_mib
+        return Watched(task.key, task.gpu_uuids, supervisor, former, task.cpus, booked, before)
 
     def pids(self) -> list[int]:
         return process_tree.descendants(top) if (top := self.watched().supervisor) else []
@@ -118,7 +118,7 @@ class TaskWatcher:
             return
         if not has_news:
             self._published_at = time.monotonic()
-        # Unknown until the write is acknowledged: it may have happened though no reply came.
+        # Unknown until the write is acknowledged, as it may succeed without a reply.
         shipped = self._shipped or {
             kind: self._store.shipped_bytes(key, kind) for kind in TAIL_BYTES
         }

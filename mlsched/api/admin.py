@@ -18,7 +18,7 @@ is_backup = backup.looks_like_one
 
 
 def order(session: Session, event: AdminEvent, wait_seconds: float = 2) -> bool:
-    """Returns whether the scheduler has carried it out in that time. It is stored in any case."""
+    """Store an admin's event. Returns whether the scheduler handled it within the time."""
     requests.administer(session.connection, event)
     return scheduler_answers(session.connection, wait_seconds)
 
@@ -28,7 +28,7 @@ def set_quota(session: Session, user: str, quota: Quota) -> None:
 
 
 def add_user(session: Session, name: str, member: Member) -> str:
-    """Returns their password."""
+    """Add a user, and return their new password."""
     members.add(session.connection, name, member, password := members.new_password())
     return password
 
@@ -42,12 +42,12 @@ def has_submitted(session: Session, user: str) -> bool:
 
 
 def invite_nodes(session: Session, home: Home, options: UpOptions) -> str:
-    """Returns the command that joins a node."""
+    """Let nodes enrol, and return the command that joins one."""
     return listening.open_for_nodes(home, options, session.connection)
 
 
 def policy_choices(session: Session) -> int:
-    """How often a policy has been chosen."""
+    """Return how many times a policy has been chosen."""
     return records.policy_choices(session.connection)
 
 
@@ -68,12 +68,12 @@ def scheduler_stats(session: Session) -> SchedulerStats:
 
 
 def recorded_use(session: Session) -> use.Seconds:
-    """Of attempts that have ended."""
+    """Return the GPU and core seconds of attempts that have ended."""
     return use.read(session.connection)
 
 
 def dump(url: str | None, home: Home) -> Iterator[bytes]:
-    """The lines of a backup. The cluster may be down."""
+    """Yield the lines of a backup. This works while the cluster is down too."""
     with whole_store(url, home) as connection:
         yield from backup.dump(connection)
 

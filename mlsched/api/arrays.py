@@ -49,7 +49,7 @@ def has_broken_down(job: Job) -> bool:
 
 
 def leaderboard(jobs: Iterable[Job], now: float) -> list[dict[str, Any]]:
-    """The best first. Then those whose loss has broken down, and those that have given none."""
+    """Rank the jobs, best first. Jobs with a broken loss, and then those with none, go last."""
 
     def merit(job: Job) -> tuple[bool, bool, float]:
         best = job.progress.best

@@ -9,7 +9,7 @@ OUTAGE_SECONDS = 30.0
 
 
 class Backoff:
-    """Inside `with`, an unreachable cluster is an error only once it has stayed so."""
+    """A growing pause. As a context, it swallows `Unreachable` for up to OUTAGE_SECONDS."""
 
     def __init__(self) -> None:
         self._away_since: float | None = None

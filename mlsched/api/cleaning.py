@@ -11,7 +11,7 @@ from mlsched.store import job_folders
 
 
 def _spent(session: Session, folders: Iterable[Folder], before: float) -> list[Folder]:
-    """The jobs are read after their folders, so one that is not listed has left the history."""
+    """Keep the folders whose jobs ended by `before`. For a forgotten job, use the mtime."""
     folders, ended = list(folders), dict[str, float]()
     for job in session.jobs(everything=True):
         ended[job.folder] = max(ended.get(job.folder, 0), job.finished_at or float("inf"))
@@ -21,7 +21,7 @@ def _spent(session: Session, folders: Iterable[Folder], before: float) -> list[F
 def clean(
     session: Session, older_than_seconds: float, dry_run: bool
 ) -> tuple[list[tuple[str, Folder]], list[str]]:
-    """The folders, each with its node; and the nodes that could not be asked."""
+    """Delete old folders. Returns each with its node, and the nodes that could not be asked."""
     if not (cluster := session.overview()).scheduler_running:
         raise MlschedError("the scheduler is not running, so no node can be asked")
     up = {n.spec.storage: name for name, n in cluster.nodes.items() if n.state is NodeState.UP}

@@ -1,4 +1,4 @@
-"""`mlsched.Client`."""
+"""`mlsched.Client`: submitting and finding jobs from Python."""
 
 import os
 from collections.abc import Sequence

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 class Leader:
-    """What the scheduler lends to its controllers. Writing fails once it has been replaced."""
+    """A controller's access to the leading scheduler. Writes fail once that has been replaced."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Leader:
     ) -> None:
         self._url, self._write = url, write
         self.settings = settings
-        #: By id, with the private parts of their specs. None while the store is away.
+        #: Returns the full specs by job id, private parts included. None while the store is away.
         self.persistent_jobs = persistent_jobs
 
     @cached_property
@@ -44,7 +44,7 @@ class Leader:
         self._write(("PING",))
 
     def write_record(self, table: str, name: str, record: object) -> None:
-        """Anyone can read it, with `Session.read_record`."""
+        """Store a record that anyone can read with `Session.read_record`."""
         tables.write(self._write, table, name, record)
 
     def keep_only(self, table: str, names: set[str]) -> None:
@@ -52,7 +52,7 @@ class Leader:
 
 
 class Controller(ABC):
-    #: Between two calls of `reconcile`.
+    #: The time between two calls of `reconcile`.
     seconds: float
 
     def __init__(self, leader: Leader) -> None:
@@ -60,16 +60,16 @@ class Controller(ABC):
 
     @classmethod
     def create(cls, leader: Leader) -> Self | None:
-        """None if the cluster's settings turn it off."""
+        """Return the controller, or None if the cluster's settings turn it off."""
         return cls(leader)
 
     @staticmethod
     def policy_notes(session: Session) -> Iterable[str]:
-        """What `mlsched policy list` is to say for it."""
+        """Return the lines that this controller adds to `mlsched policy list`."""
         return ()
 
     def is_needed(self) -> bool:
-        """While it is not, it is called rarely."""
+        """Whether there is work. While there is none, `reconcile` is called only rarely."""
         return True
 
     @abstractmethod

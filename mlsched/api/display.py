@@ -15,7 +15,7 @@ _MAX_HELD = 64 * 1024
 
 
 def printable(text: str) -> str:
-    """One line in which every control character is spelled out."""
+    """Return the text as one line, with every control character escaped."""
     if text.isprintable():
         return text
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -65,7 +65,7 @@ class Display:
         return text.removeprefix(shown) if text.startswith(shown) else f"\r\x1b[K{text}"
 
     def finish(self) -> str:
-        """Whatever is still held back, as a last line."""
+        """Return any unfinished text, as a last line."""
         self._held += self._decoder.decode(b"", final=True)
         return self.feed(b"\n") if self._held else ""
 

@@ -23,7 +23,7 @@ def _files(root: Path) -> Iterator[str]:
 
 
 def edited_since(cwd: str, command: Sequence[str], moment: float) -> list[str]:
-    """By the time of each file's last change, which `mv` and `cp -p` cannot put back."""
+    """List the sources changed after `moment`, by ctime, which `cp -p` cannot put back."""
     if not os.path.isdir(cwd):
         return []
     words = [word for each in command for word in each.replace("=", " ").split()]

@@ -1,4 +1,4 @@
-"""`mlsched.Job`."""
+"""`mlsched.Job`: following and changing one job from Python."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -55,16 +55,16 @@ class Job:
 
     @property
     def tasks(self) -> list[dict[str, Any]]:
-        """Those of the latest attempt, each with its `node`, `cpus`, `gpus` and `usage`."""
+        """The tasks of the latest attempt, each with its `node`, `cpus`, `gpus` and `usage`."""
         return list(views.job_view(self._record, self._session.overview())["tasks"])
 
     @property
     def parameters(self) -> dict[str, str]:
-        """Its values, if it is a job of a sweep."""
+        """The parameter values of this job, if it is part of a sweep."""
         return dict(element.parameters) if (element := self._record.spec.element) else {}
 
     def jobs(self) -> list["Job"]:
-        """Those of an array, by index. Any other job gives itself."""
+        """The jobs of an array, by index. For any other job, a list of just that job."""
         return [Job(self._session, job) for job in self._session.expand(self.refresh()._record)]
 
     def leaderboard(self) -> list[dict[str, Any]]:
@@ -85,7 +85,7 @@ class Job:
         urgency: int | None = None,
         deadline: str | float | timedelta | datetime | None = None,
     ) -> Self:
-        """Change an unfinished job. The deadline "none" takes it away."""
+        """Change an unfinished job. `deadline="none"` removes its deadline."""
         return self._amend(updates.changes(urgency, deadline))
 
     def _amend(self, fields: Mapping[str, object]) -> Self:
@@ -94,9 +94,9 @@ class Job:
     def rerun(
         self, *, all: bool = False, resume: bool = False, **options: Unpack[JobOptions]
     ) -> "Job":
-        """A new job like this finished one. Of an array, unless `all`, the unsuccessful jobs.
+        """Run this finished job again. For an array, only its unsuccessful jobs unless `all`.
 
-        The options take the place of its own. With `resume` it keeps its checkpoint folder.
+        The options override the job's own. With `resume` it keeps its checkpoint folder.
         """
         rerun = Rerun(self._session, options, everything=all, resume=resume, tell=warnings.warn)
         ((_, again),) = rerun.submit([self.refresh()._record])
@@ -130,7 +130,7 @@ class Job:
         return "".join(self._text(task, follow=False))
 
     def follow(self, *, task: int = 0) -> Iterator[str]:
-        """The same text in pieces as it comes, until the job has finished."""
+        """Yield the text of `logs` in pieces as it comes, until the job has finished."""
         return self._text(task, follow=True)
 
     def _text(self, task: int, follow: bool) -> Iterator[str]:

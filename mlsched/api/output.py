@@ -1,4 +1,4 @@
-"""Reading a job's log and metrics, from Redis's tails and from its nodes' disks."""
+"""Reading a job's log and metrics from Redis and from nodes, and typing into its terminal."""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ _LAST_BYTES = 64 * 1024
 
 
 class Note(NamedTuple):
-    """A remark about the output, which is no part of it."""
+    """A remark by mlsched about the output, such as that some is missing."""
 
     text: str
 
@@ -34,7 +34,7 @@ class _Cursor:
         self._offset = 0
 
     def advance(self, task: Task, wait_ms: int = 0) -> Iterator[bytes | Note]:
-        """All that the task has written since the last call."""
+        """Yield all that the task has written since the last call."""
         node = task.allocation.node
         pieces = output.read_tail(
             self._connection, node, task.key, self._kind, self._offset, wait_ms
@@ -97,7 +97,7 @@ def _stream_log(
     while attempt < len(job.attempts) or (follow and not job.state.finished):
         with backoff:
             if attempt < len(job.attempts) and index >= len(job.attempts[attempt].tasks):
-                attempt += 1  # it ran with fewer tasks
+                attempt += 1  # this attempt had fewer tasks
                 continue
             if attempt < len(job.attempts) and not (follow and job.attempts[attempt].at_barrier):
                 task = job.attempts[attempt].tasks[index]
@@ -171,5 +171,5 @@ def _point(report: dict[str, float | None], metric: str) -> dict[str, Any]:
 
 
 def send_keys(session: Session, task: Task, given: Input) -> bool:
-    """To a task's terminal. False if its node is not listening just now."""
+    """Send input to a task's terminal. False if its node is not listening."""
     return keystrokes.send(session.connection, task.allocation.node, task.key, given)

@@ -39,7 +39,7 @@ def working_folder(options: Mapping[str, Any]) -> str:
 
 
 def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
-    """`fields` are those of the spec that no option stands for.
+    """Check the options and build the spec. `fields` are spec fields that have no option.
 
     A deadline is settled at submission, by the cluster's clock.
     """
@@ -56,7 +56,7 @@ def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Requ
 def with_blobs(
     request: Request, cluster: Overview, secret: str, earlier: Environment | None = None
 ) -> tuple[JobSpec, dict[str, bytes]]:
-    """With the `earlier` environment, of a rerun, only what the options name is made afresh."""
+    """Capture the environment and snapshot. A rerun keeps `earlier` unless options change it."""
     spec, options = request
     blobs: dict[str, bytes] = {}
 
@@ -98,7 +98,7 @@ def with_blobs(
 
 
 def _umask() -> int | None:
-    """Read without setting it, which other threads would notice."""
+    """Read the umask from /proc, since `os.umask` would change it for other threads."""
     with suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
         return int(status.read().split(b"Umask:")[1].split()[0], 8)
     return None

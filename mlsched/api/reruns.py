@@ -27,12 +27,12 @@ _OF_THE_BLOBS = {"env", "node_env", "snapshot"}
 
 
 def _original(job: Job) -> str:
-    """The first job of those that repeat each other."""
+    """Return the id of the first job in a chain of reruns."""
     return job.spec.repeats or ids.array_of(job.id)
 
 
 class Rerun:
-    """Of several jobs at once, which keep their order. Nothing is queued if one is refused."""
+    """Reruns several jobs, keeping their dependencies. Nothing is queued if one is refused."""
 
     def __init__(
         self,
@@ -47,11 +47,11 @@ class Rerun:
             raise BadInput(f"a rerun cannot change {flag(fixed[0])}; submit a new job")
         self._session, self._options, self._tell = session, parse_options(given), tell
         self._everything, self._resume = everything, resume
-        #: By the id of an original job, what has just been queued to repeat it.
+        #: By the id of each original job, the rerun that has just been queued for it.
         self._queued: dict[str, Job | None] = {}
 
     def submit(self, earlier: Sequence[Job]) -> Iterator[tuple[Job, Job]]:
-        """Each job with its rerun, in the order in which the first ones were submitted."""
+        """Yield each job with its rerun, in the order in which the originals were submitted."""
         await_scheduler(self._session, self._session.user)  # one may have been cancelled just now
         jobs = sorted({job.id: job for job in earlier}.values(), key=_first_number)
         if len(jobs) > 1 and "key" in self._options:
@@ -146,7 +146,7 @@ class Rerun:
         return [job for job in self._session.jobs(True) if job.user == self._session.user]
 
     def _in_order(self, job: Job, spec: JobSpec) -> JobSpec:
-        """After the latest run of each job that the first one came after."""
+        """Point the spec's dependencies at the latest run of each job that `job` came after."""
         if "after" in self._options:
             return self._session.resolve_after(replace(spec, conditions={}))
         conditions: dict[str, Any] = {}
@@ -163,7 +163,7 @@ class Rerun:
             raise BadInput(f"{job.id}: {error}; rerun that too, or give another --after") from None
 
     def _latest_runs(self, job_id: str, seen: set[str]) -> list[str]:
-        """With those of the jobs before it that are being repeated without it."""
+        """Return the job's latest run, and any of its dependencies that were just rerun."""
         try:
             job = self._session.load(job_id)
         except UnknownJob:

@@ -50,7 +50,7 @@ class Session:
 
     @property
     def url(self) -> str:
-        """With the credential."""
+        """The cluster's URL, including the credential."""
         return self.connection.url
 
     def now(self) -> float:
@@ -62,7 +62,7 @@ class Session:
         return self._overview[1]
 
     def submit(self, request: "Request") -> tuple[Job, bool]:
-        """The job, and whether it is new: with a key that was used before, it is the first job."""
+        """Return the job, and whether it is new. A key used before returns the earlier job."""
         from mlsched.api.request import with_blobs  # `status` need not load these
         from mlsched.spec.building import deadline_at
 
@@ -78,13 +78,13 @@ class Session:
         return self.enqueue(*with_blobs(request, cluster, self.connection.url)), True
 
     def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes], owner: str = "") -> Job:
-        """Without the checks of `submit`. An admin may name another `owner`."""
+        """Store a job without the checks of `submit`. An admin may name another `owner`."""
         limits = self.overview(max_age_seconds=60).settings
         number = requests.submit(self.connection, user := owner or self.user, spec, blobs, limits)
         return as_job(events.Submitted(number, spec), user, time.time())
 
     def resolve_after(self, spec: JobSpec) -> JobSpec:
-        """With full ids, of the jobs that have not ended yet."""
+        """Expand the ids in `after`, and drop ended jobs. BadInput if one can never be met."""
         jobs = {given: self._load_earlier(given) for given in spec.after}
         conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
         spec = replace(spec, conditions=conditions)
@@ -100,7 +100,7 @@ class Session:
             return self.load(given)
         number, dot, index = given.removeprefix(ids.SLURM_MARK).partition(".")
         for everything in (False, True):
-            # Jobs that were stored without a number of the cluster's may share one. Ours win.
+            # Jobs stored without a cluster-wide Slurm id may share one. The user's own go first.
             for job in sorted(self.jobs(everything), key=lambda job: job.user != self.user):
                 whole, own = map(str, job.slurm_ids or first_slurm_ids(job.id))
                 if number in (whole, own):
@@ -110,7 +110,7 @@ class Session:
         raise UnknownJob(f"no job has the slurm_id {wording.excerpt(number)}; `show` gives a job's")
 
     def check_feasible(self, spec: JobSpec) -> Overview:
-        """A recent picture will do to accept a job, and only a fresh one to refuse it."""
+        """Raise BadInput if no node could run the job. Only a fresh overview can refuse it."""
         for max_age_seconds in (2.0, 0.0):
             cluster = self.overview(max_age_seconds)
             nodes = cluster.nodes.values()
@@ -121,7 +121,7 @@ class Session:
         raise BadInput(problem)
 
     def load(self, given_id: object) -> Job:
-        """For an array, a record that stands for all its jobs."""
+        """Read a job. For an array, return one record that stands for all its jobs."""
         job_id = ids.parse_job_id(given_id, self.user)
         if job := records.read_job(self.connection, job_id):
             return job
@@ -140,12 +140,12 @@ class Session:
         return array[1] if array else [self.load(job.id)]
 
     def next_in_line(self, given_id: object) -> Job:
-        """The job itself, or of an array the first that waits."""
+        """Return the job itself, or for an array its first queued job."""
         jobs = self.expand(self.load(given_id))
         return min(jobs, key=lambda job: (job.state is not State.QUEUED, job.state.finished))
 
     def trials(self, job: Job) -> list[Job]:
-        """The same, and with a rerun those jobs of the earlier arrays that it did not replace."""
+        """Like `expand`, plus the jobs of earlier arrays that a rerun did not replace."""
         jobs, earlier = self.expand(job), job.spec.expands.rerun_of if job.spec.expands else None
         seen = {job.id}
         while earlier and earlier not in seen:
@@ -159,19 +159,19 @@ class Session:
     def jobs(
         self, everything: bool, latest: int | None = None, known: Mapping[str, Job] | None = None
     ) -> list[Job]:
-        """Oldest first. Finished jobs that are `known` are not read again."""
+        """List jobs, oldest first. Finished jobs that are `known` are not read again."""
         connection, known = self.connection, known or {}
         return records.read_jobs(connection, self.user, everything, latest=latest, known=known)
 
     def summaries(self, everything: bool) -> list[Job | JobSummary]:
-        """The same, quicker for a long queue: unfinished jobs are read only in part."""
+        """Like `jobs`, but quicker for a long queue, as unfinished jobs are read only in part."""
         return records.list_jobs(self.connection, self.user, everything)
 
     def unfinished_jobs(self) -> list[Job]:
         return records.unfinished_jobs(self.connection)
 
     def read_record(self, table: str, name: str, kind: type[T]) -> T:
-        """One that a controller has written."""
+        """Read a record that a controller has written."""
         return tables.read(self.connection, table, name, kind)
 
     def configure(self, job_id: str, changes: dict[str, str], **expected: str) -> None:
@@ -185,7 +185,7 @@ class Session:
         return records.family(self.connection, job.family)
 
     def may_act_for(self, user: str) -> bool:
-        """Redis has the last word. This is for giving a clearer one first."""
+        """Whether this session may act for `user`. Redis enforces it; this gives clear errors."""
         if user == self.user or self.connection.username is None:
             return True
         member = self.overview(max_age_seconds=10).roster.members.get(self.user)
@@ -213,7 +213,7 @@ class Session:
         return self.load(job.id)
 
     def cancel_all(self, given_ids: Sequence[object]) -> list[tuple[Job, Job]]:
-        """Each job as it was and as it is. One id that is wrong cancels nothing."""
+        """Return each job before and after cancelling. If one id is wrong, none is cancelled."""
         before = [self.require_own(self.load(given), "cancel it") for given in given_ids]
         # Queued ones first, or they would start in the place of the running ones.
         in_order = sorted(before, key=lambda job: job.state is not State.QUEUED)

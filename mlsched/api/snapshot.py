@@ -72,7 +72,7 @@ def _git(folder: Path, *arguments: str) -> bytes | None:
 
 
 def _names(root: Path, listing: bytes) -> Iterator[str]:
-    """Git lists a submodule or a nested repository as one entry. Its files belong too."""
+    """Yield the files in git's listing, and those inside submodules and nested repositories."""
     for name in sorted({os.fsdecode(name).rstrip("/") for name in listing.split(b"\0") if name}):
         if (root / name / ".git").exists() and not (root / name).is_symlink():
             yield from (f"{name}/{inner}" for inner in _list_repository(root / name))
@@ -88,7 +88,7 @@ def _list_repository(root: Path) -> Iterator[str]:
 
 
 def _list_folder(root: Path) -> Iterator[str]:
-    """A borrowed, empty repository lets git apply any .gitignore here too."""
+    """List a folder outside git. A temporary empty repository lets .gitignore apply here too."""
     with tempfile.TemporaryDirectory() as scratch:
         listing = None
         if _git(root, "init", "--quiet", "--bare", scratch) is not None:
@@ -107,7 +107,7 @@ def _list_folder(root: Path) -> Iterator[str]:
 
 
 def root_of(folder: Path) -> tuple[Path, bool]:
-    """The repository around `folder`, or else the folder itself; and whether it is the former."""
+    """Return the repository around `folder` and True, or else the folder itself and False."""
     top = _git(folder, "rev-parse", "--show-toplevel")
     # A folder that its repository ignores is a tree of its own.
     if top is None or _git(folder, "check-ignore", "--quiet", ".") is not None:
@@ -116,7 +116,7 @@ def root_of(folder: Path) -> tuple[Path, bool]:
 
 
 def _edits(root: Path, files: dict[str, os.stat_result]) -> bytes:
-    """For `git apply`. Git leaves out the files that it does not track."""
+    """Return a patch for `git apply` with all uncommitted changes, untracked files included."""
     plain = (
         "--no-ext-diff",
         "--no-color",
@@ -190,14 +190,14 @@ def _measure(root: Path, names: Iterator[str], limit_mib: int) -> dict[str, os.s
 
 
 def _link_target(root: Path, link: Path) -> bytes:
-    """A relative link that leaves the tree would dangle in the copy, so it becomes a full path."""
+    """Return a link's target, made absolute if it leaves the tree and would dangle in a copy."""
     target = os.readlink(link)
     full = os.path.normpath(link.parent / target)
     return os.fsencode(target if Path(full).is_relative_to(root) else full)
 
 
 def _archive(root: Path, files: dict[str, os.stat_result], diff: bytes) -> bytes:
-    """Without times, so that the same tree always gives the same bytes and is stored once."""
+    """Zip the files without their times, so that the same tree is stored only once."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         if diff and DIFF_FILE not in files:

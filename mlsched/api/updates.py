@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 10.0
 
 
 def changes(urgency: object, deadline: object) -> dict[str, Any]:
-    """For `amend`. The deadline `none` takes it away."""
+    """Return the fields for `amend`. The deadline `none` removes a job's deadline."""
     is_dropped = str(deadline).strip().lower() == "none" and deadline is not None
     options = parse_options({"urgency": urgency, "deadline": None if is_dropped else deadline})
     if not (options or is_dropped):
@@ -30,7 +30,7 @@ def changes(urgency: object, deadline: object) -> dict[str, Any]:
 def amend(
     session: Session, given_ids: Sequence[object], given_fields: Mapping[str, Any]
 ) -> list[Job]:
-    """Nothing is changed if one id is wrong. Returns the jobs once the scheduler has heard."""
+    """Change jobs, and return them once the scheduler has read it. One wrong id changes none."""
     if "deadline" in (fields := dict(given_fields)):
         fields["deadline_at"] = deadline_at(fields.pop("deadline"), session.now())
     jobs = [session.require_own(session.load(given), "change it") for given in given_ids]
@@ -47,7 +47,7 @@ def amend(
 
 
 def await_scheduler(session: Session, user: str) -> None:
-    """Until it has read what the user has sent so far, if it is running."""
+    """Wait until the scheduler, if it is running, has read all that the user has sent."""
     give_up, backoff = time.monotonic() + _ANSWER_SECONDS, Backoff()
     sent = requests.last_unread(session.connection, user)
     while sent and time.monotonic() < give_up and session.overview(1.0).scheduler_running:

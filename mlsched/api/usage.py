@@ -18,7 +18,7 @@ FIELDS = (
 def usage_views(
     session: Session, cluster: Overview, unfinished: list[Job], since: float = 0.0
 ) -> list[dict[str, Any]]:
-    """By user. Hours count from the start of the UTC day on which `since` falls."""
+    """Return a row for each user. Hours count from the start of the UTC day of `since`."""
     running = [(job, job.attempt) for job in unfinished if job.attempt]
     so_far = use.total(
         (job.user, holding(job), attempt.rebooked_at or attempt.placed_at, cluster.now)

@@ -64,7 +64,7 @@ def _task(task: Task, cluster: Overview) -> dict[str, Any]:
 
 
 def _cache(tasks: list[Task], cluster: Overview) -> dict[str, Any] | None:
-    """What the job has booked, over all its nodes."""
+    """Return the cache ways and bandwidth that the job has booked, over all its nodes."""
     if not (shares := [share for task in tasks for share in task.allocation.caches]):
         return None
     nodes = (cluster.nodes.get(task.allocation.node) for task in tasks)
@@ -84,17 +84,17 @@ class DriverView(ABC):
     @staticmethod
     @abstractmethod
     def fields(job: Job, cluster: Overview) -> dict[str, Any] | None:
-        """They appear in the job's JSON, under the driver's name."""
+        """Return the fields that appear in the job's JSON, under the driver's name."""
 
     @staticmethod
     @abstractmethod
     def note(fields: dict[str, Any]) -> str:
-        """For a running job, in a list."""
+        """Return the NOTE column for a running job."""
 
     @staticmethod
     @abstractmethod
     def rows(fields: dict[str, Any]) -> Iterable[tuple[str, object]]:
-        """For `show`."""
+        """Return the rows that `mlsched show` adds."""
 
 
 def _driver_fields(job: Job, cluster: Overview) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _share_done(job: Job) -> float | None:
 
 
 def stop_withheld(job: Job) -> str | None:
-    """Why its stop rule does not act, or did not before the job came to its own end."""
+    """Explain why the job's stop rule does not act, or did not before the job ended."""
     if not (job.spec.has_rule and job.attempts) or job.reason:
         return None
     if doubt := doubts.describe(job):
@@ -183,7 +183,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
 
 
 def label(job: Job) -> str:
-    """Its name, with those of its sweep's values that the name does not show."""
+    """Return the job's name, with any sweep values that the name does not already show."""
     given = job.spec.element.parameters.items() if job.spec.element else ()
     name = job.spec.name
     return " ".join(
@@ -192,7 +192,7 @@ def label(job: Job) -> str:
 
 
 def by_interest(jobs: Iterable[Job]) -> list[Job]:
-    """Those that run, then those that wait, then the rest from the latest to finish."""
+    """Sort jobs for a list: running, then queued, then finished with the latest first."""
 
     def place(job: Job) -> tuple[object, ...]:
         if job.state.finished:
@@ -207,7 +207,7 @@ def by_interest(jobs: Iterable[Job]) -> list[Job]:
 
 
 def job_note(view: dict[str, Any]) -> str:
-    """The one thing that a list of jobs says about it, beside its state."""
+    """Return the NOTE column: the one thing that a list says about a job beside its state."""
     if view["unreachable"]:
         return "its node is unreachable"
     if view["state"] == "failed" and view["message"] and view["reason"] == "dependency_failed":
@@ -224,7 +224,7 @@ def job_note(view: dict[str, Any]) -> str:
 
 
 def value_text(view: dict[str, Any]) -> str | None:
-    """Such as `val_loss 0.42`. A value that has a name and no number was not finite."""
+    """Return text such as `val_loss 0.42`. A name without a number means NaN."""
     number = "NaN" if view["value"] is None else f"{view['value']:.4g}"
     return f"{view['value_name']} {number}" if view["value_name"] else None
 

@@ -16,7 +16,7 @@ from mlsched.scheduling.reasons import impossible
 
 
 def _forecast(job: Job) -> dict[str, Any] | None:
-    """At its last step, or without `--steps` at twice its present one."""
+    """Forecast the metric at the job's last step, or without `--steps` at twice its present."""
     points = curves.as_loss(job.progress.decisive, job.spec.mode)
     if len(points) < MIN_POINTS or job.state.finished or job.spec.persistent:
         return None
@@ -31,7 +31,7 @@ def _forecast(job: Job) -> dict[str, Any] | None:
 
 
 def _size(job: Job, family: Family) -> dict[str, Any] | None:
-    """For each number of workers, the best speed seen, over that with the fewest."""
+    """Return an elastic job's range of workers, and the best speedup seen with each number."""
     if not (job.attempt and job.spec.worker_range and job.spec.is_resizable):
         return None
     rates: dict[int, float] = {}

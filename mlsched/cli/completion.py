@@ -17,7 +17,7 @@ from mlsched.registry import COMMANDS
 
 
 def completion(parser: Parser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell to set up")
     if (shell := parser.read(url=False, json=False).shell) == "zsh":
         print("(( $+functions[compdef] )) || { autoload -U compinit && compinit; }")
     print(argcomplete.shellcode(["mlsched"], shell=shell))
@@ -28,7 +28,7 @@ class _Declared(Exception):
 
 
 class _Probe(Parser):
-    """Lets a command declare its arguments, and stops it there."""
+    """A parser that lets a command declare its arguments, and then stops the command."""
 
     def parse_known_intermixed_args(self, *_: object, **__: object) -> NoReturn:
         raise _Declared

@@ -1,4 +1,4 @@
-"""What only some commands need of the machine: further packages, and Linux."""
+"""Checks for what only some commands need: optional packages, and Linux."""
 
 import sys
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ def need_estimator(purpose: str) -> None:
 
 
 def need_serving() -> None:
-    """For a service that runs in the submitter's own environment."""
+    """Check for the packages of a service that runs in the submitter's own environment."""
     need("serving", "torch", "uvicorn", "uvloop", "httptools")
 
 

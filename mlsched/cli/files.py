@@ -9,10 +9,13 @@ from typing import BinaryIO, TextIO
 from mlsched.cli.extras import need
 from mlsched.errors import BadInput, MlschedError
 
+#: The labels of the two axes, and each line's points by its name.
+Panel = tuple[str, str, Mapping[str, Sequence[tuple[float, float]]]]
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """The file changes only if the block succeeds. A path that cannot be written fails first."""
+    """Open a file that replaces `path` only if the block succeeds. A bad path fails at once."""
     in_place = path.exists() and not path.is_file()  # a pipe or a device
     draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -29,10 +32,6 @@ def replacing(path: Path) -> Iterator[TextIO]:
     finally:
         if not in_place:
             draft.unlink(missing_ok=True)
-
-
-#: The labels of the two axes, and each line's points by its name.
-Panel = tuple[str, str, Mapping[str, Sequence[tuple[float, float]]]]
 
 
 def check_suffix(path: Path) -> None:

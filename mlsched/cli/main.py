@@ -46,7 +46,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _hide_password() -> None:
-    """Anyone can read a process's arguments. Start again with the URL in the environment."""
+    """Re-execute with `--url` moved to the environment, as anyone can read arguments."""
     own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     for position, word in enumerate(own):
         flag, equals, url = word.partition("=")
@@ -58,7 +58,7 @@ def _hide_password() -> None:
 
 
 def _start_quickly() -> None:
-    """This saves a tenth of a short command's time."""
+    """Skip early garbage collections and one import, which saves a tenth of a short command."""
     gc.set_threshold(200_000)
     # msgspec imports this if it is installed, but needs it only before Python 3.11.
     if (optional := "typing_extensions") not in sys.modules:

@@ -21,12 +21,9 @@ class Parser(argparse.ArgumentParser):
             f"mlsched {command}", description=description, allow_abbrev=False, formatter_class=_HELP
         )
         self.arguments = arguments
-        #: For options that people bring from elsewhere, what they are called here.
+        #: The flags of other schedulers, each with its equivalent here, for error messages.
         self.meant: dict[str, str] = {}
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
-
-    def add_url(self) -> None:
-        self.add_argument("--url", help="the cluster (default: MLSCHED_URL, or the local one)")
 
     def add_csv(self) -> None:
         self.add_argument("--csv", action="store_true", help="print the result as CSV")
@@ -38,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, *, url: bool = True, json: bool = True) -> argparse.Namespace:
         if url:
-            self.add_url()
+            self.add_argument("--url", help="the cluster (default: MLSCHED_URL, or the local one)")
         if json:
             self.add_argument("--json", action="store_true", help="print the result as JSON")
         parsed, unknown = self.parse_known_intermixed_args(self.arguments)
@@ -59,7 +56,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def checked(parse: Callable[[object], T]) -> Callable[[str], T]:
-    """Let argparse use one of the model's parsers, and keep its message."""
+    """Wrap a value parser as an argparse `type` that keeps its error message."""
 
     def convert(text: str) -> T:
         try:

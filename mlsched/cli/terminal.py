@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout and messages to stderr, and users' text stays text."""
+"""Printing. Results go to stdout and messages to stderr, with control characters escaped."""
 
 import csv
 import os
@@ -13,6 +13,7 @@ from mlsched.api.display import printable
 from mlsched.model.wording import csv_cell
 
 UNANSWERED = "the scheduler has not answered; the order is stored, and it will be carried out"
+_BAR_WIDTH = 30
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "up", "ok"), 32),
     **dict.fromkeys(("starting", "stopping", "note"), 33),
@@ -25,7 +26,7 @@ def say(message: str) -> None:
 
 
 def discard_output() -> None:
-    """For when nobody reads stdout, so that not even the last flush fails."""
+    """Point stdout at /dev/null, so that the last flush cannot fail when nobody reads it."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
@@ -49,7 +50,7 @@ def cell(value: object) -> str:
 
 
 def _padded(column: Sequence[Any]) -> Iterator[str]:
-    """Each distinct text is looked at once, since the rows of a long table are much alike."""
+    """Pad a column's cells. Each distinct text is padded once, as long tables repeat many."""
     try:
         texts = set(column)
         is_plain = "".join(texts).isprintable()
@@ -90,12 +91,9 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-_WIDTH = 30
-
-
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes how many are done."""
+    """Show a progress bar. Yields a function to call with the number that are done."""
     if not sys.stderr.isatty():
         yield lambda done: None
         return
@@ -104,9 +102,12 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     def show(done: int) -> None:
         nonlocal drawn_at
         if (now := time.monotonic()) - drawn_at >= 0.1:
-            drawn_at, bar = now, "#" * (_WIDTH * done // total)
+            drawn_at, bar = now, "#" * (_BAR_WIDTH * done // total)
             print(
-                f"\r{label} [{bar:<{_WIDTH}}] {done}/{total}", end="", file=sys.stderr, flush=True
+                f"\r{label} [{bar:<{_BAR_WIDTH}}] {done}/{total}",
+                end="",
+                file=sys.stderr,
+                flush=True,
             )
 
     show(0)

@@ -12,10 +12,15 @@ from mlsched.model.addresses import is_loopback
 def add_tls_options(parser: Parser) -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
-        "--tls-cert", type=Path, metavar="FILE", help="(default off loopback: a self-signed one)"
+        "--tls-cert",
+        type=Path,
+        metavar="FILE",
+        help="the certificate, as PEM (default: a self-signed one, unless on loopback)",
     )
-    choice.add_argument("--no-tls", action="store_true", help="plain HTTP off loopback too")
-    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="(default: in --tls-cert)")
+    choice.add_argument("--no-tls", action="store_true", help="serve plain HTTP on any address")
+    parser.add_argument(
+        "--tls-key", type=Path, metavar="FILE", help="its key (default: in --tls-cert)"
+    )
 
 
 def choose_certificate(arguments: Namespace, host: str, default: Callable[[], str]) -> str | None:

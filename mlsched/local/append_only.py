@@ -1,4 +1,4 @@
-"""Looking after the append-only file of a local Redis: room to grow, and what a power cut left."""
+"""Protecting a local Redis's append-only file from a full disk and from a power cut."""
 
 import ctypes
 import os
@@ -10,14 +10,14 @@ from pathlib import Path
 
 from mlsched.errors import MlschedError
 
-#: Set aside while Redis runs, and while it does not. Neither is more than a tenth of what is free.
+#: The space reserved while Redis runs, and while it is stopped. At most a tenth of what is free.
 RUNNING_BYTES, RESTING_BYTES = 256 << 20, 4 << 20
 _FALLOC_FL_KEEP_SIZE = 1
 _READ_BYTES = 1 << 20
 
 
 def _current(data: Path) -> Path | None:
-    """The part that Redis appends to: the last that its manifest names."""
+    """Return the file that Redis appends to: the last one that its manifest names."""
     with suppress(OSError, IndexError):
         manifest = (data / "appendonlydir" / "appendonly.aof.manifest").read_text()
         return data / "appendonlydir" / str(re.findall(r"file (\S+) .*type i\b", manifest)[-1])
@@ -25,7 +25,7 @@ def _current(data: Path) -> Path | None:
 
 
 def keep_room(data: Path, most_bytes: int = RUNNING_BYTES) -> bool:
-    """Give the file blocks beyond its end, which no checkpoint can take. False if it has none yet.
+    """Preallocate space, so that jobs cannot fill the disk under Redis. False if no file yet.
 
     Not every file system can do this.
     """
@@ -39,7 +39,7 @@ def keep_room(data: Path, most_bytes: int = RUNNING_BYTES) -> bool:
 
 
 def give_room_back(data: Path) -> None:
-    """Once Redis has stopped. A little stays, so that it can start on a full disk."""
+    """Release the space once Redis has stopped. A little stays, for a start on a full disk."""
     with suppress(OSError):
         if (path := _current(data)) and shutil.disk_usage(path).free > RUNNING_BYTES:
             os.truncate(path, path.stat().st_size)
@@ -47,7 +47,7 @@ def give_room_back(data: Path) -> None:
 
 
 def drop_zero_tail(data: Path) -> Path | None:
-    """For before Redis starts. If it has changed the file, it returns a copy of how that was.
+    """Before Redis starts, cut trailing zeros. Returns a backup's path if it cut any.
 
     A power cut can leave a file longer than what was written to it. Redis syncs before it answers,
     so nothing there was acknowledged. It drops half a command by itself.

@@ -39,7 +39,7 @@ def generate(hosts: Iterable[str] = ()) -> str:
 
 
 def read(certificate: Path, key: Path | None) -> str:
-    """A user's certificate with its key, as PEM."""
+    """Read and check a user's certificate and key, and return both as PEM."""
     try:
         pem = "\n".join(path.read_text() for path in (certificate, key) if path)
         server_context(pem)
@@ -64,7 +64,7 @@ def server_context(pem: str) -> ssl.SSLContext:
 
 
 def client_context(certificate: str) -> ssl.SSLContext:
-    """It accepts this certificate, under any name."""
+    """Return a context that accepts only this certificate, under any host name."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

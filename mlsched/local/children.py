@@ -1,4 +1,4 @@
-"""One process that the keeper keeps running."""
+"""One daemon that the process manager keeps running."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _STOP_SECONDS = 15
 
 
 def end_with_parent() -> None:
-    """For `preexec_fn`. A daemon that outlived its keeper would be in the way of the next one."""
+    """As `preexec_fn`, have a daemon end with its parent, so that it cannot block the next one."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
@@ -26,13 +26,13 @@ class Child:
     command: list[str]
     cwd: Path
     env: dict[str, str]
-    #: None shares the keeper's own output.
+    #: None shares the process manager's own output.
     log: Path | None
     keep_open: tuple[int, ...] = ()
     process: subprocess.Popen[bytes] | None = None
     exits: int = 0
     last_status: int | None = None
-    #: On the monotonic clock.
+    #: When to start it next, on the monotonic clock.
     start_at: float = 0.0
     _started_at: float = field(default=0.0, init=False)
     _pause_seconds: float = field(default=0.0, init=False)
@@ -56,7 +56,7 @@ class Child:
         self._started_at = time.monotonic()
 
     def collect(self) -> int | None:
-        """If it has died, return its status and plan the next start: later, if it keeps dying."""
+        """Return the exit status if the daemon has died, and schedule a restart with backoff."""
         if self.process is None or (status := self.process.poll()) is None:
             return None
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""The Redis of `docker-compose.yml`, with the care that `up` gives its append-only file."""
+"""Runs the Redis of `docker-compose.yml`, and protects its append-only file as `up` does."""
 
 import signal
 import subprocess

@@ -27,7 +27,7 @@ from mlsched.model.node import NodeState
 from mlsched.store import records, requests
 from mlsched.store.connection import FormatMismatch, connect
 
-#: After so long a caller is told that it goes on waiting; and one that detaches is let go.
+#: How long a start may take until the user is told that it is slow, and until `up -d` gives up.
 SLOW_SECONDS, DETACHED_SECONDS = 20.0, 600.0
 
 
@@ -36,14 +36,14 @@ class StillStarting(MlschedError):
 
 
 def running(home: Home) -> dict[str, Any] | None:
-    """What the keeper last said of itself, if it lives."""
+    """Return the state that the process manager last wrote, or None if it is not running."""
     return home.read("running") if is_locked(home.manager_lock) else None
 
 
 def start(
     home: Home, options: UpOptions, tell: Callable[[str], None], *, to_files: bool, detach: bool
 ) -> subprocess.Popen[bytes] | None:
-    """Return the keeper once jobs can run, or None if this very layout was running already."""
+    """Return the process manager once jobs can run. None if it was up with these options."""
     settings = load_settings(home, options.overrides)
     if options.url:
         connect(options.url, older_too=True).close()
@@ -67,7 +67,7 @@ def start(
         os.close(lock)
     try:
         url = _await_ready(home, options, tell, DETACHED_SECONDS if detach else math.inf)
-        _retire(url, home, options)
+        _forget_old_nodes(url, home, options)
     except StillStarting:
         raise
     except BaseException:
@@ -78,7 +78,7 @@ def start(
 
 
 def _take_lock(home: Home) -> int | None:
-    for _ in range(5):  # someone who only looks holds it for an instant
+    for _ in range(5):  # `is_locked` in another process holds it for an instant
         if (lock := try_lock(home.manager_lock)) is not None:
             return lock
         time.sleep(0.01)
@@ -86,7 +86,7 @@ def _take_lock(home: Home) -> int | None:
 
 
 def _check_running_jobs(home: Home, earlier: UpOptions | None, options: UpOptions) -> None:
-    """Jobs outlive their daemons, and only the nodes that started them can take them back."""
+    """Refuse to divide the machine differently while jobs of the earlier nodes remain."""
     if earlier is None or earlier.division == options.division:
         return
     for name in earlier.nodes:
@@ -123,20 +123,20 @@ def _await_ready(
     seconds: float,
     unless_start: str | None = None,
 ) -> str:
-    """A large store or a busy disk can make a start slow. Only a daemon's death is a failure."""
+    """Wait until jobs can run, and return the URL. A slow start is fine; a dead daemon is not."""
     give_up, tell_at = time.monotonic() + seconds, time.monotonic() + SLOW_SECONDS
     exits_before = {
         child["name"]: child["exits"] for child in (running(home) or {}).get("children", ())
     }
     while time.monotonic() < give_up:
         if not is_locked(home.manager_lock):
-            raise MlschedError(f"the cluster did not start: {_last_words(home, 'keeper')}")
+            raise MlschedError(f"the cluster did not start: {_last_error(home, 'keeper')}")
         state = home.read("running")
         if state and state["start"] != unless_start:
             for child in state["children"]:
                 if child["exits"] > (0 if unless_start else exits_before.get(child["name"], 0)):
                     raise (BadInput if child["status"] == BadInput.exit_status else MlschedError)(
-                        f"{child['name']} did not start: {_last_words(home, child['name'])}"
+                        f"{child['name']} did not start: {_last_error(home, child['name'])}"
                     )
             with suppress(Unreachable, FormatMismatch, OSError):
                 if _is_ready(state, options):
@@ -149,7 +149,7 @@ def _await_ready(
 
 
 def _is_ready(state: dict[str, Any], options: UpOptions) -> bool:
-    """A node's record names its process only once Celery, Redis and the scheduler all work."""
+    """Whether all daemons work. A node's pid is recorded only once the scheduler has heard it."""
     with closing(connect(state["url"])) as connection:
         cluster = records.overview(connection)
     pids = {child["pid"] for child in state["children"]}
@@ -168,7 +168,7 @@ def _is_ready(state: dict[str, Any], options: UpOptions) -> bool:
     return True
 
 
-def _last_words(home: Home, name: str) -> str:
+def _last_error(home: Home, name: str) -> str:
     path = home.logs / f"{name}.log"
     lines = []
     with suppress(OSError):
@@ -183,8 +183,8 @@ def _last_words(home: Home, name: str) -> str:
     return "see its output"
 
 
-def _retire(url: str, home: Home, options: UpOptions) -> None:
-    """Local nodes of an earlier start would otherwise count as down for ever.
+def _forget_old_nodes(url: str, home: Home, options: UpOptions) -> None:
+    """Forget the local nodes of an earlier start, which would otherwise count as down for ever.
 
     Returns once the scheduler is handling events.
     """

@@ -51,7 +51,7 @@ def read_caches(cpus: Iterable[CpuSlot], sysfs: Path = SYSFS) -> dict[int, Cache
 
 
 def read_cpus(allowed: set[int] | None = None, sysfs: Path = SYSFS) -> list[CpuSlot]:
-    """In an order that keeps siblings, caches and NUMA nodes together."""
+    """List the CPUs in an order that keeps siblings, caches and NUMA nodes together."""
     numa_of = {
         cpu: int(node.name.removeprefix("node"))
         for node in sysfs.glob("node/node[0-9]*")

@@ -15,7 +15,7 @@ def host_name() -> str:
 
 
 def home_folder() -> str:
-    """One per host by default, since home folders are often shared over NFS."""
+    """Return the home's path. The default is per host, since $HOME is often shared over NFS."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     folder = os.environ.get("MLSCHED_HOME") or os.path.join(state, "mlsched", host_name())
     folder = os.path.expanduser(folder)

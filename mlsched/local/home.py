@@ -62,7 +62,7 @@ class Home:
 
 
 def write_private(path: Path, text: str, owner: int | None = None) -> None:
-    """It is whole or absent after a crash. Only root can give it to another `owner`."""
+    """Write a file atomically, with mode 600. `owner` applies only when run as root."""
     draft = path.with_name(f"{path.name}.new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)

@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 
 def _socket_for(home: Home, restarting: bool) -> Path:
-    """Across a restart it stays where connected clients know it."""
+    """Return the path of Redis's socket. A restart keeps it, as clients are connected to it."""
     earlier = home.read("running") if restarting else None
     return Path(urlsplit(earlier["url"]).path) if earlier else redis_server.socket_path(home)
 

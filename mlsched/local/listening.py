@@ -35,7 +35,7 @@ def bind(listen: tuple[str, int]) -> socket.socket:
 
 
 def check(listen: tuple[str, int], settings: Settings) -> None:
-    """Redis would fail too, but its log takes more reading."""
+    """Check the address and the TLS files, for a clearer error than Redis would log."""
     bind(listen).close()
     files = {"tls.cert": settings.tls_cert, "tls.key": settings.tls_key, "tls.ca": settings.tls_ca}
     if any(files.values()) and not settings.tls_cert:
@@ -55,7 +55,7 @@ def needs_own_tls(home: Home, options: UpOptions, no_tls: bool) -> bool:
 
 
 def outside_url(home: Home, options: UpOptions) -> str | None:
-    """Without credentials. None if the cluster does not listen."""
+    """Return the URL for other machines, without credentials. None without `--listen`."""
     if options.listen is None:
         return None
     settings, (host, port) = load_settings(home, options.overrides), options.listen

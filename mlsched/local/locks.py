@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlsched.errors import MlschedError
 
-#: Names the descriptor of the keeper's lock, as it is handed over and kept through a restart.
+#: Passes the descriptor of the process manager's lock to it, and on through a restart.
 MANAGER_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
 
 
@@ -32,7 +32,7 @@ def wait_for_lock(path: Path, seconds: float) -> int:
 
 
 def is_locked(path: Path) -> bool:
-    """Looks with a shared lock, so that two who look at once do not see each other."""
+    """Whether the lock is held. It probes with a shared lock, so two probes do not collide."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):

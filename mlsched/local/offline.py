@@ -21,7 +21,7 @@ _REPLY_SECONDS = 600
 
 @contextmanager
 def whole_store(url: str | None, home: Home) -> Iterator[Connection]:
-    """The cluster that is named or running, or else the home's data on a Redis of its own."""
+    """Connect to the named or running cluster, or else to a temporary Redis on the home's data."""
     with ExitStack() as stack:
         url = given_url(url) or (control.running(home) or {}).get("url")
         if url is None:

@@ -26,7 +26,7 @@ STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 def _free_port(preferred: int, claim: socket.socket) -> int:
-    """`claim` takes a name that keeps other keepers off the port, also while nobody listens."""
+    """Pick a port. `claim` reserves the preferred one against other process managers."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -70,7 +70,7 @@ class ProcessManager:
         data = redis_server.prepare(self._home)
         listen = None if self._options.own_tls else self._options.listen
         command = redis_server.server_command(socket_path, listen, self._settings)
-        # Redis holds this too, so that two can never write one file, even after a keeper's death.
+        # Redis inherits the lock, so that two never write one file, even if this process dies.
         lock = wait_for_lock(data / "lock", 20)
         if copy := append_only.drop_zero_tail(data):
             log.warning("dropped zeros from the end of the append-only file", copy=str(copy))

@@ -50,7 +50,7 @@ def find_server() -> tuple[str, str]:
 
 
 def socket_path(home: Home) -> Path:
-    """In the home, unless that is too long for a socket or would need quoting in a URL."""
+    """Return a path in the home, or in /tmp if that is too long or would need URL quoting."""
     path = home.path / "redis" / "socket"
     if re.fullmatch(r"[A-Za-z0-9_./-]{1,100}", str(path)):
         return path
@@ -80,7 +80,7 @@ def server_environment() -> dict[str, str]:
 
 
 def server_command(socket: Path, listen: tuple[str, int] | None, settings: Settings) -> list[str]:
-    """To be run in the data folder. Only this account can open the socket."""
+    """Return the command to run in the data folder. Only this account can open the socket."""
     options = {"port": "0", "unixsocket": str(socket), "unixsocketperm": "600", "aclfile": ACL_FILE}
     options["hz"] = "4"  # the usual ten timer ticks a second are a sixth of an idle cluster's CPU
     if listen:

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from mlsched.model.node import Finding
 from mlsched.model.settings import Settings
 
-#: Equal for the schedulers that one keeper starts, one after another.
+#: The leader identity, which all schedulers that one process manager starts have in common.
 IDENTITY_VARIABLE = "MLSCHED_LEADER_SEAT"
 
 
 class NodeOptions(NamedTuple):
-    #: None takes that of its credential, or else of its host.
+    #: None means the name in the node's credential, or else the host's.
     name: str | None
     cpus: int | None
     gpus: int | None
     labels: dict[str, str]
-    #: Its position among the nodes of this machine, from 0, and their number.
+    #: The node's position among those of this machine, from 0, and their number.
     share: tuple[int, int]
-    #: Whether it works out its name and share with other replicas.
+    #: Whether the node works out its name and share with other replicas.
     replica: bool
 
 

@@ -15,7 +15,7 @@ from mlsched.store.connection import Connection, connect
 
 #: The pause ends by itself, in case this command is killed.
 _PAUSE_SECONDS = 30
-_PATIENCE_SECONDS = 12
+_ANSWER_SECONDS = 12
 
 
 def shut_down(home: Home, cancel: bool, say: Callable[[str], None]) -> list[str] | None:
@@ -37,9 +37,9 @@ def shut_down(home: Home, cancel: bool, say: Callable[[str], None]) -> list[str]
 
 
 def _pause(connection: Connection) -> None:
-    """Otherwise each job that ends would make room for a queued one."""
+    """Pause scheduling, or each job that ends would make room for a queued one."""
     requests.administer(connection, events.Paused(_PAUSE_SECONDS))
-    if not scheduler_answers(connection, _PATIENCE_SECONDS):
+    if not scheduler_answers(connection, _ANSWER_SECONDS):
         raise Unreachable("the scheduler does not answer")
 
 

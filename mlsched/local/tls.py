@@ -1,4 +1,4 @@
-"""TLS with nothing to set up: a certificate of the home's own, and a port that speaks with it.
+"""TLS without setup: the home's self-signed certificate, and a proxy that serves with it.
 
 The port hands each connection on to Redis's socket, since the Valkey that pip brings has no TLS.
 """
@@ -20,7 +20,7 @@ _BYTES_AT_ONCE = 256 * 1024
 
 
 def certificate(home: Home) -> Path:
-    """With its key. It is made on first use, and known by its fingerprint, not by a name."""
+    """Return the PEM file with the certificate and its key, which is made on first use."""
     if not (path := home.path / "tls.pem").exists():
         write_private(path, certificates.generate([socket.gethostname()]))
     return path
@@ -41,7 +41,7 @@ async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
 
 async def _join(redis: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(OSError):
-        # Or a machine that has vanished would stay subscribed for ever.
+        # Without keepalive, a machine that has vanished would stay subscribed for ever.
         peer = writer.get_extra_info("socket")
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 300)

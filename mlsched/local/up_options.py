@@ -1,4 +1,4 @@
-"""What `mlsched up` was asked for. The keeper reads it at each start."""
+"""The options of `mlsched up`. The process manager reads them at each start."""
 
 import msgspec
 

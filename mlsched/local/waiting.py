@@ -17,5 +17,5 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def scheduler_answers(connection: Connection, seconds: float) -> bool:
-    """Whether it has carried out every admin's order within that time."""
+    """Wait for the scheduler to handle all admin events. False if the time runs out."""
     return wait_until(lambda: not requests.admin_events_pending(connection), seconds)

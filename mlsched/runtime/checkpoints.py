@@ -25,7 +25,7 @@ def _read(path: Path) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers, which schedules and metrics often are, as Python's."""
+    """Convert NumPy scalars to Python's, since `weights_only` loading refuses them."""
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
     if isinstance(value, dict):
@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
 
 
 def _check(draft: Path) -> None:
-    """Better to learn at the first save than at the first resume."""
+    """Raise TypeError if the file could not be loaded, at the first save and not on resume."""
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
         draft.unlink()
         raise TypeError(
@@ -64,7 +64,7 @@ def save(folder: Path, number: int, state: dict[str, Any]) -> None:
 
 
 def load(folder: Path) -> dict[str, Any] | None:
-    """The latest that can be read. If all are damaged, a fresh start would hide that."""
+    """Load the latest readable checkpoint. If all are damaged, raise rather than start over."""
     damaged = []
     for path in _newest_first(folder):
         try:

@@ -1,4 +1,4 @@
-"""In a snapshot's job, an editable install of the project must give the frozen code."""
+"""Redirecting an editable install of the project to the job's snapshot."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class _Unfrozen:
-    """Asked last, for what a snapshot leaves out, such as an extension that was built in place."""
+    """A last finder, for what a snapshot leaves out, such as an extension built in place."""
 
     def __init__(self, origin: str, tree: str) -> None:
         self._origin, self._tree = origin, tree
@@ -23,7 +23,7 @@ class _Unfrozen:
 
 
 def redirect(origin: str, tree: str) -> None:
-    """`origin` is the folder that was frozen, and `tree` is its copy."""
+    """Point imports from `origin`, the folder that was frozen, at its copy `tree`."""
 
     def frozen(path: str) -> str:
         real = os.path.realpath(path) + os.sep

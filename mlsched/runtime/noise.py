@@ -13,7 +13,7 @@ class NoiseScale:
     variance: float = 0.0
 
     def add(self, small_square: float, small: float, large_square: float, large: float) -> None:
-        """From the squared norms of mean gradients over `small` and over `large` samples."""
+        """Add the squared norms of mean gradients over `small` and over `large` samples."""
         square = (large * large_square - small * small_square) / (large - small)
         variance = (small_square - large_square) / (1 / small - 1 / large)
         if abs(square) + abs(variance) < float("inf"):

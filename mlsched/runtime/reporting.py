@@ -1,4 +1,4 @@
-"""`report` and `should_stop`."""
+"""A job's side of the control folder: `report`, `should_stop` and `announce`."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 FINAL_STOPS = ("converged", "target", "halved")
 
 _pipe: int | None = None
-#: While the pipe has had no room: the latest report of each set of names, and those with the
-#: lowest and the highest value of each name. Each has its place in the order of reports.
+#: Reports kept while the pipe is full, with their sequence numbers: the latest of each set of
+#: names, and those with the lowest and the highest value of each name.
 _unsent: dict[object, tuple[int, dict[str, float]]] = {}
 _count = 0
 _listening: int | None = None
@@ -43,7 +43,7 @@ def report(step: object = None, **metrics: object) -> None:
     with contextlib.suppress(Exception):
         if CONTROL_VARIABLE not in os.environ:
             return
-        if isinstance(step, dict):  # as other loggers are called
+        if isinstance(step, dict):  # `report({...})`, as other loggers are called
             metrics, step = {**step, **metrics}, None
         values = as_numbers({"step": step, **metrics})
         _step = values.get("step", _step)
@@ -83,7 +83,7 @@ def send(reports: list[dict[str, float]]) -> None:
 
 
 def _send_some(pipe: int, reports: list[dict[str, float]]) -> int:
-    """As many as one write takes, since each write wakes the supervisor. Returns their number."""
+    """Send as many reports as fit one write, which wakes the supervisor once. Returns how many."""
     lines, count = _lines(reports[0]), 1
     size = sum(map(len, lines))
     for more in map(_lines, reports[1:]):
@@ -103,7 +103,7 @@ def _send_unsent(pipe: int) -> None:
 
 
 def _send_last(pipe: int) -> None:
-    """A flood loses reports, but a run's final and best values should not be among them."""
+    """At exit, send the final and best values that a full pipe has kept back."""
     with contextlib.suppress(Exception):
         while _unsent and select.select([], [pipe], [], 1.0)[1]:
             with contextlib.suppress(BlockingIOError):
@@ -165,7 +165,7 @@ def acknowledge() -> None:
 
 
 def forget_early_stop() -> None:
-    """For a run of training that begins: a stop that is still there was meant for the last one."""
+    """At the start of a run of training, drop an early stop that was meant for the last one."""
     if read_control("stop") in FINAL_STOPS:
         with contextlib.suppress(OSError):
             os.unlink(_control("stop"))

@@ -12,7 +12,7 @@ import sys
 
 def _load() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
-    standin, path = sys.modules.pop(__name__), sys.path[:]
+    shim, path = sys.modules.pop(__name__), sys.path[:]
     sys.path[:] = [entry for entry in path if os.path.abspath(entry) != here]
     try:
         installed = importlib.import_module(__name__)
@@ -21,9 +21,9 @@ def _load() -> None:
     finally:
         sys.path[:] = path
     if not hasattr(installed, "report"):
-        sys.modules[__name__] = standin
+        sys.modules[__name__] = shim
         runtime = importlib.import_module("_mlsched.reporting")
-        vars(standin).update(report=runtime.report, should_stop=runtime.should_stop)
+        vars(shim).update(report=runtime.report, should_stop=runtime.should_stop)
 
 
 if __name__ == "mlsched":

@@ -1,4 +1,4 @@
-"""What a job's Python does before its script. It imports next to nothing, as each one pays."""
+"""What a job's Python does before its script. It imports little, as every process pays."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ ALLOWS_VARIABLE = "MLSCHED_ALLOWS"
 SWITCH_VARIABLE = "MLSCHED_HOOKS"
 #: How many workers run this very command, and so have to train as one.
 GROUP_VARIABLE = "MLSCHED_GROUP_SIZE"
-#: Of a job with a snapshot: the folder that was frozen, and its copy.
+#: For a job with a snapshot: the folder that was frozen, and its copy.
 ORIGIN_VARIABLE, TREE_VARIABLE = "MLSCHED_SNAPSHOT_OF", "MLSCHED_SNAPSHOT"
 #: By the module that a script imports, the hook for it. Lightning finds its own as an entry point.
 _HOOKS = {"transformers.trainer": "hooks.for_transformers", "keras": "hooks.for_keras"}
-#: Above SIGRTMIN. A supervisor sends it in place of SIGTERM for an early stop.
+#: An offset from SIGRTMIN. A supervisor sends that signal in place of SIGTERM for an early stop.
 QUIET_EXIT = 7
 
 
@@ -31,13 +31,13 @@ def are_hooks_on() -> bool:
     return not is_off and "MLSCHED_CONTROL_DIR" in os.environ
 
 
-class _Watcher:
-    """Finds no module itself. It has a hook attached once the script has imported a trainer."""
+class _HookFinder:
+    """An import finder that attaches a hook once the script has imported a trainer."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _HOOKS:
             return None
-        others = (each for each in sys.meta_path if not isinstance(each, _Watcher))
+        others = (each for each in sys.meta_path if not isinstance(each, _HookFinder))
         specs = (
             each.find_spec(name, path, target) for each in others if hasattr(each, "find_spec")
         )
@@ -66,7 +66,7 @@ def _attach(hook: str, module: ModuleType) -> None:
 
 
 def _exit_quietly(number: int, _frame: object) -> None:
-    """As SIGTERM would end it, but with the status that lets `&&` go on."""
+    """Exit at once with status 0, so that `&&` goes on. A save that has begun finishes first."""
     from .writes import has_opened_more
 
     if has_opened_more():
@@ -82,14 +82,14 @@ def _exit_quietly(number: int, _frame: object) -> None:
 
 
 def _fail_if_interrupted() -> None:
-    """A script that saves and exits when it is preempted must not look as if it had finished."""
+    """At exit, change the status to 143 if the job was interrupted, so it does not look done."""
     try:
         with open(os.path.join(os.environ["MLSCHED_CONTROL_DIR"], "interrupted")) as file:
             if str(os.getpid()) not in file.read().split():
                 return
         import ctypes
 
-        # The C library's own last calls, so that Python first closes the script's files.
+        # Registered with the C library, so that Python first closes the script's files.
         library = ctypes.CDLL(None)
         library["__cxa_atexit"](library._exit, ctypes.c_void_p(128 + 15), None)
         library["__cxa_atexit"](library.fflush, None, None)
@@ -106,7 +106,7 @@ def install() -> None:
         redirect(origin, os.environ[TREE_VARIABLE])
     if not are_hooks_on():
         return
-    sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _HookFinder())
     if "stop" in (allows := os.environ.get(ALLOWS_VARIABLE, "")):
         from . import writes
 

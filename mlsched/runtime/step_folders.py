@@ -16,7 +16,7 @@ _SIZES = "sizes.json"
 
 
 def job_folder() -> Path | None:
-    """None outside mlsched."""
+    """Return the job's checkpoint folder, or None outside mlsched."""
     folder = os.environ.get("MLSCHED_CHECKPOINT_DIR")
     return Path(folder) if folder and os.environ.get(CONTROL_VARIABLE) else None
 

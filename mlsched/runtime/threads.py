@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-#: The count that the node has chosen, by which its choice is told from the user's.
+#: The thread count that the node chose, so that a user's own choice can be recognised.
 THREADS_VARIABLE = "MLSCHED_THREADS"
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -19,7 +19,7 @@ THREAD_VARIABLES = (
 
 
 def share_cores(ranks: int) -> int | None:
-    """Returns each rank's threads, unless the number is the user's or has been settled before."""
+    """Divide the threads among the ranks. Returns each one's count, if that was ours to set."""
     variables = os.environ
     if not (chosen := variables.get(THREADS_VARIABLE, "")).isdecimal():
         return None

@@ -56,7 +56,7 @@ def has_opened_more() -> bool:
 
 
 def attach(serialization: ModuleType) -> None:
-    """`torch.save` opens its file in C++, where Python does not see it."""
+    """Note the files of `torch.save`, which opens them in C++, where Python does not see it."""
     if original := getattr(serialization, "_open_zipfile_writer", None):
 
         @functools.wraps(original)

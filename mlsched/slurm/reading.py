@@ -46,14 +46,14 @@ class Directive(NamedTuple):
     #: The long name, without its dashes.
     name: str
     value: str
-    #: As it was written.
+    #: The option as it was written.
     text: str
 
 
 class Script(NamedTuple):
     text: str
     directives: list[Directive]
-    #: Those after the first command, which Slurm does not read either.
+    #: The directives after the first command, which Slurm ignores too.
     late: list[Directive]
 
 
@@ -69,7 +69,7 @@ def is_script(path: Path) -> bool:
 
 
 def read_script(path: Path, names: Collection[str]) -> Script:
-    """`names` are the options that may be abbreviated."""
+    """Read a script and its directives. `names` are the options that may be abbreviated."""
     lines = read_text(path, _READ_BYTES).split("\n")
     if len("\n".join(lines).encode()) > MAX_BYTES:
         raise BadInput(f"{path}: expected a text of at most {MAX_BYTES:,} bytes")

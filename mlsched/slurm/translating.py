@@ -40,9 +40,9 @@ _count = values.whole(1, 100_000)
 
 class Translation(NamedTuple):
     options: dict[str, Any]
-    #: Those of the spec that no option stands for.
+    #: Spec fields that have no option.
     fields: dict[str, Any]
-    #: Whether it is to wait for its owner's other jobs of the same name.
+    #: Whether the job waits for its owner's other jobs of the same name.
     singleton: bool
     #: What is ignored or differs, for the user to read.
     notes: list[str]
@@ -64,7 +64,7 @@ def _seconds(text: object) -> int | None:
 
 
 def _size(text: object) -> float | None:
-    """0 asks Slurm for all the memory, and here a job without a limit may use that."""
+    """Parse a size in MiB. Slurm's 0, for all the memory, becomes None, for no limit."""
     return None if re.fullmatch(r"0+[a-zA-Z]*", str(text)) else values.exact_size_mib(text)
 
 

@@ -1,4 +1,4 @@
-"""One reading of the public records, shared by all visitors for a moment."""
+"""The cluster cache: one reading of the public records, shared briefly by all requests."""
 
 import threading
 import time
@@ -25,7 +25,7 @@ class CachedCluster:
 
     @cached_property
     def arrays(self) -> dict[str, list[Job]]:
-        """The jobs of each, with the liveliest array first."""
+        """The jobs of each array, with running arrays first."""
         found = defaultdict(list)
         for job in self.jobs:
             if job.spec.element:

@@ -29,7 +29,7 @@ class _LogIn(RequestHandler):
 
 
 class _GuardedFlower(Flower):  # type: ignore[misc]
-    """It lets in whom the dashboard does."""
+    """Flower with the same logins as the dashboard."""
 
     logins: Logins
 

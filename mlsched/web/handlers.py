@@ -1,4 +1,4 @@
-"""Requests: their guards, whose they are, and their answers."""
+"""The dashboard's request handlers: security headers, authentication and responses."""
 
 import asyncio
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _STATUSES = {NotLoggedIn: 401, NotAllowed: 403, UnknownJob: 404, BadInput: 400, 
 
 @dataclass
 class Dashboard:
-    #: With the credential that the server was started with.
+    #: A session with the credential that the server was started with.
     own: Session
     cache: ClusterCache
     logins: Logins
@@ -46,7 +46,7 @@ class _Guarded(web.RequestHandler):
 
 class StaticFiles(_Guarded, web.StaticFileHandler):
     def get_content_type(self) -> str:
-        """Not by the machine's tables, some of which have scripts as plain text."""
+        """Ignore the machine's MIME tables, some of which have scripts as plain text."""
         kinds = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
         return (
             f"{kinds.get(str(self.absolute_path).rpartition('.')[2], 'text/html')}; charset=utf-8"
@@ -58,7 +58,7 @@ class _Handler(_Guarded):
         self.site = site
 
     async def answer(self, work: Callable[[], object]) -> None:
-        """The work may wait for Redis or for a node, so it runs in a thread."""
+        """Respond with the result of `work`, run in a thread since it may wait for Redis."""
         try:
             self._check_origin()
             result = await asyncio.to_thread(work)
@@ -88,7 +88,7 @@ class _Handler(_Guarded):
     def is_local(self) -> bool:
         return not self.site.always_login and is_own_account(self.request)
 
-    def visitor(self) -> Session:
+    def session(self) -> Session:
         if token := credential(self.request, "bearer"):
             return self.site.logins.session(token)
         if self.is_local():
@@ -103,7 +103,7 @@ class _Handler(_Guarded):
 
 
 def _as_text(data: Any) -> Any:
-    """Control and direction characters are spelled out, as in the terminal."""
+    """Escape control and direction characters in all strings, as in the terminal."""
     if isinstance(data, dict):
         return {key: _as_text(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -116,7 +116,7 @@ class Pages(_Handler):
         query = {key: self.get_argument(key) for key in self.request.query_arguments}
 
         def read() -> object:
-            session, cached = self.visitor(), self.site.cache.cached()
+            session, cached = self.session(), self.site.cache.cached()
             data, cluster = PAGES[name](PageRequest(session, cached, query)), cached.cluster
             log = data.pop("log", None)
             about = {
@@ -139,7 +139,7 @@ class Actions(_Handler):
         )
 
     def _cancel(self) -> object:
-        session = self.visitor()
+        session = self.session()
         job = session.cancel(session.load(self.fields().get("id", "")))
         self.site.cache.expire()
         return {"state": job.state}

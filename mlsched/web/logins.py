@@ -1,4 +1,4 @@
-"""Who is asking. A visitor acts through their own credential, so Redis enforces their role."""
+"""Dashboard logins. Each acts through its user's own credential, so Redis enforces their role."""
 
 import secrets
 import threading
@@ -24,7 +24,7 @@ class NotLoggedIn(MlschedError):
 
 
 def _is_direct(request: HTTPServerRequest) -> bool:
-    """Over loopback. A foreign name that resolves to it does not count, and nor does a proxy."""
+    """Whether the request names a loopback host, and has not come through a proxy."""
     is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
     return is_loopback(request.host_name.strip("[]")) and not is_proxied
 
@@ -35,9 +35,9 @@ def credential(request: HTTPServerRequest, scheme: str) -> str:
 
 
 def is_own_account(request: HTTPServerRequest) -> bool:
-    """Whether it comes straight from a process of this Unix account, or of root."""
+    """Whether the request comes straight from a process of this Unix account, or of root."""
     link = request.connection.stream.socket  # type: ignore[union-attr]
-    with suppress(OSError):  # the visitor has gone
+    with suppress(OSError):  # the client has gone
         return bool(
             link
             and _is_direct(request)
@@ -52,7 +52,7 @@ class Logins:
         self._logins: dict[str, tuple[float, Session]] = {}
 
     def check(self, name: str, password: str) -> Session:
-        """The password may also be a whole MLSCHED_URL, of which only the credential counts."""
+        """Return a session for the credential. The password may also be a whole MLSCHED_URL."""
         if "://" in password:
             name, password = (part or "" for part in urls.credentials(password.strip()))
         name = name.strip() or "default"
@@ -79,7 +79,7 @@ class Logins:
         return True
 
     def log_in(self, name: str, password: str) -> str:
-        """Returns a token."""
+        """Check the credential, and return a token for later requests."""
         login, token = (time.monotonic(), self.check(name, password)), secrets.token_urlsafe(32)
         with self._lock:
             self._logins[token] = login

@@ -110,12 +110,10 @@ def timeline(request: PageRequest) -> Data:
         for node in {task.allocation.node for task in attempt.tasks} & rows.keys()
     ]
     longest = heapq.nlargest(BARS, runs, key=lambda run: run[1] - run[0])
-    lane_ends: dict[str, list[float]] = defaultdict(list)
+    row_ends: dict[str, list[float]] = defaultdict(list)
     for start, end, node, job, attempt in sorted(longest, key=lambda run: run[0]):
-        ends = lane_ends[node]
-        row_number = next(
-            (row_number for row_number, last in enumerate(ends) if last <= start), len(ends)
-        )
+        ends = row_ends[node]
+        row_number = next((n for n, last in enumerate(ends) if last <= start), len(ends))
         ends[row_number : row_number + 1] = [end]
         is_last = attempt is job.attempts[-1] and job.state is not State.QUEUED
         bar = {
@@ -202,7 +200,7 @@ def sweep(request: PageRequest) -> Data:
 
 
 def _curve(job: Job) -> Data:
-    """From the record's summary, which takes the reports to be evenly spaced."""
+    """Return the curve in the job's record, assuming that its reports are evenly spaced."""
     points, step = job.progress.decisive.points, job.progress.step or 0
     steps = (step * (place + 1) / len(points) for place in range(len(points)))
     return {"name": job.id, "points": list(zip(steps, points, strict=True))}

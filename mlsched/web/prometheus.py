@@ -1,4 +1,4 @@
-"""`/metrics`."""
+"""The cluster's metrics in Prometheus's format, for `/metrics`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ Samples = Iterable[tuple[Any, ...]]
 def _family(name: str, text: str, labels: str, samples: Samples) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"mlsched_{name}", text, labels=labels.split())
-    # By their labels, as two samples with the same would spoil the whole scrape.
+    # Keyed by labels, as two samples with the same labels would spoil the whole scrape.
     for names, value in {tuple(printable(str(v)) for v in s[:-1]): s[-1] for s in samples}.items():
         if value is not None:
             family.add_metric(names, value)

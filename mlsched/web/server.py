@@ -1,4 +1,4 @@
-"""`mlsched web`."""
+"""`mlsched web`: the dashboard's routes and its server."""
 
 import asyncio
 import ssl

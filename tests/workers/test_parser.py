@@ -230,7 +230,7 @@ def test_a_pattern_that_backtracks_for_ever_is_dropped(monkeypatch):
 
 
 def recorded(tmp_path, fill):
-    file = log_files.SegmentWriter(str(tmp_path), "metrics", 1 << 30)
+    file = log_files.LogWriter(str(tmp_path), "metrics", 1 << 30)
     fill(writer := recorder.Recorder(file.write, "loss", 0, has_pattern=False))
     writer.finish()
     return [
@@ -260,7 +260,7 @@ def test_a_value_that_is_printed_and_reported_counts_once(tmp_path):
 
 
 def test_a_capped_log_keeps_its_start_and_its_end(tmp_path):
-    writer = log_files.SegmentWriter(str(tmp_path), "log", 4000)
+    writer = log_files.LogWriter(str(tmp_path), "log", 4000)
     for line in range(5000):
         writer.write(b"%09d\n" % line)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 4000

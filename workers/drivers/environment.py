@@ -18,7 +18,7 @@ from .gang import gang_variables
 
 
 def _allows(spec: JobSpec) -> str:
-    """What a trainer's hook may do besides reporting."""
+    """Return what a trainer's hook may do besides reporting, such as `stop,save`."""
     restarts = spec.may_run_again
     # At its time limit a job saves for `rerun --resume`.
     saves = restarts or spec.time_seconds or spec.resumes_from
@@ -27,7 +27,7 @@ def _allows(spec: JobSpec) -> str:
 
 
 def _thread_variables(cores: int, own: Mapping[str, str]) -> dict[str, str]:
-    """The user's OMP_NUM_THREADS holds for the libraries whose variables would prevail over it."""
+    """Return thread counts for each library. A user's OMP_NUM_THREADS applies to all of them."""
     chosen = own.get("OMP_NUM_THREADS", "").partition(",")[0]
     counts = dict.fromkeys(THREAD_VARIABLES, chosen or str(cores))
     counts["TF_NUM_INTEROP_THREADS"] = str(min(2, cores))
@@ -46,7 +46,7 @@ def task_environment(
     control_dir: str,
     library: Path,
 ) -> dict[str, str]:
-    """What was inherited, then our defaults, then `--env`, then what only the scheduler decides."""
+    """Merge, in rising precedence: inherited variables, defaults, `--env`, the scheduler's."""
     assignment, gpus, workdir, redis_host = task
     explicit = dict(
         zip(submitted.explicit, task.spec.fill(submitted.explicit.values()), strict=True)
@@ -57,9 +57,9 @@ def task_environment(
     variables |= _thread_variables(driver.threads(task), submitted.inherited | explicit)
     variables["PYTHONUNBUFFERED"] = "1"
     defaults, gang = gang_variables(assignment, redis_host)
-    # torchrun gives its ranks so long, once one of them has gone.
+    # How long torchrun lets its other ranks live once one has exited.
     defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(assignment.grace_seconds) + 5)
-    # An interface that the submitter's shell names is a choice, where a port in it is stale.
+    # An inherited interface name overrides our default. An inherited port is stale, and must not.
     variables = defaults | variables | explicit | gang
     if assignment.spec.tree and "PYTHONPATH" in variables:  # entries that point into the snapshot
         entries = variables["PYTHONPATH"].split(os.pathsep)

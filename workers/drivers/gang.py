@@ -14,7 +14,7 @@ from mlsched.runtime.startup import GROUP_VARIABLE
 
 
 def _route_to(host: str) -> str:
-    """This machine's address on the way to `host`. Nothing is sent."""
+    """Return this machine's address on the route to `host`. No packet is sent."""
     with suppress(OSError, UnicodeError):
         family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -24,13 +24,13 @@ def _route_to(host: str) -> str:
 
 
 def own_address(redis_host: str | None) -> str:
-    """Empty where Redis is reached without a network, as others know the way to that machine."""
+    """Return the address at which peers reach this node, or "" if Redis runs on it."""
     address = _route_to(redis_host) if redis_host else LOOPBACK
     return "" if is_loopback(address) else address
 
 
 def hosts_of(addresses: Sequence[str], redis_host: str | None) -> list[str]:
-    """An empty address is that of Redis's machine, which others cannot reach as loopback."""
+    """Replace each empty address, which means Redis's machine, with a reachable one."""
     head = redis_host
     if (not head or is_loopback(_route_to(head))) and "" in addresses:
         routes = (_route_to(address) for address in addresses if address)
@@ -54,7 +54,7 @@ def _interface(address: str) -> str | None:
 
 
 def _tf_config(assignment: Assignment, rank: int, redis_host: str | None) -> str:
-    """With parameter servers, TensorFlow wants one task to coordinate: the first."""
+    """Return TF_CONFIG. With parameter servers, the first task is TensorFlow's chief."""
     spec = assignment.spec
     hosts = hosts_of(assignment.peers, redis_host) or [LOOPBACK] * spec.task_count
     roles = ["worker"] * spec.workers + ["ps"] * spec.servers
@@ -69,7 +69,7 @@ def _tf_config(assignment: Assignment, rank: int, redis_host: str | None) -> str
 def gang_variables(
     assignment: Assignment, redis_host: str | None
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Defaults that the job may override, and what only the scheduler decides."""
+    """Return two sets of variables: defaults that the job may override, and fixed ones."""
     spec, port = assignment.spec, str(assignment.port)
     if spec.worker_range is None:
         return ({"PET_MASTER_PORT": port} if assignment.port else {}), {}
@@ -77,7 +77,7 @@ def gang_variables(
     hosts = hosts_of(assignment.addresses, redis_host)
     if len(hosts) < 2:
         hosts = [LOOPBACK]
-    # Gloo would go by the host's name, which often stands for loopback.
+    # Gloo would use the host's name, which often resolves to loopback.
     routes = (route for route in map(_route_to, hosts) if not is_loopback(route))
     interface = _interface(next(routes, LOOPBACK))
     defaults = {"PET_NPROC_PER_NODE": str(spec.gpus_of(rank) or 1)}

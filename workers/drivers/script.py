@@ -16,7 +16,7 @@ from ..launchers.steps import spread
 from ..launchers.variables import FILES_VARIABLE
 from .gang import hosts_of
 
-#: What Slurm puts for the index of a job that is in no array.
+#: Slurm's value for the array index of a job that is in no array.
 _NO_INDEX = "4294967294"
 
 
@@ -86,7 +86,7 @@ def _variables(task: TaskContext, script: BatchScript) -> dict[str, str]:
 
 
 def _runs(counts: list[int]) -> str:
-    """Slurm's `2(x3),1`."""
+    """Run-length encode the counts as Slurm does: `2(x3),1`."""
     runs = ((count, len(list(same))) for count, same in groupby(counts))
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
 

@@ -1,4 +1,4 @@
-"""Whose each process on a GPU is: one of our tasks', a stranger's, or nobody's concern."""
+"""Deciding whether each process on a GPU belongs to a task, is foreign, or is harmless."""
 
 import os
 from collections import Counter
@@ -30,22 +30,22 @@ class Holder(NamedTuple):
 
 
 def sees_host_pids() -> bool:
-    """NVML gives the host's pids, which in a container name other processes or none."""
+    """Whether this is the host's PID namespace, the only one in which NVML's pids are valid."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid") == _HOST_NAMESPACE
     return True
 
 
 class Attribution:
-    """For one GPU. It remembers its verdicts, since a pid's owner cannot always be looked up."""
+    """Tracks who uses one GPU. Owners are remembered, as a pid cannot always be looked up."""
 
     def __init__(self, threshold_mib: int, host_pids: bool, shared_with_other_nodes: bool) -> None:
         self._threshold_mib = threshold_mib
         self._host_pids = host_pids
         self._shared = shared_with_other_nodes
-        #: The task key of each pid on the GPU; None for those that are not ours.
+        #: The task key of each pid on the GPU, or None for a foreign process.
         self.owners: dict[int, str | None] = {}
-        #: The tasks whose processes on it were all found by their pids.
+        #: The tasks whose processes on this GPU were all identified by pid, and not by a guess.
         self.certain: set[str] = set()
 
     def read(
@@ -60,8 +60,8 @@ class Attribution:
         for process in sample.processes:
             if key := self.owners[process.pid]:
                 used[key] += process.mem_mib or 0
-            elif stranger := self._stranger(process):
-                foreign.append(stranger)
+            elif outsider := self._as_foreign(process):
+                foreign.append(outsider)
         if not sample.processes and holders:
             # Some containers are shown memory and no processes.
             used.update({holder.key: sample.used_mib // len(holders) for holder in holders})
@@ -82,10 +82,10 @@ class Attribution:
             return self.owners[pid] if self.owners[pid] in keys else None
         if not keys or (self._host_pids and psutil.pid_exists(pid)):
             return None
-        # It cannot be looked up, and it arrived while a task of ours had the GPU.
+        # The pid cannot be looked up, but it appeared while one of our tasks had the GPU.
         return next((key for key in keys if key not in self.owners.values()), keys[-1])
 
-    def _stranger(self, process: GpuProcess) -> ForeignProcess | None:
+    def _as_foreign(self, process: GpuProcess) -> ForeignProcess | None:
         if process.mem_mib is not None and process.mem_mib < self._threshold_mib:
             return None
         user = command = None

@@ -12,7 +12,7 @@ _DAEMONS = "mlsched-daemons"
 
 
 def find_parent(root: Path = ROOT, membership: Path = Path("/proc/self/cgroup")) -> Path | None:
-    """Always within the node's own cgroup, so that limits set on the node bind its jobs too."""
+    """Return a usable parent cgroup within the node's own, so that its limits bind jobs too."""
     with suppress(OSError, KeyError):
         lines = (line.split(":", 2) for line in membership.read_text().splitlines())
         own = {name: path.lstrip("/") for _, names, path in lines for name in names.split(",")}

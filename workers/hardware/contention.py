@@ -64,7 +64,7 @@ def cores_are_stolen(booked_busy_percents: list[float], own_percent: float) -> b
 
 
 class Sustained:
-    """Passes on only what has lasted. When a task leaves, the count starts again."""
+    """Reports a shortage only once it has lasted. The clock restarts when a task leaves."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

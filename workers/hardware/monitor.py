@@ -20,14 +20,14 @@ from .nvml import Nvml
 class Watched(NamedTuple):
     key: str
     gpu_uuids: tuple[str, ...]
-    #: Its supervisor, while that lives.
+    #: The pid of the task's supervisor, while that lives.
     supervisor: int | None
-    #: Processes that it is known to have had.
+    #: The pids that the task is known to have had.
     former_pids: frozenset[int] = frozenset()
     cpus: tuple[int, ...] = ()
-    #: What it booked on each of its GPUs, if it shares them.
+    #: The memory that the task booked on each GPU, if it shares them.
     gpu_mem_mib: int | None = None
-    #: That of its supervisor's earlier tasks.
+    #: The CPU time of earlier tasks that the same supervisor ran.
     cpu_seconds_before: float = 0.0
 
 
@@ -107,7 +107,7 @@ class Monitor:
         )
 
     def is_over_on_shared_gpu(self, task: Watched, reading: Reading) -> int | None:
-        """The MiB that it uses there, if so. Use that was only divided by guess does not count."""
+        """Return the MiB that the task is known to use of a shared GPU, if over its booking."""
         for uuid, used in reading.tasks[task.key].gpu_mem_mib.items():
             is_shared = any(
                 uuid in u.gpu_mem_mib for k, u in reading.tasks.items() if k != task.key

@@ -11,7 +11,7 @@ from mlsched.model import wording
 from mlsched.model.node import GpuSlot
 
 T = TypeVar("T")
-#: The Xid errors that a program's own bug causes. The card is none the worse for them.
+#: Xid errors that are caused by a program's bug, and do not mean that the card is faulty.
 _PROGRAMS_XIDS = {13, 31, 43, 45, 68, 109}
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
@@ -24,7 +24,7 @@ class GpuProcess(NamedTuple):
 class GpuSample(NamedTuple):
     used_mib: int = 0
     percent: int | None = None
-    #: Those that compute. One that only draws, as a desktop does, is left out.
+    #: Compute processes only. Graphics processes, such as a desktop, are left out.
     processes: tuple[GpuProcess, ...] = ()
     error: str | None = None
     fault: str | None = None
@@ -32,7 +32,7 @@ class GpuSample(NamedTuple):
 
 
 def _optional(query: Callable[[], T]) -> T | None:
-    """For what some cards, drivers or versions of the module do not offer."""
+    """Run a query that some cards, GPU drivers or pynvml versions lack. None if it fails."""
     try:
         return query()
     except (pynvml.NVMLError, AttributeError, TypeError, NotImplementedError):
@@ -66,7 +66,7 @@ def _numa(bus_id: str) -> int | None:
 
 
 def _mig_slices(card: Any) -> list[Any] | None:
-    """None unless the card is in MIG mode, in which only its slices can be used."""
+    """Return the card's MIG slices, or None if it is not in MIG mode."""
     mode = _optional(lambda: pynvml.nvmlDeviceGetMigMode(card))
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return None
@@ -143,13 +143,13 @@ class Nvml:
         self._handles[uuid] = handle
 
     def expect(self, earlier: list[GpuSlot]) -> None:
-        """While it has a problem, GPUs that it once showed are kept. Jobs may still be on them."""
+        """While NVML fails, keep listing the GPUs seen earlier, since jobs may be on them."""
         missing = [gpu for gpu in earlier if self.problem and gpu.uuid not in self._handles]
         self.gpus = sorted([*self.gpus, *missing], key=lambda gpu: gpu.index)
         self._missing = {gpu.uuid for gpu in missing}
 
     def has_recovered(self) -> bool:
-        """Whether a new start would see GPUs that this one does not."""
+        """Whether a restart of the node would find GPUs that this process cannot see."""
         is_awaited = self.problem and (self._missing or not self.lacks_driver)
         return bool(is_awaited and Nvml()._handles.keys() - self._handles.keys())
 

@@ -1,1 +1,1 @@
-"""What runs in each task of a job with `--launcher`. It needs only the standard library."""
+"""What runs in the tasks of MPI, Spark and batch script jobs. Standard library only."""

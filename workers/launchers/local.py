@@ -31,7 +31,7 @@ def spawn(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
 
 
 def status_of(process: subprocess.Popen[bytes]) -> int:
-    """As a shell gives it."""
+    """Wait for the process, and return its status as a shell would: 128 + N for signal N."""
     return status if (status := process.wait()) >= 0 else 128 - status
 
 

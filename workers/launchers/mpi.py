@@ -1,7 +1,7 @@
 """One task of an MPI job, under Open MPI or MPICH.
 
 The first task runs mpirun. Where that would use ssh, the first task on the other node starts the
-daemon. The daemons start stand-ins, and each task starts its own rank. So every rank has its task's
+daemon. The daemons start shims, and each task starts its own rank. So every rank has its task's
 cores, GPUs, limits and supervisor.
 """
 
@@ -24,16 +24,16 @@ from .mpi_rank import Rank
 from .mpi_shim import NAME_VARIABLE
 from .variables import CONTROL_VARIABLE
 
-#: The first task to end is named as the cause. So after another's failure the first waits this
-#: long to be stopped, and the rest longer.
+#: The scheduler blames the first task to exit. So when another rank has failed, task 0 waits this
+#: long to be stopped, and the other tasks wait longer.
 _FIRST_WAITS, _OTHERS_WAIT = 3.0, 10.0
 _SHIM = shlex.join([*local.PROGRAM, "mpi_shim"])
-#: Each node has its own Python, so a variable of its daemon says how a rank's stand-in is run.
+#: Each node has its own Python, so the command for a rank's shim is in its daemon's environment.
 _RANK_VARIABLE = "MLSCHED_MPI_RANK"
 
 
 def _label(index: int) -> str:
-    """Stands for a node. Nothing connects to it, and a number needs no lookup."""
+    """Return a fake host name for a node. Nothing connects to it, and it needs no DNS lookup."""
     return f"127.77.{index // 250}.{index % 250 + 1}" if index else "localhost"
 
 
@@ -69,7 +69,7 @@ class MpiTask:
         self._rank = Rank(self._program, shim, self._own_parameters(), own_log=not is_first)
         status = self._rank.wait()
         if status and not self._rank.aborted:
-            if is_first and self._daemon:  # its last words are on their way through mpirun
+            if is_first and self._daemon:  # the rank's last output is still inside mpirun
                 with suppress(subprocess.TimeoutExpired):
                     self._daemon.wait(_FIRST_WAITS)
             return status
@@ -88,7 +88,7 @@ class MpiTask:
         return {name: os.environ.get(name, value) for name, value in names.items()}
 
     def _variables(self, address: str) -> dict[str, str]:
-        """For mpirun and its daemons."""
+        """Return the environment of mpirun and its daemons."""
         os.environ["MPIR_CVAR_CH3_INTERFACE_HOSTNAME"] = address
         parameters = {
             "hwloc_base_binding_policy": "none",
@@ -127,7 +127,7 @@ class MpiTask:
         for link, _ in in_order:
             link.receive()
         server, ssh = self._listen(0), mpi_sockets.listen(f"{self._prefix}-ssh")
-        threading.Thread(target=self._play_ssh, args=(ssh, hosts), daemon=True).start()
+        threading.Thread(target=self._serve_ssh, args=(ssh, hosts), daemon=True).start()
         slots = ",".join(f"{labels[node]}:{count}" for node, count in counts.items())
         variables = self._variables(self._gang.host)
         self._daemon = local.spawn(self._mpirun(slots, variables), env=variables)
@@ -135,7 +135,7 @@ class MpiTask:
 
     def _mpirun(self, slots: str, variables: dict[str, str]) -> list[str]:
         asked = local.spawn([self._launcher[0], "--version"], stdout=subprocess.PIPE, env=variables)
-        # A script on the PATH, since neither takes a command with spaces in it.
+        # A script on the PATH, since neither MPI accepts a remote shell with spaces in it.
         agent, folder = "mpi-agent", os.environ[CONTROL_VARIABLE]
         variables["PATH"] = f"{variables.get('PATH', os.defpath)}:{folder}"
         local.write_file(f"{folder}/{agent}", f'#!/bin/sh\nexec {_SHIM} ssh "$@"\n', 0o700)
@@ -148,8 +148,8 @@ class MpiTask:
         rank = ["/bin/sh", "-c", f'eval "exec ${_RANK_VARIABLE}"']
         return [*self._launcher, *options, "-np", str(self._gang.size), *rank]
 
-    def _play_ssh(self, server: socket.socket, hosts: dict[str, rendezvous.Link]) -> None:
-        def watcher(shim: socket.socket) -> None:
+    def _serve_ssh(self, server: socket.socket, hosts: dict[str, rendezvous.Link]) -> None:
+        def forward(shim: socket.socket) -> None:
             with shim, suppress(OSError, EOFError):
                 host, command = json.loads(shim.makefile("rb").readline())
                 hosts[host].send(command)
@@ -157,7 +157,7 @@ class MpiTask:
 
         while True:
             threading.Thread(
-                target=watcher, args=(mpi_sockets.accept(server),), daemon=True
+                target=forward, args=(mpi_sockets.accept(server),), daemon=True
             ).start()
 
     def _follow(self) -> socket.socket:

@@ -1,4 +1,4 @@
-"""Running one rank as this task's own child, with what mpirun gave to its stand-in."""
+"""Running one MPI rank as this task's own child, with what mpirun gave to its shim."""
 
 import json
 import os
@@ -18,7 +18,7 @@ class Rank:
     def __init__(
         self, program: Sequence[str], shim: socket.socket, own: dict[str, str], own_log: bool
     ) -> None:
-        """Its output goes to mpirun, and with `own_log` to this task's log too.
+        """Start the rank. Its output goes to mpirun, and with `own_log` to this task's log.
 
         `own` variables replace mpirun's, which are those of the first task's node.
         """
@@ -29,7 +29,7 @@ class Rank:
         variables |= own
         if passed:
             variables[DESCRIPTOR_VARIABLE] = str(passed[0])
-        #: Whether mpirun has given up on it, as it does when another rank fails.
+        #: Whether mpirun has aborted this rank, as it does when another rank fails.
         self.aborted = False
         self.process = local.spawn(
             program,

@@ -1,4 +1,4 @@
-"""What mpirun takes for a rank, and for ssh. Each hands its job to a task, and waits."""
+"""The shims that mpirun runs in place of a rank and of ssh. Each delegates to a task, and waits."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The sockets between an MPI job's tasks and its stand-ins, closed to other accounts."""
+"""The sockets between an MPI job's tasks and its shims, closed to other accounts."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ def _is_own(connected: socket.socket) -> bool:
 
 
 def listen(name: str) -> socket.socket:
-    """In the abstract namespace, so that it leaves nothing behind."""
+    """Listen in the abstract namespace, which leaves no file behind."""
     server = socket.socket(socket.AF_UNIX)
     server.bind(f"\0{name}")
     server.listen(128)

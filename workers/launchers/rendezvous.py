@@ -1,4 +1,4 @@
-"""The tasks of a gang meet at the first one, and both sides prove that they know its secret."""
+"""Connecting a gang's tasks to the first one. Both sides prove that they know the job's secret."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class Gang(NamedTuple):
 
     @classmethod
     def take(cls) -> "Gang":
-        """From the environment, which the job's own processes then get without the secret."""
+        """Read the gang from the environment, and remove the secret from there."""
         variables = os.environ
         if not (secret := variables.pop(SECRET_VARIABLE, "")):
             raise OSError("the job has no secret for its launcher; submit it again")
@@ -57,7 +57,7 @@ def family(host: str) -> socket.AddressFamily:
 
 
 def gather(gang: Gang) -> dict[int, tuple[Link, str]]:
-    """For the first task: by rank, a link to every other, and its node."""
+    """In the first task, wait for all others. Returns each one's link and node, by rank."""
     listen = partial(socket.create_server, family=family(gang.host), backlog=gang.size)
     try:
         server = listen((gang.host, gang.port))

@@ -10,5 +10,5 @@ def main(arguments: list[str]) -> int:
         print(listed.replace(",", "\n"), flush=True)
         return 0
     print(f"mlsched: ignored: scontrol {' '.join(arguments)}", file=sys.stderr, flush=True)
-    # Guides put `show job` in scripts for the record. Anything else was meant to have an effect.
+    # Scripts call `show job` only to log it. Any other command should have an effect, so it fails.
     return int(arguments[:1] != ["show"])

@@ -14,7 +14,7 @@ from contextlib import suppress
 from . import local, rendezvous, steps
 from .variables import CONTROL_VARIABLE, FILES_VARIABLE, SCRIPT_VARIABLE
 
-#: Under Slurm a script sets these itself, and libraries take them to mean that torchrun is about.
+#: Slurm does not set these, and libraries take them to mean that torchrun is in use.
 _NOT_SLURMS = (
     *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "CROSS_RANK", "TF_CONFIG"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE"),
@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> int:
         peers = steps.meet(gang, control) if gang else []
         _install_commands(control)
         local.write_file(path := f"{control}/script", text, 0o700)
-        _attend(sinks, scratch)
-        del peers  # the attendant holds them from here on
+        _fork_copier(sinks, scratch)
+        del peers  # the process that copies the output keeps the links open
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)  # Python has set them to be ignored
         command = [*_interpreter(text), path, *arguments[1:]]
@@ -59,7 +59,7 @@ def _interpreter(text: str) -> list[str]:
 
 
 def _install_commands(folder: str) -> None:
-    """As programs, and as functions too, since `bash -l` starts with a PATH of its own."""
+    """Provide `srun` and the like as programs, and as functions, since `bash -l` resets PATH."""
     bodies = {name: f'{shlex.join([*local.PROGRAM, name])} "$@"' for name in _COMMANDS}
     if not (shutil.which("module") or "BASH_FUNC_module%%" in os.environ):
         bodies |= dict.fromkeys(("module", "ml"), _NO_MODULES)
@@ -71,7 +71,7 @@ def _install_commands(folder: str) -> None:
 
 
 def _open_files(output: str, error: str | None, append: bool, required: bool) -> dict[int, int]:
-    """By the descriptor whose output each is to get."""
+    """Open the script's output files. Returns their descriptors, keyed by 1 and 2."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC)
     opened = {}
     for path in dict.fromkeys((output, error or output)):
@@ -88,8 +88,8 @@ def _open_files(output: str, error: str | None, append: bool, required: bool) ->
     return {1: opened[output], 2: opened[error or output]}
 
 
-def _attend(sinks: dict[int, int], scratch: str) -> None:
-    """Leave a process that copies the script's output to its files and to the log, and tidies up.
+def _fork_copier(sinks: dict[int, int], scratch: str) -> None:
+    """Fork a process that copies the script's output to its files and the log, and cleans up.
 
     The script takes this process's place, so it is the one that the supervisor signals.
     """
@@ -113,7 +113,7 @@ def _attend(sinks: dict[int, int], scratch: str) -> None:
 
 
 def _await_end(pid: int) -> None:
-    """Without a pidfd, which conda's builds of Python and older kernels lack."""
+    """Poll until the process exits. Conda's Python and older kernels have no pidfd."""
     with suppress(OSError):
         while True:
             os.kill(pid, 0)

@@ -46,7 +46,7 @@ class SparkTask:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _configure(self, master: str, address: str) -> None:
-        """The job's own configuration, between our defaults and what the allocation decides."""
+        """Write Spark's configuration: our defaults, then the job's, then the allocation's."""
         folder, own = f"{self._scratch}/conf", os.environ.get("SPARK_CONF_DIR")
         own = own or os.path.join(os.environ.get("SPARK_HOME", self._scratch), "conf")
         if os.path.isdir(own):
@@ -74,7 +74,7 @@ class SparkTask:
         os.environ.setdefault("SPARK_LOCAL_DIRS", self._scratch)
 
     def _daemon(self, name: str, *arguments: str) -> subprocess.Popen[bytes]:
-        """On the first task its chatter goes to a file, and leaves the log to the command."""
+        """Start a master or worker. On the first task it logs to a file, not the job's log."""
         command = [self._spark, f"org.apache.spark.deploy.{name}", "--webui-port", "0", *arguments]
         with open(f"{self._scratch}/daemons.log", "ab") as log:
             output = None if self._gang.rank else log

@@ -25,8 +25,8 @@ _SWITCHES = (
     *("exclusive", "exact", "overlap", "unbuffered", "label", "kill-on-bad-exit", "verbose"),
     *("quiet", "overcommit", "oversubscribe", "pty", "whole", "no-kill", "preserve-env"),
 )
-#: Those whose absence changes what the command does, and not only where it runs.
-_MISSED = {"mpi", "output", "o", "error", "e", "input", "i", "multi-prog"}
+#: Unsupported options that get a warning, since they would change what the command does.
+_WARNED_ABOUT = {"mpi", "output", "o", "error", "e", "input", "i", "multi-prog"}
 
 
 def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -44,7 +44,7 @@ def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
         if not is_whole and words:
             value, words = words[0], words[1:]
         options[name] = value
-        if name in _MISSED and value.lower() not in ("all", "none"):
+        if name in _WARNED_ABOUT and value.lower() not in ("all", "none"):
             print(f"srun: mlsched ignores {word}", file=sys.stderr)
     if not words:
         raise OSError("srun: no command to run")
@@ -58,7 +58,7 @@ def _number(options: dict[str, str], name: str, default: object = 0) -> int:
     return int(text)
 
 
-def _layout(options: dict[str, str]) -> dict[int, int]:
+def _tasks_by_worker(options: dict[str, str]) -> dict[int, int]:
     """How many tasks each worker is to run."""
     variables = os.environ
     hosts = variables["SLURM_JOB_NODELIST"].split(",")
@@ -88,14 +88,14 @@ class _Step:
         link = steps.connect(worker)
         link.send(order)
 
-        def watcher() -> int:
+        def copy_output() -> int:
             with suppress(OSError, EOFError):
                 while (message := link.receive())[0]:
                     local.write_all(message[0], message[1].encode("latin-1"))
                 return int(message[1])
             return 1
 
-        self._watch(watcher, lambda: link.send("stop"))
+        self._watch(copy_output, lambda: link.send("stop"))
 
     def _watch(self, wait: Callable[[], int], stop: Callable[[], None]) -> None:
         self._stoppers.append(stop)
@@ -118,18 +118,18 @@ class _Step:
 
 def main(arguments: list[str]) -> int:
     options, command = _parse(arguments)
-    layout, step = _layout(options), _Step()
-    tasks, nodes = str(sum(layout.values())), str(len(layout))
+    counts, step = _tasks_by_worker(options), _Step()
+    tasks, nodes = str(sum(counts.values())), str(len(counts))
     os.chdir(options.get("chdir", "."))
     exports = (word.partition("=") for word in options.get("export", "").split(","))
     os.environ.update((name, value) for name, equals, value in exports if name and equals)
     common = dict(os.environ, SLURM_STEP_NUM_NODES=nodes, SLURM_NNODES=nodes)
     common |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), tasks)
-    common |= {"SLURM_NTASKS_PER_NODE": str(max(layout.values()))}
+    common |= {"SLURM_NTASKS_PER_NODE": str(max(counts.values()))}
     common |= {"SLURM_STEP_NODELIST": common["SLURM_JOB_NODELIST"]}
     gpus = _number(options, "gpus-per-task", common.get("SLURM_GPUS_PER_TASK", 0))
     request = {"command": command, "env": common, "cwd": os.getcwd(), "gpus": gpus}
-    places = [(worker, place) for worker, count in layout.items() for place in range(count)]
+    places = [(worker, place) for worker, count in counts.items() for place in range(count)]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, step.stop)
     try:

@@ -13,7 +13,7 @@ from typing import IO, Any
 from . import local, rendezvous
 from .variables import CONTROL_VARIABLE
 
-#: What differs between workers, whatever the script has made of it on the first.
+#: Variables that each worker sets for itself, whatever values the script gave them.
 _OWN = (
     *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", CONTROL_VARIABLE, "MLSCHED_CHECKPOINT_DIR"),
     *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR"),
@@ -22,13 +22,13 @@ _OWN = (
 
 
 def spread(tasks: int, workers: int) -> list[int]:
-    """How many tasks each worker has. None is left without."""
+    """Divide the tasks evenly among the workers, giving each at least one."""
     each, more = divmod(max(tasks, workers), workers)
     return [each + (worker < more) for worker in range(workers)]
 
 
 def task_variables(common: dict[str, str], rank: int, place: int, gpus: int) -> dict[str, str]:
-    """`place` counts the tasks of its worker. With `gpus`, it sees only so many, its own."""
+    """Return a task's environment. `place` is its local rank, and `gpus` how many it sees."""
     variables = common | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(place)}
     devices = common.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if gpus and len(devices) >= gpus:
@@ -38,7 +38,7 @@ def task_variables(common: dict[str, str], rank: int, place: int, gpus: int) -> 
 
 
 def meet(gang: rendezvous.Gang, control: str) -> list[rendezvous.Link]:
-    """For the first worker: note where the others listen. They stay while the links are open."""
+    """In the first worker, record where the others listen. They exit when the links close."""
     links = [link for link, _ in rendezvous.gather(gang).values()]
     about = {"secret": gang.secret.decode(), "addresses": [link.receive() for link in links]}
     local.write_file(f"{control}/steps", json.dumps(about), 0o600)
@@ -81,7 +81,7 @@ def serve(gang: rendezvous.Gang) -> int:
 
 
 def _run(link: rendezvous.Link, running: list[subprocess.Popen[bytes]]) -> None:
-    """One task. Its output and its status go back, and it ends if the link does."""
+    """Run one task of an `srun`, and send back its output and status. It ends with the link."""
     order, lock = link.receive(), threading.Lock()
 
     def send(*message: Any) -> None:

@@ -1,4 +1,4 @@
-"""The variables through which a launcher is given its job.
+"""The environment variables through which a launcher is given its job.
 
 A launcher cannot import mlsched, which has most of these names too. A test holds them equal.
 """

@@ -12,7 +12,7 @@ class Account(NamedTuple):
     groups: list[int]
 
     def become(self) -> None:
-        """For good."""
+        """Switch to this account irreversibly."""
         os.setgroups(self.groups)
         os.setresgid(self.gid, self.gid, self.gid)
         os.setresuid(self.uid, self.uid, self.uid)
@@ -20,7 +20,7 @@ class Account(NamedTuple):
 
 @contextmanager
 def acting_as(account: Account | None) -> Iterator[None]:
-    """Root must not follow a path that a user controls, so it uses them with the user's rights."""
+    """Use the account's rights in the block, as root must not follow a user's paths."""
     if account is None:
         yield
         return

@@ -31,7 +31,7 @@ _NOT_ENTERED = {"wandb", "node_modules", "__pycache__", "site-packages"}
 _MOST_IN_A_FOLDER, _MOST_ENTRIES, _REST = 2000, 20_000, 50
 _MOST_NAMED = 32
 _LEAST_GUESSED_BYTES = 100_000
-#: The clock that stamps files runs a tick behind.
+#: File times come from a coarse clock, which runs up to this far behind.
 _TICK_SECONDS = 0.01
 
 
@@ -53,17 +53,18 @@ def _open_for_writing(pid: int) -> Iterator[str]:
 
 
 def _written_bytes(pid: int, counter: bytes) -> int:
-    """With those of its children that have ended."""
+    """Read a counter of /proc/PID/io, which includes children that have ended."""
     with suppress(OSError, IndexError):
         return int(read_bytes(f"/proc/{pid}/io").partition(b"\n" + counter)[2].split()[0])
     return 0
 
 
 class Checkpoints:
-    """Other jobs write to the same folders, so a file must be shown to be this job's.
+    """Finds checkpoints, and tells this job's from those of other jobs in the same folders.
 
-    It is if it lies in the job's checkpoint folder, if the job is seen to have it open, or if the
-    job's Python says so. Failing those, if the job wrote as many bytes while the file changed.
+    A file is this job's if it lies in its checkpoint folder, if the job has it open, or if the
+    job's Python says so. Failing those, it is if the job wrote as many bytes while the file
+    changed.
     """
 
     def __init__(self, launch: Launch) -> None:
@@ -85,18 +86,18 @@ class Checkpoints:
         return is_checkpoint(path, path.startswith(self._folder))
 
     def is_being_written(self, pids: list[int]) -> bool:
-        """A Python is told what was open, since it may open another before it hears a signal."""
+        """Whether a checkpoint is open. Also lists the open files for `has_opened_more`."""
         paths = [path for pid in pids for path in _open_for_writing(pid)]
         write_control(self._control, "open-files", json.dumps(paths))
         return any(map(self._is_one, paths))
 
     def look(self, pids: list[int], is_python: bool, output_bytes: int, recorder: Recorder) -> None:
-        """Only what was written while it trained counts: not its first weights, nor its last."""
+        """Set `exist` if a checkpoint was written during training, and not before or after."""
         began = time.monotonic()
         if self.exist or began < self._rests_until:
             return
         now, since = time.time(), max(recorder.began_at, self._looked_at - _TICK_SECONDS)
-        # Python tells of all but what a library writes natively, so a guess can be more careful.
+        # Python reports all writes but those of native libraries, so its guess can be stricter.
         if is_python:
             least, most = _LEAST_GUESSED_BYTES, self._growth(pids, b"write_bytes:")
         else:
@@ -133,7 +134,7 @@ class Checkpoints:
         return []
 
     def _files(self, places: list[str]) -> Iterator[tuple[float, int]]:
-        """The time and size of each checkpoint, nearest first."""
+        """Yield the time and size of each checkpoint under `places`, breadth first."""
         folders, left = deque(places), _MOST_ENTRIES
         while folders and left > 0:
             with suppress(OSError):

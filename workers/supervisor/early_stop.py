@@ -17,14 +17,14 @@ from .roles import Process, look_up, read_roles, started_at
 
 EARLY_STOPS = ("converged", "target", "halved")
 EVIDENCE = ("asks", "checkpoint", "handles_sigterm")
-#: On this, a Python that the job's hooks have reached exits with 0, so that `&&` goes on.
+#: The signal on which a Python with our hooks exits with 0, so that `&&` goes on.
 QUIET_EXIT = signal.SIGRTMIN + 7
-#: For a task that has been told, and has shown no sign of going on, to count as running again.
+#: After this long, a stop counts as passed even if no new run of training has begun.
 _SETTLING_SECONDS = 30.0
 
 
 def _stands_still(pid: int) -> bool:
-    """A thread that waits for the disk may be emptying a file that it does not show as open yet."""
+    """Whether all threads have stopped. One in disk wait may be truncating a checkpoint."""
     try:
         states = [process_tree.status(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
     except OSError:
@@ -34,7 +34,7 @@ def _stands_still(pid: int) -> bool:
 
 @contextmanager
 def _paused(pid: int) -> Iterator[bool]:
-    """So that it cannot begin to save between our look and our signal. False if it is slow."""
+    """Pause a process, so that it cannot begin to save. Yields False if it has not stopped."""
     process_tree.send([pid], signal.SIGSTOP)
     try:
         give_up = time.monotonic() + 1
@@ -53,9 +53,9 @@ class EarlyStops:
         self._checkpoints, self._recorder = checkpoints, recorder
         self._order: dict[str, Any] | None = None
         self._has_seen_program = False
-        #: Of the latest stop that has reached the training.
+        #: The cause of the latest stop that has reached the training.
         self.cause: str | None = None
-        #: Those that were signalled, whether a shell was above them, and what they had started.
+        #: The signalled processes, whether a shell was above them, and their descendants.
         self.signalled: dict[int, Process] = {}
         self.is_under_shell = False
         self._helpers: dict[int, str | None] = {}
@@ -66,7 +66,7 @@ class EarlyStops:
         return bool(self._order and self._order["number"] > self.passed)
 
     def trainers(self) -> list[Process]:
-        """The programs that were running at the latest report, and not what has come after."""
+        """Return the programs that were running at the latest report, and not later ones."""
         roles, trained_at = read_roles(self._leader), self._recorder.trained_at
         self.is_under_shell = self.is_under_shell or bool(roles.shells and self._order)
         ages = {each: (trained_at or math.inf) - started_at(each.pid) for each in roles.foreground}
@@ -90,7 +90,7 @@ class EarlyStops:
 
     def request(self, cause: str, grace_seconds: float, order: dict[str, Any]) -> None:
         if order["number"] <= self.passed or (self._order or {}).get("number") == order["number"]:
-            return  # a node that has restarted says it again
+            return  # a restarted node repeats its requests
         self._segment = self._recorder.segment
         if order["segment"] not in (None, self._segment):
             self.passed = order["number"]
@@ -102,7 +102,7 @@ class EarlyStops:
         self.enforce()
 
     def drop(self) -> None:
-        """For when the whole task is to end."""
+        """Abandon the early stop, because the whole task is ending."""
         self.note_answer()
         self._order = None
 
@@ -151,7 +151,7 @@ class EarlyStops:
         return [each for pid, each in self.signalled.items() if pid in ours and look_up(pid)]
 
     def _insist(self, may_force: bool) -> None:
-        """After the grace. One that has stopped training may take its time to evaluate and save."""
+        """Escalate after the grace. A trainer that only evaluates or saves is left alone."""
         still_trains = self._recorder.trained_at > self._told_at + self._grace_seconds
         if self._is_asking:
             if still_trains and may_force:
@@ -162,7 +162,7 @@ class EarlyStops:
                 process_tree.send([each.pid], signal.SIGKILL)
 
     def _end_helpers(self) -> None:
-        """Data loaders and ranks live while their trainer saves, and no longer."""
+        """Terminate data loaders and ranks once their trainer has exited."""
         if self._helpers and not self._alive():
             left = [pid for pid, birth in self._helpers.items() if process_tree.birth(pid) == birth]
             process_tree.send(left, signal.SIGTERM)

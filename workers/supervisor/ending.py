@@ -1,7 +1,7 @@
 """Interrupting a task in steps: ask through `should_stop`, signal its programs, kill everything.
 
-The shells above those programs are held still meanwhile, and get SIGTERM before they run again. So
-the next command of a script never starts on half-done work.
+The shells above those programs are paused meanwhile, and get SIGTERM before they run again. So the
+next command of a script never starts on half-done work.
 """
 
 import math
@@ -16,7 +16,7 @@ from .roles import Process, Roles, look_up, read_roles
 
 #: Between SIGTERM and SIGKILL for a job that has already had its grace.
 KILL_AFTER_SECONDS = 5.0
-#: For processes that a job leaves behind when it ends by itself.
+#: The grace of processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
 #: Causes for which the job's work is worth saving first.
 _POLITE = ("preempted", "resized", "target_unreachable", "time_limit")
@@ -29,7 +29,7 @@ class Ending:
         self._term_at = self._kill_at = math.inf
         self._signalled: set[int] = set()
         self._roles: Roles | None = None
-        self._held: list[int] = []
+        self._paused: list[int] = []
         self.cause: str | None = None
         #: Whether anything was signalled before the leader exited.
         self.forced = False
@@ -54,13 +54,13 @@ class Ending:
         if self.cause in (None, "preempted", "resized"):
             self.cause = cause
         if is_first:
-            self._hold(self._leader)
+            self._pause_shells(self._leader)
             self._listeners.ask(cause)
         else:
             write_control(self._control, "stop", cause)
 
     def leader_exited(self) -> None:
-        """A wrapper that we do not know dies of SIGTERM at once. What is below keeps the grace."""
+        """Schedule the end of what remains. If we signalled the leader, it keeps its grace."""
         self._leader = None
         now = time.monotonic()
         self._no_later_than(now, self._kill_at if self.forced else now + LEFTOVER_SECONDS)
@@ -68,15 +68,15 @@ class Ending:
     def _no_later_than(self, term_at: float, kill_at: float) -> None:
         self._term_at, self._kill_at = min(self._term_at, term_at), min(self._kill_at, kill_at)
 
-    def _hold(self, leader: int) -> None:
-        self._held = []
+    def _pause_shells(self, leader: int) -> None:
+        self._paused = []
         # A shell may start its next command between our look and our signal.
         while True:
             self._roles = roles = read_roles(leader)
-            if not (shells := [each.pid for each in roles.shells if each.pid not in self._held]):
+            if not (shells := [each.pid for each in roles.shells if each.pid not in self._paused]):
                 break
             process_tree.send(shells, signal.SIGSTOP)
-            self._held += shells
+            self._paused += shells
         # A trap, or a program that runs others, would go on if these exited with 0.
         has_trap = any(each.handles_sigterm for each in roles.shells)
         failing = [*(roles.commands if has_trap else ()), *self._listeners_below(roles)]
@@ -85,19 +85,16 @@ class Ending:
 
     def _listeners_below(self, roles: Roles) -> list[int]:
         listeners = self._listeners.pids() or []
-        drivers = (each.pid for each in roles.programs if each.pid not in listeners)
+        others = (each.pid for each in roles.programs if each.pid not in listeners)
         return [
-            pid
-            for driver in drivers
-            for pid in process_tree.descendants(driver)
-            if pid in listeners
+            pid for parent in others for pid in process_tree.descendants(parent) if pid in listeners
         ]
 
-    def _release(self, terminate: bool) -> None:
-        ours = process_tree.descendants(os.getpid()) if self._held else []
-        held, self._held = [pid for pid in self._held if pid in ours], []
-        self._terminate(held if terminate else [])
-        process_tree.send(held, signal.SIGCONT)
+    def _resume_shells(self, terminate: bool) -> None:
+        ours = process_tree.descendants(os.getpid()) if self._paused else []
+        paused, self._paused = [pid for pid in self._paused if pid in ours], []
+        self._terminate(paused if terminate else [])
+        process_tree.send(paused, signal.SIGCONT)
 
     def _terminate(self, pids: list[int]) -> None:
         if fresh := [pid for pid in pids if pid not in self._signalled]:
@@ -119,22 +116,22 @@ class Ending:
             process_tree.send(process_tree.descendants(os.getpid()), signal.SIGKILL)
             return
         if now >= self._term_at and self._leader and not self._roles:
-            self._hold(self._leader)
+            self._pause_shells(self._leader)
         running = self._running()
         if now >= self._term_at:
             self._signal(running, is_late=now >= (self._term_at + self._kill_at) / 2)
-        elif self._held and not (running or self._commands_run()):
-            # One that has come to its own end without hearing of this has done all its work.
-            self._release(terminate=self.heard)
+        elif self._paused and not (running or self._commands_run()):
+            # A program that ended without hearing the request is done, so its shell may go on.
+            self._resume_shells(terminate=self.heard)
             self._roles = None
 
     def _commands_run(self) -> bool:
         return bool(self._roles and any(map(look_up, self._roles.commands)))
 
     def _signal(self, running: list[Process], is_late: bool) -> None:
-        """Not their children: data loaders must live while their trainer saves."""
+        """Send SIGTERM to the programs only, as data loaders must live while they save."""
         has_trap = self._roles and any(each.handles_sigterm for each in self._roles.shells)
-        # `trap 'kill -USR1 $!' TERM; train & wait` knows better than we what makes it save.
+        # With `trap 'kill -USR1 $!' TERM; train & wait`, the trap knows how to make it save.
         left_to_trap = [
             each
             for each in running
@@ -144,6 +141,6 @@ class Ending:
         self._terminate([] if is_traps_turn else [each.pid for each in running])
         if running and not (is_traps_turn or is_late):
             return
-        self._release(terminate=True)
+        self._resume_shells(terminate=True)
         if not running:
             self._terminate([self._leader] if self._leader else process_tree.children(os.getpid()))

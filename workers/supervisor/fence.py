@@ -1,7 +1,7 @@
 """Keeping an attempt that was given up from writing beside the one that has replaced it.
 
-The two may be able to reach nothing but the job's files. So the new one leaves a mark there, and
-waits. The old one looks for its mark every second, and is held still while it cannot look.
+The two may share nothing but the job's files. So the new one leaves a marker file there, and waits.
+The old one checks for its marker every second, and is paused while it cannot check.
 """
 
 import ctypes
@@ -19,9 +19,9 @@ from . import process_tree
 from .account import Account, acting_as
 from .launch import Launch, NodeFault
 
-#: Between looks; without an answer, until the job is frozen; from a mark, until the new start.
+#: The time between checks, without an answer until the job is paused, and from marker to start.
 LOOK_SECONDS, BLIND_SECONDS, WAIT_SECONDS = 1.0, 5.0, 8.0
-#: With these a folder has answered: it holds no mark that anyone could have left for this job.
+#: Errors that prove that the folder holds no marker for this job, unlike an I/O error.
 _ANSWERS = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 _LOCK = struct.Struct("hhqqi4x")
 _libc = ctypes.CDLL(None)
@@ -32,7 +32,7 @@ def _now() -> float:
 
 
 def _has(folder: str, name: str) -> bool:
-    """Opening the folder makes NFS ask its server, where a lookup alone would trust its cache."""
+    """Whether the file exists. Opening the folder first makes NFS bypass its cache."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -54,7 +54,7 @@ class Fence:
         self._placement = int(placement)
         self._folder = os.path.dirname(launch.checkpoint_dir)
         self._storage = os.path.dirname(self._folder)
-        #: On the job's folder. The job's processes inherit it, so it outlasts a killed supervisor.
+        #: Locks on the job's folder. The job inherits them, so they outlast a killed supervisor.
         self.locks: tuple[int, ...] = ()
         self._looked_at = _now()
         self._looker: threading.Thread | None = None
@@ -99,7 +99,7 @@ class Fence:
         return int(_LOCK.unpack(fcntl.fcntl(self.locks[0], command, request))[0])
 
     def _earlier_one_lives(self) -> bool:
-        """On this machine. Its supervisor may be stopped or dead, and so see no mark."""
+        """Whether an earlier attempt still runs here. Its supervisor may not see the marker."""
         with suppress(OSError, IndexError):
             return self._lock(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 0, self._placement) != fcntl.F_UNLCK
         return False
@@ -122,7 +122,7 @@ class Fence:
         return bool(self._looker and self._looker.is_alive())
 
     def watch(self) -> None:
-        """To be called every second or more often. A look may hang, so it has its own thread."""
+        """Check for the marker in a thread, as that may hang. Call this at least each second."""
         if not self._launch.may_restart or self.is_replaced:
             return
         if _now() - self._looked_at > LOOK_SECONDS / 2 and not self.is_looking:

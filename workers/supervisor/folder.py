@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 FORMAT = 1
-#: A command that goes just before a stop, with its terms if it is an early one.
+#: The command that precedes a stop, and carries its terms if it is an early stop.
 EARLY_ORDER = "early-order"
 
 
@@ -20,11 +20,11 @@ class TaskFolder:
         #: What to run. It holds the environment, and is removed once read.
         self.launch = f"{path}/launch.json"
         self.snapshot = f"{path}/snapshot.zip"
-        #: Made exactly once, and on disk before the command starts.
+        #: Created exactly once, and synced to disk before the command starts.
         self.claimed = f"{path}/claimed.json"
         self.started = f"{path}/started.json"
         self.result = f"{path}/result.json"
-        #: What shows that the task saves, and how it has taken an early stop.
+        #: Evidence that the task saves, the last early stop that has passed, and its announcement.
         self.notes = f"{path}/notes.json"
         #: A pipe for the node's requests to stop.
         self.commands = f"{path}/commands"
@@ -49,7 +49,7 @@ def write_json(path: str, content: dict[str, Any], durable: bool = False) -> Non
 
 
 def claim(folder: TaskFolder, content: dict[str, Any]) -> bool:
-    """Take the one right to start a task, in a way that outlasts a loss of power."""
+    """Claim the task durably, so that it starts only once. False if it was claimed before."""
     try:
         descriptor = os.open(folder.claimed, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
     except FileExistsError:
@@ -66,7 +66,7 @@ def claim(folder: TaskFolder, content: dict[str, Any]) -> bool:
 
 
 def read_bytes(path: str) -> bytes:
-    """With half the system calls of `open`."""
+    """Read a file with half the system calls that `open` makes."""
     descriptor, parts = os.open(path, os.O_RDONLY), []
     try:
         while part := os.read(descriptor, 65536):
@@ -77,7 +77,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_json(path: str) -> dict[str, Any] | None:
-    """None if the file is absent, or was cut short by a loss of power."""
+    """Read a JSON object. None if the file is absent, or was cut short by a loss of power."""
     try:
         return dict(json.loads(read_bytes(path)))
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -85,7 +85,7 @@ def read_json(path: str) -> dict[str, Any] | None:
 
 
 def remove_control(path: str) -> None:
-    """The job may have put anything there, or in its place. No folder or link is entered."""
+    """Remove a control folder without following anything that the job has put there."""
     with suppress(OSError):
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
@@ -122,7 +122,7 @@ def open_pipe(path: str) -> int:
 
 
 def write_control(control_dir: str, name: str, text: str) -> None:
-    """Tell the job something. The folder is the job's, so nothing in it is followed or reused."""
+    """Write a control file for the job. The job owns the folder, so no link is followed."""
     draft = f"{control_dir}/.{os.urandom(8).hex()}"
     with suppress(OSError):
         descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY)

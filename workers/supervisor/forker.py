@@ -1,7 +1,7 @@
-"""A small resident process that finds a detached supervisor for each request of its node.
+"""The fork server: a small resident process that gives each task of its node a supervisor.
 
-It forks one, which takes a millisecond where a new interpreter would take forty. But then the copy
-pays for each page that it touches, so a supervisor that has just finished a task gets the next.
+A fork takes a millisecond where a new interpreter would take forty. But the child then pays for
+each page that it touches, so a supervisor that has just finished a task gets the next.
 """
 
 import gc
@@ -20,7 +20,7 @@ _LINGER_SECONDS = 1.0
 
 class _Request(NamedTuple):
     folder: bytes
-    #: It stays open until the task has ended, which is how a node knows that it is supervised.
+    #: The task's lock. It stays open until the task ends, so the node knows that it is supervised.
     lock: int
 
 
@@ -46,7 +46,7 @@ def serve() -> None:
 
 
 def _hand_over(request: _Request, offers: socket.socket) -> bool:
-    """Each offer is a line to a supervisor, which may have stopped waiting."""
+    """Send the request to an idle supervisor. False if none is still waiting."""
     while True:
         try:
             (descriptor,) = socket.recv_fds(offers, 1, 1)[1]

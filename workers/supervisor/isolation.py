@@ -22,7 +22,7 @@ def _write(path: str, value: object) -> None:
 
 
 class Isolation:
-    """It pins by affinity and polls memory, which needs no privileges."""
+    """Pins by affinity and polls memory, which needs no privileges."""
 
     cgroup: str | None = None
 
@@ -37,7 +37,7 @@ class Isolation:
         return "cgroup" if self.cgroup else "polling" if self._limit_bytes else None
 
     def pin(self) -> None:
-        """The supervisor pins itself: the job inherits that, and pays for its own supervision."""
+        """Pin the supervisor itself. The job inherits that, and pays for its own supervision."""
         try:
             os.sched_setaffinity(0, self._cpus)
         except OSError as error:

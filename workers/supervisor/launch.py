@@ -1,4 +1,4 @@
-"""What a node tells a supervisor, and the two ways in which that can come to nothing."""
+"""What a node tells a supervisor to run, and the two errors of a launch that fails."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Launch(NamedTuple):
     account: tuple[int, int, list[int]] | None
     workdir: str
     checkpoint_dir: str
-    #: The only part of the supervisor's world that the job knows of.
+    #: The folder through which the job and its supervisor communicate.
     control_dir: str
     #: Where the snapshot is to be unpacked.
     tree: str | None
@@ -27,17 +27,17 @@ class Launch(NamedTuple):
     metric_regex: str | None
     last_step: float
     log_limit_bytes: int
-    #: The node's pipe, for saying that there is news.
+    #: The named pipe that wakes the node when the task has news.
     wake_pipe: str
     #: Whether other tasks may be using the job's folder at the same time.
     has_peers: bool = False
-    #: If it is to have one: `ROWS COLUMNS`.
+    #: The size of the task's terminal, if it has one: `ROWS COLUMNS`.
     terminal: str | None = None
-    #: Whether a stop rule may end it, so that evidence of saving is wanted.
+    #: Whether a stop rule may end the job, so that evidence of saving is needed.
     has_rule: bool = False
-    #: Whether it gets a pipe on which to tell the scheduler its port and the cores that it wants.
+    #: Whether the job gets a pipe on which to announce its port and the cores that it wants.
     takes_announcements: bool = False
-    #: Whether its folder is that of an earlier job, which it goes on from.
+    #: Whether the job resumes in the folder of an earlier job.
     resumes: bool = False
     #: Whether the job may be given up here, and started elsewhere.
     may_restart: bool = False

@@ -12,7 +12,7 @@ class Listeners:
         self._control = control
 
     def pids(self) -> list[int] | None:
-        """None unless a process that has called `should_stop` is alive, and holds its lock."""
+        """Return the pids that have called `should_stop`, or None if none of them is alive."""
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
         try:
             descriptor = os.open(f"{self._control}/listening", flags)

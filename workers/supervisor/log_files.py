@@ -6,24 +6,24 @@ Past the limit the middle is dropped: the start of a log and its end are what pe
 import os
 from contextlib import suppress
 
-_KEPT_SEGMENTS = 4
+_KEPT_FILES = 4
 
 
-class SegmentWriter:
+class LogWriter:
     def __init__(self, folder: str, kind: str, limit_bytes: int) -> None:
         self._prefix = f"{folder}/{kind}."
-        self._segment_bytes = limit_bytes // _KEPT_SEGMENTS
+        self._file_bytes = limit_bytes // _KEPT_FILES
         self._starts: list[int] = []
         self._descriptor: int | None = None
         self._dropped = 0
         self.size = 0
 
     def write(self, data: bytes) -> None:
-        """What a full disk refuses is dropped, since the job must carry on."""
+        """Append the data. What a full disk refuses is dropped, since the job must carry on."""
         self._dropped += len(data)
         with suppress(OSError):
-            if self._descriptor is None or self.size - self._starts[-1] >= self._segment_bytes:
-                self._descriptor = self._next_segment()
+            if self._descriptor is None or self.size - self._starts[-1] >= self._file_bytes:
+                self._descriptor = self._next_file()
             if lost := self._dropped - len(data):
                 note = f"\nmlsched: {lost} bytes are missing here, since the disk was full\n"
                 self.size += os.write(self._descriptor, note.encode())
@@ -31,12 +31,12 @@ class SegmentWriter:
             written = os.write(self._descriptor, data)
             self.size, self._dropped = self.size + written, self._dropped - written
 
-    def _next_segment(self) -> int:
+    def _next_file(self) -> int:
         descriptor = os.open(f"{self._prefix}{self.size}", os.O_WRONLY | os.O_CREAT, 0o600)
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._starts.append(self.size)
-        if len(self._starts) > _KEPT_SEGMENTS:
+        if len(self._starts) > _KEPT_FILES:
             with suppress(OSError):
                 os.unlink(f"{self._prefix}{self._starts.pop(1)}")
         return descriptor

@@ -1,4 +1,4 @@
-"""The processes below this one. As a subreaper it inherits their orphans, so none can slip away."""
+"""The process tree below a supervisor. As a subreaper it inherits orphans, so none escapes."""
 
 import ctypes
 import os
@@ -65,13 +65,13 @@ def send(pids: list[int], signal_number: int) -> None:
 
 
 def resident_bytes(pids: list[int]) -> int:
-    """Quick, and an overestimate: shared pages count once for each process."""
+    """Sum the resident memory. It is quick, but counts shared pages once for each process."""
     sizes = (_read(f"/proc/{pid}/statm").split() for pid in pids)
     return sum(int(size[1]) for size in sizes if size) * _PAGE_BYTES
 
 
 def private_bytes(pids: list[int]) -> int:
-    """Slower. Shared pages count once, and mapped files, which can be dropped, not at all."""
+    """Sum the memory with shared pages counted once, and without mapped files. It is slow."""
     total = 0
     for pid in pids:
         lines = (line.split() for line in _read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
@@ -82,7 +82,7 @@ def private_bytes(pids: list[int]) -> int:
 
 
 class Footprint:
-    """`private_bytes`, for a hundredth of the time at most, unless the processes have grown."""
+    """Caches `private_bytes`, so that it takes 1% of the time unless the processes grow."""
 
     def __init__(self) -> None:
         self._private_bytes = self._resident_bytes = 0
@@ -96,7 +96,7 @@ class Footprint:
 
 
 def birth(pid: int) -> str | None:
-    """Tells a process from any other that has had its pid, in this boot or another."""
+    """Return the boot id and start time, which tell a process from others with its pid."""
     if not (stat := _read(f"/proc/{pid}/stat")):
         return None
     ticks = stat.rpartition(b")")[2].split()[19]

@@ -15,7 +15,7 @@ from .folder import read_bytes
 
 #: These run one command after another.
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "csh", "tcsh", "make", "xargs"}
-#: These start a command, and end when it does. The last is the folder of our own.
+#: These start a command, and end when it does. The last is `workers/launchers`.
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
     *("accelerate.commands.launch", "deepspeed.launcher.launch", "fabric", "horovodrun"),
@@ -24,18 +24,8 @@ _LAUNCHERS = {
     *("timeout", "time", "flock", "launchers"),
 }
 _UTILITIES = {
-    "sleep",
-    "tee",
-    "cat",
-    "grep",
-    "sed",
-    "awk",
-    "gawk",
-    "mawk",
-    "tr",
-    "tail",
-    "yes",
-    "ts",
+    *("sleep", "tee", "cat", "grep", "sed", "awk"),
+    *("gawk", "mawk", "tr", "tail", "yes", "ts"),
 }
 #: Their runtimes catch SIGTERM whatever the program does.
 _ALWAYS_CATCH = {"java", "node", "julia"}
@@ -44,7 +34,7 @@ _ALWAYS_CATCH = {"java", "node", "julia"}
 class Process(NamedTuple):
     pid: int
     name: str
-    #: Bit N - 1 is for signal N.
+    #: Signal masks, in which bit N - 1 is for signal N.
     caught: int
     ignored: int
 
@@ -57,7 +47,7 @@ class Process(NamedTuple):
 
     @property
     def is_in_background(self) -> bool:
-        """A script's `&` has the command ignore SIGINT."""
+        """Whether a script started it with `&`, which makes a command ignore SIGINT."""
         return bool(self.ignored >> (signal.SIGINT - 1) & 1)
 
     @property
@@ -70,7 +60,7 @@ class Process(NamedTuple):
 
 
 def look_up(pid: int) -> Process | None:
-    """None if it has ended."""
+    """Read a process from /proc. None if it has ended."""
     try:
         words = os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")
         lines = read_bytes(f"/proc/{pid}/status").splitlines()
@@ -94,7 +84,7 @@ def started_at(pid: int) -> float:
 
 
 class Roles(NamedTuple):
-    #: What does the work. If no program does, it is the innermost shell.
+    #: The processes that do the work. Without any such program, the innermost shell.
     programs: list[Process]
     #: The shells above them, and the commands that those are waiting for.
     shells: list[Process]
@@ -102,7 +92,7 @@ class Roles(NamedTuple):
 
     @property
     def foreground(self) -> list[Process]:
-        """Without monitors that were started with `&`, unless the training was too."""
+        """The programs that were not started with `&`, or all if every one was."""
         return [each for each in self.programs if not each.is_in_background] or self.programs
 
 
@@ -115,14 +105,14 @@ def read_roles(leader: int) -> Roles:
 
 
 def _walk(process: Process, roles: Roles, innermost_shell: bool) -> bool:
-    """Whether there is a program at or below this process."""
+    """Add the process and its children to `roles`. Returns whether a program was found."""
     if not process.is_wrapper:
         roles.programs.extend([] if process.is_utility else [process])
         return not process.is_utility
     is_shell, found = process.name in _SHELLS, False
     downstream: set[str | None] = set()
     for child in filter(None, map(look_up, process_tree.children(process.pid))):
-        # What reads the training's output ends by itself, once it has passed all of it on.
+        # A pipe's reader, such as `tee`, ends by itself once it has passed on all the output.
         is_reader = (source := _pipe(child.pid, 0)) is not None and source in downstream
         if is_reader or _walk(child, roles, innermost_shell):
             downstream.add(_pipe(child.pid, 1))

@@ -11,10 +11,10 @@ DIFF_FILE = "mlsched-snapshot.diff"
 
 
 class SnapshotArchive:
-    """Every unpacked file gets one time, by which it is later known to be unchanged."""
+    """A snapshot's zip file. Unpacked files get one mtime, by which edits are detected."""
 
     def __init__(self, archive: str, target: str, stamp: int) -> None:
-        """ValueError, here and in `unpack`, if the archive is at fault."""
+        """This and `unpack` raise ValueError if the archive is damaged."""
         self._target, self._stamp = target, stamp
         try:
             self._bundle = zipfile.ZipFile(archive)
@@ -22,11 +22,11 @@ class SnapshotArchive:
             raise ValueError(f"the snapshot is damaged: {error}") from None
 
     def unpack(self) -> None:
-        """What an earlier attempt changed or made stays as it is."""
+        """Extract the files, but keep any that an earlier attempt changed or made."""
         os.makedirs(self._target, exist_ok=True)
         root = os.path.realpath(self._target)
         try:
-            with suppress(FileNotFoundError):  # that of a job which this one resumes
+            with suppress(FileNotFoundError):  # the diff of a job that this one resumes
                 if os.lstat(diff := os.path.join(root, DIFF_FILE)).st_mtime != self._stamp:
                     os.unlink(diff)
             # Links go last, so that no file is written through one.
@@ -60,7 +60,7 @@ class SnapshotArchive:
         os.utime(path, (self._stamp, self._stamp), follow_symlinks=False)
 
     def clear(self) -> None:
-        """Otherwise a sweep of a thousand jobs would leave a thousand copies of its code."""
+        """Delete the unchanged files, or a large sweep would leave many copies of its code."""
         root, folders = os.path.realpath(self._target), {""}
         for member in self._bundle.infolist():
             if member.filename == DIFF_FILE:

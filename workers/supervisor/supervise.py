@@ -33,7 +33,7 @@ from .folder import (
 from .isolation import isolate
 from .launch import Launch, LaunchFailed, NodeFault
 from .listeners import Listeners
-from .log_files import SegmentWriter
+from .log_files import LogWriter
 from .start import start
 from .terminal import Terminal
 from .verdict import judge
@@ -45,11 +45,11 @@ _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
 #: Enough for a rank's traceback, and what its launcher prints after it.
 _REMEMBERED_BYTES = 32 * 1024
 _REMEMBERED_PIDS = 1000
-_BRIEF_SECONDS = 0.02
+_SHORT_JOB_SECONDS = 0.02
 
 
 def supervise(path: str) -> bool:
-    """Returns whether this process may take another task, once it has closed its descriptors."""
+    """Run the task in this folder. Returns whether this process may take another task."""
     folder = TaskFolder(path)
     fields = read_json(folder.launch) or {}
     del fields["format"]
@@ -83,8 +83,8 @@ def supervise(path: str) -> bool:
 class _Supervisor:
     def __init__(self, launch: Launch, folder: TaskFolder, fence: Fence) -> None:
         self._launch, self._folder, self._fence = launch, folder, fence
-        self._log = SegmentWriter(folder.path, "log", launch.log_limit_bytes)
-        metrics = SegmentWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
+        self._log = LogWriter(folder.path, "log", launch.log_limit_bytes)
+        metrics = LogWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
         self._recorder = Recorder(
             metrics.write, launch.metric, launch.last_step, bool(launch.metric_regex)
         )
@@ -128,7 +128,7 @@ class _Supervisor:
         return self._result()
 
     def _is_called_off(self, wait_seconds: float) -> bool:
-        """Until the task has started, a node sends nothing but a stop."""
+        """Wait for a stop. Before the task starts, any command or signal can only be one."""
         return bool(select.select([self._commands, self._signals], [], [], wait_seconds)[0])
 
     def _open_pipes(self) -> None:
@@ -181,13 +181,13 @@ class _Supervisor:
         self._record_start()
 
     def _record_start(self) -> None:
-        """Tried until it works, since the disk may be full."""
+        """Write `started.json` and wake the node. It is retried, since the disk may be full."""
         if not self._start_recorded:
             with suppress(OSError):
                 write_json(self._folder.started, self._started)
                 self._start_recorded = True
         # The start of a job that ends at once goes with its end, which saves a commit.
-        is_worth_it = self._terminal or time.monotonic() - self._began >= _BRIEF_SECONDS
+        is_worth_it = self._terminal or time.monotonic() - self._began >= _SHORT_JOB_SECONDS
         if self._start_recorded and is_worth_it and not self._has_woken_node:
             self._has_woken_node = True
             send_line(self._launch.wake_pipe, self._folder.key)
@@ -204,7 +204,7 @@ class _Supervisor:
             readers[self._announcements] = self._take_announcements
         poll_seconds = 0.2 if launch.mem_mib or launch.time_seconds or launch.has_rule else 1.0
         poll_at = self._began + 0.2
-        record_at = self._began + _BRIEF_SECONDS
+        record_at = self._began + _SHORT_JOB_SECONDS
         while self._reap():
             self._ending.enforce()
             self._early.enforce()
@@ -234,7 +234,7 @@ class _Supervisor:
         self._recorder.finish()
 
     def _reap(self) -> bool:
-        """Collect the dead, and say whether any process of the job is left."""
+        """Reap the children that have exited. Returns whether any process of the job is left."""
         while True:
             try:
                 pid, status, used = os.wait4(-1, os.WNOHANG)

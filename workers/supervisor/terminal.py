@@ -11,7 +11,7 @@ _MAX_PENDING_BYTES = 16 * 1024 * 1024
 
 class Terminal:
     def __init__(self, size: str) -> None:
-        #: Ours, and the job's.
+        #: The supervisor's end, and the job's.
         self.ends = os.openpty()
         self._pending = b""
         self.resize(size)
@@ -26,7 +26,7 @@ class Terminal:
             fcntl.ioctl(self.ends[0], termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def type(self, keys: bytes = b"") -> None:
-        """What the job is not ready to read waits for the next call."""
+        """Send keys to the job. What it is not ready to read waits for the next call."""
         self._pending = (self._pending + keys)[:_MAX_PENDING_BYTES]
         with suppress(OSError):
             while self._pending:
@@ -34,5 +34,5 @@ class Terminal:
 
 
 def take_control() -> None:
-    """In the job's first process, so that Ctrl-C and a shell's job control work."""
+    """Make stdin the controlling terminal, so that Ctrl-C and a shell's job control work."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)

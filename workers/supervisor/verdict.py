@@ -33,7 +33,7 @@ def judge(
     launch: Launch,
     last_output: bytes,
 ) -> Verdict:
-    """A reason and a message. `status` is negative for a signal."""
+    """Return the reason and the message for a task's end. `status` is negative for a signal."""
     if ending.cause == "out_of_memory" or (status and isolation.killed_for_memory()):
         return (
             "out_of_memory",
@@ -57,7 +57,7 @@ def judge(
 
 
 def _was_our_doing(status: int, early: EarlyStops, last_output: bytes) -> bool:
-    """Not so a crash in the last save, or a failure of what came after the training."""
+    """Whether the early stop caused this status, and not a crash while saving or afterwards."""
     if not early.signalled:
         return False
     handled = any(each.handles_sigterm for each in early.signalled.values())

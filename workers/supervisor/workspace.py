@@ -11,7 +11,7 @@ from .launch import Launch, LaunchFailed, NodeFault
 
 
 def set_aside(folder: str) -> None:
-    """Before a first attempt, a folder can only be that of a job with this id before a restore."""
+    """Rename a folder that an earlier job with the same id left, as after a restore."""
     with suppress(FileNotFoundError):
         os.rename(folder, f"{folder}.before-{time.time_ns()}")
 
@@ -61,7 +61,7 @@ class Workspace:
             raise NodeFault(f"cannot make a job's folder: {error}") from None
 
     def _enter_folder(self) -> bool:
-        """Peers each hold a shared lock on it. False if the last of them has just removed it."""
+        """Create the folder, and share a lock on it with peers. False if one just removed it."""
         os.makedirs(self._folder, 0o700 if os.geteuid() == 0 else 0o777, exist_ok=True)
         if not self._launch.has_peers:
             return True
@@ -84,7 +84,7 @@ class Workspace:
         return True
 
     def tidy(self) -> bool:
-        """Remove what the job left empty or untouched. Say whether anything of its own stays."""
+        """Remove what the job left empty or unchanged. Returns whether any output remains."""
         if not self._is_last():
             with suppress(OSError), acting_as(self._account):
                 return bool(os.listdir(self._launch.checkpoint_dir))

@@ -12,7 +12,7 @@ from mlsched.local.home import Home
 
 
 def backup(parser: Parser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the backup file")
     arguments = parser.read()
     home, path = Home.find(), arguments.file
     if not given_url(arguments.url) and not (home.path / "redis").is_dir():
@@ -38,7 +38,7 @@ def backup(parser: Parser) -> None:
 
 
 def restore(parser: Parser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the backup file")
     arguments = parser.read()
     try:
         with arguments.file.open("rb") as file:

@@ -1,4 +1,4 @@
-"""`history export`."""
+"""`history export`: writing finished jobs as a trace for `simulate`."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from mlsched.sim.export import write_history
 
 
 def export(url: str | None, path: Path) -> tuple[int, int]:
-    """How many jobs were written, and how many left out."""
+    """Write the trace. Returns how many jobs were written, and how many left out."""
     session = Session(url)
     cluster, jobs = session.overview(), session.jobs(everything=True)
     ran = [job for job in jobs if job.finished_at is not None and job.started_at is not None]
@@ -22,7 +22,7 @@ def export(url: str | None, path: Path) -> tuple[int, int]:
 
 
 def history(parser: Parser) -> None:
-    parser.add_argument("action", choices=("export",))
+    parser.add_argument("action", choices=("export",), help="write finished jobs as a trace")
     parser.add_argument("file", type=Path, metavar="FILE", help="the CSV file to write")
     arguments = parser.read()
     written, others = export(arguments.url, arguments.file)

@@ -1,4 +1,4 @@
-"""`policy list` and `policy use`, and the way to `policy train`."""
+"""`policy list` and `policy use`. `policy train` is passed on to its own module."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +22,8 @@ def policy(parser: Parser) -> None:
         run_command(Parser("policy train", summary, words[:at] + words[at + 1 :]), module)
         return None
     parser.add_argument("action", choices=("list", "use", "train"), help="see also `train --help`")
-    parser.add_argument("name", nargs="?", metavar="NAME")
-    parser.add_argument("--model", type=Path, metavar="FILE", help="for `use`: trained weights")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the policy to use")
+    parser.add_argument("--model", type=Path, metavar="FILE", help="trained weights, for `use`")
     arguments = parser.read()
     if arguments.action == "list" and not (arguments.name or arguments.model):
         return _list(arguments.url, arguments.json)

@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""`simulate`: comparing policies on a trace or a generated workload."""
 
 from argparse import Namespace
 from collections.abc import Collection
@@ -30,42 +30,50 @@ _DL2_OPTIONS = ("arrivals", "lengths", "estimate_error")
 
 def _read(parser: Parser) -> Namespace:
     add, duration = parser.add_argument, checked(values.seconds)
-    add("trace", nargs="?", type=Path, metavar="TRACE", help="a file; its format is detected")
+    add("trace", nargs="?", type=Path, metavar="TRACE", help="a trace file, in any known format")
     add(
         "--workload",
         type=checked(values.choice("mlfs", "dl2", "uberun")),
         metavar="mlfs|dl2|uberun",
-        help="generate the jobs",
+        help="generate the jobs, instead of reading a trace",
     )
     add(
         "--jobs",
         type=checked(values.whole(1, MAX_JOBS)),
         metavar="N",
-        help="how many; of a trace, the earliest",
+        help="how many jobs to generate, or to take from the start of the trace",
     )
     add(
         "--seed",
         type=checked(values.whole(0, 2**53)),
         default=0,
         metavar="N",
-        help="of a workload (default 0)",
+        help="the random seed of a workload (default 0)",
     )
-    add("--cluster", metavar="NODESxGPUS|FILE", help="default: the trace's own; +2x4 adds to that")
-    add("--policy", metavar="A,B,...", help=f"default auto; of {', '.join(POLICIES)}")
+    add(
+        "--cluster",
+        metavar="NODESxGPUS|FILE",
+        help="the nodes to simulate (default: the trace's own; +2x4 adds to those)",
+    )
+    add(
+        "--policy",
+        metavar="A,B,...",
+        help=f"the policies to compare (default auto): {', '.join(POLICIES)}",
+    )
     add(
         "--placement",
         metavar="A,B,...",
-        help=f"default: each policy's own; of {', '.join([*PLACEMENTS, POOL])}",
+        help=f"the placements to compare (default: the policy's): {', '.join([*PLACEMENTS, POOL])}",
     )
-    add("--profiles", type=Path, metavar="DIR", help="measured speeds and curves")
+    add("--profiles", type=Path, metavar="DIR", help="a folder of measured speeds and curves")
     add("--model", type=Path, metavar="FILE", help="trained weights, for the learned policies")
-    add("--round", type=duration, default=0.0, metavar="SECONDS", help="decide only that often")
+    add("--round", type=duration, default=0.0, metavar="SECONDS", help="schedule only this often")
     add(
         "--restart-cost",
         type=duration,
         default=0.0,
         metavar="SECONDS",
-        help="of each start (default 0)",
+        help="the time that each start of a job takes (default 0)",
     )
     add("--adapt-batch", action="store_true", help="let policies choose batch sizes")
     add("--load-control", action="store_true", help="apply the stop rules that the jobs chose")
@@ -73,19 +81,19 @@ def _read(parser: Parser) -> Namespace:
         "--arrivals",
         type=checked(values.choice(*dl2.ARRIVALS)),
         metavar="|".join(dl2.ARRIVALS),
-        help="of dl2 (default google)",
+        help="how the jobs of the dl2 workload arrive (default google)",
     )
     add(
         "--lengths",
         type=checked(values.choice(*dl2.LENGTHS)),
         metavar="|".join(dl2.LENGTHS),
-        help="of dl2 (default fixed)",
+        help="the distribution of job lengths in the dl2 workload (default fixed)",
     )
     add(
         "--estimate-error",
         type=checked(values.between(0, 0.9)),
         metavar="SHARE",
-        help="of dl2's lengths and speeds (default 0)",
+        help="the error in the dl2 workload's estimates of length and speed (default 0)",
     )
     add("--report", type=Path, metavar="FILE.html", help="write a page with plots")
     add("--per-job", type=Path, metavar="FILE.csv", help="write each job's result")

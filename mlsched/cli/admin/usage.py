@@ -28,7 +28,7 @@ def usage(parser: Parser) -> None:
         type=checked(_since),
         default=0.0,
         metavar="WHEN",
-        help="a date, or a duration back from now; it counts from the start of that UTC day",
+        help="count from the start of this UTC day: a date, or a duration back from now",
     )
     parser.add_csv()
     arguments = parser.read()
@@ -77,7 +77,7 @@ def _limit(value: object) -> int | str:
 
 
 def quota(parser: Parser) -> None:
-    parser.add_argument("user", nargs="?", metavar="USER", help="(default: list all quotas)")
+    parser.add_argument("user", nargs="?", metavar="USER", help="whose quota (default: everyone's)")
     for name, noun in _LIMITS.items():
         parser.add_argument(
             f"--{name}", type=checked(_limit), metavar="N", help=f"the most {noun}, or `none`"

@@ -18,11 +18,13 @@ from mlsched.model.members import Member, Role
 
 
 def user(parser: Parser) -> None:
-    parser.add_argument("action", choices=("add", "remove", "list"))
-    parser.add_argument("name", nargs="?", metavar="NAME")
-    parser.add_argument("--role", choices=("user", "node", "admin"), help="for add (default user)")
+    parser.add_argument("action", choices=("add", "remove", "list"), help="what to do")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the user to add or remove")
     parser.add_argument(
-        "--account", help="for add: the Unix account to run their jobs as (default: NAME)"
+        "--role", choices=("user", "node", "admin"), help="the new user's role (default user)"
+    )
+    parser.add_argument(
+        "--account", help="the Unix account that runs the new user's jobs (default: NAME)"
     )
     arguments = parser.read()
     if (arguments.name is None) != (arguments.action == "list"):
@@ -80,7 +82,7 @@ def _add(session: Session, arguments: Namespace) -> None:
 
 
 def _address(session: Session) -> str:
-    """Where others can connect, which for a local cluster is not where its admin does."""
+    """Return the URL for other users. The admin of a local cluster uses a private socket."""
     home = Home.find()
     is_local = (control.running(home) or {}).get("url") == session.url
     options = UpOptions.load(home) if is_local else None

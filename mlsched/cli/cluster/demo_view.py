@@ -1,4 +1,4 @@
-"""The demo's live table. Away from a terminal it gives a line for each event."""
+"""The demo's live table. Without a terminal it prints a line for each event."""
 
 import math
 import time
@@ -22,7 +22,7 @@ _STYLES = {
 
 
 def sparkline(points: list[float]) -> str:
-    """On a log scale, where a loss that is still falling looks so."""
+    """Draw the points on a log scale, so that a small loss can still be seen to fall."""
     count = min(_WIDTH, len(points))
     chosen = [points[i * (len(points) - 1) // max(1, count - 1)] for i in range(count)]
     logs = [math.log(max(point, 1e-9)) for point in chosen]

@@ -37,11 +37,11 @@ def drain(parser: Parser) -> None:
         "--reason",
         type=checked(values.text(200)),
         default="drained by an admin",
-        help="shown by `nodes`",
+        help="the reason that `mlsched nodes` shows",
     )
     arguments, session, node = _read_node(parser)
     running = wording.count(node.booked.tasks, "running job")
-    _order(
+    _send(
         session,
         arguments,
         events.NodeDrained(arguments.node, arguments.reason),
@@ -51,7 +51,7 @@ def drain(parser: Parser) -> None:
 
 def resume(parser: Parser) -> None:
     arguments, session, _ = _read_node(parser)
-    _order(session, arguments, events.NodeDrained(arguments.node, None), "is open to jobs")
+    _send(session, arguments, events.NodeDrained(arguments.node, None), "is open to jobs")
 
 
 def forget(parser: Parser) -> None:
@@ -59,7 +59,7 @@ def forget(parser: Parser) -> None:
     if node.state is NodeState.UP:
         raise BadInput(f"{arguments.node} is up; drain it, stop its node, and then forget it")
     lost = wording.count(node.booked.tasks - len(node.stale), "job")
-    _order(
+    _send(
         session,
         arguments,
         events.NodeForgotten(arguments.node),
@@ -68,7 +68,7 @@ def forget(parser: Parser) -> None:
 
 
 def _read_node(parser: Parser) -> tuple[Namespace, Session, Node]:
-    parser.add_argument("node", metavar="NODE")
+    parser.add_argument("node", metavar="NODE", help="the node's name")
     arguments = parser.read()
     session = Session(arguments.url)
     session.require_admin(parser.prog)
@@ -79,7 +79,7 @@ def _read_node(parser: Parser) -> tuple[Namespace, Session, Node]:
     return arguments, session, known[arguments.node]
 
 
-def _order(session: Session, arguments: Namespace, event: events.AdminEvent, effect: str) -> None:
+def _send(session: Session, arguments: Namespace, event: events.AdminEvent, effect: str) -> None:
     say(f"{arguments.node} {effect}" if admin.order(session, event) else UNANSWERED)
     if arguments.json:
         cluster = session.overview()
@@ -118,18 +118,18 @@ def _node_row(view: dict[str, Any]) -> list[object]:
     ]
 
 
-def _stranger(process: dict[str, Any]) -> str:
+def _describe_foreign(process: dict[str, Any]) -> str:
     who = f"{process['user']}'s {process['command']}" if process["user"] else "an unknown process"
     return f"{who} (pid {process['pid']})" if process["pid"] else who
 
 
 def _gpu_row(node: str, device: dict[str, Any]) -> list[object]:
-    strangers = ", ".join(map(_stranger, device["foreign"]))
+    foreign = ", ".join(map(_describe_foreign, device["foreign"]))
     return [
         node,
         device["index"],
         device["name"],
         f"{size(device['used_mib'])}/{size(device['mem_mib'])}" if device["mem_mib"] else None,
         None if device["percent"] is None else f"{device['percent']}%",
-        device["error"] or (strangers and f"in use outside the queue by {strangers}"),
+        device["error"] or (foreign and f"in use outside the queue by {foreign}"),
     ]

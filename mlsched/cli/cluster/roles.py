@@ -23,7 +23,7 @@ def _add_daemon_options(parser: Parser) -> None:
         "--health-file",
         type=Path,
         metavar="FILE",
-        help="touch this every few seconds while all is well",
+        help="touch this file every few seconds while all is well",
     )
 
 
@@ -43,10 +43,14 @@ def _share(value: object) -> tuple[int, int]:
 
 
 def node(parser: Parser) -> None:
-    parser.add_argument("--name", help="(default: that of its credential, or else of the host)")
+    parser.add_argument("--name", help="the node's name (default: its credential's or host's)")
     add_node_options(parser)
     parser.add_argument(
-        "--label", action="append", default=[], metavar="K=V", help="for --require; may be repeated"
+        "--label",
+        action="append",
+        default=[],
+        metavar="K=V",
+        help="a label for --require to match; may be repeated",
     )
     division = parser.add_mutually_exclusive_group()
     division.add_argument(
@@ -77,9 +81,12 @@ def node(parser: Parser) -> None:
 
 
 def _add_address(parser: Parser, port: int) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="(default 127.0.0.1)")
+    parser.add_argument("--host", default="127.0.0.1", help="where to listen (default 127.0.0.1)")
     parser.add_argument(
-        "--port", type=checked(values.whole(1, 65535)), default=port, help=f"(default {port})"
+        "--port",
+        type=checked(values.whole(1, 65535)),
+        default=port,
+        help=f"the port (default {port})",
     )
 
 

@@ -46,9 +46,9 @@ def top(parser: Parser) -> None:
         type=checked(values.positive_seconds),
         default=2.0,
         metavar="DURATION",
-        help="between redraws (default 2s)",
+        help="the time between redraws (default 2s)",
     )
-    parser.add_argument("--once", action="store_true", help="print one picture, as into a pipe")
+    parser.add_argument("--once", action="store_true", help="print the screen once, and exit")
     arguments = parser.read()
     screen = _Screen(Session(arguments.url))
     if arguments.json:
@@ -90,7 +90,7 @@ class _Screen:
 
 
 def _marks(percents: list[int]) -> str | None:
-    """One for each device; past so many, one for the mean of each few."""
+    """Draw one bar for each device, or for the mean of each few if there are too many."""
     levels = _LEVELS if sys.stdout.encoding.lower() == "utf-8" else _ASCII_LEVELS
     size = -(-len(percents) // _MOST_MARKS) or 1
     groups = (percents[start : start + size] for start in range(0, len(percents), size))
@@ -112,7 +112,7 @@ def _node_row(node: Node, now: float) -> list[object]:
 
 @contextmanager
 def _whole_terminal() -> Iterator[int]:
-    """Yields a descriptor that is readable once the window has changed."""
+    """Use the alternate screen. Yields a descriptor that is readable after a resize."""
     before, (resized, sink) = termios.tcgetattr(0), os.pipe()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGWINCH, lambda *_: os.write(sink, b"."))

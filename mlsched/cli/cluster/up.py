@@ -26,7 +26,7 @@ from mlsched.scheduling.reasons import describe_node
 
 
 def overrides(arguments: Namespace) -> tuple[str, ...]:
-    """`--set`, and the flags that stand for settings."""
+    """Return the values of `--set`, and of the flags that stand for settings."""
     owner = [f"owner={arguments.owner}"] if arguments.owner else []
     return (*arguments.set, *owner, *["trust_all=true"] * arguments.trust_all)
 

@@ -1,4 +1,4 @@
-"""`clean`."""
+"""`clean`: deleting the folders of finished jobs."""
 
 from mlsched.api import cleaning
 from mlsched.api.session import Session
@@ -14,9 +14,9 @@ def clean(parser: Parser) -> int:
         type=checked(values.seconds),
         default=0,
         metavar="DURATION",
-        help="only of jobs that ended this long ago",
+        help="only clean jobs that ended at least this long ago",
     )
-    parser.add_argument("--dry-run", action="store_true", help="show what would go, and its size")
+    parser.add_argument("--dry-run", action="store_true", help="only list the folders and sizes")
     arguments = parser.read()
     found, away = cleaning.clean(Session(arguments.url), arguments.older_than, arguments.dry_run)
     _show(found, arguments.dry_run, arguments.json)
@@ -33,10 +33,9 @@ def _show(found: list[tuple[str, Folder]], is_dry: bool, as_json: bool) -> None:
     if as_json:
         print_json(rows)
     elif rows:
-        sizes = (wording.size(-(-f.size_bytes >> 20)) for _, f in found)
         cells = (
-            (f.job, node, size, f.error or f.path)
-            for (node, f), size in zip(found, sizes, strict=True)
+            (f.job, node, wording.size(-(-f.size_bytes >> 20)), f.error or f.path)
+            for node, f in found
         )
         print_table(("JOB", "NODE", "SIZE", "FOLDER"), cells)
     gone = [each.size_bytes for _, each in found if not each.error]

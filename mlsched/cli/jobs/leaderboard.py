@@ -1,4 +1,4 @@
-"""`leaderboard`."""
+"""`leaderboard`: ranking the jobs of a sweep by their metric."""
 
 from mlsched.api import arrays
 from mlsched.api.session import Session
@@ -10,7 +10,7 @@ from mlsched.model import values, wording
 def leaderboard(parser: Parser) -> None:
     parser.add_argument("ids", nargs="+", metavar="ID", help="sweeps, arrays or jobs")
     parser.add_argument(
-        "--top", type=checked(values.whole(1, 10**9)), metavar="N", help="only the best N"
+        "--top", type=checked(values.whole(1, 10**9)), metavar="N", help="show only the best N"
     )
     parser.add_csv()
     arguments = parser.read()

@@ -41,10 +41,12 @@ def _rank(job: model.Job, given: str) -> int:
 
 
 def logs(parser: Parser) -> None:
-    parser.add_argument("id", metavar="ID")
-    parser.add_argument("-f", "--follow", action="store_true", help="keep on until the job ends")
-    parser.add_argument("--task", default="0", metavar="N", help="its rank or name (default 0)")
-    parser.add_argument("--raw", action="store_true", help="the exact bytes, redraws and all")
+    parser.add_argument("id", metavar="ID", help="a job or an array")
+    parser.add_argument("-f", "--follow", action="store_true", help="follow until the job ends")
+    parser.add_argument(
+        "--task", default="0", metavar="N", help="a task's rank or name (default 0)"
+    )
+    parser.add_argument("--raw", action="store_true", help="print the exact bytes, unfiltered")
     arguments = parser.read()
     session = Session(arguments.url)
     record = session.load_for_output(arguments.id)
@@ -56,14 +58,7 @@ def logs(parser: Parser) -> None:
         return
     if not record.attempts:
         say(f"{record.id} is {record.state}, and has no output")
-    print_log(
-        session,
-        record.id,
-        sys.stdout,
-        follow=arguments.follow,
-        raw=arguments.raw,
-        task=task,
-    )
+    print_log(session, record.id, sys.stdout, follow=arguments.follow, raw=arguments.raw, task=task)
     if arguments.follow:
         record = session.load(record.id)
     if record.state == "failed":
@@ -74,7 +69,7 @@ def logs(parser: Parser) -> None:
 
 
 def metrics(parser: Parser) -> None:
-    parser.add_argument("id", metavar="ID")
+    parser.add_argument("id", metavar="ID", help="a job")
     arguments = parser.read()
     session = Session(arguments.url)
     job = session.load_for_output(arguments.id)

@@ -45,7 +45,7 @@ def add_option(parser: Parser, name: str) -> None:
 
 
 def read_request(parser: Parser) -> Asked:
-    """All that can be checked without the cluster is, before it is called."""
+    """Parse the arguments, and check all that needs no cluster before connecting."""
     arguments, command = _read_arguments(parser)
     options = {name: given for name in OPTIONS if (given := getattr(arguments, name)) is not None}
     fields: dict[str, Any] = {}
@@ -116,7 +116,7 @@ def _is_job_file(words: list[str]) -> bool:
 
 
 def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags win. Variables and labels from both sources are kept."""
+    """Merge options, with flags winning. Variables and labels from both sources are kept."""
     merged = from_file | from_flags
     for name in ("env", "require"):
         if name in from_file and name in from_flags:
@@ -126,7 +126,7 @@ def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, A
 
 
 def _after_namesakes(session: Session, request: Request) -> Request:
-    """Slurm's `singleton`."""
+    """Make the job wait for the user's other jobs of that name, as Slurm's `singleton` does."""
     spec = request.spec
     namesakes = dict.fromkeys(
         ids.array_of(job.id)

@@ -62,7 +62,7 @@ def _await_start(session: Session, job_id: str) -> Job:
 
 def _send_keys(session: Session, task: Task, done: threading.Event) -> None:
     def send(given: Input) -> None:
-        with suppress(MlschedError):  # reading the output meets the same, and says so
+        with suppress(MlschedError):  # reading the output meets the same error, and reports it
             while not send_keys(session, task, given):
                 if done.wait(0.05):
                     return
@@ -78,6 +78,6 @@ def _send_keys(session: Session, task: Task, done: threading.Event) -> None:
             keys = os.read(0, MAX_KEYS)
         except OSError:
             keys = b""
-        if not keys:  # after half a line, the first one only hands that over
+        if not keys:  # after half a line, the first Ctrl-D only flushes that line
             keys, sources = _END_OF_FILE * (1 if last.endswith(b"\n") else 2), []
         send(("keys", (last := keys).decode("latin-1")))

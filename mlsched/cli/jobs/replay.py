@@ -1,4 +1,4 @@
-"""`replay`."""
+"""`replay`: trying the metric parser and stop rules on old logs."""
 
 from importlib import import_module
 from pathlib import Path

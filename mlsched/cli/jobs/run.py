@@ -1,4 +1,4 @@
-"""`run`."""
+"""`run`: submitting a job and following its output."""
 
 import signal
 import sys
@@ -17,14 +17,14 @@ from mlsched.model.job import State
 
 def run(parser: Parser) -> int:
     parser.add_argument(
-        "--pty", action="store_true", help="give it this terminal, for a shell or a debugger"
+        "--pty", action="store_true", help="give the job this terminal, for a shell or a debugger"
     )
     arguments, session, request = read_request(parser)
-    # Nobody could type into it again, so a job with a terminal ends with that.
+    # A job with a terminal is cancelled on hangup, since nobody could attach to it again.
     endings = {signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * arguments.pty}
     for number in endings - {signal.SIGINT}:
         signal.signal(number, signal.default_int_handler)
-    # Held back until the job has an id, so that Ctrl-C never leaves one behind.
+    # Blocked until the job has an id, so that Ctrl-C never leaves a job behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
     job = submit_and_say(session, request)
     stream = sys.stderr if arguments.json else sys.stdout

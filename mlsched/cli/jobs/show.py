@@ -1,4 +1,4 @@
-"""`show`."""
+"""`show`: the details of one job or array."""
 
 import shlex
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ Row = tuple[str, object]
 
 
 def show(parser: Parser) -> None:
-    parser.add_argument("id", metavar="ID")
+    parser.add_argument("id", metavar="ID", help="a job or an array")
     arguments = parser.read()
     session = Session(arguments.url)
     job = session.load(arguments.id)

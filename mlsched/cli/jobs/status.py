@@ -26,7 +26,7 @@ def _print_jobs(session: Session, jobs: Sequence[Job | JobSummary], as_json: boo
 
 
 def status(parser: Parser) -> None:
-    parser.add_argument("--all", action="store_true", help="the whole history too")
+    parser.add_argument("--all", action="store_true", help="list the whole history too")
     arguments = parser.read()
     session = Session(arguments.url)
     jobs = session.jobs(arguments.all) if arguments.json else session.summaries(arguments.all)
@@ -34,7 +34,7 @@ def status(parser: Parser) -> None:
 
 
 def wait(parser: Parser) -> int:
-    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument("ids", nargs="+", metavar="ID", help="jobs or arrays")
     parser.add_argument(
         "--timeout",
         type=checked(values.seconds),
@@ -51,7 +51,7 @@ def wait(parser: Parser) -> int:
 
 
 def cancel(parser: Parser) -> None:
-    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument("ids", nargs="+", metavar="ID", help="jobs or arrays")
     arguments = parser.read()
     session = Session(arguments.url)
     pairs = session.cancel_all(arguments.ids)

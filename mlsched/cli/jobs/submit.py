@@ -1,4 +1,4 @@
-"""`submit`."""
+"""`submit`: queuing a job, and saying what was understood."""
 
 from mlsched.api.request import Request
 from mlsched.api.session import Session

@@ -19,13 +19,13 @@ from mlsched.model.job import Job, State
 from mlsched.model.overview import Overview
 
 HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "PROGRESS", "STEP", "METRIC", "NODE", "NOTE")
-#: More neighbours of an array than this, if they fare alike and have never run, share one row.
+#: More than this many adjacent jobs of an array, in one state and never run, share one row.
 _LISTED = 3
 
 
 def job_rows(jobs: Iterable[Job | JobSummary], cluster: Overview) -> Iterator[Sequence[str]]:
     firsts = {wait.job for wait in cluster.waits.values()}
-    #: For each lane, the cells after the priority. In a long queue most rows share them.
+    #: For each job class, the cells after the priority. In a long queue most rows share them.
     rests: dict[str | None, tuple[str, ...]] = {}
 
     def rows_of(neighbours: Iterable[Job | JobSummary]) -> Iterator[Sequence[str]]:

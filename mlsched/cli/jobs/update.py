@@ -23,16 +23,16 @@ def release(parser: Parser) -> int:
 
 
 def update(parser: Parser) -> int:
-    parser.add_argument("--urgency", metavar="1..10")
+    parser.add_argument("--urgency", metavar="1..10", help="the new urgency; 10 is the highest")
     parser.add_argument(
-        "--deadline", metavar="WHEN", help="a duration from now, an ISO time, or `none`"
+        "--deadline", metavar="WHEN", help="the new deadline: a duration, an ISO time, or `none`"
     )
     arguments = _read(parser)
     return _amend(arguments, updates.changes(arguments.urgency, arguments.deadline))
 
 
 def _read(parser: Parser) -> Namespace:
-    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument("ids", nargs="+", metavar="ID", help="jobs or arrays")
     return parser.read()
 
 
@@ -62,8 +62,8 @@ def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
 
 
 def rerun(parser: Parser) -> None:
-    parser.add_argument("--all", action="store_true", help="of an array, those that succeeded too")
-    parser.add_argument("--resume", action="store_true", help="go on from its checkpoint folder")
+    parser.add_argument("--all", action="store_true", help="rerun an array's successful jobs too")
+    parser.add_argument("--resume", action="store_true", help="resume from the job's checkpoints")
     for name in RERUN_OPTIONS:
         add_option(parser, name)
     arguments = _read(parser)

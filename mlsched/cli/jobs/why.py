@@ -1,4 +1,4 @@
-"""`why`."""
+"""`why`: explaining a job's wait and its priority."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from mlsched.model.job import State
 
 
 def why(parser: Parser) -> None:
-    parser.add_argument("id", metavar="ID")
+    parser.add_argument("id", metavar="ID", help="a job or an array")
     arguments = parser.read()
     session = Session(arguments.url)
     job, cluster = session.next_in_line(arguments.id), session.overview()

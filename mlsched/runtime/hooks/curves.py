@@ -1,4 +1,4 @@
-"""Sending a trainer's values. Reading one waits for the device, so they go a few at a time."""
+"""Sending a trainer's values in batches, since reading one waits for the GPU."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Reporter:
                 self.flush()
 
     def tick(self, step: int) -> None:
-        """For a trainer that has no value at most steps, how far it has come."""
+        """Report the step about once a second, for trainers that rarely have a value."""
         if time.time() - self._added_at >= _FLUSH_SECONDS:
             self.add(step, {})
 

@@ -30,7 +30,7 @@ _MIDWAY_SECONDS = 10.0
 
 class Hook(keras.callbacks.Callback):  # type: ignore[misc]
     _is_explicit = False
-    #: Or Keras would wait for the device after each step.
+    #: Without this, Keras would wait for the device after each step.
     async_safe = True
 
     def __init__(self, others: list[Any], initial_epoch: int) -> None:
@@ -98,7 +98,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
 
         def pass_over_what_is_done() -> Iterator[Any]:
             del batches._enumerate_iterator
-            for entry in enumerate_batches():  # from its first step to the source of its batches
+            for entry in enumerate_batches():  # (first step, ..., iterator of batches)
                 if entry[0] >= state["batch"]:
                     yield entry
                 else:
@@ -173,7 +173,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _describe(model: Any) -> object:
-    """Without names, which Keras numbers, or shapes, which it may not know yet."""
+    """Identify a model without names, which Keras numbers, or shapes, which may be unknown."""
     layers = [(type(each).__name__, settings_of(vars(each))) for each in model._flatten_layers()]
     rate = model.optimizer and settings_of(model.optimizer.get_config())
     return [(kind, [s for s in own if s[0] != "built"]) for kind, own in layers], rate

@@ -24,7 +24,7 @@ from .safety import guarded
 FILE = "checkpoint.ckpt"
 _KEY = "mlsched"
 _HELD_OUT = re.compile(r"(^|[\W_])(val|valid|validation|eval|dev|test)($|[\W_])", re.IGNORECASE)
-#: Lightning passes over a hook that is None. Calling these, though empty, would double our cost.
+#: Lightning skips a hook that is None. Calling these, though empty, would double our cost.
 _UNUSED = (
     "on_before_zero_grad",
     "on_before_backward",
@@ -50,7 +50,7 @@ class Hook:
         self._line: Line | None = None
         self._saved: Saved | None = None
         self._step = 0
-        #: To stop within this epoch. Lightning may not announce one that it resumes midway.
+        #: Whether this epoch has checked for a stop. One resumed midway may not be announced.
         self._had_chance = True
         self._has_stepped = self._has_own_handler = self._yields = False
         self._losses: list[object] = []
@@ -208,14 +208,14 @@ class Hook:
     def _check(self, trainer: Any, run: TrainingRun) -> None:
         if trainer.global_step == trainer.max_steps or not (run.agree() and run.has_work):
             return
-        trainer.callback_metrics  # noqa: B018  # has it gather this step's values, on every rank
+        trainer.callback_metrics  # noqa: B018  # gathers this step's values, on every rank
         self._report(trainer, at_once=True)
         run.act(trainer.global_step)
         if run.is_done:
             self._end_fit(trainer)
 
     def _end_fit(self, trainer: Any) -> None:
-        """Held to its minimum, the trainer would run on."""
+        """Stop the trainer. Its minimum epochs and steps are lifted, or it would run on."""
         loop = trainer.fit_loop
         self._minima = self._minima or (loop.min_epochs, loop.epoch_loop.min_steps)
         loop.min_epochs, loop.epoch_loop.min_steps, trainer.should_stop = 0, None, True
@@ -245,7 +245,7 @@ class Hook:
             self._reporter.flush()
 
     def _news(self, trainer: Any) -> dict[str, Any]:
-        """Lightning keeps each name's last value. One that is logged anew has its own memory."""
+        """Return the values logged since the last call, recognised by their new tensors."""
         seen, self._seen = self._seen, dict(_logged(trainer))
         return {n: v for n, v in self._seen.items() if _address(v) != _address(seen.get(n))}
 
@@ -255,7 +255,7 @@ def _address(value: Any) -> int | None:
 
 
 def _logged(trainer: Any) -> dict[str, Any]:
-    """Not `callback_metrics`, which computes values and may reduce them across ranks."""
+    """Return the logged values. `callback_metrics` would compute and reduce them across ranks."""
     return trainer._logger_connector._callback_metrics  # type: ignore[no-any-return]
 
 
@@ -264,14 +264,14 @@ def _group(trainer: Any) -> Group:
 
 
 def _total_steps(trainer: Any) -> float | None:
-    """Each step of each optimizer counts, and by hand a module may take as many as it likes."""
+    """Return the run's length if known. With manual optimization a batch can be many steps."""
     if trainer.lightning_module.automatic_optimization:
         return float(trainer.estimated_stepping_batches)
     return float(trainer.max_steps) if trainer.max_epochs == -1 else None
 
 
 def _has_more_to_do(trainer: Any, index: int) -> bool:
-    """A run that resumed from this step would skip a validation, or an epoch's closing hooks."""
+    """Whether a validation or an epoch's end is due, which a resume from here would skip."""
     if trainer.is_last_batch or index + 1 == trainer.num_training_batches:
         return True
     every = trainer.val_check_batch if trainer.enable_validation else None
@@ -295,7 +295,7 @@ def _make(package: str) -> Any:
 
 
 def _start_own_ranks() -> None:
-    """A worker with several devices is one of Lightning's nodes, on which it starts the ranks.
+    """Let Lightning start the ranks of a worker that has several devices.
 
     It would take a worker's LOCAL_RANK to mean that a launcher has done that.
     """

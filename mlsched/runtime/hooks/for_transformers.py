@@ -48,7 +48,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
 
     @guarded
     def prepare(self, trainer: Any, arguments: dict[str, Any]) -> Saved | None:
-        """Before `train`: what it is to go on from."""
+        """Before `train`, find the checkpoint to resume from, if there is one."""
         args, group = trainer.args, _group(trainer)
         safety.require_one_group(group.size, _REMEDY)
         self._line, self._looks_for_own = None, "resume_from_checkpoint" in arguments
@@ -64,7 +64,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
 
     @guarded
     def restore_finished(self, trainer: Any, saved: Saved) -> Any:
-        """Resumed from its last step, the trainer would take one too many."""
+        """Load a finished run and return its output. Resuming it would take one step too many."""
         checkpoint = saved.path / f"checkpoint-{saved.step}"
         output = TrainOutput(*json.loads((saved.path / _OUTPUT).read_bytes()))
         trainer._load_from_checkpoint(str(checkpoint))
@@ -136,7 +136,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
             self._reporter.flush()
 
     def _check(self, state: Any) -> None:
-        """Before a step, when the last one's evaluation is over and there is one left to take."""
+        """Save or stop if asked. Called before a step, once the last one's evaluation is over."""
         is_new, self._checked = state.global_step != self._checked, state.global_step
         run = self._run
         if not (run and is_new and run.agree() and run.has_work and not run.is_done):
@@ -153,7 +153,7 @@ class Hook(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _write(self, trainer: Any, draft: Path, why: str) -> None:
-        """A checkpoint that is not uploaded, and never taken for the best model."""
+        """Save a checkpoint that is not uploaded, and never taken for the best model."""
         args = trainer.args
         ours = {"save_strategy": type(args.save_strategy)("no"), "push_to_hub": False}
         with _changed(args, output_dir=str(draft), save_only_model=why == "end", **ours):
@@ -192,7 +192,7 @@ def _is_sharded(trainer: Any) -> bool:
 
 
 def _can_resume() -> bool:
-    """Some versions refuse to load an optimizer's state with an old torch."""
+    """Whether a checkpoint could be loaded. Some versions refuse to with an old torch."""
     try:
         getattr(sys.modules["transformers.trainer"], "check_torch_load_is_safe", bool)()
     except ValueError:
@@ -202,7 +202,7 @@ def _can_resume() -> bool:
 
 
 def _hook_of(trainer: Any) -> Hook | None:
-    """It stays after `train`, to report a last `evaluate`."""
+    """Add a fresh hook, unless the script has its own. It stays, to report a last `evaluate`."""
     callbacks = trainer.callback_handler.callbacks
     callbacks[:] = [each for each in callbacks if type(each) is not Hook]
     if any(map(safety.is_ours, callbacks)) or not _is_known():

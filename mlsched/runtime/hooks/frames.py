@@ -1,4 +1,4 @@
-"""What a trainer has at hand, and does not pass to its callbacks."""
+"""Reading a caller's local variable, for what a trainer does not pass to its callbacks."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """Through torch.distributed, if there is more than one rank."""
+    """Collective operations, through torch.distributed if there is more than one rank."""
 
     def __init__(self, rank: int = 0, size: int = 1, device: Any = None) -> None:
         self.is_first, self.rank, self.size, self._device = rank == 0, rank, size, device
@@ -32,7 +32,7 @@ class Group:
         return list(numbers.tolist())
 
     def share(self, value: T, source: int = 0) -> T:
-        """That of one rank, by default the first."""
+        """Broadcast the value of rank `source` to all ranks."""
         if self.size == 1:
             return value
         import torch.distributed as dist

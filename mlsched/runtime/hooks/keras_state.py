@@ -46,5 +46,5 @@ def load(folder: Path, model: Any, callbacks: list[Any]) -> dict[str, Any]:
 
 
 def restore_metrics(model: Any, state: dict[str, Any]) -> None:
-    """The running means of an epoch that goes on."""
+    """Restore the running means of an epoch that is resumed midway."""
     _assign(model.metrics_variables, state["metrics"])

@@ -1,4 +1,4 @@
-"""Going on in the middle of an epoch. By itself Lightning would start its data again."""
+"""Resuming in the middle of an epoch, where Lightning by itself would start the data again."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def capture(trainer: Any) -> dict[str, Any]:
 
 
 def position(trainer: Any, group: Group, at_epoch_start: dict[str, Any] | None) -> dict[str, Any]:
-    """With the random state of every rank, since only the first one writes."""
+    """Gather the random state of every rank, since only the first one writes."""
     own = (at_epoch_start, capture(trainer))
     return {"randomness": [group.share(own, source) for source in range(group.size)]}
 
 
 def count_last_batch(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """Before 2.5, Lightning takes the batch whose end it saved at to be unfinished."""
+    """Count the last batch as completed in the checkpoint, which Lightning before 2.5 omits."""
     if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
         return
     loop = checkpoint["loops"]["fit_loop"]

@@ -1,4 +1,4 @@
-"""Each `fit` of a job has a line of checkpoints, which the same `fit` of a later attempt finds."""
+"""A `Line` is the series of checkpoints of one `fit`, which a later attempt can find again."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Saved(NamedTuple):
 
 
 def settings_of(values: Mapping[str, object]) -> list[tuple[str, float]]:
-    """The numbers that a search might vary. A very large one is a time."""
+    """Return the numbers that a search might vary. Very large ones are taken to be times."""
     return sorted(
         (str(name), value)
         for name, value in values.items()
@@ -42,7 +42,7 @@ def settings_of(values: Mapping[str, object]) -> list[tuple[str, float]]:
 
 
 def _claim(description: object) -> str:
-    """The same command may train the same model many times, in one process or in several."""
+    """Return a folder name for this `fit`, numbered since a job may repeat the same one."""
     text = repr((_INCIDENTAL.sub("", " ".join(sys.argv)).split(), description))
     kind = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
     for number in itertools.count(1):
@@ -53,7 +53,7 @@ def _claim(description: object) -> str:
 
 
 def _identify(start: object) -> str | None:
-    """A checkpoint of the script's own, as it is now."""
+    """Identify the checkpoint that the script resumes from, by its path and mtime."""
     if not start:
         return None
     with contextlib.suppress(OSError):
@@ -73,7 +73,7 @@ class Line:
         self.folder = job_folder / name
 
     def latest(self, is_sharded: bool) -> Saved | None:
-        """None if the script resumes by itself, from something newer than this line began with."""
+        """Return the checkpoint to resume from. None if the script has a newer one of its own."""
         group = self._group
         if not (found := group.share(self._newest() if group.is_first else None)):
             return None
@@ -100,7 +100,7 @@ class Line:
         return None
 
     def _copy(self, path: Path, lacks: bool) -> None:
-        """From the first rank to those whose nodes have another `storage`."""
+        """Copy a checkpoint from the first rank to ranks whose nodes have another `storage`."""
         group, draft = self._group, path.with_name(f".copy-{self._group.rank}")
         files = (each for each in path.rglob("*") if each.is_file())
         shutil.rmtree(draft, ignore_errors=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def capture(generators: Sequence[Any] = ()) -> dict[str, Any]:
-    """`generators` are torch's, such as that of a data loader."""
+    """Return all random state. `generators` are torch's, such as that of a data loader."""
     state: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         kind, keys, *rest = numpy.random.get_state()

@@ -24,7 +24,7 @@ ALL = frozenset(("stop", "save", "restart"))
 #: An exchange waits for the device, so fast steps share one.
 _EXCHANGE_SECONDS = 0.2
 _LONGEST_STRIDE = 32
-#: Saves that nobody asked for take a twentieth of the time at most, and leave this much of a disk.
+#: Periodic saves take at most a twentieth of the time, and leave this much disk space free.
 _REST, _SPARE_BYTES = 20, 1 << 30
 #: A script may call `fit` once for each epoch. Only so many finished runs are kept.
 _MOST_FINISHED = 50
@@ -40,7 +40,7 @@ def _script_asks() -> bool:
 
 
 def has_own_handler() -> bool:
-    """For SIGTERM: the script's, and not one that a library has brought."""
+    """Whether the script itself, and not a library, has set a handler for SIGTERM."""
     code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
     return bool(code and "-packages" not in code.co_filename)
 
@@ -62,7 +62,7 @@ class TrainingRun:
         save_every: float | None = None,
         passes_sigterm_on: bool = False,
     ) -> None:
-        """With `save_every`, the script has asked for all this through a callback."""
+        """A `save_every` means that the script has added mlsched's callback explicitly."""
         self._folder = place.folder if isinstance(place, Line) else place
         self._start = place.start if isinstance(place, Line) else None
         self._group, self._write = group, write
@@ -73,7 +73,7 @@ class TrainingRun:
         self._saved_step, self._saved_bytes = step, 0
         self._stride = self._steps_left = 1
         self._is_interrupted = self._wants_save = False
-        #: Whether a stop has come that means that the work is done.
+        #: Whether an early stop has come, which means that the training is complete.
         self.is_done = False
         reporting.forget_early_stop()
         reporting.listen()
@@ -93,7 +93,7 @@ class TrainingRun:
             return False
         now, cause, is_first = time.monotonic(), read_control("stop"), self._group.is_first
         fitting = int(_EXCHANGE_SECONDS * self._stride / max(now - self._agreed_at, 1e-9))
-        # Alone it costs a system call, and a step may at any time take much longer than the last.
+        # A single rank checks at every step, since that costs only a system call.
         stride = (
             max(1, min(fitting, 2 * self._stride, _LONGEST_STRIDE)) if self._group.size > 1 else 1
         )
@@ -124,12 +124,12 @@ class TrainingRun:
             self._leave()
 
     def finish(self, step: int) -> None:
-        """So that a later attempt does not train this run again, on its way to the next."""
+        """Save the finished run, so that a later attempt skips it on its way to the next."""
         if "restart" in self._allows and not (self._is_explicit or self._is_interrupted):
             self._save(step, "end")
 
     def _leave(self) -> None:
-        # Another rank may have heard first. This one's supervisor has to hold back what follows.
+        # Another rank may have heard first. Wait until our supervisor has paused the script too.
         give_up = time.monotonic() + 10
         while read_control("stop") in ("", *FINAL_STOPS) and time.monotonic() < give_up:
             time.sleep(0.02)
@@ -183,7 +183,7 @@ class TrainingRun:
         self._save_at = now + max(self._save_every, rest)
 
     def _all_manage(self, stage: Callable[[], bool] | None) -> bool:
-        """A save that fails, as on a full disk, is no reason to end the training."""
+        """Run a stage of a save, and return whether all ranks succeeded. A failure is not fatal."""
         try:
             managed = stage() if stage else True
         except Exception as error:

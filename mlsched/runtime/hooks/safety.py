@@ -1,4 +1,4 @@
-"""A hook must never break a job. Where it cannot do its work it says so, once, and stands aside."""
+"""Keeping a hook from breaking a job. One that cannot work says so once, and turns itself off."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def is_known(package: str, oldest: tuple[int, int], last_major: int) -> bool:
 
 
 def guarded(method: _Method) -> _Method:
-    """For a callback's methods. One that the script asked for fails as any other would."""
+    """Make an error in a callback's method turn the hook off, unless the script added it."""
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,12 +58,12 @@ def guarded(method: _Method) -> _Method:
 
 
 def is_ours(callback: object) -> bool:
-    """Whether it is one that the script has taken from mlsched, of whichever release."""
+    """Whether the script has taken this callback from mlsched, of any release."""
     return any(each.__module__.startswith("mlsched.") for each in type(callback).__mro__)
 
 
 def require_one_group(size: int, remedy: str) -> None:
-    """Or each worker would train a copy of its own, into the same files."""
+    """Raise unless the workers form one group, as each would train alone into the same files."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         size = max(size, distributed.get_world_size())

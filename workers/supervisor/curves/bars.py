@@ -1,4 +1,4 @@
-"""A progress bar shows its last values again at each redraw. Which of them are news?"""
+"""Picking the new values from a progress bar, which repeats its last ones at each redraw."""
 
 import math
 
@@ -13,7 +13,7 @@ class _Shown:
     def __init__(self) -> None:
         self.value: float | None = None
         self.changes = 0
-        #: In the bar's steps: when it was last news, and how far apart it is measured.
+        #: In the bar's steps: when the value was last new, and how often it is measured.
         self.news_at = self.interval = 0.0
 
     def is_news(self, value: float, now: float, is_held_out: bool) -> bool:
@@ -25,7 +25,7 @@ class _Shown:
         elif not math.isfinite(value):
             if is_held_out or not gap:
                 return False
-        # A flat curve: it would have been measured again by now.
+        # An unchanged value counts as new once it must have been measured again.
         elif self.changes < _FIRST_CHANGES or not 0 < self.interval <= gap:
             return False
         self.value, self.news_at = value, now

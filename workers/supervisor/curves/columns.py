@@ -1,4 +1,4 @@
-"""Lines whose numbers get their meaning from a column: tables, and the rounds of boosted trees.
+"""Parsing lines whose numbers are named by a column: tables, and the rounds of boosted trees.
 
 Each is put into the words of a plain line, `epoch: 3 val_loss: 0.4`, and then read like any other.
 """
@@ -14,7 +14,7 @@ _CELL = re.compile(r"[-+.]?\d\S*|nan|inf|-+|n/a|none", re.IGNORECASE)
 _COUNTERS = {"epoch": "epoch", "ep": "epoch"} | dict.fromkeys(
     ("step", "steps", "iter", "iteration", "global_step", "batch", "round"), "step"
 )
-#: Could be a row. Only such lines are worth parsing without a cue.
+#: Matches what could be a table's row. Only such lines are worth parsing without a cue.
 ROW = re.compile(rb'(?:[\s|",;]|\xe2\x94[\x82\x83]|\x1b\[[0-9;]*[A-Za-z])*(?:[a-z]+\s+)?\d')
 
 _ROUND = re.compile(r"\[(\d{1,15})\] (?=\S)")
@@ -31,7 +31,7 @@ _OBJECTIVE = re.compile(r"loss|^(rmse|rmsle|mse|mae|l1|l2|huber|quantile|cross_e
 class Tables:
     def __init__(self, wanted: set[str]) -> None:
         self._wanted = wanted
-        #: The latest of each width.
+        #: The latest header for each number of columns.
         self._headers: dict[int, list[str]] = {}
 
     @property
@@ -39,7 +39,7 @@ class Tables:
         return bool(self._headers)
 
     def spell_out(self, line: str) -> str | None:
-        """Empty for a header, and None for a line that is no part of a table."""
+        """Rewrite a row as `name: value` pairs. "" for a header; None if not in a table."""
         line = line.replace('"', "")
         if row := self._headers and (self._delimited_row(line) or self._row(line)):
             return row
@@ -55,7 +55,7 @@ class Tables:
         return None
 
     def _delimited_row(self, line: str) -> str | None:
-        """Such a row may have empty cells and words."""
+        """Rewrite a row with separators, which may have empty cells and words."""
         mark = next((each for each in "│|;\t," if each in line), None)
         cells = [cell.strip() for cell in _BORDER.sub("", line).split(mark)] if mark else []
         if not (header := self._headers.get(len(cells))):
@@ -72,7 +72,7 @@ class Tables:
         cells = _RULES.sub(" ", line.replace("No log", "-")).replace("*", "").split()
         if not (header := self._headers.get(len(cells))):
             return None
-        # Such as `all` under `Class`.
+        # A row may begin with a label, such as `all` under `Class`.
         has_label = len(header) > 2 and not (header[0] in _COUNTERS or "loss" in cells[0].lower())
         if not all(map(_CELL.fullmatch, cells[has_label:])):
             return None
@@ -81,12 +81,12 @@ class Tables:
 
 
 def _is_name(cell: str) -> bool:
-    """`loss 0.5` and `loss nan` are values, however far apart they stand."""
+    """Whether the cell could be a column's name. `loss 0.5` and `loss nan` could not."""
     return bool(_NAME.fullmatch(cell)) and not any(map(_CELL.fullmatch, re.split("[ :]+", cell)))
 
 
 def spell_out_round(line: str, metric: str, quantity: str) -> str | None:
-    """As in the libraries' own early stopping, the last data set is the one that decides."""
+    """Rewrite a boosting round as a plain line. The last data set counts as validation."""
     if cat := _CATBOOST.match(line):
         held_out = f" val_loss: {cat[3]}" if cat[3] else ""
         return f"step: {cat[1]} loss: {cat[2]}{held_out}"

@@ -16,7 +16,7 @@ _PAIR = re.compile(
     rf"(?: \(\s*(?P<average>{_NUMBER})\))?",
     re.IGNORECASE,
 )
-#: Each brings some way of saying it to the plain `name: value`, or removes what could mislead.
+#: Each pattern rewrites one line format as `name: value`, or removes misleading text.
 _REWRITES = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
@@ -47,7 +47,7 @@ HELD_OUT = tuple({prefix for prefix in SPLITS.values() if prefix})
 SPLIT_WORD = re.compile(rf"(?<![\w/.-])({'|'.join(SPLITS)})(?![\w/-]|\.\w)", re.IGNORECASE)
 #: Words that may go with a metric without changing which one it is.
 _PLAIN = {"avg", "average", "mean", "running", "total", "batch", "epoch", "step", "current", "lm"}
-#: Words that make it a record, a setting or a side term.
+#: Words that mark a value as a best so far, a setting or an auxiliary term.
 _OTHER = {
     *("best", "lowest", "min", "minimum", "max", "target", "previous", "expected"),
     *("packet", "stop", "aux", "kl", "reg"),
@@ -65,7 +65,7 @@ _NOT_A_RECORD = re.compile(r"^\s+[\w.]+ [-+]?= [^\s,]+\s*$|^\w+ = 0\.?0?\s*$|'tr
 
 class Found(NamedTuple):
     values: Values
-    #: The same with running averages, for lines such as `Loss 0.4 (0.7)`.
+    #: The values, with running averages in their place for lines such as `Loss 0.4 (0.7)`.
     averages: Values
     #: The words that say whose values these are, such as `ema`, and the one just before a name.
     label: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ def words(name: str) -> list[str]:
 
 
 def squeeze(line: str) -> str:
-    """Without long runs of blanks or very long words, on which patterns would backtrack."""
+    """Remove long runs of blanks and very long words, on which patterns would backtrack."""
     return " ".join(word for word in line.split() if len(word) <= _LONGEST_WORD)
 
 

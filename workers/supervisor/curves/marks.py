@@ -1,12 +1,12 @@
-"""What a stored point says of itself, beside its values."""
+"""The keys with which a stored point carries metadata beside its values."""
 
 from enum import IntEnum
 
 Values = dict[str, float]
 
-#: Its step is only a count of reports.
+#: The point's step is only a count of reports.
 COUNTED = "_counted"
-#: Which run of training it belongs to, counted from 0 in each attempt.
+#: Which run of training the point belongs to, counted from 0 in each attempt.
 SEGMENT = "_segment"
 #: On the first point of a segment: what came before was no part of the training.
 DISCARDS = "_discards"
@@ -15,8 +15,8 @@ TOTAL = "_total"
 #: The script has gone back to a checkpoint, and has given this step before.
 REDONE = "_redone"
 DOUBT = "_doubt"
-#: From a trainer's hook: its pid, which is stored only with a point that has no value; that it
-#: begins a run; that the job has kept its earlier work.
+#: Set by a trainer's hook: its pid (stored only with a point that has no value), that a run begins,
+#: and that the job has resumed its earlier work.
 HOOK, BEGINS, RESUMED = "_hook", "_begins", "_resumed"
 
 MARKS = (COUNTED, SEGMENT, DISCARDS, TOTAL, REDONE, DOUBT, HOOK, BEGINS, RESUMED)

@@ -17,7 +17,7 @@ _CUES = (b"loss", b"epoch", b"%|", b"test", b"val", b"]\t", b"learn:", *runs.CUE
 
 
 class LogParser:
-    """Reads lines in order, since many say only part of where the run is."""
+    """Turns lines into points. It keeps state, since many lines give only a step or an epoch."""
 
     def __init__(self, metric: str, pattern: str | None, earlier_step: float = 0) -> None:
         self._metric = metric
@@ -35,7 +35,7 @@ class LogParser:
         self._has_several_runs = False
         self._epoch = Position()
         self._heading = ""
-        #: The latest bar without values, and what it was at the last training value.
+        #: The latest bar without values, and that bar as it was at the last training value.
         self._bar = self._bar_before = Position()
         self._on_bar = BarValues()
         self._validating: Values | None = None
@@ -62,7 +62,7 @@ class LogParser:
             position.step if position.named else None,
             self._training_points if is_held_out else None,
         )
-        if is_batch:  # of a validation pass, whose last word alone counts
+        if is_batch:  # of a validation pass, where only the last value counts
             values = self._series.separate(found.averages, found, moment)
             done = self.finish() if self._validating and values.keys() - self._validating else []
             self._validating = self._placed(values, Position())
@@ -106,7 +106,7 @@ class LogParser:
     def _advance(
         self, values: Values, found: Found, position: Position, line: str, is_bar: bool
     ) -> Values:
-        """Place a point that moves the run on."""
+        """Advance the timeline by a training point, and return the point with its step."""
         timeline, segment = self._timeline, self._timeline.segment
         was_search = self._search.has_ended(line, found.form, found.learning_rate)
         if self._parts.take_change() or was_search:
@@ -128,7 +128,7 @@ class LogParser:
         return point | {marks.DISCARDS: 1} if was_search else point
 
     def _with_bar(self, position: Position, is_dictionary: bool) -> tuple[Position, float | None]:
-        """A bar that lasts from one value to the next gives the step or total that they lack."""
+        """Fill in a missing step or total from a bar that spans several values."""
         bar, before, self._bar_before = self._bar, self._bar_before, self._bar
         if not (bar.step and bar.total):
             return position, None

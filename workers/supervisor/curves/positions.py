@@ -1,4 +1,4 @@
-"""Where in its run one line says that a script is."""
+"""Reading the step and the epoch from one line of output."""
 
 import re
 from typing import NamedTuple

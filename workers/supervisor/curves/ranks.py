@@ -1,4 +1,4 @@
-"""One voice out of many, where every rank of a job prints into the same log."""
+"""Dropping duplicate values when every rank of a job prints into the same log."""
 
 import math
 import re
@@ -11,9 +11,9 @@ _TAG = re.compile(
     r"|(?<![a-z])(?<!mean.)rank[ _:=]*(\d+)(?![.\d])",
     re.IGNORECASE,
 )
-#: The rank that is followed has gone once another has spoken this often since.
+#: The followed rank counts as gone once another has printed this many lines since its last.
 _SILENT_LINES = 3
-#: A step that is printed more often than this is one that does not move, not one for each rank.
+#: A step that is printed more often than this is stuck, and not just repeated by each rank.
 _MOST_RANKS = 64
 _MOST_KINDS = 64
 
@@ -24,7 +24,7 @@ def rank_of(line: str) -> str | None:
 
 
 def _is_measured(values: Values) -> bool:
-    """The stages of a pipeline that have no loss print 0, -1 or NaN in its place."""
+    """Whether a value is real. Pipeline stages that have no loss print 0, -1 or NaN."""
     return any(math.isfinite(value) and value not in (0, -1) for value in values.values())
 
 
@@ -33,8 +33,8 @@ class _Sighting:
         self.key, self.is_measured, self.count = key, is_measured, 1
 
 
-class _Chorus:
-    """The lines of one kind."""
+class _Duplicates:
+    """Drops the ranks' duplicates among lines that have the same metric names."""
 
     def __init__(self) -> None:
         self._followed: str | None = None
@@ -71,7 +71,7 @@ class _Chorus:
         return is_stuck or (is_measured and not was_measured)
 
     def is_new_value(self, key: object) -> bool:
-        """Ranks repeat every value equally often, where a flat loss repeats only one."""
+        """Whether a value is new. Ranks repeat each value equally often; a flat loss does not."""
         if not self._recent or self._recent[-1].key != key:
             return self._see(key, True)
         *earlier, latest = self._recent
@@ -82,19 +82,19 @@ class _Chorus:
 
 class Ranks:
     def __init__(self) -> None:
-        self._kinds: dict[tuple[str, ...], _Chorus] = {}
+        self._kinds: dict[tuple[str, ...], _Duplicates] = {}
 
     def is_news(self, rank: str | None, values: Values, position: Position, is_bar: bool) -> bool:
         names = tuple(values)
         if names not in self._kinds and len(self._kinds) >= _MOST_KINDS:
             return True
-        chorus = self._kinds.get(names) or self._kinds.setdefault(names, _Chorus())
+        duplicates = self._kinds.get(names) or self._kinds.setdefault(names, _Duplicates())
         if rank is not None:
-            return chorus.follows(rank, _is_measured(values))
+            return duplicates.follows(rank, _is_measured(values))
         if is_bar:
             return True
         if position.step is not None and (position.named or position.epoch is not None):
-            return chorus.is_new_step((position.epoch, position.step), _is_measured(values))
+            return duplicates.is_new_step((position.epoch, position.step), _is_measured(values))
         if position.epoch is not None:  # the batches of an epoch differ in their values
-            return chorus.is_new_step((position.epoch, repr(values)), _is_measured(values))
-        return chorus.is_new_value((position.step, repr(values)))
+            return duplicates.is_new_step((position.epoch, repr(values)), _is_measured(values))
+        return duplicates.is_new_value((position.step, repr(values)))

@@ -41,7 +41,7 @@ class Recorder:
         #: Whether the steps are a hook's, or the script's own through `report`.
         self._hook_leads = self._script_leads = False
         self._hook_pid = 0.0
-        #: What is known of the segment, for each of its points.
+        #: The marks that every point of the current segment gets.
         self._notes: Values = {}
         self._has_points = self._discards = False
         self.segment = 0

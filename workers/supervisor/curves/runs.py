@@ -1,4 +1,4 @@
-"""Signs that a job is not one run of training: folds and phases, and a search for a rate."""
+"""Signs that a job is not one run of training: folds, phases, and a learning rate search."""
 
 import math
 import re
@@ -16,31 +16,19 @@ _SEARCH = re.compile(
     r"|find\w* (?:the )?(?:best |optimal )?(?:initial )?(?:lr|learning.rate)\b",
     re.IGNORECASE,
 )
-#: A line without one of these announces nothing.
-CUES = (
-    b"fold",
-    b"trial",
-    b"repeat",
-    b"seed",
-    b"run",
-    b"phase",
-    b"stage",
-    b"split",
-    b"find",
-    b"search",
-    b"range",
-)
-#: A rate that has grown so many times over, by equal factors, is being searched for.
+#: A line without one of these cannot announce a part or a search.
+CUES = b"fold trial repeat seed run phase stage split find search range".split()
+#: A learning rate that has grown this many times over, by equal factors, is a search.
 _SEARCHED_GROWTH = 30.0
 _RECENT = 5
 
 
 class Parts:
-    """Lines such as `Fold 2/5`."""
+    """Follows lines such as `Fold 2/5`, which divide a job into several runs."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        #: Those that have been named since the last point.
+        #: The kinds of part that have been named since the last point.
         self._unsettled: set[str] = set()
         self.are_several = self._has_changed = False
 
@@ -58,14 +46,14 @@ class Parts:
             self.are_several |= has_changed or is_first_of_many or int(count or 0) > 1
 
     def take_change(self) -> bool:
-        """At a point of the curve: whether another part has begun since the last one."""
+        """Return whether another part has begun since the last call."""
         changed, self._has_changed = self._has_changed, False
         self._unsettled.clear()
         return changed
 
 
 class RateSearch:
-    """A range test raises the learning rate until the loss blows up, and is then undone."""
+    """Detects a range test, which raises the learning rate until the loss blows up."""
 
     def __init__(self) -> None:
         self._is_announced = False
@@ -82,7 +70,7 @@ class RateSearch:
             self._is_announced = not re.search(r"[=\d]|skip|done|finish|false", line, re.IGNORECASE)
 
     def has_ended(self, line: str, form: tuple[str, ...], rate: float | None) -> bool:
-        """At each training value: whether this is the first one after a search."""
+        """Take a training line, and return whether it is the first one after a search."""
         is_named = bool(_SEARCH.search(line))
         has_fallen = bool(rate and self._rates and rate < self._rates[-1] / 3)
         has_changed = form != self._form or has_fallen or self._was_on_the_line
@@ -125,7 +113,7 @@ class Level:
             self._recent.append(value)
 
     def _way_back(self, value: float, recent: list[float]) -> float:
-        """0 at the recent level and 1 at the first. 0 too if those cannot be told apart."""
+        """Scale a loss to 0 at the recent level and 1 at the first. 0 if those two are close."""
         if self._first is None or not recent:
             return 0.0
         level = sorted(recent)[len(recent) // 2]
@@ -136,7 +124,7 @@ class Level:
         return value is not None and self._way_back(value, list(self._recent)[-3:]) > 0.6
 
     def has_started_over(self) -> bool:
-        """A settled loss has leapt to where it began, and has gone on from there as it did then."""
+        """Whether a settled loss has jumped back to its first level, and is falling again."""
         if len(values := list(self._recent)) < _RECENT + 3:
             return False
         ways = [self._way_back(value, values[:_RECENT]) for value in values]

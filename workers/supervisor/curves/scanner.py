@@ -28,7 +28,7 @@ def _interrupt(*_: object) -> None:
 
 @contextmanager
 def _cpu_limit() -> Iterator[None]:
-    """A user's pattern can backtrack for hours, and the job must stay stoppable."""
+    """Raise _TooSlow if the block takes too long, as a user's pattern can backtrack for hours."""
     signal.signal(signal.SIGVTALRM, _interrupt)
     signal.setitimer(signal.ITIMER_VIRTUAL, _PARSE_CPU_SECONDS)
     try:
@@ -41,7 +41,7 @@ class Scanner:
     def __init__(
         self, parser: LogParser, warn: Callable[[str], None], is_live: bool = True
     ) -> None:
-        """A log that is not live takes no job's time, so every line of it is read."""
+        """Unless `is_live`, every line is parsed, since no job pays for the time."""
         self._is_live = is_live
         self._parser: LogParser | None = parser
         self._warn = warn
@@ -97,7 +97,7 @@ class Scanner:
 
 
 def _cue_finder(data: bytes, cues: tuple[bytes, ...]) -> Callable[[bytes], object] | None:
-    """None if no line of the data has a cue. Without cues, every line counts."""
+    """Return a test for lines with a cue, or None if no line has one. No cues match all."""
     lowered = data.lower()
     present = [cue for cue in cues if cue in lowered]
     if cues and not present:

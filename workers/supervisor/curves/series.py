@@ -3,24 +3,24 @@
 from .line_formats import HELD_OUT, Found
 from .marks import Values
 
-#: Another model than the one that is trained.
+#: Labels that name a model other than the one being trained.
 _VARIANTS = {"ema", "swa", "averaged", "teacher", "shadow", "polyak", "baseline"}
 _MOST_LABELS = 16
 
 
 class Series:
-    """A name belongs to the first label that gives it. Others get theirs as a prefix."""
+    """The first label to use a metric's name keeps it. Later labels are added as a prefix."""
 
     def __init__(self) -> None:
         #: By name: the label, step and value with which it was last given.
         self._owners: dict[str, tuple[str, object, float]] = {}
-        #: For each other label that has given a name along with its owner: when it first did.
+        #: By name and label: the moment at which that label first competed with the name's owner.
         self._rivals: dict[tuple[str, str], object] = {}
         #: Whether two series keep going by one name, and nothing says which is the job's own.
         self.is_ambiguous = False
 
     def separate(self, values: Values, found: Found, moment: object) -> Values:
-        """`moment` is the same for lines that speak of the same state of the model."""
+        """Rename values of other series. `moment` identifies the state of the model."""
         if variants := _VARIANTS.intersection(found.label):
             return {f"{min(variants)}_{name}": value for name, value in values.items()}
         separated = {}

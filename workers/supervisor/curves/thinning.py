@@ -17,9 +17,9 @@ class _Series:
     def __init__(self, watched: list[str]) -> None:
         self.seen = self.kept = 0
         self.kept_at = 0.0
-        #: By a name and a sign: its lowest value so far, times that sign.
+        #: By name and sign: the lowest `sign * value` so far, which gives minimum and maximum.
         self.records = {(name, sign): math.inf for name in watched for sign in (1, -1)}
-        #: Points that were passed over, with their places: the latest, and any that set a record.
+        #: Skipped points with their sequence numbers: the latest, and any that set a record.
         self.waiting: dict[object, tuple[int, Values]] = {}
 
 
@@ -32,7 +32,7 @@ class Thinner:
         self._count = 0
 
     def add(self, point: Values, names: tuple[str, ...]) -> list[Values]:
-        """The points to write now."""
+        """Take a point, and return the points that should be written."""
         if names not in self._series and len(self._series) >= _MAX_SERIES:
             names = ()
         series = self._series.get(names)

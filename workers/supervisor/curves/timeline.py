@@ -3,13 +3,13 @@
 from .positions import Position
 from .runs import Level
 
-#: Another counter that goes on for so many lines is the run's own from then on.
+#: A different counter that lasts for this many lines is taken as the run's own.
 _ASIDE_LINES = 3
 
 
 class Timeline:
     def __init__(self, earlier_step: float = 0) -> None:
-        #: Where the attempt before this one got to.
+        #: The step that the previous attempt reached.
         self._earlier_step = earlier_step
         self.segment = 0
         self._clear()
@@ -51,7 +51,7 @@ class Timeline:
         return None if self._base or last.epoch is not None else last.total
 
     def own_step(self, position: Position) -> float:
-        """For a line that does not move the run on. It may name a step a little further ahead."""
+        """Return the step for a line that does not advance the run, such as a validation."""
         step, named = self.step or 0.0, self._base + (position.step or 0.0)
         is_ours = position.named and position.total in (None, self._last.total)
         return named if is_ours and step < named <= step + 2 * max(self._gap, step) else step
@@ -59,7 +59,7 @@ class Timeline:
     def advance(
         self, now: Position, form: tuple[str, ...], loss: float | None, is_bar: bool = False
     ) -> None:
-        """`form` tells one kind of line from another. `loss` is the line's own."""
+        """Take a training line. `form` is the names in it, which tell its line format."""
         is_fresh = self.level.is_fresh(loss)
         if now.epoch is not None and self._epoch is not None and now.epoch < self._epoch:
             if is_fresh or now.epoch <= max(1, self._first_epoch or 0):
@@ -99,7 +99,7 @@ class Timeline:
         self._last, self._form, self.step, self._asides = now, form, self._base + step, 0
 
     def _follow(self, now: Position, form: tuple[str, ...], is_fresh: bool, is_bar: bool) -> bool:
-        """False if the line counts something else, such as the batches of a validation pass."""
+        """Handle a counter that wraps or goes back. False if the line counts something else."""
         last = self._last
         step, before = now.step or 0.0, last.step or 0.0
         if last.epoch is not None and int(now.epoch or 0) > int(last.epoch):
