@@ -78,7 +78,9 @@ def bound(trace: Trace) -> float:
         layouts = (
             (s, packed(job.spec.shaped(s), n)) for s in shapes for n in (2, 4 - 2 * job.spec.gpus)
         )
-        fastest[job.spec.family] = min(sum(job.work.pace(*each).epoch_seconds) for each in layouts)
+        fastest[job.spec.family] = min(
+            sum(job.work.step_time(*each).epoch_seconds) for each in layouts
+        )
     return fmean(fastest[job.spec.family] for job in trace.jobs)
 
 
@@ -93,7 +95,7 @@ def run(case: Case, policy: str, seed: int, imitation: Agent | None) -> dict[str
     result = simulate(
         prepare(trace, choose_machines(trace, case.cluster), name, instance=with_agent(name, agent))
     )
-    return result.summary() | {"action_ms": agent.actions and sum(result.round_ms) / agent.actions}
+    return result.summary() | {"action_ms": agent.actions and sum(result.pass_ms) / agent.actions}
 
 
 def imitate(kind: str) -> Agent:

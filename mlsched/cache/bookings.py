@@ -1,4 +1,4 @@
-"""Cache and bandwidth that a running job has booked: they shrink once it has been profiled."""
+"""Storing a job's new cache profile, and shrinking its bookings to what the profile needs."""
 
 import math
 from collections import Counter
@@ -40,12 +40,12 @@ def _remember(
 
 
 def profiled(state: ClusterState, job: Job, event: Profiled, at: float) -> list[Task]:
-    """End the job's trial. Returns the tasks whose bookings have changed."""
+    """Store the profile and end the job's trial. Returns the tasks whose bookings changed."""
     tasks = [task for task in job.attempts[-1].tasks if task.outcome is None]
     spread = job.attempts[-1].tasks[0].allocation.trial
     family = _remember(state, job, spread, event.profile, at)
     known = needs.needs(needs.profiles_of(job.spec, family), job.spec.tolerance)
-    # At a spread that has turned out too slow, it keeps what it has.
+    # If this spread turned out too slow, the job keeps its caches to itself.
     need = known.get(spread, needs.ALONE if known else needs.UNKNOWN)
     cores = Counter(
         (task.allocation.node, state.node_infos[task.allocation.node].node.spec.cpus[slot].cache)

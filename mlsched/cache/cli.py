@@ -1,4 +1,4 @@
-"""`profile`."""
+"""The `profile` command, which prints and plots programs' cache profiles."""
 
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ _BAR = 30
 
 
 def profile(parser: Parser) -> None:
-    parser.add_argument("name", nargs="?", metavar="ID|PROGRAM", help="default: all programs")
-    parser.add_argument("--plot", type=Path, metavar="FILE.png|svg", help="draw the curves")
+    add = parser.add_argument
+    add("name", nargs="?", metavar="ID|PROGRAM", help="a job or a program (default: all programs)")
+    add("--plot", type=Path, metavar="FILE.png|svg", help="plot speed against cache size")
     arguments = parser.read()
     if arguments.plot:
         check_picture(arguments.plot)

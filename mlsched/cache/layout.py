@@ -18,7 +18,7 @@ Found = tuple[Allocation, ...] | None
 
 
 def layouts(job: Job, capacity: Capacity) -> dict[int, list[int]]:
-    """For each spread, the workers on each node. Spread 1 is the fewest nodes that could do."""
+    """The workers on each node, by spread. Spread 1 uses the fewest nodes that hold the job."""
     workers = job.spec.workers
     if workers == 1:
         return {1: [1]}
@@ -37,7 +37,7 @@ def layouts(job: Job, capacity: Capacity) -> dict[int, list[int]]:
 
 
 class TaskLayout:
-    """One try at placing a job. Without a need, it books neither cache nor bandwidth."""
+    """One try at placing a job. Without a `need`, it books neither cache nor bandwidth."""
 
     def __init__(
         self, job: Job, capacity: Capacity, admits: Admits | None, need: Need | None
@@ -46,7 +46,7 @@ class TaskLayout:
         self._booked: list[Allocation] = []
 
     def place(self, counts: Sequence[int], nodes: Sequence[str], trial: int = 0) -> Found:
-        """Book every task in the room, on the first of the nodes that will do; or else none."""
+        """Book `counts` workers per node on the first nodes that fit. Books all tasks or none."""
         unused, used = list(nodes), list[str]()
         for count in counts:
             if (node := next((name for name in unused if self._add(name, count)), None)) is None:
@@ -86,14 +86,12 @@ class TaskLayout:
         return True
 
     def _own_cores(self, node_info: NodeInfo) -> Counter[int]:
-        slots, here = (
-            node_info.node.spec.cpus,
-            (a for a in self._booked if a.node == node_info.name),
-        )
+        slots = node_info.node.spec.cpus
+        here = (each for each in self._booked if each.node == node_info.name)
         return Counter(slots[slot].cache for each in here for slot in each.cpu_slots)
 
     def _allowed(self, node_info: NodeInfo) -> list[int] | None:
-        """The free cores that it could take without overbooking their domain."""
+        """The free cores that the job can take without overbooking their cache. None means all."""
         need, node = self._need, node_info.node.spec
         if need is None or not node.caches:
             return None
@@ -139,10 +137,6 @@ def _within(share: CacheShare, spare: CacheShare) -> bool:
 
 def ranked(capacity: Capacity, score: Callable[[NodeInfo], float]) -> list[str]:
     """The nodes with a free core, the lowest score first and overloaded ones last."""
-    node_infos = capacity.nodes(capacity.groups(0, 1))
-    return [
-        node_info.name
-        for node_info in sorted(
-            node_infos, key=lambda n: (bool(n.node.reading.contended), score(n))
-        )
-    ]
+    nodes = capacity.nodes(capacity.groups(0, 1))
+    ordered = sorted(nodes, key=lambda each: (bool(each.node.reading.contended), score(each)))
+    return [each.name for each in ordered]

@@ -1,4 +1,4 @@
-"""From a program's sweeps to the cache and bandwidth that it needs."""
+"""Deriving the cache and bandwidth that a program needs from its cache profiles."""
 
 import math
 from collections.abc import Mapping
@@ -10,19 +10,19 @@ from mlsched.model.family import Family
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec
 
-#: Of the speed that a job may lose, this much is planned away. The rest is for the error of the
-#: profile, and for its neighbours' bandwidth, which no mask holds back.
+#: Bookings use only this part of the slowdown that a job tolerates. The rest covers errors in the
+#: profile, and neighbours' bandwidth, which a cache mask does not limit.
 _PLANNED = 1 / 3
 #: A run that showed no speed may have been a short test, so another is tried this soon.
 _RETRY_SECONDS = 3600.0
 
 
 class Need(NamedTuple):
-    """For each core. Without `mib` nothing is known, and it gets its cores' part of everything."""
+    """What each core of a job needs. If `mib` is unknown, it gets a share by its core count."""
 
     mib: float | None = None
     bandwidth: float = 0.0
-    #: Over its speed when compact and alone.
+    #: Relative to the job's speed when compact and alone.
     speed: float = 1.0
     alone: bool = False
 
@@ -51,7 +51,7 @@ def size_of(spec: JobSpec) -> tuple[int, int]:
 
 
 def profiles_of(spec: JobSpec, family: Family) -> dict[int, CacheProfile]:
-    """By spread, those of its size."""
+    """The family's profiles for jobs of this size, by spread."""
     return {profile.spread: profile for profile in family.profiles if profile.size == size_of(spec)}
 
 
@@ -61,7 +61,7 @@ def is_stale(profile: CacheProfile, settings: Settings, now: float) -> bool:
 
 
 def at(profile: CacheProfile, mib: float) -> CachePoint:
-    """Linear between the points, and level beyond them."""
+    """Interpolate the profile at `mib`. Beyond either end, the nearest point holds."""
     for low, high in pairwise(profile.points):
         if mib <= high.mib:
             part = max(0.0, (mib - low.mib) / (high.mib - low.mib))
@@ -80,7 +80,7 @@ def _least_mib(profile: CacheProfile, speed: float) -> float:
 
 
 def needs(profiles: Mapping[int, CacheProfile], tolerance: float | None) -> dict[int, Need]:
-    """For each spread at which it can keep that share of its compact, exclusive speed."""
+    """The need at each spread where the job keeps `tolerance` of its compact, exclusive speed."""
     if not ((compact := profiles.get(1)) and compact.points):
         return {}
     reference, slack = compact.points[-1].speed, 1 - (tolerance or DEFAULT_TOLERANCE)

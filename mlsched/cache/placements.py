@@ -20,7 +20,7 @@ from mlsched.scheduling.view import View
 
 
 def _load(node_info: NodeInfo) -> float:
-    """The booked shares of its cores, ways and bandwidth, added up."""
+    """The sum of the booked shares of a node's cores, ways and bandwidth."""
     node, booked = node_info.node.spec, node_info.totals()
     return (
         booked.cpus / len(node.cpus)
@@ -46,7 +46,7 @@ def _shared(job: Job, capacity: Capacity, admits: Admits | None) -> Found:
 
 
 def _untried(job: Job, profiles: dict[int, CacheProfile], view: View) -> int | None:
-    """The next spread to profile. GPU jobs stay compact, and nothing follows a slow spread."""
+    """The next spread to profile. GPU jobs stay compact, and a slow spread ends the search."""
     held = needs.needs(profiles, job.spec.tolerance)
     for spread in SPREADS[: 1 if job.spec.gpus else None]:
         if spread not in profiles or needs.is_stale(profiles[spread], view.settings, view.now):
@@ -57,7 +57,7 @@ def _untried(job: Job, profiles: dict[int, CacheProfile], view: View) -> int | N
 
 
 def _choices(job: Job, view: View) -> Iterator[tuple[int, needs.Need, int]]:
-    """Spreads and known, the best first, each with its trial."""
+    """Yield (spread, need, spread to profile or 0) in order of preference."""
     profiles = needs.profiles_of(job.spec, view.family(job))
     if job.spec.tolerance == 1:
         yield 1, needs.ALONE, 0
@@ -65,7 +65,7 @@ def _choices(job: Job, view: View) -> Iterator[tuple[int, needs.Need, int]]:
     if untried := _untried(job, profiles, view):
         yield untried, needs.ALONE, untried
     known = needs.needs(profiles, job.spec.tolerance)
-    # Speeds within 2% count as equal, and then the fewer nodes the better.
+    # Speeds within 2% count as equal, and then fewer nodes win.
     for spread in sorted(known, key=lambda k: -known[k].speed + 0.02 * SPREADS.index(k)):
         yield spread, known[spread], 0
     if not known:

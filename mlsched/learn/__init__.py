@@ -1,4 +1,4 @@
-"""Training the learned policies in the simulator."""
+"""The learned policies, and their training in the simulator."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What a retraining job hands back, in the last line of its output. Jobs cannot reach Redis."""
+"""The result of a retraining job. Jobs cannot reach Redis, so it is printed as the last line."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ MARGIN = 0.02
 class Candidate(Struct, frozen=True):
     policy: str
     weights: bytes
-    #: On the latest jobs, which it has not learned from: its figures, and the incumbent's.
+    #: The candidate's and the incumbent's results on the latest jobs, held out from training.
     avg_jct: float
     deadline_ratio: float | None
     incumbent_avg_jct: float

@@ -1,11 +1,11 @@
-"""`policy train`."""
+"""The `policy train` command."""
 
 import shlex
 import tempfile
 from argparse import Namespace
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from mlsched.cli.admin.history import export
 from mlsched.cli.extras import need
@@ -18,29 +18,39 @@ from mlsched.local.config import parse_overrides
 from mlsched.model import values, wording
 from mlsched.registry import POLICIES, known_name
 
+if TYPE_CHECKING:
+    from mlsched.learn.episodes import Score
+    from mlsched.learn.training import CurvePoint
+
 ITERATIONS = 24
 _MOST_JOBS = 100_000
 
 
 def _read(parser: Parser) -> Namespace:
     add, duration = parser.add_argument, checked(values.seconds)
-    add("name", metavar="NAME", help="mlf-rl, mlfs or dl2")
+    add("name", metavar="NAME", help="the policy to train: mlf-rl, mlfs or dl2")
     add("trace", nargs="?", type=Path, metavar="TRACE", help="learn from this file's jobs")
     add("--history", action="store_true", help="learn from the cluster's own past")
     workload = checked(values.choice("mlfs", "dl2"))
-    add("--workload", type=workload, metavar="mlfs|dl2", help="default: the policy's paper's")
-    add("--cluster", metavar="NODESxGPUS|FILE", help="default: a small one, or the trace's own")
-    add("--jobs", type=checked(values.whole(2, _MOST_JOBS)), metavar="N", help="in an episode")
-    add("--profiles", type=Path, metavar="DIR", help="measured speeds and curves")
-    add("--round", type=duration, default=0.0, metavar="SECONDS", help="as in simulate")
-    add("--restart-cost", type=duration, default=0.0, metavar="SECONDS", help="as in simulate")
-    add("--teacher", metavar="POLICY", help="whom to imitate first (default mlf-h, or drf)")
-    add("--model", type=Path, metavar="FILE", help="go on from these weights, and imitate nobody")
-    add("--iterations", type=checked(values.whole(0, 10**5)), metavar="N", help="0 only imitates")
-    add("--seed", type=checked(values.whole(0, 2**53)), default=0, metavar="N", help="default 0")
-    add("--out", type=Path, metavar="FILE", help="default NAME.safetensors")
-    add("--plot", type=Path, metavar="FILE.png|svg", help="default: beside the weights")
-    add("--resume", action="store_true", help="go on with a run that was cut short")
+    iterations, seed = checked(values.whole(0, 10**5)), checked(values.whole(0, 2**53))
+    text = "learn from generated jobs (default: as in the policy's paper)"
+    add("--workload", type=workload, metavar="mlfs|dl2", help=text)
+    text = "the simulated cluster (default: the trace's own, or a small one)"
+    add("--cluster", metavar="NODESxGPUS|FILE", help=text)
+    add("--jobs", type=checked(values.whole(2, _MOST_JOBS)), metavar="N", help="jobs per episode")
+    add("--profiles", type=Path, metavar="DIR", help="a folder of measured speeds and curves")
+    add("--round", type=duration, default=0.0, metavar="SECONDS", help="schedule only this often")
+    text = "the time that each start of a job takes"
+    add("--restart-cost", type=duration, default=0.0, metavar="SECONDS", help=text)
+    add("--teacher", metavar="POLICY", help="imitate this policy first (default mlf-h or drf)")
+    add("--model", type=Path, metavar="FILE", help="continue from these weights, without imitation")
+    text = "iterations of reinforcement; 0 only imitates"
+    add("--iterations", type=iterations, metavar="N", help=text)
+    add("--seed", type=seed, default=0, metavar="N", help="the random seed (default 0)")
+    add("--out", type=Path, metavar="FILE", help="the weights to write (default NAME.safetensors)")
+    text = "draw the learning curve here (default: beside the weights)"
+    add("--plot", type=Path, metavar="FILE.png|svg", help=text)
+    add("--resume", action="store_true", help="continue an interrupted run")
     parser.add_settings()
     arguments = parser.read()
     if sum(map(bool, (arguments.trace, arguments.history, arguments.workload))) > 1:
@@ -66,7 +76,6 @@ def train(parser: Parser) -> None:
     if not (kind := POLICIES[arguments.name].model_kind):
         raise BadInput(f"{arguments.name} is not a learned policy; train mlf-rl, mlfs or dl2")
     need("training", "torch", "matplotlib")
-    from mlsched.learn import plot
     from mlsched.learn.episodes import EpisodeSource
     from mlsched.learn.training import Training, usual_teacher
 
@@ -105,7 +114,7 @@ def train(parser: Parser) -> None:
         scores[kind] = run.score("held-out", kind, run.best)
         out.buffer.write(weights.dump(run.best, _command(parser.arguments)))
         lines = {teacher: run.score("validation", teacher)}
-        plot.draw(picture.buffer, arguments.plot.suffix[1:].lower(), kind, run.curve, lines)
+        _draw(picture.buffer, arguments.plot.suffix[1:].lower(), kind, run.curve, lines)
     checkpoint.unlink(missing_ok=True)
     say(f"wrote {arguments.out} and {arguments.plot}")
     say(f"to run it: mlsched policy use {arguments.name} --model {shlex.quote(str(arguments.out))}")
@@ -118,13 +127,34 @@ def train(parser: Parser) -> None:
         print_table(("ON HELD-OUT JOBS", "MEAN JCT", "ON TIME"), map(_row, held_out))
 
 
+def _draw(
+    file: BinaryIO, form: str, kind: str, curve: list["CurvePoint"], others: dict[str, "Score"]
+) -> None:
+    """Plot the learning curve, with a level line for each of the other policies."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    unit, seconds = ("hours", 3600) if curve[0].avg_jct > 7200 else ("minutes", 60)
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([p.iteration for p in curve], [p.avg_jct / seconds for p in curve], "o-", label=kind)
+    for index, (name, score) in enumerate(others.items(), 1):
+        axes.axhline(score.avg_jct / seconds, color=f"C{index}", linestyle="--", label=name)
+    axes.set(xlabel="iteration (0 is before reinforcement)", ylabel=f"mean JCT, {unit}")
+    axes.set_title("On the validation episodes, simulated")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(file, format=form, dpi=150)
+
+
 def _row(score: dict[str, Any]) -> tuple[object, ...]:
     ratio = score["deadline_ratio"]
     return score["policy"], wording.duration(score["avg_jct"]), ratio and f"{ratio:.1%}"
 
 
 def _command(arguments: list[str]) -> str:
-    """For the file's metadata, and so without a URL, which may hold a password."""
+    """The command line for the weights' metadata, without the URL, which may hold a password."""
     pairs = zip(["", *arguments], arguments, strict=False)
     kept = [word for before, word in pairs if before != "--url" and not word.startswith("--url")]
     return shlex.join(["mlsched", "policy", "train", *kept])

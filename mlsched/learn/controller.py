@@ -26,19 +26,19 @@ from mlsched.scheduling.policies.base import make_policy
 
 log = structlog.get_logger()
 
-#: Of retraining jobs.
+#: The job family of retraining jobs.
 FAMILY = "mlsched-retraining"
 _TABLE, _RECORD = "cluster", "learning"
-#: The latest so many jobs are learned from.
+#: Training uses at most this many of the latest jobs.
 _MOST_JOBS = 5000
 
 
 class Learning(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where retraining stands."""
+    """The stored state of retraining."""
 
-    #: When it last started or ended.
+    #: When retraining last started or ended.
     at: float = 0.0
-    #: The job that is under way, the policy that it competes with, and the count of choices then.
+    #: The running job, the policy it competes with, and the count of policy changes at its start.
     job: str | None = None
     incumbent: str | None = None
     choices: int = 0
@@ -93,7 +93,7 @@ class RetrainingController(Controller):
 
     def _submit(self, session: Session, state: Learning) -> Learning:
         settings, choices = self._settings, admin.policy_choices(session)
-        cluster = session.overview()  # not from before that count
+        cluster = session.overview()  # read after `choices`, so that it is no older
         jobs = [
             job
             for job in session.jobs(everything=True)
@@ -122,7 +122,7 @@ class RetrainingController(Controller):
                 "node_env": True,
                 "metric": "jct",
                 "steps": settings.learn_iterations,
-                # So a scheduler that takes over at this moment submits no second one.
+                # With a key, a scheduler that takes over right now submits no duplicate.
                 "key": f"{FAMILY} {state.at}",
             }
             job, _ = session.submit(prepare(command, options))

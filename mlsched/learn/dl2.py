@@ -21,11 +21,11 @@ from mlsched.learn.policies.sizing_state import FEATURES, START
 from mlsched.learn.policies.speed_table import LEAST_GAIN, best_gains, best_thrift, reachable
 from mlsched.learn.size_episodes import Experience, Lesson
 
-#: The power of weight over work in a job's reward. DL2's is 1.
+#: The exponent of weight / work in a job's reward. The paper uses 1.
 PREFERENCE = 0.35
 #: An untried size counts as this many deviations faster, for a job that can afford to try it.
 OPTIMISM = 1.0
-#: [DL2] How many outcomes are kept, and used in a step.
+#: From the paper: the size of the replay buffer, and of a minibatch.
 _REPLAY, _BATCH = 8192, 256
 _GRIDS_KEPT, _GRIDS_USED, _GRIDS_IN_A_STEP = 1024, 384, 16
 _IMITATION_STEPS, _IMITATION_RATE, _LESSONS_IN_A_STEP = 500, 0.005, 4
@@ -74,19 +74,19 @@ class Dl2Learner(Learner):
             drawn = [examples[i] for i in torch.randint(len(examples), (_GRIDS_IN_A_STEP,))]
             rows, wanted, legal = (torch.cat(each) for each in zip(*drawn, strict=True))
             scores = self.networks["actor"](rows)
-            # Of a useless step it matters only that stopping beats it.
+            # A useless step only has to score below stopping.
             scores = torch.where(wanted > _USELESS, scores, scores.clamp(min=_USELESS))
             errors = functional.smooth_l1_loss(scores, wanted, reduction="none", beta=0.2) * legal
             self.descend((errors.sum(dim=0) / legal.sum(dim=0).clamp(min=1)).mean())
 
     def _criticise(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The logarithm of the real speed over the expected: its mean, and its deviation."""
+        """Predict the mean and the deviation of log(real speed / expected speed)."""
         mean, spread = self.networks["critic"](rows).unbind(1)
         return mean / 4, 0.02 + spread.sigmoid() / 2
 
     @torch.no_grad()
     def _advantages(self, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One job's features at each size, the score that each step should have, and if legal."""
+        """One job's features at each size, each step's target score, and which steps are legal."""
         columns, ways = grid.flatten(0, 1), reachable(*grid.shape[:2])
         rows, gpus, cores = columns[:, :-2], columns[:, -2].numpy(), columns[:, -1].numpy()
         mean, deviation = self._criticise(rows)

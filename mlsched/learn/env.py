@@ -30,11 +30,11 @@ _FEATURES = {
 
 
 class _Abandoned(BaseException):
-    """Not an Exception, which the core would take for a fault of the policy."""
+    """Ends an episode. It is no Exception, which the scheduler would take for a policy fault."""
 
 
 class _Caller(Agent):
-    """The simulator runs in a thread of its own, which waits at each choice."""
+    """Passes each choice from the simulator's thread to the caller, and waits for the answer."""
 
     def __init__(self) -> None:
         #: None is the end of the episode, in both directions.
@@ -137,7 +137,7 @@ class SchedulingEnv(gymnasium.Env[Observation, int]):
         return {"candidates": candidates, "action_mask": mask, "kind": np.int64(kind)}
 
     def _earned(self) -> float:
-        """In the whole episode so far."""
+        """The total reward of the episode so far."""
         simulation, reward = self._simulation, self._reward
         finished, now = simulation.result.jobs, simulation.now
         if self._policy == "dl2":

@@ -18,9 +18,9 @@ from mlsched.sim.setup import Setup, prepare
 from mlsched.sim.trace import Trace
 from mlsched.sim.workloads import dl2, mlfs
 
-#: To learn from; to pick the best weights with; and to judge them on, once.
+#: Episodes are for learning, for picking the best weights, or for the one final evaluation.
 Part = Literal["training", "validation", "held-out"]
-#: Of a trace, in order of arrival.
+#: Each part's range of a trace's jobs, in order of arrival.
 _SHARES = {"training": (0.0, 0.6), "validation": (0.6, 0.75), "held-out": (0.75, 1.0)}
 #: An episode's cluster and jobs: small, so that it is quick, and busy, so that choices matter.
 #: For `dl2` that is its paper's testbed.
@@ -81,7 +81,7 @@ class EpisodeSource:
             )
             load = draws.uniform(0.6, 1.4) if part == "training" else 1
             jobs = max(1, round((self.jobs or usual_jobs) * load))
-            # Half and half, so that a model learns to find speeds out, and not one table of them.
+            # Alternate measured and modelled speeds, so that a model cannot memorise one table.
             profiles = self.profiles if number % 2 else None
             trace = generate(jobs, draws.randrange(FIRST_SEED, 2**53), profiles)
         return prepare(

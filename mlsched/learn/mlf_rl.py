@@ -9,7 +9,7 @@ from mlsched.learn.networks import Learner
 from mlsched.learn.task_episodes import Examples
 
 _IMITATION_STEPS, _IMITATION_RATE = 200, 0.02
-#: A copy of the teacher that is too sure of itself would try nothing else.
+#: An entropy bonus, since an overconfident copy of the teacher would never explore.
 _IMITATION_ENTROPY, _ENTROPY = 0.2, 0.05
 #: Steps on each batch of episodes, and how far they may move a choice's probability.
 _STEPS, _CLIP = 12, 0.2

@@ -12,7 +12,7 @@ from mlsched.learn.policies.model import CLIP, HIDDEN, NETWORKS, TrainedModel
 
 
 class Scorer(nn.Module):
-    """It scores one candidate at a time, so any number of them share its weights."""
+    """A network that scores one candidate at a time, so it takes any number of candidates."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Learner(ABC):
     #: Episodes to imitate, and to play in each iteration.
     demonstrations: ClassVar[int]
     episodes: ClassVar[int]
-    #: They run in other processes, on a source, an episode's number, and a teacher or model.
+    #: These run in rollout workers, with a source, an episode's number, and a teacher or a model.
     demonstrate: ClassVar["staticmethod[[EpisodeSource, int, str], Any]"]
     play: ClassVar["staticmethod[[EpisodeSource, int, TrainedModel], Any]"]
 

@@ -1,4 +1,4 @@
-"""The job with which a cluster retrains. Its folder has the history, and perhaps a model.
+"""The job that retrains a cluster's policy. It runs in a folder with the history and any model.
 
 python -m mlsched.learn.retrain POLICY INCUMBENT ITERATIONS
 """

@@ -13,20 +13,20 @@ from mlsched.sim.engine import Simulation
 from mlsched.sim.results import Finished
 
 JCT, DEADLINE, TRAFFIC, ACCURACY_MET, ACCURACY = 0.5, 0.55, 0.25, 0.15, 0.15
-#: For each step, which is this share of the average job's length.
+#: The discount per step, and the length of a step as a share of the average job's length.
 DISCOUNT, STEP = 0.95, 0.5
 _MOST_STEPS = 100_000
 
 
 class Reward:
     def __init__(self, simulation: Simulation) -> None:
-        paces = simulation.ideal_paces
-        self.seconds = max(1e-3, fmean(sum(pace.epoch_seconds) for pace in paces))
-        traffic = fmean(sum(pace.remote_mb) * len(pace.epoch_seconds) / 2000 for pace in paces)
+        ideal = simulation.ideal_step_times
+        self.seconds = max(1e-3, fmean(sum(each.epoch_seconds) for each in ideal))
+        traffic = fmean(sum(each.remote_mb) * len(each.epoch_seconds) / 2000 for each in ideal)
         self._traffic_gb = traffic or float("inf")
 
     def for_time(self, seconds: float) -> float:
-        """That one job has been unfinished for so long."""
+        """The negative reward for one job being unfinished for so long."""
         return -JCT * seconds / self.seconds
 
     def at_end(self, job: Finished) -> float:
@@ -38,7 +38,7 @@ class Reward:
         )
 
     def once_placed(self, job: Finished) -> float:
-        """The part of a job's own reward that its nodes decide."""
+        """The part of a job's reward that depends on its placement."""
         return self.for_time(job.jct - job.wait) - TRAFFIC * job.traffic_gb / self._traffic_gb
 
     def returns(self, jobs: list[Finished], times: Floats) -> tuple[Floats, Floats]:

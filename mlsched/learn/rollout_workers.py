@@ -1,4 +1,4 @@
-"""The processes that play episodes. They import this file, so it needs no torch."""
+"""The processes that play episodes. They import this module, so it must not import torch."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ _MOST_PROCESSES = 8
 T = TypeVar("T")
 
 
-class Players:
+class RolloutWorkers:
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._pool = ProcessPoolExecutor(

@@ -1,4 +1,4 @@
-"""Playing episodes of `dl2`, and keeping what is to be learned from. It needs no torch."""
+"""Playing episodes of `dl2` and collecting training examples, without torch."""
 
 import math
 from copy import copy
@@ -14,14 +14,14 @@ from mlsched.learn.policies.sizing_state import STEPS, SizingState
 from mlsched.scheduling.policies.base import BasePolicy, make_policy
 from mlsched.sim.engine import simulate
 
-#: [DL2] The chance of overriding the policy for a job in a poor state, and the ratio that is poor.
+#: From the paper: the chance of exploring for a lopsided job, and the ratio that is lopsided.
 EXPLORATION, POOR_RATIO = 0.4, 10
-#: Kept from an episode.
+#: The most lessons and grids that are kept from one episode.
 _LESSONS, _GRIDS = 24, 48
 
 
 class Lesson(NamedTuple):
-    """One round of a teacher. Each step that it granted is an example, and so is its stopping."""
+    """One scheduling pass of a teacher. Each step it granted is an example, as is stopping."""
 
     rows: Floats
     #: By step and job: the job's row, and which steps were legal.
@@ -32,9 +32,9 @@ class Lesson(NamedTuple):
 
 
 class Experience(NamedTuple):
-    #: Of jobs in a round, by workers and servers: the features, and then the GPUs and the cores.
+    #: Sampled jobs' grids of workers by servers. A cell has the features, the GPUs and the cores.
     grids: list[Floats]
-    #: Of sizes that were run: the features, and then the logarithm of real over expected speed.
+    #: One row per size that was run: the features, and then log(real speed / expected speed).
     outcomes: Floats
 
 
@@ -91,7 +91,7 @@ class _Explorer(_Sizer):
             if current and (given := pending.get(current.shape[:2])):
                 self.outcomes.append(np.append(given[0], math.log(current.rate / given[1])))
         self._model.allocate(state)
-        for index, (sizes, grid) in enumerate(zip(state.jobs, state.surfaces, strict=True)):
+        for index, (sizes, grid) in enumerate(zip(state.jobs, state.tables, strict=True)):
             self._explore(state, index)
             if sizes.tried and not sizes.current:
                 start = state.starts[index]
@@ -100,13 +100,13 @@ class _Explorer(_Sizer):
                     for cell in state.paths[index]
                 }
         index = int(self._draws.integers(len(state.jobs)))
-        grid, rows = state.surfaces[index], state.rows[slice(*state.starts[index : index + 2])]
+        grid, rows = state.tables[index], state.rows[slice(*state.starts[index : index + 2])]
         if len(rows) > 1:
             columns = np.column_stack([rows, grid.gpus, grid.cores])
             self.grids.append(columns.reshape(grid.height, grid.width, -1))
 
     def _explore(self, state: SizingState, index: int) -> None:
-        """Give a lopsided job some of the role that it is short of. It is drawn once an attempt."""
+        """Sometimes give a lopsided job one task of its scarcer role, drawn once per attempt."""
         job = state.jobs[index].job
         workers, servers, _ = state.size(index).shape
         if job.spec.server_range and max(workers, servers) > POOR_RATIO * min(workers, servers):

@@ -14,20 +14,20 @@ from mlsched.learn.rewards import DEADLINE, JCT, Reward
 from mlsched.scheduling.policies.base import BasePolicy, make_policy
 from mlsched.sim.engine import Simulation, simulate
 
-#: The same jobs are played so many times, and the plays are each other's baseline.
+#: Each episode is played this many times, and the plays are each other's baseline.
 PLAYS = 4
 #: A choice is judged by its direct effects, and with this weight by all the reward that follows.
 _CLUSTER_WEIGHT = 0.3
 _LEFT_OVER = [FEATURES["node"].index(name) for name in ("gpu use", "holds all", "holds exactly")]
 _LEFT_OVER_WEIGHT = 2.0
 #: A job that is passed over is taken to wait for this many lengths of an average job.
-_PATIENCE = 4
+_WAIT_LENGTHS = 4
 
 
 class Examples(NamedTuple):
-    """Choices of one kind."""
+    """The training examples for one kind of choice."""
 
-    #: The candidates of all, one choice after the other; how many each has; and which was taken.
+    #: All choices' candidates in sequence, the count in each choice, and the index taken.
     rows: Floats
     counts: NDArray[np.int64]
     taken: NDArray[np.int64]
@@ -73,13 +73,13 @@ def demonstrate(source: EpisodeSource, number: int, teacher: str) -> dict[str, E
 
 
 class _Hindsight:
-    """The effects of candidates that need no second play to be known."""
+    """Estimates the effects of candidates that can be known without playing them."""
 
     def __init__(self, run: Simulation, reward: Reward) -> None:
         self._seconds = reward.seconds
         self._jobs = {
-            job.name: (sum(pace.epoch_seconds), job.spec.total_gpus or 1, job.spec.deadline_at)
-            for job, pace in zip(run.setup.jobs, run.ideal_paces, strict=True)
+            job.name: (sum(step_time.epoch_seconds), job.spec.total_gpus or 1, job.spec.deadline_at)
+            for job, step_time in zip(run.setup.jobs, run.ideal_step_times, strict=True)
         }
 
     def effects(self, kind: str, choice: _Made) -> Floats:
@@ -91,11 +91,13 @@ class _Hindsight:
         return np.asarray(worths / (2 if kind == "order" else -2))
 
     def _worth(self, name: str, now: float) -> float:
-        """Of running it now: the reward that waiting would cost it, for the GPU time it takes."""
+        """The worth of running a job now: the reward that waiting would lose, per GPU second."""
         seconds, gpus, deadline = self._jobs[name]
         slack = -1 if deadline is None else deadline - now - seconds
-        at_stake = DEADLINE * math.exp(-slack / (_PATIENCE * self._seconds)) if slack >= 0 else 0
-        return math.log((JCT + _PATIENCE * at_stake) / (1 + seconds * gpus))
+        at_stake = (
+            DEADLINE * math.exp(-slack / (_WAIT_LENGTHS * self._seconds)) if slack >= 0 else 0
+        )
+        return math.log((JCT + _WAIT_LENGTHS * at_stake) / (1 + seconds * gpus))
 
 
 def play(source: EpisodeSource, number: int, model: TrainedModel) -> dict[str, Examples]:
@@ -113,22 +115,22 @@ def play(source: EpisodeSource, number: int, model: TrainedModel) -> dict[str, E
         returns, unfinished = np.array([reward.returns(jobs, times) for jobs in results]).swapaxes(
             0, 1
         )
-        lead, backlog = _lead(returns, plays), _lead(unfinished, plays)
-        # A longer queue is the doing of earlier choices, not of this one.
-        advantages = _scaled(lead - backlog * (lead @ backlog) / (backlog @ backlog + 1e-9))
+        excess, backlog = _above_mean(returns, plays), _above_mean(unfinished, plays)
+        # Remove what the queue's length explains, since earlier choices caused that.
+        advantages = _scaled(excess - backlog * (excess @ backlog) / (backlog @ backlog + 1e-9))
         advantages *= _CLUSTER_WEIGHT
         if kind == "node":
             outcomes = np.array([[each[choice.jobs[0]] for choice in made] for each in own])
-            advantages += _lead(outcomes, plays) / (outcomes.std(axis=0) + 1e-4)
+            advantages += _above_mean(outcomes, plays) / (outcomes.std(axis=0) + 1e-4)
         effects = np.concatenate([hindsight.effects(kind, choice) for choice in made])
         found[kind] = _examples(made, advantages, effects)
     return found
 
 
-def _lead(values: Floats, plays: NDArray[np.int64]) -> Floats:
+def _above_mean(values: Floats, plays: NDArray[np.int64]) -> Floats:
     """For each choice, its own play's value less the mean of all plays."""
-    lead: Floats = values[plays, np.arange(len(plays))] - values.mean(axis=0)
-    return lead
+    excess: Floats = values[plays, np.arange(len(plays))] - values.mean(axis=0)
+    return excess
 
 
 def _scaled(values: Floats) -> Floats:

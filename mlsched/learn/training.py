@@ -20,7 +20,7 @@ from mlsched.learn.mlf_rl import MlfRlLearner
 from mlsched.learn.networks import Learner, under
 from mlsched.learn.policies import FEATURE_VERSION
 from mlsched.learn.policies.model import TrainedModel
-from mlsched.learn.rollout_workers import Players
+from mlsched.learn.rollout_workers import RolloutWorkers
 from mlsched.registry import POLICIES
 
 LEARNERS: dict[str, Callable[[], Learner]] = {"mlf-rl": MlfRlLearner, "dl2": Dl2Learner}
@@ -30,7 +30,7 @@ _VALIDATIONS = 8
 
 
 def usual_teacher(kind: str, wished: str = "") -> str:
-    """The one that is wished for, if it can teach this kind of model."""
+    """`wished` if that policy can teach this kind of model, or else the default teacher."""
     is_heuristic = wished in POLICIES and not POLICIES[wished].model_kind
     if is_heuristic and (kind != "dl2" or POLICIES[wished].sizes):
         return wished
@@ -38,7 +38,7 @@ def usual_teacher(kind: str, wished: str = "") -> str:
 
 
 class CurvePoint(NamedTuple):
-    """On the learning curve. Iteration 0 is the start."""
+    """A point on the learning curve. Iteration 0 is before any reinforcement."""
 
     iteration: int
     avg_jct: float
@@ -51,7 +51,7 @@ class Training:
     source: EpisodeSource
     teacher: str
     iterations: int
-    #: To go on from, in place of imitating the teacher.
+    #: Weights to continue from, instead of imitating the teacher.
     start: TrainedModel | None = None
     #: Where the run is kept after each iteration.
     checkpoint: Path | None = None
@@ -69,7 +69,7 @@ class Training:
         self.done = -1
         #: The weights at the start, and those that did best on the validation episodes.
         self.first = self.best = self._learner.model()
-        self._workers = Players()
+        self._workers = RolloutWorkers()
 
     def close(self) -> None:
         self._workers.close()

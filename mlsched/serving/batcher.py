@@ -1,6 +1,6 @@
-"""Which queries are let in, how they are cut and joined, and where they run.
+"""The batcher: which queries are admitted, how they are split and joined, and where they run.
 
-This reads no clock and does no I/O. The gateway and the simulation both drive it.
+It reads no clock and does no I/O. The gateway and the simulation both drive it.
 """
 
 import math
@@ -12,14 +12,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from mlsched.serving.latency import Profile
 from mlsched.serving.service import MAX_SIZE, Tuning
 
-#: A query is refused if it is expected to take this many times the target. That falls to the least
-#: as the share of refusals rises to `OVERLOADED`: a burst is waited out, and an overload is not.
-PATIENCE, LEAST_PATIENCE, OVERLOADED = 1.6, 0.7, 0.25
+#: A query is refused if its expected latency exceeds `TIMEOUT` times the target. The factor falls
+#: to `LEAST_TIMEOUT` as the refused share nears `OVERLOADED`, so bursts queue and overloads shed.
+TIMEOUT, LEAST_TIMEOUT, OVERLOADED = 1.6, 0.7, 0.25
 #: Under overload, a waiting query is given up once it would take this many times the target.
 STALE = 1.2
-#: For real queries while the tuner's compete with them for the machine.
-PATIENCE_IN_TRIALS = 20.0
-#: The weight of each query in the share of refusals.
+#: The factor for real queries while the tuner's queries compete with them.
+TIMEOUT_IN_TRIALS = 20.0
+#: The weight of each query in the moving average of refusals.
 _RECENT = 1 / 16
 #: A batch of several queries takes at most this share of the target.
 JOINED_SHARE = 0.25
@@ -42,7 +42,7 @@ class Query(Generic[T]):
     content: T
     #: When it arrived.
     at: float = 0.0
-    #: From the tuner, and so behind every real one.
+    #: Set for the tuner's queries, which wait behind all real ones.
     is_trial: bool = False
     #: Only queries of one kind are joined.
     kind: Hashable = None
@@ -70,7 +70,7 @@ class WorkQueue(Generic[T]):
         self._queued_seconds, self._running_seconds = [0.0, 0.0], [0.0, 0.0]
         self._running, self._refused = [0, 0], [0.0, 0.0]
         #: How much longer recent batches took than the profile says.
-        self._pace = 1.0
+        self._slowdown = 1.0
 
     def _cut(self, size: int, batch: int) -> tuple[int, float]:
         """The number of pieces, and the time of each."""
@@ -78,9 +78,11 @@ class WorkQueue(Generic[T]):
         return count, self.profile.at(size / count) + HANDOVER_SECONDS
 
     def _own_seconds(self, query: Query[Any]) -> float:
-        """At most the target, or a query that is too large for it could never wait."""
+        """The query's time on idle engines, capped at the target so a large query can queue."""
         count, each = self._cut(query.size, query.batch)
-        return min(math.ceil(count / max(1, self.engines)) * each * self._pace, self._slo_seconds)
+        return min(
+            math.ceil(count / max(1, self.engines)) * each * self._slowdown, self._slo_seconds
+        )
 
     def admits(self, query: Query[Any], in_trials: bool) -> bool:
         is_trial, engines = query.is_trial, max(1, self.engines)
@@ -88,19 +90,19 @@ class WorkQueue(Generic[T]):
         if not any(self._queues[:ahead]) and sum(self._running[:ahead]) < engines:
             return True
         work = sum(self._queued_seconds[:ahead]) + sum(self._running_seconds[:ahead]) / 2
-        # Whatever the profile says, it is likely to wait as long as the oldest has.
+        # Whatever the profile says, a query is likely to wait as long as the oldest one has.
         queue = self._queues[is_trial]
-        wait = max(work * self._pace / engines, query.at - queue[0].query.at if queue else 0)
+        wait = max(work * self._slowdown / engines, query.at - queue[0].query.at if queue else 0)
         overload = min(1, self._refused[is_trial] / OVERLOADED)
-        backoff = PATIENCE - (PATIENCE - LEAST_PATIENCE) * overload
-        backoff = PATIENCE_IN_TRIALS if in_trials and not is_trial else backoff
-        if wait + self._own_seconds(query) <= backoff * self._slo_seconds:
+        timeout = TIMEOUT - (TIMEOUT - LEAST_TIMEOUT) * overload
+        timeout = TIMEOUT_IN_TRIALS if in_trials and not is_trial else timeout
+        if wait + self._own_seconds(query) <= timeout * self._slo_seconds:
             return True
         self._refused[is_trial] += _RECENT * (1 - self._refused[is_trial])
         return False
 
     def add(self, query: Query[T]) -> None:
-        """In pieces of equal size, since the largest decides when the query is done."""
+        """Queue the query in equal pieces, since the largest piece decides when it is done."""
         count, each = self._cut(query.size, query.batch)
         query.unfinished, joins = count, self._joins and count == 1
         self._refused[query.is_trial] *= 1 - _RECENT
@@ -110,7 +112,7 @@ class WorkQueue(Generic[T]):
         self._queued_seconds[query.is_trial] += count * each
 
     def expire(self, now: float) -> list[Query[T]]:
-        """Under overload, remove those that were let in on too good an estimate."""
+        """Under overload, remove and return the waiting queries that would finish too late."""
         expired = []
         for is_trial, queue in enumerate(self._queues):
             while queue and self._refused[is_trial] > OVERLOADED / 2:
@@ -144,7 +146,7 @@ class WorkQueue(Generic[T]):
             return False
         if planned:
             return size <= planned
-        is_quick = self.profile.at(size) * self._pace <= JOINED_SHARE * self._slo_seconds
+        is_quick = self.profile.at(size) * self._slowdown <= JOINED_SHARE * self._slo_seconds
         return is_quick and (size <= first.query.batch or not self._cuts)
 
     def _count(self, batch: list[Piece[T]], sign: int) -> float:
@@ -154,13 +156,13 @@ class WorkQueue(Generic[T]):
         return seconds
 
     def finish(self, batch: list[Piece[T]], seconds: float) -> None:
-        expected = self._pace * self._count(batch, -1)
+        expected = self._slowdown * self._count(batch, -1)
         weight = min(0.2, max(0.01, expected / (2 * self._slo_seconds * max(1, self.engines))))
-        # Bounded, so that one stall of the machine does not close the door.
-        self._pace *= min(1.5, 1 + weight * (seconds / expected - 1))
+        # Bounded, so that one stall of the machine does not make the queue refuse everything.
+        self._slowdown *= min(1.5, 1 + weight * (seconds / expected - 1))
 
     def put_back(self, batch: list[Piece[T]]) -> None:
-        """To the front, to run one by one, so that a bad query fails alone."""
+        """Requeue a batch at the front, to run piece by piece so that a bad query fails alone."""
         self._queued_seconds[batch[0].query.is_trial] += self._count(batch, -1)
         for piece in reversed(batch):
             piece.joins = False
@@ -179,7 +181,7 @@ class WorkQueue(Generic[T]):
 
 
 class Batcher(Generic[T]):
-    """One for the cores, and one for accelerators if there are any."""
+    """A model's work queues: one for the cores, and one for accelerators if there are any."""
 
     def __init__(self, profile: Profile, slo_seconds: float, splits: bool) -> None:
         self._slo_seconds, self._splits = slo_seconds, splits
@@ -194,8 +196,8 @@ class Batcher(Generic[T]):
         return self.accelerators
 
     def setting(self, tuning: Tuning) -> Setting:
-        """Untuned: the smallest batch that is nearly the cheapest for each item, and the first
-        size that an accelerator does sooner."""
+        """Fill in what `tuning` leaves open: the smallest batch with nearly the least cost per
+        item, and as the threshold the first size at which an accelerator is faster."""
         cores, threshold = self.cores.profile, NEVER
         costs = {size: (cores.at(size) + HANDOVER_SECONDS) / size for size in cores.sizes}
         batch = min(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
@@ -208,14 +210,7 @@ class Batcher(Generic[T]):
     def choose(
         self, query: Query[Any], threshold: int, in_trials: bool = False
     ) -> WorkQueue[T] | None:
-        """None if the query is to be refused."""
+        """The queue that admits the query, or None if it is to be refused."""
         offloads = self.accelerators and self.accelerators.engines and query.size >= threshold
-        batcher = (self.accelerators if offloads else None, self.cores)
-        return next(
-            (
-                work_queue
-                for work_queue in batcher
-                if work_queue and work_queue.admits(query, in_trials)
-            ),
-            None,
-        )
+        queues = (self.accelerators if offloads else None, self.cores)
+        return next((each for each in queues if each and each.admits(query, in_trials)), None)

@@ -1,4 +1,4 @@
-"""What a MODEL argument can name. Telling these apart needs no torch."""
+"""Parsing a MODEL argument, without torch: a built-in name, an export or a Python function."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -7,7 +7,7 @@ from mlsched.errors import BadInput
 from mlsched.model import values, wording
 
 BUILT_IN = ("dlrm-rmc1", "dlrm-rmc2", "dlrm-rmc3", "ncf", "wnd", "mt-wnd", "din", "dien")
-#: At 1, the tables of most take 3 to 4 GB.
+#: At scale 1, the embedding tables of most built-in models take 3 to 4 GB.
 DEFAULT_SCALE = 0.01
 _ALIASES = {
     **{name.replace("-", ""): name for name in BUILT_IN},

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 class PlanController(Controller):
     seconds = 2.0
-    #: The gateways that have records.
+    #: The gateways whose rollout records were last kept. None before the first call.
     _known: set[str] | None = None
 
     def is_needed(self) -> bool:

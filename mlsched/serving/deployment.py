@@ -1,4 +1,4 @@
-"""A plan that is deployed: a gateway's job, and one job for each device."""
+"""The records of a deployed plan, which has one job for its gateway and one for each device."""
 
 import zlib
 
@@ -13,19 +13,19 @@ ROLLOUTS = "rollouts"
 
 
 def digest(content: object) -> int:
-    """Above 0."""
+    """A checksum of the content's JSON. It is always positive."""
     return zlib.crc32(msgspec.json.encode(content)) + 1
 
 
 class Deployment(Struct, frozen=True):
-    """What a user has applied."""
+    """The plan file that a user has applied."""
 
     problem: Problem
     #: Differs with each `plan --apply`.
     revision: int
 
     def for_gateway(self) -> "Deployment":
-        """Without what only the planner and the engines need, which may be large."""
+        """A copy without the profiles and sources, which are large and of no use to a gateway."""
         models = tuple(replace(model, profile=(), source="") for model in self.problem.models)
         return Deployment(replace(self.problem, models=models), self.revision)
 
@@ -44,7 +44,7 @@ class Hosted(Struct, frozen=True):
 
 
 class EngineSpec(Struct, frozen=True):
-    """One process. Several models in it are merged."""
+    """One engine process. If it has several models, they are merged."""
 
     models: tuple[Hosted, ...]
     compute: Positive
@@ -54,13 +54,13 @@ class EngineSpec(Struct, frozen=True):
 
 
 class Hosting(Struct, frozen=True):
-    """What a device's job is to run."""
+    """The configuration of a device's job: the engines that it is to run."""
 
-    #: The gateway's.
+    #: The gateway's URL.
     url: str
     is_gpu: bool
     engines: tuple[EngineSpec, ...]
-    #: Of the plan before. They stay until the new plan's are ready on every device.
+    #: The previous plan's engines, which stay until the new ones are ready on every device.
     leaving: tuple[EngineSpec, ...] = ()
 
     @property
@@ -69,7 +69,7 @@ class Hosting(Struct, frozen=True):
 
 
 class Slot(Struct, omit_defaults=True):
-    """One device, under the plan in force and under the one that is coming."""
+    """One device, with its engines under the plan in force and under the pending rollout."""
 
     number: int
     kind: str
@@ -87,20 +87,20 @@ class PendingRollout(Struct, frozen=True):
 
 
 class Rollout(Struct, omit_defaults=True):
-    """Where a deployment stands."""
+    """The stored state of a deployment."""
 
-    #: Of the deployment that was last taken up, whether or not it came into force.
+    #: The revision of the last deployment that was attempted, whether or not it came into force.
     revision: int = 0
     #: The plan in force, what it was made from, and the rates for which it is the best.
     plan: PackingPlan | None = None
     basis: Deployment | None = None
     rates: dict[str, float] = {}
-    #: Whether more devices would have been of use.
+    #: Whether the plan could have used more devices.
     is_short: bool = False
     #: How many plans have come into force.
     plans: int = 0
     pending: PendingRollout | None = field(default=None, name="coming")
-    #: Why the last that was coming did not.
+    #: Why the last rollout was abandoned.
     failure: str | None = None
     changed_at: float = 0.0
     slots: list[Slot] = []

@@ -6,12 +6,12 @@ from msgspec import Struct
 
 
 class Profile(Struct, frozen=True):
-    #: Rising.
+    #: In ascending order.
     sizes: tuple[int, ...]
     seconds: tuple[float, ...]
 
     def at(self, size: float) -> float:
-        """Linear between the measured sizes, and in proportion beyond the last."""
+        """Interpolate between the measured sizes, and scale in proportion beyond the last."""
         sizes, seconds = self.sizes, self.seconds
         above = bisect_left(sizes, size)
         if above == 0:

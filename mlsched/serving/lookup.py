@@ -19,7 +19,7 @@ def own_service(session: Session, name: str) -> Job | None:
 
 
 def _models(job: Job) -> list[str]:
-    """The names under which it answers."""
+    """The model names that a job serves. Empty if it is not a gateway."""
     if not (service := service_of(job.spec)) or service.hosting:
         return []
     deployment = service.deployment
@@ -27,7 +27,7 @@ def _models(job: Job) -> list[str]:
 
 
 def find_service(session: Session, given: str) -> tuple[Job, str, str]:
-    """By its name, among the user's own first, or by its id. With its URL and its model's name."""
+    """Find a service by id or name, preferring the user's own. Returns (job, URL, model name)."""
     services = _services(session)
     job_id, _, name = given.rpartition("/")
     named = [] if job_id else [job for job in services if name in _models(job)]

@@ -17,6 +17,7 @@ from mlsched.serving.catalogue import BUILT_IN, DEFAULT_SCALE, built_in_name
 __all__ = ["build"]
 
 EXAMPLE_ITEMS = 1024
+_MANY_TABLES = [500_000] * 41 + [5_000_000] * 2
 
 
 def _mlp(*widths: int, last: type[nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -80,7 +81,7 @@ class NCF(_Model):
 
 
 class WideAndDeep(_Model):
-    """With one head for each task."""
+    """Wide & Deep, with one head for each task."""
 
     dense_width = 512
 
@@ -144,7 +145,6 @@ class DIEN(_Interest):
         return last
 
 
-_MANY_TABLES = [500_000] * 41 + [5_000_000] * 2
 _BUILDERS: dict[str, Callable[[float], _Model]] = {
     "dlrm-rmc1": lambda scale: DLRM(
         _Tables([4_000_000] * 8, 32, 80, scale), (128, 64, 32), (288, 256, 64, 1)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Goal = Literal["cost", "goodput"]
-#: MPS takes no more clients.
+#: The most clients that NVIDIA's MPS accepts.
 MOST_ON_A_DEVICE = 48
 MOST_KINDS, MOST_DEPLOYED = 32, 100
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -38,16 +38,16 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     slo_ms: Positive
     profile: tuple[ProfilePoint, ...]
     source: str = ""
-    #: Replanning never provides for less. Default: `rate`.
+    #: Replanning never provides for less than this. The default is `rate`.
     min_rate: Positive | None = None
     #: Equal for models that have many weights in common.
     kin: str = ""
-    #: Differs if its file or its weights do.
+    #: Changes when the model's file or weights do.
     stamp: int = 0
 
 
 class Problem(Struct, frozen=True):
-    # These bounds are checked on one that is stored, which the scheduler has to plan.
+    # The bounds are checked when a stored problem is decoded, to limit the scheduler's work.
     devices: Annotated[tuple[DeviceType, ...], Meta(max_length=MOST_KINDS)]
     models: Annotated[tuple[Demand, ...], Meta(max_length=MOST_DEPLOYED)]
     goal: Goal = "cost"
@@ -60,10 +60,10 @@ class Replica(Struct, frozen=True):
     batch: int
     compute: float
     memory: float
-    #: For a batch to fill, and for it to run beside its neighbours.
+    #: The time for a batch to fill, and for it to run beside its neighbours.
     wait_ms: float
     latency_ms: float
-    #: The requests a second that it counts for.
+    #: The requests a second that the plan counts on it to serve.
     rate: float
 
 
@@ -74,7 +74,7 @@ class Shortfall(Struct, frozen=True):
     cause: str
     #: Whether more devices would help.
     is_servable: bool = False
-    #: Where the target is the cause, the nearest that would do.
+    #: If the target is the cause, the nearest target that could be met.
     nearest_slo_ms: float | None = None
 
 
@@ -96,7 +96,7 @@ def _words(name: str) -> set[str]:
 
 
 def is_called(full_name: str, name: str) -> bool:
-    """As `Tesla T4` is called `t4`, and not `t40`."""
+    """Whether `full_name` has every word of `name`: `Tesla T4` is called `t4`, but not `t40`."""
     return bool(words := _words(name)) and words <= _words(full_name)
 
 

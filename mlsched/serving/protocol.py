@@ -1,4 +1,4 @@
-"""The bodies of the Open Inference Protocol, as JSON and with its binary tensor extension."""
+"""A gateway's HTTP bodies: the Open Inference Protocol, in JSON and binary, and its status."""
 
 import codecs
 import math
@@ -11,11 +11,13 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from mlsched.model.wording import excerpt
+from mlsched.serving.batcher import Setting
+from mlsched.serving.latency import Profile
 from mlsched.serving.signature import ANY, DATATYPES, DTYPES, Array, Signature, Tensor, raw
 
 #: Where tensors follow the JSON, this header holds the JSON's length.
 LENGTH_HEADER = b"inference-header-content-length"
-#: Ours: `BATCH,THRESHOLD`, the setting that one of the tuner's queries is to run under.
+#: mlsched's own header, `BATCH,THRESHOLD`: the setting for one of the tuner's queries.
 TRIAL_HEADER = b"mlsched-trial"
 MAX_BODY_BYTES, MAX_JSON_BYTES = 256 << 20, 64 << 20
 _Count = Annotated[int, Meta(ge=0)]
@@ -68,7 +70,7 @@ class InferRequest(NamedTuple):
     #: In the order of the signature.
     inputs: list[Array]
     size: int
-    #: By the index of each output that is wanted, whether in binary.
+    #: Whether each wanted output is to be sent in binary, by its index.
     outputs: dict[int, bool]
 
 
@@ -215,3 +217,31 @@ def format_request(signature: Signature, inputs: Sequence[Array]) -> list[bytes 
         "parameters": {"binary_data_output": True},
     }
     return [msgspec.json.encode(content), *map(raw, inputs)]
+
+
+class EngineStatus(Struct, frozen=True):
+    pid: int
+    #: None for an accelerator.
+    core: int | None
+
+
+class Status(Struct, frozen=True):
+    signature: Signature
+    slo_seconds: float
+    max_size: int
+    is_built_in: bool
+    setting: Setting
+    engines: list[EngineStatus]
+    accelerator: Profile | None
+    #: The sizes of the latest real queries.
+    sizes: list[int]
+    gateway_cpu_seconds: float
+    engine_cpu_seconds: float
+
+    @property
+    def cores(self) -> int:
+        return max(1, sum(engine.core is not None for engine in self.engines))
+
+    @property
+    def accelerators(self) -> int:
+        return sum(engine.core is None for engine in self.engines)

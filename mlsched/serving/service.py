@@ -1,4 +1,4 @@
-"""A service: a job that answers queries until it is cancelled."""
+"""A service's settings, and how they travel in a job's spec and on to its processes."""
 
 import os
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ TOKEN_VARIABLE = "MLSCHED_TOKEN"
 TLS_VARIABLE = "MLSCHED_TLS_PEM"
 #: Set to `cpu`, a process on the cores stands in for each GPU. For machines without one.
 ACCELERATOR_VARIABLE = "MLSCHED_ACCELERATOR"
-#: Starts in a row that may go wrong, once it has answered.
+#: How many consecutive restarts may fail, once the service has answered.
 RESTARTS = 100
 
 _Size = Annotated[int, Meta(ge=1, le=MAX_SIZE + 1)]
@@ -35,7 +35,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class Tuning(Struct, frozen=True, omit_defaults=True):
-    """What is None the gateway chooses, from the latencies that it measures as it starts."""
+    """The gateway chooses any field that is None, from the latencies it measures at start-up."""
 
     #: The most items that a core takes at once.
     batch: _Size | None = None
@@ -46,7 +46,7 @@ class Tuning(Struct, frozen=True, omit_defaults=True):
 class Service(Struct, frozen=True, omit_defaults=True):
     #: The p95 latency to hold.
     slo_seconds: _Seconds
-    #: The job's `cpus` are its fewest.
+    #: The minimum is the job's `cpus`.
     max_cpus: Annotated[int, Meta(ge=1, le=100_000)]
     host: Annotated[str, Meta(pattern=r"^[\w.:-]{1,255}\Z")] = LOOPBACK
     #: 0 leaves the choice to the scheduler.
@@ -57,27 +57,27 @@ class Service(Struct, frozen=True, omit_defaults=True):
     scale: Annotated[float, Meta(gt=0, le=1)] | None = None
     cool_down_seconds: _Seconds = 60.0
     tuning: Tuning = field(default_factory=Tuning)
-    #: For the gateway of a plan, and for the job of one of its devices.
+    #: Set for the gateway of a plan, and for the job of one of its devices, respectively.
     deployment: Deployment | None = None
     hosting: Hosting | None = None
 
 
 class ServiceConfig(Struct, frozen=True):
-    """What a gateway, or the job of a plan's device, is told."""
+    """The configuration that a gateway, or the job of a plan's device, reads while it runs."""
 
     name: str
     service: Service
     port: int
     #: One for each engine, in the order in which they were granted.
     cores: tuple[int, ...]
-    #: What it announced last, also before a restart: the rates that a plan's gateway asks to be
-    #: planned for, and the revision of the plan that they are about.
+    #: The last announcement, which outlasts a restart: the rates that a plan's gateway asks to be
+    #: planned for, and the revision of the deployment that they apply to.
     rates: dict[str, float] = {}
     revision: int = 0
 
 
 def as_config(**fields: object) -> dict[str, str]:
-    """Fields of `Service` or of an announcement, in the form in which the scheduler holds them."""
+    """Encode fields of `Service` or `PlanDetails` as the JSON texts that the scheduler stores."""
     return {name: msgspec.json.encode(value).decode() for name, value in fields.items()}
 
 
@@ -91,14 +91,14 @@ def with_service(spec: JobSpec, service: Service) -> JobSpec:
 
 
 def service_of(spec: JobSpec) -> Service | None:
-    """None for any other job, and for one whose settings a client has made up."""
+    """The job's service settings. None for any other job, or if the settings are malformed."""
     with suppress(ValueError, RecursionError):
         return _from_config(spec.config, Service) if spec.driver == DRIVER else None
     return None
 
 
 class PlanDetails(Struct, frozen=True):
-    """What the jobs of a plan announce. A device's revision is negative if it cannot run it."""
+    """What a plan's jobs announce. A device negates the revision if it cannot run the engines."""
 
     revision: int = 0
     rates: dict[str, Positive] = {}
@@ -110,7 +110,7 @@ class PlanDetails(Struct, frozen=True):
         return cls()
 
     def rates_for(self, deployment: Deployment) -> dict[str, float]:
-        """When a new file is applied, only a load above its rate still counts."""
+        """The announced rates. One for another revision counts only if above the model's rate."""
         is_current = self.revision == deployment.revision
         return {
             model.name: rate

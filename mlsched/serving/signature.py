@@ -41,7 +41,7 @@ class Signature(Struct, frozen=True):
         return max((len(array) for tensor, array in pairs if tensor.has_items), default=1)
 
     def resized(self, inputs: Sequence[Array], size: int) -> list[Array]:
-        """The same items, repeated or cut off."""
+        """The inputs with their items repeated or cut off to `size`."""
         return [
             repeated(array, size) if tensor.has_items else array
             for tensor, array in zip(self.inputs, inputs, strict=True)
@@ -49,10 +49,10 @@ class Signature(Struct, frozen=True):
 
 
 def repeated(array: Array, size: int) -> Array:
-    """A copy with so many items."""
+    """A copy with its items repeated or cut off to `size`."""
     return array[np.arange(size) % len(array)]
 
 
 def raw(array: Array) -> memoryview:
-    """Its bytes, without a copy where they lie in order."""
+    """The array's bytes, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

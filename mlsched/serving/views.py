@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def service_url(job: Job, cluster: Overview) -> str | None:
-    """None while it does not answer."""
+    """The service's URL, or None while it does not answer."""
     if not (job.attempt and job.attempt.wanted_cores and (service := service_of(job.spec))):
         return None
     host, node = service.host, cluster.nodes.get(job.attempt.tasks[0].allocation.node)

@@ -1,4 +1,4 @@
-"""Messages between a gateway and its engines: a small header, and then arrays as they lie."""
+"""Messages between a gateway and its engines: a small header, and then the arrays' raw bytes."""
 
 import math
 import socket
@@ -20,7 +20,7 @@ _ALIGNMENT = 16
 
 
 class Loaded(Struct, tag=True, frozen=True):
-    """With the model's example inputs."""
+    """The model is loaded. Its example inputs follow."""
 
     signature: Signature
     profile: Profile
@@ -31,7 +31,7 @@ class Born(Struct, tag=True, frozen=True):
 
 
 class Joining(Struct, tag=True, frozen=True):
-    """From a plan's replica, with the model's example inputs."""
+    """A plan's replica asks to be admitted. The model's example inputs follow."""
 
     hosted: Hosted
     loaded: Loaded
@@ -39,18 +39,18 @@ class Joining(Struct, tag=True, frozen=True):
 
 
 class Run(Struct, tag=True, frozen=True):
-    """With inputs."""
+    """Run a batch. Its inputs follow."""
 
 
 class Done(Struct, tag=True, frozen=True):
-    """With outputs."""
+    """The batch has run. Its outputs follow."""
 
     cpu_seconds: float
 
 
 class Failed(Struct, tag=True, frozen=True):
     message: str
-    #: If not, the engine is at fault, and the input may be sound.
+    #: False if the engine is at fault, and the input may be sound.
     by_input: bool = True
 
 
@@ -83,7 +83,7 @@ def unpack(data: bytes | memoryview, header_length: int) -> tuple[Message, list[
 
 
 def send_some(link: socket.socket, parts: list[bytes | memoryview]) -> None:
-    """One write. What it took is removed from `parts`."""
+    """Write once, and remove from `parts` what was sent."""
     sent = link.send(parts[0]) if isinstance(link, SSLSocket) else link.sendmsg(parts[:512])
     while parts and sent >= len(parts[0]):
         sent -= len(parts.pop(0))

@@ -1,1 +1,1 @@
-"""The simulator: a second driver of the core, with traces and workloads to feed it."""
+"""The simulator, which drives the real scheduling code with traces and generated workloads."""

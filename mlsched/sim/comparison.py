@@ -1,4 +1,4 @@
-"""Results side by side, in words, for the terminal and the report."""
+"""The table that compares results, for the terminal and the report."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

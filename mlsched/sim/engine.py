@@ -1,4 +1,4 @@
-"""The simulated driver of the core. It plays the nodes, the jobs and the clock.
+"""The simulator's event loop. It plays the nodes, the jobs and the clock for the scheduler.
 
 At one instant jobs end, then arrivals join in the trace's order, and then the policy decides.
 """
@@ -31,16 +31,16 @@ from mlsched.sim.setup import Setup
 from mlsched.sim.trace import StepTime, TraceJob, packed
 
 _SITE = Site(0, "", "")
-#: Bounds on how often time and reports alone lead to a round. Live, that is every second.
+#: Bounds on the interval of passes that only time or reports cause. Live, it is one second.
 _TICK_SECONDS = (1.0, 300.0)
 _ELASTIC_SECONDS = 60.0
-#: Rounds at one instant, each of which follows up the preemptions of the one before.
+#: The most passes at one instant. Each follows up the preemptions of the one before.
 _FOLLOW_UPS = 50
 _COLLECT_EVERY = 50_000
 
 
 def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: None) -> Result:
-    # Rounds make many short-lived objects and few cycles. By default, collecting takes a tenth.
+    # Passes make many short-lived objects and few cycles. Default collection takes 10% of a run.
     thresholds = gc.get_threshold()
     gc.set_threshold(_COLLECT_EVERY)
     try:
@@ -50,7 +50,7 @@ def simulate(setup: Setup, progress: Callable[[int], None] = lambda finished: No
 
 
 def _profiles(earlier: Setup, now: float) -> dict[str, Family]:
-    """Only the profiles of those runs, so that no policy learns their lengths from them."""
+    """Simulate earlier runs and keep only their cache profiles, so no policy learns run times."""
     (simulation := Simulation(earlier)).run()
     return {
         name: Family(profiles=tuple(replace(profile, at=now) for profile in family.profiles))
@@ -70,26 +70,26 @@ class Simulation:
         self._cluster = Cluster(setup.settings, self._policy, records, self._now, explains=False)
         self._state = self._cluster.state
         self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
-        self.ideal_paces = [self._ideal_pace(job, job.spec) for job in setup.jobs]
-        usual = median(sum(pace.epoch_seconds) for pace in self.ideal_paces)
+        self.ideal_step_times = [self._ideal_step_time(job, job.spec) for job in setup.jobs]
+        usual = median(sum(step_time.epoch_seconds) for step_time in self.ideal_step_times)
         self._tick = min(max(usual / 10, _TICK_SECONDS[0]), _TICK_SECONDS[1])
         self._network, self._memory = Network(), Memory(setup.nodes)
-        #: When each job that is being profiled will have been.
+        #: When each job that is being profiled will have its profile.
         self._trials: dict[str, float] = {}
         self._recorder = ResultRecorder(setup)
         #: A heap of (time, order, job, version) for the ends of epochs.
         self._ends: list[tuple[float, int, str, int]] = []
         self._pushed = 0
-        #: The jobs with reports that nothing has needed yet.
+        #: The jobs with reports that have not been delivered, because nothing needed them yet.
         self._unheard: dict[str, None] = {}
-        self._round_at = math.inf
+        self._pass_at = math.inf
         #: The batch size that each running job has been told, and when a job last started.
         self._batches: dict[str, int | None] = {}
         self._changed_at = self._now
 
     @property
     def result(self) -> Result:
-        """So far."""
+        """The result so far."""
         return self._recorder.result()
 
     def underway(self) -> Iterable[Execution]:
@@ -103,14 +103,15 @@ class Simulation:
     def now(self) -> float:
         return self._now
 
-    def _ideal_pace(self, traced: TraceJob, spec: JobSpec) -> StepTime:
-        return traced.work.pace(spec.shape, packed(spec, self._gpus_per_node))
+    def _ideal_step_time(self, traced: TraceJob, spec: JobSpec) -> StepTime:
+        return traced.work.step_time(spec.shape, packed(spec, self._gpus_per_node))
 
-    def _pace(self, job: Job) -> StepTime:
+    def _step_time(self, job: Job) -> StepTime:
         traced = self._executions[job.id].traced
         if self.setup.pooled:
-            return self._ideal_pace(traced, job.spec)._replace(remote_mb=())
-        return traced.work.pace(job.spec.shape, [t.allocation.node for t in job.attempts[-1].tasks])
+            return self._ideal_step_time(traced, job.spec)._replace(remote_mb=())
+        nodes = [task.allocation.node for task in job.attempts[-1].tasks]
+        return traced.work.step_time(job.spec.shape, nodes)
 
     def run(self) -> Result:
         jobs, arrived = self.setup.jobs, 0
@@ -119,13 +120,13 @@ class Simulation:
         while arrived < len(jobs) or self._state.jobs:
             arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
             end = self._ends[0][0] if self._ends else math.inf
-            self._now = min(arrival, end, self._round_at, *self._trials.values())
+            self._now = min(arrival, end, self._pass_at, *self._trials.values())
             self._end_epochs()
             self._end_trials()
             while arrived < len(jobs) and jobs[arrived].submitted_at <= self._now:
                 self._arrive(arrived)
                 arrived += 1
-            if self._now >= self._round_at:
+            if self._now >= self._pass_at:
                 self._decide()
                 if self._state.queue and not self._state.active and arrived == len(jobs):
                     stuck = next(iter(self._executions.values())).traced.name
@@ -138,21 +139,21 @@ class Simulation:
     def _send(self, event: events.Event, sender: str) -> None:
         self._cluster.handle(events.Envelope(event, sender, self._now))
 
-    def _want_round(self, at: float) -> None:
+    def _want_pass(self, at: float) -> None:
         if (period := self.setup.round_seconds) and at < math.inf:
             at = period * math.ceil(round(at / period, 9))
-        self._round_at = min(self._round_at, max(self._now, round(at, DIGITS)))
+        self._pass_at = min(self._pass_at, max(self._now, round(at, DIGITS)))
 
     def _arrive(self, index: int) -> None:
         traced = self.setup.jobs[index]
         # Numbered across all users, since among equals the lower number goes first.
         job_id = ids.job_id(traced.user, number := index + 1)
-        self._executions[job_id] = Execution(traced, self.ideal_paces[index])
+        self._executions[job_id] = Execution(traced, self.ideal_step_times[index])
         self._send(events.Submitted(number, traced.spec), traced.user)
         if job_id not in self._state.jobs:
             raise MlschedError(f"job {traced.name}: {self._state.changes.jobs[job_id].message}")
         self._recorder.note_queue(self._now, len(self._state.queue))
-        self._want_round(self._now)
+        self._want_pass(self._now)
 
     def _await_epoch(self, job_id: str, execution: Execution) -> None:
         self._pushed += 1
@@ -178,7 +179,7 @@ class Simulation:
                 continue
             self._await_epoch(job_id, execution)
             if self._state.queue and self._policy.reads_reports:
-                self._want_round(self._now + self._tick)
+                self._want_pass(self._now + self._tick)
 
     def _end_trials(self) -> None:
         for job_id in [job_id for job_id, at in self._trials.items() if at <= self._now]:
@@ -188,7 +189,7 @@ class Simulation:
                 events.Profiled(task.key, self._memory.profile(job_id)), task.allocation.node
             )
             self._memory.touch(job_id)
-            self._want_round(self._now)
+            self._want_pass(self._now)
 
     def _deliver(self, job: Job) -> None:
         execution, task = self._executions[job.id], job.attempts[-1].tasks[0]
@@ -212,7 +213,7 @@ class Simulation:
             busy, began = self._has_choices(), time.perf_counter()
             cluster.schedule(self._now)
             if busy:
-                self._recorder.note_round(time.perf_counter() - began)
+                self._recorder.note_pass(time.perf_counter() - began)
             if cluster.policy_error:
                 raise MlschedError(f"{state.settings.policy} failed: {cluster.policy_error[1]}")
             for job in state.take_changes().jobs.values():
@@ -220,44 +221,45 @@ class Simulation:
                     self._start(job)
                 elif job.state is State.RUNNING and job.spec.batch != self._batches[job.id]:
                     execution, self._batches[job.id] = self._executions[job.id], job.spec.batch
-                    execution.change_pace(self._pace(job), self._now)
+                    execution.change_step_time(self._step_time(job), self._now)
                     self._await_epoch(job.id, execution)
             if not state.stopping:
                 break
             for job in list(state.stopping.values()):
                 self._end(job, job.attempts[-1].stop)
         self._recorder.note_queue(self._now, len(state.queue))
-        self._round_at = math.inf
-        self._plan_next_round()
+        self._pass_at = math.inf
+        self._plan_next_pass()
 
-    def _plan_next_round(self) -> None:
+    def _plan_next_pass(self) -> None:
         state, soon = self._state, self._now + self._tick
         if state.queue:
             self._cluster.rank_due(self._now)
             review = state.rankings.next_at()
-            self._want_round(max(review, self._now + 1e-3 if self._policy.punctual else soon))
+            self._want_pass(max(review, self._now + 1e-3 if self._policy.punctual else soon))
             if (
                 state.settings.min_run_seconds
                 or state.settings.min_run_startups
                 or not state.active
             ):
-                self._want_round(soon)
+                self._want_pass(soon)
         if state.elastic:
-            # Ever less often while nothing changes.
-            self._want_round(self._now + max(_ELASTIC_SECONDS, self._now - self._changed_at))
+            # Passes get rarer while nothing changes.
+            self._want_pass(self._now + max(_ELASTIC_SECONDS, self._now - self._changed_at))
         if state.contended:
-            self._want_round(max(soon, self._now + state.settings.overload_after_seconds))
+            self._want_pass(max(soon, self._now + state.settings.overload_after_seconds))
 
     def _start(self, job: Job) -> None:
         execution, tasks = self._executions[job.id], job.attempts[-1].tasks
         work = execution.traced.work
         for task in tasks:
             self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
-        pace, self._batches[job.id] = self._pace(job), job.spec.batch
+        step_time, self._batches[job.id] = self._step_time(job), job.spec.batch
         self._changed_at = self._now
-        execution.start(pace, self._now, self.setup.restart_seconds + work.startup_seconds)
-        if pace.remote_mb:
-            self._network.join(job.id, tasks, [mb / pace.epoch_seconds[0] for mb in pace.remote_mb])
+        execution.start(step_time, self._now, self.setup.restart_seconds + work.startup_seconds)
+        if step_time.remote_mb:
+            rates = [mb / step_time.epoch_seconds[0] for mb in step_time.remote_mb]
+            self._network.join(job.id, tasks, rates)
         if work.appetite:
             self._memory.join(job, work.appetite)
         if tasks[0].allocation.trial:
@@ -281,17 +283,17 @@ class Simulation:
             self._progress(self._recorder.note_finish(job, self._executions.pop(job.id)))
         del self._batches[job.id]
         if self._has_choices():
-            self._want_round(self._now)
+            self._want_pass(self._now)
 
     def _has_choices(self) -> bool:
         return bool(self._state.queue or self._state.contended or self._state.elastic)
 
     def _share_network(self) -> None:
-        """Readings follow the round, as they do live: a job that moves still sees why it did."""
+        """Send readings after the pass, as happens live, so a migration sees the load behind it."""
         for node, reading, job_ids in self._network.take_changes():
             self._send(events.NodeMeasured(reading), node)
             if reading.contended:
-                self._want_round(self._now + self._tick)
+                self._want_pass(self._now + self._tick)
             for job_id in job_ids:
                 tasks = self._state.jobs[job_id].attempts[-1].tasks
                 self._slow(job_id, self._network.slowdown(tasks))

@@ -10,16 +10,16 @@ DIGITS = 6
 class Execution:
     def __init__(self, traced: TraceJob, ideal: StepTime) -> None:
         self.traced = traced
-        #: Its pace on the nodes that it holds, and otherwise on the best ones.
-        self.pace = self.ideal = ideal
+        #: The step time on the nodes that the job holds, or on ideal ones while it holds none.
+        self.step_time = self.ideal = ideal
         self.epoch = 0
         self._fraction = 0.0
         self._slowdown = 1.0
-        #: From when it has been making progress; None while it holds nothing.
+        #: When progress was last counted, or will begin. None while the job is not running.
         self._since: float | None = None
         self._started_at = 0.0
         self._announced = False
-        #: Tells the pending end of an epoch from those that a change of pace has outdated.
+        #: Rises with each change of speed, which makes the pending end of an epoch obsolete.
         self.version = 0
         self.unsent: list[Sample] = []
         self.traffic_mb = 0.0
@@ -27,16 +27,16 @@ class Execution:
 
     @property
     def done(self) -> bool:
-        return self.epoch == len(self.pace.epoch_seconds)
+        return self.epoch == len(self.step_time.epoch_seconds)
 
-    def start(self, pace: StepTime, now: float, delay_seconds: float) -> None:
-        self.pace, self._slowdown = pace, 1.0
+    def start(self, step_time: StepTime, now: float, delay_seconds: float) -> None:
+        self.step_time, self._slowdown = step_time, 1.0
         self._started_at, self._since = now, now + delay_seconds
         self._announced = False
 
-    def change_pace(self, pace: StepTime, now: float) -> None:
+    def change_step_time(self, step_time: StepTime, now: float) -> None:
         self._advance(now)
-        self.pace = pace
+        self.step_time = step_time
         self.version += 1
 
     def report_step(self, now: float) -> None:
@@ -47,7 +47,7 @@ class Execution:
             self.unsent.append(self._sample(now))
 
     def _announce(self) -> None:
-        """Its first iteration after a start."""
+        """Queue the report of an elastic job's first iteration after a start."""
         if not self._announced and self.traced.spec.is_elastic and self._since is not None:
             self.unsent.append(self._sample(self._since))
         self._announced = True
@@ -55,26 +55,25 @@ class Execution:
     def _sample(
         self, at: float, training: float | None = None, validation: float | None = None
     ) -> Sample:
-        pace, step = self.pace, (self.epoch + self._fraction) * self.traced.work.steps_per_epoch
+        step = (self.epoch + self._fraction) * self.traced.work.steps_per_epoch
+        seconds, scales = self.step_time.iteration_seconds, self.step_time.noise_scales
         return Sample(
             step,
             at - self._started_at,
             training,
             validation,
-            batch=pace.batch,
-            iteration_seconds=pace.iteration_seconds and pace.iteration_seconds * self._slowdown,
-            noise_scale=pace.noise_scales[min(self.epoch, len(pace.noise_scales) - 1)]
-            if pace.noise_scales
-            else None,
+            batch=self.step_time.batch,
+            iteration_seconds=seconds and seconds * self._slowdown,
+            noise_scale=scales[min(self.epoch, len(scales) - 1)] if scales else None,
         )
 
     def stop(self, now: float) -> None:
         self._advance(now)
-        self.pace, self._since = self.ideal, None
+        self.step_time, self._since = self.ideal, None
         self.version += 1
 
     def slow_to(self, slowdown: float, now: float) -> bool:
-        """Whether that is a change."""
+        """Set the slowdown, and return whether it changed."""
         if slowdown == self._slowdown:
             return False
         self._advance(now)
@@ -83,14 +82,14 @@ class Execution:
         return True
 
     def epoch_end(self) -> float:
-        left = (1 - self._fraction) * self.pace.epoch_seconds[self.epoch] * self._slowdown
+        left = (1 - self._fraction) * self.step_time.epoch_seconds[self.epoch] * self._slowdown
         return round((self._since or 0.0) + left, DIGITS)
 
     def end_epoch(self, now: float, reports: bool) -> None:
         work, epoch, deadline = self.traced.work, self.epoch, self.traced.spec.deadline_at
         self._announce()
-        if self.pace.remote_mb:
-            self.traffic_mb += (1 - self._fraction) * sum(self.pace.remote_mb) / 2
+        if self.step_time.remote_mb:
+            self.traffic_mb += (1 - self._fraction) * sum(self.step_time.remote_mb) / 2
         self.epoch, self._fraction, self._since = epoch + 1, 0.0, now
         if work.accuracy:
             self.accuracy = work.accuracy[epoch]
@@ -101,11 +100,11 @@ class Execution:
             self.unsent.append(self._sample(now, *series))
 
     def share_done(self, now: float) -> float:
-        return 1 - self.remaining_seconds(now) / (sum(self.pace.epoch_seconds) or 1.0)
+        return 1 - self.remaining_seconds(now) / (sum(self.step_time.epoch_seconds) or 1.0)
 
     def remaining_seconds(self, now: float) -> float:
-        """For oracles only."""
-        seconds = self.pace.epoch_seconds
+        """The true time left, which real policies must not see."""
+        seconds = self.step_time.epoch_seconds
         left = sum(seconds[self.epoch :]) - self._fraction * seconds[self.epoch]
         if self._since is not None and now > self._since:
             left -= (now - self._since) / self._slowdown
@@ -115,8 +114,8 @@ class Execution:
         if self._since is None or now <= self._since or self.done:
             return
         self._announce()
-        seconds = self.pace.epoch_seconds[self.epoch] * self._slowdown
+        seconds = self.step_time.epoch_seconds[self.epoch] * self._slowdown
         gained = min(1 - self._fraction, (now - self._since) / seconds) if seconds else 0.0
         self._fraction += gained
-        self.traffic_mb += gained * sum(self.pace.remote_mb) / 2
+        self.traffic_mb += gained * sum(self.step_time.remote_mb) / 2
         self._since = now

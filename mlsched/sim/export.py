@@ -101,11 +101,11 @@ def _job(job: Job) -> dict[str, object]:
 
 
 def _sizes(job: Job, family: Callable[[Job], Family]) -> dict[str, object]:
-    """What a job that could be resized allowed, and how fast its family was at each size."""
+    """The size ranges of a resizable job, and its family's speed at each size."""
     spec = job.spec
     if not (spec.is_resizable and (speeds := family(job).speeds)):
         return {}
-    # At the batch size that it ended with, as a replay does not change that.
+    # Use the job's final batch size, since a replay does not change it.
     model = SpeedModel(speeds)
     seconds = {
         s[:3]: model.iteration_seconds(Shape(*s[:2], spec.batch or speeds[-1].batch), s.nodes)

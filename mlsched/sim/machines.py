@@ -15,7 +15,7 @@ _MEM_MIB_PER_GPU = 96 * 1024
 
 
 def choose_machines(trace: Trace, given: str | None) -> list[Machine]:
-    """It adds to the trace's notes what it assumes."""
+    """The machines that `--cluster` names. Any assumptions are added to the trace's notes."""
     if given is None:
         if not trace.machines:
             raise BadInput(f"a {trace.kind} trace names no cluster; give one, as in --cluster 16x4")

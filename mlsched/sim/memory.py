@@ -2,7 +2,7 @@
 
 A job with booked ways has those, and its part of the spare ones. The others divide the rest by how
 fast each fills it. All share the bus, which answers more slowly as it fills, and can carry no more
-than its bandwidth. A job runs at the pace of its slowest node.
+than its bandwidth. A job runs at the speed of its slowest node.
 """
 
 import math
@@ -32,7 +32,7 @@ def _misses(appetite: Appetite, mib: float) -> float:
 
 
 def _divide(domain: CacheDomain, tenants: Sequence[Tenant]) -> list[float]:
-    """The ways that each gets."""
+    """The ways that each tenant gets."""
     booked = [tenant.ways for tenant in tenants if tenant.ways]
     fills = [0 if t.ways else t.cores * t.appetite.bandwidth for t in tenants]
     *own, common = share_out(domain.ways, [*booked, domain.kept])
@@ -47,7 +47,7 @@ def _divide(domain: CacheDomain, tenants: Sequence[Tenant]) -> list[float]:
 def contend(
     domain: CacheDomain, tenants: Sequence[Tenant], ways: Sequence[float]
 ) -> list[tuple[float, float]]:
-    """Each one's time for a unit of work, and the MB/s of each of its cores."""
+    """Each tenant's time for a unit of work, and the MB/s of each of its cores."""
     misses = [
         _misses(t.appetite, own * domain.mib / domain.ways / t.cores)
         for t, own in zip(tenants, ways, strict=True)
@@ -107,7 +107,7 @@ class Memory:
         return Tenant(appetite, cores[node], sum(s.ways for each in held for s in each.caches))
 
     def _sampled(self, job_id: str) -> list[CachePoint]:
-        """What profiling does to a job on its first node."""
+        """The points that profiling would sample on the job's first node."""
         job, appetite, cores = self._jobs[job_id]
         domain = self._domains[node := job.attempts[-1].tasks[0].allocation.node]
         tenant, points = Tenant(appetite, cores[node]), []
@@ -124,12 +124,12 @@ class Memory:
         return CacheProfile(points, noise=noise)
 
     def take_changes(self) -> Mapping[str, float]:
-        """The new slowdowns: a job's time, over its time when compact and alone."""
+        """The changed slowdowns by job, relative to its time when compact and alone."""
         touched: dict[str, None] = {}
         for node in sorted(self._changed):
             tenants = [self._tenant(job_id, node) for job_id in self._on[node]]
-            paces = contend(self._domains[node], tenants, _divide(self._domains[node], tenants))
-            for job_id, (time, _) in zip(self._on[node], paces, strict=True):
+            results = contend(self._domains[node], tenants, _divide(self._domains[node], tenants))
+            for job_id, (time, _) in zip(self._on[node], results, strict=True):
                 self._times[job_id, node], touched[job_id] = time, None
         self._changed.clear()
         return {job_id: self._time(job_id) / self._alone(job_id) for job_id in touched}

@@ -1,4 +1,4 @@
-"""The one resource that the core does not book: each node's link, shared by the jobs on it."""
+"""Contention for each node's network link, the one resource that the scheduler does not book."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class Network:
         return sum(share for _, share in self._flows[node].values())
 
     def slowdown(self, tasks: Sequence[Task]) -> float:
-        """A job keeps step with its most contended link."""
+        """The slowdown of a job, which its most contended link decides."""
         nodes = {t.allocation.node for t in tasks if t.key in self._flows[t.allocation.node]}
         return max([1.0, *map(self._demand, nodes)])
 

@@ -129,7 +129,7 @@ def _shares(axes: Axes, results: Sequence[Result], times: Callable[[Result], lis
 
 
 def _means(series: TimeSeries, edges: list[float]) -> list[float]:
-    """Its mean between each two edges."""
+    """The series' mean between each pair of adjacent edges."""
     areas = [0.0]
     for (begin, end), value in zip(pairwise(series.times), series.values, strict=False):
         areas.append(areas[-1] + (end - begin) * value)

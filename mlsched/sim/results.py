@@ -24,7 +24,7 @@ class Finished(NamedTuple):
     jct: float
     wait: float
     preemptions: int
-    #: The stop rule that ended it, if one did.
+    #: The stop rule that ended the job, if one did.
     reason: str | None
     deadline_met: bool | None
     accuracy: float | None
@@ -54,7 +54,7 @@ class TimeSeries(NamedTuple):
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """Linear between the sorted values."""
+    """A percentile, interpolated linearly. `share` is from 0 to 1."""
     ordered = sorted(values)
     low, rest = divmod(share * (len(ordered) - 1), 1)
     below, above = ordered[int(low)], ordered[min(int(low) + 1, len(ordered) - 1)]
@@ -75,7 +75,7 @@ class Result:
     #: The share of the GPUs that jobs hold; of the cores, if no job takes a GPU.
     use: TimeSeries
     queue: TimeSeries
-    round_ms: "array[float]"
+    pass_ms: "array[float]"
 
     def summary(self) -> dict[str, Any]:
         jobs, jcts = self.jobs, [job.jct for job in self.jobs]
@@ -96,7 +96,7 @@ class Result:
             "bandwidth_gb": sum(job.traffic_gb for job in jobs),
             "throughput": 3600 / geometric_mean(jcts) if too_slow is not None else None,
             "below_tolerance": too_slow,
-            "decision_ms": fmean(self.round_ms),
+            "decision_ms": fmean(self.pass_ms),
             "preemptions": sum(job.preemptions for job in jobs),
             "stopped_early": sum(job.reason is not None for job in jobs),
             "left_out": self.left_out,
@@ -114,8 +114,8 @@ class ResultRecorder:
         self._capacity = sum(len(n.gpus if self._by_gpus else n.cpus) for n in setup.nodes)
         self._held, self._restart_seconds = 0.0, setup.restart_seconds
 
-    def note_round(self, seconds: float) -> None:
-        self._result.round_ms.append(1000 * seconds)
+    def note_pass(self, seconds: float) -> None:
+        self._result.pass_ms.append(1000 * seconds)
 
     def note_queue(self, now: float, length: int) -> None:
         self._result.queue.add(now, length)
@@ -129,7 +129,7 @@ class ResultRecorder:
         self._result.use.add(now, round(self._held / self._capacity, 9))
 
     def note_finish(self, job: Job, execution: Execution) -> int:
-        """Returns how many have finished."""
+        """Record a finished job, and return how many have finished."""
         work, spec, end = execution.traced.work, job.spec, job.finished_at or 0.0
         required = work.required_accuracy
         least = (spec.tolerance or DEFAULT_TOLERANCE) * (1 - 1e-6)
@@ -160,7 +160,7 @@ class ResultRecorder:
 
 
 def write_jobs(file: TextIO, results: Sequence[Result]) -> None:
-    """As CSV, with a row for each job of each run."""
+    """Write CSV with a row for each job of each run."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(("policy", "placement", *Finished._fields))
     for result in results:

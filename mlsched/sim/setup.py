@@ -25,7 +25,7 @@ from mlsched.scheduling.view import View
 from mlsched.sim.trace import Machine, Trace, TraceJob
 from mlsched.spec.graph import MAX_TASKS
 
-#: The placement that ignores nodes. It exists only here.
+#: The placement that ignores node boundaries. Only the simulator has it.
 POOL = "pool"
 #: Simulated jobs are known to resume, and `--restart-cost` is what a preemption costs them.
 _DEFAULTS = {"min_run_seconds": 0.0, "min_run_startups": 0.0}
@@ -44,7 +44,7 @@ class Setup:
     has_rules: bool
     #: Jobs that the cluster could never hold.
     left_out: list[TraceJob]
-    #: Runs in place of the policy as it ships, as for a learned one with other weights.
+    #: Replaces the registered policy, for example with a learned one that has other weights.
     instance: BasePolicy | None = None
     #: The runs from which programs have been profiled.
     earlier: "Setup | None" = None
@@ -124,7 +124,7 @@ def describe_job(job: TraceJob) -> str:
 
 
 def _pooled(spec: JobSpec) -> JobSpec:
-    """Only GPUs count, or for a job without any its cores, and they may be anywhere."""
+    """Reshape a job so that only its GPUs count, or else its cores, and they may be anywhere."""
     if spec.graph or spec.servers or spec.gpu_mem_mib or max(spec.gpus, spec.cpus or 1) == 1:
         return replace(spec, cpus=1, mem_mib=None, require={})
     workers = spec.total_gpus or spec.workers * (spec.cpus or 1)

@@ -26,13 +26,13 @@ class Machine(NamedTuple):
 class Appetite(NamedTuple):
     """What each core of a job wants of the cache and the memory bus."""
 
-    #: The share of its time that it waits if nothing is cached, and its MB/s then.
+    #: The share of its time that it waits for memory if nothing is cached, and its MB/s then.
     waiting: float
     bandwidth: float
-    #: Each so much cache cuts its misses to 1/e, down to the share that no cache avoids.
+    #: Each `hot_mib` of cache cuts misses to 1/e, down to the `floor` that no cache avoids.
     hot_mib: float
     floor: float
-    #: The time that each doubling of its nodes adds.
+    #: The share of time that each doubling of the job's nodes adds.
     spread_cost: float
 
 
@@ -49,25 +49,25 @@ class StepTime(NamedTuple):
     noise_scales: Sequence[float] = ()
 
 
-#: From a job's present size and the node of each task.
-PaceOf = Callable[[Shape, Sequence[str]], StepTime]
+#: Gives the step time for a job's present size and the node of each task.
+StepTimeOf = Callable[[Shape, Sequence[str]], StepTime]
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
     """The ground truth about a job."""
 
-    pace: PaceOf
+    step_time: StepTimeOf
     #: What it reports after each epoch. With neither steps nor a series, it reports nothing.
     steps_per_epoch: float = 0.0
     training: Sequence[float] = ()
     validation: Sequence[float] = ()
-    #: Its accuracy after each epoch, from 0 to 1, and the accuracy that its owner needs.
+    #: The accuracy after each epoch, from 0 to 1, and the accuracy that its owner needs.
     accuracy: Sequence[float] = ()
     required_accuracy: float | None = None
-    #: From each start until it makes progress, where the trace says.
+    #: The delay from each start until the job makes progress, if the trace gives it.
     startup_seconds: float = 0.0
-    #: What it would declare if it let the scheduler choose its batch size.
+    #: The spec that the job would have if it let the scheduler choose its batch size.
     adaptive: JobSpec | None = None
     appetite: Appetite | None = None
 
@@ -87,7 +87,7 @@ class Trace:
     #: The cluster that it comes with, if any, and that cluster's settings.
     machines: list[Machine] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
-    #: Runs before it, from which `sns` has its profiles. They count in no result.
+    #: Earlier runs, from which `sns` gets its cache profiles. They count in no result.
     earlier: list[TraceJob] = field(default_factory=list)
     #: What was left out or assumed, for the user to read.
     notes: list[str] = field(default_factory=list)
@@ -97,21 +97,21 @@ def alike(model: Machine, count: int, prefix: str = "node") -> list[Machine]:
     return [model._replace(name=f"{prefix}-{index:05}") for index in range(count)]
 
 
-def lasting(seconds: float, epochs: int = 1) -> PaceOf:
-    """The same time under every placement."""
-    pace = StepTime((seconds / epochs,) * epochs)
-    return lambda shape, nodes: pace
+def lasting(seconds: float, epochs: int = 1) -> StepTimeOf:
+    """A step time that adds up to `seconds` under every placement."""
+    step_time = StepTime((seconds / epochs,) * epochs)
+    return lambda shape, nodes: step_time
 
 
 def gang(name: str, family: str, gpus: int, /, **fields: Any) -> JobSpec:
-    """A preemptible job of one-GPU workers that may stand on any nodes, or of one core."""
+    """The spec of a preemptible job with a worker for each GPU, or with one core if it has none."""
     shape = {"workers": max(1, gpus), "gpus": min(1, gpus), "cpus": 1}
     fields = {**shape, "preemptible": True, "resumes": True, "stop_unsaved": True, **fields}
     return JobSpec(("simulated",), name[:200] or "-", family[:200] or "-", "/", **fields)
 
 
 def packed(spec: JobSpec, gpus_per_node: int) -> list[str]:
-    """Nodes for its tasks in an empty cluster: as few as possible, with the servers shared out."""
+    """Each task's node in an empty cluster: as few nodes as possible, with servers spread out."""
     per_node = max(1, gpus_per_node // (spec.gpus or 1))
     used = -(-spec.workers // per_node)
     workers = [str(task // per_node) for task in range(spec.workers)]

@@ -83,7 +83,7 @@ class Deployed:
         assert set(outcomes) == set(names)
 
     def load(self, **rates):
-        """For six seconds. Every query must be answered."""
+        """Send queries for six seconds. Every query must be answered."""
         runs = [
             self.cluster.spawn("load", name, f"--rate={rate}", "--duration=6s", "--json")
             for name, rate in rates.items()

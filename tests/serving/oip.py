@@ -1,4 +1,4 @@
-"""Queries as NVIDIA's client sends them."""
+"""Sending queries as NVIDIA's client does."""
 
 import numpy as np
 import torch

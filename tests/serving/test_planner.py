@@ -6,7 +6,7 @@ from plan_instances import as_toml, instance
 from plan_optimum import solve
 
 from mlsched.cli.main import main
-from mlsched.serving.planning.grouping import groups
+from mlsched.serving.planning.search import groups
 
 T4 = {"name": "t4", "price": 0.35}
 

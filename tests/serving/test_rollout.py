@@ -29,8 +29,8 @@ def in_force(*replicas):
     return state
 
 
-def names(config):
-    return ["".join(hosted.name for hosted in order.models) for order in config]
+def names(engines):
+    return ["".join(hosted.name for hosted in engine.models) for engine in engines]
 
 
 def test_old_replicas_stay_until_the_new_plan_is_in_force():

@@ -13,7 +13,7 @@ from tests.sim.runs import jcts, run, trace_of
 
 
 def plain_reference(jobs, gpus, shortest):
-    """Hand out a pool afresh at each event, with nothing of the core."""
+    """Hand out a pool afresh at each event, without any of the scheduling code."""
     left, ends, line, running, now = [job[2] for job in jobs], {}, [], [], 0
     while len(ends) < len(jobs):
         arrivals = [at for n, (at, *_) in enumerate(jobs) if n not in line and n not in ends]
@@ -69,10 +69,10 @@ def talkative(*arrivals):
     """Jobs of two tasks that, if apart, each want three quarters of their links."""
     trace = trace_of(*((at, 2, 0) for at in arrivals))
 
-    def pace(shape, nodes):
+    def step_time(shape, nodes):
         return StepTime((1000,), (937_500, 937_500) if len(set(nodes)) > 1 else ())
 
-    trace.jobs = [job._replace(work=Work(pace)) for job in trace.jobs]
+    trace.jobs = [job._replace(work=Work(step_time)) for job in trace.jobs]
     return trace
 
 

@@ -52,7 +52,7 @@ def test_the_progress_model_gives_the_worked_values(name, shape, batch, split, f
     application = Application(DATA / "pollux/traces" / name)
     assert application.split(batch, sum(shape)) == split
     gain = application.gain(sum(shape) * split[0] * split[1], 0)
-    found = (*application.step_times(shape, split[1]), gain)
+    found = (*application.pass_times(shape, split[1]), gain)
     assert found == pytest.approx(figures, rel=1e-4, abs=1e-6)
 
 
@@ -81,7 +81,7 @@ def test_dl2_runs_at_measured_speeds():
 
 
 def against_published(policy, published, **options):
-    """Its mean JCT over the published one, and its p99. tests/slow has all workloads."""
+    """A policy's mean JCT over the published one, and its p99. tests/slow has all workloads."""
     trace = read_trace(DATA / "pollux/workloads/workload-3.csv")
     result = run(trace, "16x4", policy, round_seconds=60, restart_seconds=30, **options).summary()
     theirs = fmean(float(row[published]) for row in reference("pollux", workload="3"))

@@ -46,15 +46,16 @@ def test_nothing_of_the_simulator_can_be_reached_from_the_policy_or_its_view(mon
 def test_another_future_changes_no_decision_until_it_has_begun(monkeypatch):
     trace, altered = (read_trace(SAMPLES / "workloads/pollux.csv") for _ in range(2))
 
-    def slower_later(pace):
+    def slower_later(step_time):
         def changed(shape, nodes):
-            first, second = (found := pace(shape, nodes)).epoch_seconds
+            first, second = (found := step_time(shape, nodes)).epoch_seconds
             return found._replace(epoch_seconds=(first, 50 * second))
 
         return changed
 
     altered.jobs = [
-        job._replace(work=replace(job.work, pace=slower_later(job.work.pace))) for job in trace.jobs
+        job._replace(work=replace(job.work, step_time=slower_later(job.work.step_time)))
+        for job in trace.jobs
     ]
     steps = {}
     plain = record_plans(

@@ -13,9 +13,9 @@ LINE_BYTES = 64
 _SYSCALL = {"x86_64": 298, "aarch64": 241, "ppc64le": 319}.get(platform.machine())
 _INHERIT, _EXCLUDE_KERNEL, _EXCLUDE_HYPERVISOR = 1 << 1, 1 << 5, 1 << 6
 _CLOSE_ON_EXEC = 8
-#: With the times enabled and running, since counters take turns when there are too few.
+#: Also read the times enabled and running, to scale counts when counters are multiplexed.
 _READ_FORMAT = 3
-#: Each takes a descriptor for each event.
+#: Each thread takes one file descriptor per event.
 _MAX_THREADS = 128
 
 
@@ -40,7 +40,7 @@ def exist() -> bool:
 
 
 def _threads(pids: Iterable[int]) -> list[int]:
-    """The busiest first."""
+    """The ids of these processes' threads, the busiest first."""
     ticks = {}
     for pid in pids:
         with suppress(OSError):
@@ -57,7 +57,7 @@ def _total(descriptors: Sequence[int]) -> float:
 
 @contextmanager
 def counting(pids: Iterable[int]) -> Iterator[list[float]]:
-    """After the block, the list has the total of each of `EVENTS` during it."""
+    """Count `EVENTS` during the block. The yielded list gets their totals when the block ends."""
     totals: list[float] = []
     opened: list[list[int]] = [[] for _ in EVENTS]
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ class Reader:
         self._process = process
 
     def rate(self) -> float:
-        """MB/s since it was last asked."""
+        """The MB/s that the load has read since the previous call."""
         assert self._process.stdin
         assert self._process.stdout
         self._process.stdin.write(b"\n")
@@ -29,7 +29,7 @@ class Reader:
 
 @contextmanager
 def reading(cpu: int, mib: float) -> Iterator[Reader]:
-    """It ends with this process, whatever ends that, since its input closes."""
+    """Run a load on one core. It exits when its input closes, so it never outlives this process."""
     program = str(Path(__file__).with_name("reader.py"))
     command = [sys.executable, "-I", "-S", program, str(cpu), str(max(4096, int(mib * 2**20)))]
     with subprocess.Popen(
@@ -39,7 +39,7 @@ def reading(cpu: int, mib: float) -> Iterator[Reader]:
 
 
 class Calibration(NamedTuple):
-    """In MB/s: one core from the cache and from memory, and all the cores of each cache at once."""
+    """Idle read rates in MB/s: one core from cache, one from memory, and each cache's cores."""
 
     cached: float
     streamed: float
@@ -55,7 +55,7 @@ class Calibration(NamedTuple):
 
 
 def _rates(buffers: Mapping[int, float]) -> dict[int, float]:
-    """By core, the better of two tries."""
+    """Read buffers of these MiB on all these cores at once. Returns each core's best MB/s."""
     with ExitStack() as stack:
         readers = {cpu: stack.enter_context(reading(cpu, mib)) for cpu, mib in buffers.items()}
         tries = []
@@ -66,7 +66,7 @@ def _rates(buffers: Mapping[int, float]) -> dict[int, float]:
 
 
 def calibrate(cores: Mapping[int, Sequence[int]], mib: float) -> Calibration:
-    """`cores` is by cache id, and `mib` the size of one cache."""
+    """Measure the idle read rates. `cores` is by cache id, and `mib` is the size of one cache."""
     first = next(iter(cores.values()))[0]
     together = _rates({cpu: STREAMED * mib / len(own) for own in cores.values() for cpu in own})
     return Calibration(

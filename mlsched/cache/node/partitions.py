@@ -1,7 +1,7 @@
-"""Giving each job its own ways, and putting everything back.
+"""Giving each job its own cache ways through resctrl, and restoring the original masks.
 
 Only the ways of the default group are divided. Jobs get adjacent runs from the bottom, and the
-default group keeps the top, where devices write. A job is in its group through its cores.
+default group keeps the top, where devices write. Jobs join their groups by core, not by process.
 """
 
 import json
@@ -24,7 +24,7 @@ class Partition(NamedTuple):
     cpus: frozenset[int]
     #: By cache id.
     ways: Mapping[int, int]
-    #: While it is being profiled, it gets no spare ways.
+    #: Set while the job is being profiled, so that it gets no spare ways.
     exact: bool = False
 
 
@@ -42,7 +42,7 @@ def _run(offset: int, ways: int) -> int:
 
 class Partitions:
     def __init__(self, resctrl: Resctrl, owner: str, record: Path) -> None:
-        """While the default group is narrowed, `record` has what it was."""
+        """`record` is the file that keeps the default group's masks while that is narrowed."""
         self.resctrl, self._prefix, self._record = resctrl, f"{_PREFIX}{owner}-", record
 
     def _recorded(self) -> Schemata | None:
@@ -52,7 +52,7 @@ class Partitions:
         return {name: {int(c): m for c, m in masks.items()} for name, masks in saved["was"].items()}
 
     def areas(self) -> dict[int, Area]:
-        """By cache id: the longest run of the ways that the default group had."""
+        """The longest run of ways in the default group's original mask, by cache id."""
         was, found = self._recorded() or self.resctrl.schemata(DEFAULT_GROUP), {}
         for cache in next(iter(was.values())):
             mask = reduce(and_, (masks[cache] for masks in was.values()))
@@ -66,8 +66,8 @@ class Partitions:
             found[cache] = Area(offset, len(run), min(kept, len(run)))
         return found
 
-    def room(self) -> int:
-        """For how many jobs there can be a group."""
+    def capacity(self) -> int:
+        """How many jobs can have a resctrl group, given the groups of other programs."""
         return self.resctrl.limit - sum(
             not group.startswith(self._prefix) for group in self.resctrl.groups()
         )
@@ -76,7 +76,7 @@ class Partitions:
         return self.resctrl.bytes_moved(self._prefix + name)
 
     def apply(self, wanted: Mapping[str, Partition], others_run: bool = True) -> str | None:
-        """Make these the only partitions. Returns why some of them could not be made, if so."""
+        """Make these the only partitions. Returns the reason if some could not be made."""
         try:
             with self.resctrl.files.locked():
                 return self._apply({self._prefix + n: p for n, p in wanted.items()}, others_run)
@@ -96,7 +96,7 @@ class Partitions:
         areas, made = self.areas(), dict[str, Partition]()
         for group, partition in wanted.items():
             try:
-                self._check_room(partition, made, areas)
+                self._check_capacity(partition, made, areas)
                 if group not in groups:
                     resctrl.files.make(group)
                 made[group] = partition
@@ -113,10 +113,10 @@ class Partitions:
         self._record.unlink(missing_ok=True)
         return problem
 
-    def _check_room(
+    def _check_capacity(
         self, partition: Partition, made: dict[str, Partition], areas: dict[int, Area]
     ) -> None:
-        if len(made) >= self.room():
+        if len(made) >= self.capacity():
             raise OSError("resctrl has no class left")
         for cache, ways in partition.ways.items():
             area = areas.get(cache, Area(0, 0, 0))
@@ -150,7 +150,7 @@ class Partitions:
             resctrl.set_schemata(group, schemata)
 
     def _move_cpus(self, made: dict[str, Partition]) -> str | None:
-        """The kernel would take a core from anyone's group, so those of others are left out."""
+        """Assign cores to groups, except those that another program's group would lose."""
         free = set[int]().union(*map(self.resctrl.cpus, (*made, DEFAULT_GROUP)))
         for group, partition in made.items():
             self.resctrl.set_cpus(group, free & partition.cpus)
@@ -162,7 +162,7 @@ class Partitions:
 def _lay_out(
     area: Area, here: dict[str, Partition], cache: int, others_run: bool
 ) -> dict[str, int]:
-    """The masks in one cache, with the default group's if that is narrowed."""
+    """Each group's mask in one cache, including the default group's if that is narrowed."""
     booked = [partition.ways[cache] for partition in here.values()]
     if not any(partition.exact for partition in here.values()):
         spare_for_default = share_out(area.ways, [*booked, area.kept])[:-1]

@@ -1,9 +1,9 @@
-"""Keeping a node's partitions and profilers equal to what its assignments say."""
+"""The node plugin that keeps cache partitions and profilers in line with the assignments."""
 
 import json
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,16 +12,17 @@ from typing import Self
 import structlog
 from msgspec.structs import replace
 
-from mlsched.cache.node import doctor, load
+from mlsched.cache.node import counters, load
 from mlsched.cache.node.partitions import Partition, Partitions
 from mlsched.cache.node.profiler import ProfiledJob, Profiler
 from mlsched.cache.node.resctrl import Resctrl, ResctrlFiles
-from mlsched.local.cpus import Cache, read_caches
+from mlsched.local.cpus import Cache, read_caches, read_cpus
 from mlsched.local.home import write_private
+from mlsched.model import wording
 from mlsched.model.cache import CacheDomain, CacheProfile
 from mlsched.model.events import NodeEvent, Profiled
 from mlsched.model.job import Assignment
-from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.node import Finding, NodeSpec, Reading
 from mlsched.model.settings import Settings
 from mlsched.seams import NodePlugin, RunningTask
 
@@ -30,6 +31,26 @@ log = structlog.get_logger()
 
 def _attempt(key: str) -> str:
     return key.rpartition(".")[0]
+
+
+def _findings() -> Iterator[Finding]:
+    """What `mlsched doctor` says about caches."""
+    if not (caches := list(read_caches(read_cpus()).values())):
+        yield Finding("cache", "note", "the kernel describes none, so none is booked")
+        return
+    first = caches[0]
+    layout = f"{len(caches)} of {wording.size(first.mib)} in {first.ways} ways"
+    try:
+        limit = Resctrl(ResctrlFiles()).limit
+    except OSError as error:
+        remedy = "where the processor allows, mount /sys/fs/resctrl and run the node as root"
+        yield Finding("cache", "note", f"{layout}: booked, not enforced ({error})", remedy)
+    else:
+        yield Finding("cache", "ok", f"{layout}, enforced by resctrl for up to {limit} jobs")
+    if counters.exist():
+        yield Finding("profiling", "ok", "by instructions a cycle")
+    else:
+        yield Finding("profiling", "note", "by reported steps, as there are no usable counters")
 
 
 class CachePlugin(NodePlugin):
@@ -49,9 +70,9 @@ class CachePlugin(NodePlugin):
                 self._idle = load.Calibration(*saved["rates"])
         self._lock = threading.Lock()
         self._wanted: Mapping[str, Assignment] = {}
-        #: None until the first time, which also clears away what a crash has left.
+        #: None at first, so that the first call also clears partitions left by a crash.
         self._applied: tuple[dict[str, Partition], bool] | None = None
-        #: By attempt: the ways at which it is being sampled.
+        #: The ways that each attempt being profiled is limited to, by cache id.
         self._sampled: dict[str, dict[int, int]] = {}
         self._profilers: dict[str, Profiler] = {}
         self._profiles: dict[str, CacheProfile] = {}
@@ -70,7 +91,7 @@ class CachePlugin(NodePlugin):
             partitions = None
         return cls(node, read_caches(node.cpus), partitions, settings, folder / "memory.json")
 
-    findings = staticmethod(doctor.findings)
+    findings = staticmethod(_findings)
 
     def annotate(self, reading: Reading) -> Reading:
         return replace(reading, partition_problem=self.problem)
@@ -83,7 +104,7 @@ class CachePlugin(NodePlugin):
         return replace(node, caches=self._domains, partitions=self._most_partitions)
 
     def _measure(self) -> None:
-        """Without resctrl, the node has its cores' part of each cache."""
+        """Work out the cache domains. Without resctrl, the node gets a share by its core count."""
         areas = self._partitions.areas() if self._partitions else {}
         domains = []
         for index, cores in self._cores().items():
@@ -97,7 +118,7 @@ class CachePlugin(NodePlugin):
             given = round((self._settings.bandwidth_mib or 0) * 2**20 / 1e6)
             mib = cache.mib * domain.ways / ways
             domains.append(replace(domain, mib=mib, bandwidth=given or measured))
-        self._most_partitions = max(0, self._partitions.room()) if self._partitions else 0
+        self._most_partitions = max(0, self._partitions.capacity()) if self._partitions else 0
         self._domains = tuple(domains)
 
     def _calibrate(self) -> None:
@@ -150,7 +171,7 @@ class CachePlugin(NodePlugin):
             self.problem = problem
 
     def events(self, running: Mapping[str, RunningTask]) -> list[NodeEvent]:
-        """Start the profiling that is due. A profile is repeated until the scheduler has it."""
+        """Start due profilers, and return finished profiles again until the scheduler has them."""
         with self._lock:
             for key in running:
                 if self._is_profiled(key) and key not in self._profilers:
@@ -176,7 +197,7 @@ class CachePlugin(NodePlugin):
                     self._apply()
                 return self.problem is None
 
-        subject = ProfiledJob(
+        job = ProfiledJob(
             domains[index],
             self._caches[index].mib,
             count,
@@ -188,7 +209,7 @@ class CachePlugin(NodePlugin):
             partial(partitions.bytes_moved, attempt) if partitions else lambda: None,
         )
         window = self._settings.profile_window_seconds
-        self._profilers[key] = profiler = Profiler(subject, window, self._idle)
+        self._profilers[key] = profiler = Profiler(job, window, self._idle)
         threading.Thread(target=self._run, args=(key, profiler), daemon=True).start()
 
     def _run(self, key: str, profiler: Profiler) -> None:

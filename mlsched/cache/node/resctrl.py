@@ -11,16 +11,16 @@ from mlsched.local.cpus import parse_cpu_list
 
 ROOT = Path("/sys/fs/resctrl")
 DEFAULT_GROUP = "."
-#: With the `cdp` mount option, the latter two stand in for the first.
+#: With the `cdp` mount option, L3CODE and L3DATA replace L3.
 _CACHES = ("L3", "L3CODE", "L3DATA")
 _NOT_GROUPS = ("info", "mon_groups", "mon_data")
 
-#: By resource, and then by cache id.
+#: Bit masks of ways, by resource and then by cache id.
 Schemata = dict[str, dict[int, int]]
 
 
 class ResctrlFiles:
-    """All that touches the kernel."""
+    """All access to the kernel's files, kept apart so that tests can replace it."""
 
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root
@@ -46,7 +46,7 @@ class ResctrlFiles:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Raises if another program has the lock, since a node must not wait for it."""
+        """Hold resctrl's lock. Raises if another program has it, since a node must not block."""
         descriptor = os.open(self._root, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -56,7 +56,7 @@ class ResctrlFiles:
 
 
 class Resctrl:
-    """Raises OSError, with the reason, if the cache cannot be partitioned."""
+    """Groups and masks. The constructor raises OSError if the cache cannot be partitioned."""
 
     def __init__(self, files: ResctrlFiles) -> None:
         self.files = files
@@ -106,7 +106,7 @@ class Resctrl:
         self.files.write(f"{group}/cpus_list", ",".join(map(str, sorted(cpus))) + "\n")
 
     def bytes_moved(self, group: str) -> int | None:
-        """To and from memory. None without monitoring, or while a counter is unavailable."""
+        """The group's memory traffic. None without monitoring, or if a counter is unavailable."""
         with suppress(OSError, ValueError):
             caches = [c for c in self.files.folders(f"{group}/mon_data") if c.startswith("mon_L3")]
             return sum(

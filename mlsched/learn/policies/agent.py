@@ -1,4 +1,4 @@
-"""Whoever chooses for a learned policy: a trained model, a teacher, or a learner."""
+"""The interface of what chooses for a learned policy: a trained model, a teacher or a learner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from mlsched.learn.policies.sizing_state import SizingState
 
 Floats = NDArray[np.floating[Any]]
-#: No choice has more candidates.
+#: The most candidates in one choice.
 WINDOW = 256
 
 
 class Choice(NamedTuple):
-    """One of several candidates. Only legal ones are offered."""
+    """A decision among several candidates, all of which are legal."""
 
     #: `order`, `node`, `relief` or `size`.
     kind: str
@@ -28,12 +28,12 @@ class Choice(NamedTuple):
     view: View
     #: The candidates, if they are jobs; or the one job whose task is being placed.
     jobs: Sequence[Job] = ()
-    #: The candidate that another policy would take.
+    #: Returns the index of the candidate that a given teacher policy would take.
     advice: Callable[[Any], int] = lambda teacher: 0
 
 
 class Agent(ABC):
-    #: What `why` calls it.
+    #: The name that `why` shows.
     label = "a learner"
 
     @abstractmethod

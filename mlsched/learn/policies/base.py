@@ -1,4 +1,4 @@
-"""What the learned policies have in common."""
+"""The base class of the learned policies."""
 
 from typing import ClassVar, Self
 
@@ -25,6 +25,6 @@ class LearnedPolicy(BasePolicy):
 
 
 def with_agent(name: str, agent: Agent | None) -> BasePolicy | None:
-    """A learned policy in which `agent` chooses. None if there is no agent, or no use for one."""
+    """Build policy `name` around `agent`. None without an agent or a learned policy."""
     kind = POLICIES[name]
     return kind(agent) if agent and issubclass(kind, LearnedPolicy) else None

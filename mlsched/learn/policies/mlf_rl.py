@@ -36,7 +36,7 @@ class MlfRl(LearnedPolicy, MlfH):
         plan = SchedulingPass(view, placement, order=order, capacity=capacity).run()
         plan.model = self.model
         reorder = partial(tasks.leaving_first, self.agent, view)
-        # Relief only asks whether there is another place. The network picks one at the next start.
+        # Migration only checks that the job fits elsewhere. The network picks nodes at restart.
         return migrate(view, plan, pack(view), to_queue=True, reorder=reorder)
 
 

@@ -18,7 +18,7 @@ CLIP = 20.0
 
 
 def shapes(kind: str) -> dict[str, tuple[int, ...]]:
-    """Of each tensor. A network is two hidden layers, and a straight path from input to output."""
+    """The shape of each tensor. A network has two hidden layers and a linear skip connection."""
     found: dict[str, tuple[int, ...]] = {}
     for name, (inputs, outputs) in NETWORKS[kind].items():
         layers = {"first": (HIDDEN, inputs), "second": (HIDDEN, HIDDEN), "last": (outputs, HIDDEN)}
@@ -28,7 +28,7 @@ def shapes(kind: str) -> dict[str, tuple[int, ...]]:
 
 
 class TrainedModel(Agent):
-    """It always takes the candidate with the highest score."""
+    """An agent that always takes the candidate with the highest score."""
 
     def __init__(self, kind: str, tensors: Mapping[str, Floats], label: str = "a learner") -> None:
         self.kind, self.tensors, self.label = kind, dict(tensors), label

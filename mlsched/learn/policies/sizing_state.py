@@ -1,6 +1,6 @@
-"""DL2's round: jobs get workers and servers step by step.
+"""The state of one DL2 scheduling pass, in which jobs get workers and servers step by step.
 
-Each begins at its smallest size, or with nothing if it may be preempted.
+Each job begins at its smallest size, or with nothing if it may be preempted.
 """
 
 import heapq
@@ -28,7 +28,7 @@ Step = tuple[int, int]
 
 
 def _may_pause(job: Job, view: View) -> bool:
-    """Not before it has shown its speed, since its work is a mere guess until then."""
+    """Whether the job may get nothing. Not before its speed is measured: its work is a guess."""
     if not (gives_back(job) and any(attempt.measured for attempt in job.attempts)):
         return False
     return view.may_preempt(job) if job.attempt else not is_between_sizes(job)
@@ -39,22 +39,20 @@ class SizingState:
         self.jobs, self.pool, self.view = jobs, pool, view
         whole = view.capacity().total
         limits = (max(1, whole[0]), max(1, whole[1]))
-        self.surfaces = [s.shared(limits, lambda sizes: SpeedTable(sizes, *limits)) for s in jobs]
+        self.tables = [s.shared(limits, lambda sizes: SpeedTable(sizes, *limits)) for s in jobs]
         self._load = math.log(len(view.elastic()) * 10 / limits[1])
-        #: The cells that each job has been through; the last is where it stands.
+        #: The cells of its speed table that each job has been through, ending with the current one.
         self.paths = [[] if _may_pause(sizes.job, view) else [0] for sizes in jobs]
         for sizes, path in zip(jobs, self.paths, strict=True):
             pool.move(sizes.smallest, sizes.smallest if path else PAUSED)
         #: Where each job's cells begin in `rows`.
-        self.starts: list[int] = np.cumsum(
-            [0, *(len(each.sizes) for each in self.surfaces)]
-        ).tolist()
+        self.starts: list[int] = np.cumsum([0, *(len(each.sizes) for each in self.tables)]).tolist()
 
     @cached_property
     def rows(self) -> Floats:
         """The features of every job at every size."""
         about = as_rows([self._job_row(sizes) for sizes in self.jobs])
-        cells = np.concatenate([each.rows for each in self.surfaces])
+        cells = np.concatenate([each.rows for each in self.tables])
         return np.hstack([cells, about.repeat(np.diff(self.starts), axis=0)])
 
     def _job_row(self, sizes: Sizes) -> list[float]:
@@ -68,7 +66,7 @@ class SizingState:
 
     def _after(self, job: int, step: int) -> int | None:
         """The cell to which a step leads, if it is legal."""
-        grid, path, after = self.surfaces[job], self.paths[job], 0
+        grid, path, after = self.tables[job], self.paths[job], 0
         if (step == START) == bool(path):
             return None
         if path:
@@ -80,13 +78,13 @@ class SizingState:
         return after if self.pool.allows(self.size(job), grid.sizes[after]) else None
 
     def size(self, job: int, step: int | None = None) -> Size:
-        """What it has now, or would have after a legal step."""
+        """The job's current size, or its size after a legal `step`."""
         if step is not None:
-            return self.surfaces[job].sizes[self._after(job, step) or 0]
-        return self.surfaces[job].sizes[self.paths[job][-1]] if self.paths[job] else PAUSED
+            return self.tables[job].sizes[self._after(job, step) or 0]
+        return self.tables[job].sizes[self.paths[job][-1]] if self.paths[job] else PAUSED
 
     def row(self, job: int) -> int:
-        """Which of `rows` describes it now."""
+        """The index in `rows` of the job at its current size."""
         return self.starts[job] + (self.paths[job] or [0])[-1]
 
     def legal_steps(self) -> list[Step]:
@@ -102,7 +100,7 @@ class SizingState:
     def take(self, job: int, step: int) -> bool:
         if (after := self._after(job, step)) is None:
             return False
-        self.pool.move(self.size(job), self.surfaces[job].sizes[after])
+        self.pool.move(self.size(job), self.tables[job].sizes[after])
         self.paths[job].append(after)
         return True
 
@@ -131,9 +129,9 @@ class SizingState:
             offer(job)
 
     def chosen(self) -> list[Size]:
-        """No job stops in a dip of its speed, restarts for too little, or waits beside room."""
+        """The final sizes, without dips in speed, restarts for little gain or needless pauses."""
         found: list[Size] = []
-        for sizes, grid, path in zip(self.jobs, self.surfaces, self.paths, strict=True):
+        for sizes, grid, path in zip(self.jobs, self.tables, self.paths, strict=True):
             rising = [grid.hoped(0) if path else PAUSED]
             for size in map(grid.hoped, path[1:]):
                 if size.rate > rising[-1].rate:

@@ -23,15 +23,15 @@ FEATURES = (
     *(f"{hope} gain past a {step}" for hope in ("likely", "hoped") for step in ("w", "s", "pair")),
     "best speed for its cost",
 )
-#: In doublings of a count, and in the logarithm of the speed.
+#: The Gaussian process's length scale in doublings, and its prior and noise in log speed.
 _REACH, _SPREAD, _NOISE = 1.2, 0.5, 0.03
-#: A size counts as faster only by this ratio; and the logarithm of the least gain worth a core.
+#: The least ratio that counts as faster, and the logarithm of the least gain worth a core.
 _NOTABLE, LEAST_GAIN = 1.02, -6.0
 _MOST_COUNTS = 20
 
 
 def counts(low: int, high: int) -> list[int]:
-    """One by one at first, and then in ever larger strides."""
+    """The counts to consider from `low` to `high`: consecutive at first, then further apart."""
     found, growth = [low], max(1.2, (max(1, high) / max(1, low)) ** (1 / _MOST_COUNTS))
     while found[-1] < high:
         last = found[-1]
@@ -42,7 +42,7 @@ def counts(low: int, high: int) -> list[int]:
 
 
 def best_gains(worth: Floats, gpus: Floats, cores: Floats, reachable: Floats) -> Floats:
-    """For each size and step: the logarithm of the best gain for its cost, at any size past it."""
+    """For each size and step, the log of the best gain per cost at any size the step leads to."""
     added = [each[None, :] - each[:, None] for each in (gpus, cores)]
     rates = (worth[None, :] - _NOTABLE * worth[:, None]) / np.maximum(np.maximum(*added), 0.5)
     best = (rates[None] * reachable).max(axis=2).T
@@ -51,7 +51,7 @@ def best_gains(worth: Floats, gpus: Floats, cores: Floats, reachable: Floats) ->
 
 
 def best_thrift(worth: Floats, gpus: Floats, cores: Floats) -> float:
-    """The same for a job that has nothing."""
+    """The log of the best worth per cost at any size: the gain of starting a paused job."""
     return math.log((worth / np.maximum(gpus, cores)).max())
 
 
@@ -63,7 +63,7 @@ def reachable(height: int, width: int) -> Floats:
 
 
 class SpeedTable:
-    """Sizes lie in a grid, a row for each count of workers. It is kept flat, row by row."""
+    """A job's sizes in a grid of workers (rows) by servers (columns), flattened row by row."""
 
     def __init__(self, sizes: Sizes, most_gpus: int, most_cores: int) -> None:
         spec = sizes.job.spec
@@ -85,12 +85,12 @@ class SpeedTable:
         self._level = np.where(self._tried, measured, self._fitted + shift)
         self._best_tried = math.log(max(size.rate for size in tried or trend[:1]))
         self._most_tried, self._count_tried = max(1, sizes.most_tried), len(tried)
-        #: With the likeliest speed.
+        #: Each size, with its most likely speed.
         self.sizes = [
             size._replace(rate=rate, firm=True)
             for size, rate in zip(trend, np.exp(self._level).tolist(), strict=True)
         ]
-        #: What each size takes, in cores or in as many as the cluster has for its GPUs.
+        #: The cost of each size in cores. GPUs are converted at the cluster's cores per GPU.
         self.gpus = np.array([s.gpus * most_cores / most_gpus for s in trend], dtype=np.float32)
         self.cores = np.array([size.cores for size in trend], dtype=np.float32)
 

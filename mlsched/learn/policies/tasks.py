@@ -31,7 +31,7 @@ FEATURES = {
     ),
     "relief": (*_JOB, *(f"its {resource} use" for resource in RESOURCES), "its use of the short"),
 }
-#: Nodes with the same to spare are near alike, so only a few of each group are looked at.
+#: Nodes with equal spare capacity are nearly alike, so only a few of each group are offered.
 _PER_GROUP, _NODES = 2, 24
 
 
@@ -76,7 +76,7 @@ def _highest_priority(jobs: Sequence[Job], view: View) -> Callable[[BasePolicy],
 def waiting(
     agent: Agent, view: View, capacity: Capacity, closed: set[str]
 ) -> Iterator[tuple[str, Job]]:
-    """Queued jobs in the agent's order, as the room fills. Those that cannot fit come last."""
+    """Yield queued jobs in the agent's order as capacity fills. Jobs that cannot fit come last."""
     window: list[tuple[str, Job]] = []
     too_large: set[str] = set()
     for job_class, job in () if view.is_full(capacity) else view.queued(too_large):
@@ -150,19 +150,11 @@ def _node_rows(
         holds = cores // (spec.cpus or 1)
         if spec.gpus_of(task) and not spec.gpu_mem_mib:
             holds = min(holds, gpus // spec.gpus)
+        name, is_overloaded = node_info.name, bool(node_info.node.reading.contended)
         rows.append(
             [
-                *node_use(node_info),
-                *(
-                    bool(node_info.node.reading.contended),
-                    not node_info.allocations,
-                    node_info.name == home,
-                ),
-                *(
-                    traffic.get(node_info.name, 0.0) / most,
-                    node_info.name in peers,
-                    min(1, holds / rest),
-                ),
+                *(*node_use(node_info), is_overloaded, not node_info.allocations, name == home),
+                *(traffic.get(name, 0.0) / most, name in peers, min(1, holds / rest)),
                 *(holds >= rest, holds == rest, math.log(rest), is_server),
             ]
         )
@@ -170,7 +162,7 @@ def _node_rows(
 
 
 def leaving_first(agent: Agent, view: View, node_info: NodeInfo, jobs: list[Job]) -> list[Job]:
-    """`jobs` are in MLF-H's order. The agent's choice goes before them."""
+    """Move the job that the agent would migrate to the front. The rest keep MLF-H's order."""
     if len(jobs := jobs[:WINDOW]) < 2:
         return jobs
     uses = {job.id: [0.0] * len(RESOURCES) for job in jobs}

@@ -1,4 +1,4 @@
-"""`estimate` and `calibrate`."""
+"""The `estimate` and `calibrate` commands."""
 
 import re
 import sys
@@ -45,8 +45,9 @@ def _row(batch: int, found: Estimate) -> dict[str, Any]:
 def estimate(parser: Parser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"FILE.pt2, FILE.py:FUNCTION or {', '.join(BUILT_IN)}")
-    add("--device", default="cpu", metavar="NAME", help="default: cpu, which is one core")
-    add("--batch", type=checked(_batches), metavar="N,N,...", help="default: 1, 2, 4 up to 128")
+    add("--device", default="cpu", metavar="NAME", help="the device (default: cpu, one core)")
+    text = "batch sizes (default: 1, 2, 4 up to 128)"
+    add("--batch", type=checked(_batches), metavar="N,N,...", help=text)
     arguments = parser.read(url=False)
     source, device = parse_source(arguments.model), devices.find(arguments.device, {})
     need_estimator("estimating")
@@ -86,8 +87,9 @@ def _device(value: object) -> str:
 def calibrate(parser: Parser) -> None:
     add, duration = parser.add_argument, checked(values.positive_seconds)
     add("--device", type=checked(_device), default="cpu", help="cpu (default), cuda or cuda:N")
-    add("--name", type=checked(values.text(64)), help="in plan files (default: cpu, or the card's)")
-    add("--duration", type=duration, default=60.0, help="default 60s")
+    text = "its name in plan files (default: cpu, or the GPU's)"
+    add("--name", type=checked(values.text(64)), help=text)
+    add("--duration", type=duration, default=60.0, help="how long to measure (default 60s)")
     arguments = parser.read(url=False)
     need_estimator("calibrating")
     from mlsched.serving.engine.sources import check_device

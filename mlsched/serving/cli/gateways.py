@@ -39,9 +39,11 @@ from mlsched.serving.service import (
 def add_gateway_options(parser: Parser, job_options: Iterable[str]) -> None:
     add, duration = parser.add_argument, checked(values.positive_seconds)
     listen = checked(listening.parse)
-    add("--listen", type=listen, metavar="HOST:PORT", help="default: a free port on loopback")
-    add("--cool-down", type=duration, default=60.0, help="before spare hardware goes (default 60s)")
-    add("--timeout", type=duration, help="cancel it unless it answers within this time")
+    text = "the address to serve on (default: a free port on loopback)"
+    add("--listen", type=listen, metavar="HOST:PORT", help=text)
+    text = "how long spare hardware is kept (default 60s)"
+    add("--cool-down", type=duration, default=60.0, help=text)
+    add("--timeout", type=duration, help="give up if it does not answer within this time")
     add_tls_options(parser)
     for name in job_options:
         add_option(parser, name)
@@ -55,7 +57,7 @@ def gateway_request(
     options: dict[str, Any],
     words: list[str],
 ) -> tuple[Request, str | None]:
-    """With its token, if one had to be made up."""
+    """Build the request for a gateway's job. Also returns the token, if one was generated."""
     host, port = arguments.listen or (LOOPBACK, 0)
     token = given_token(arguments.env)
     made_up = None if token or is_loopback(host) else secrets.token_urlsafe(32)
@@ -74,7 +76,7 @@ def gateway_request(
 
 
 def tell_secrets(job: Job, made_up_token: str | None) -> None:
-    """What its clients need."""
+    """Tell the user the token and the certificate that the service's clients need."""
     if made_up_token:
         say(f"its token, shown only now: {made_up_token}")
     if (service := service_of(job.spec)) and service.certificate:
@@ -85,7 +87,7 @@ def tell_secrets(job: Job, made_up_token: str | None) -> None:
 
 @contextmanager
 def cancelling(session: Session, job: Job, is_new: bool = True) -> Iterator[None]:
-    """A new job is cancelled when the user or the time gives up on it."""
+    """Cancel a newly submitted job if the block is interrupted or times out."""
     try:
         yield
     except (KeyboardInterrupt, TimeoutError) as cause:

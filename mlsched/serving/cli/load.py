@@ -1,4 +1,4 @@
-"""`load`."""
+"""The `load` command, which sends generated queries to a service and reports their latency."""
 
 import math
 from argparse import Namespace
@@ -23,7 +23,7 @@ MAX_QUERIES = 10_000_000
 
 def add_service_and_sizes(parser: Parser) -> None:
     parser.add_argument("name", metavar="NAME", help="a service's name or id")
-    parser.add_argument("--sizes", help=f"items in a query: {FORMS} (default: as its real ones)")
+    parser.add_argument("--sizes", help=f"items in a query: {FORMS} (default: as in real queries)")
 
 
 def connect(session: Session, arguments: Namespace) -> tuple[Job, LiveService]:
@@ -34,10 +34,12 @@ def connect(session: Session, arguments: Namespace) -> tuple[Job, LiveService]:
 
 def load(parser: Parser) -> int:
     add_service_and_sizes(parser)
+    add = parser.add_argument
     rate, seconds = checked(values.between(0.01, 1e6)), checked(values.positive_seconds)
-    parser.add_argument("--rate", type=rate, default=10.0, help="queries a second (default 10)")
-    parser.add_argument("--duration", type=seconds, default=10.0, help="default 10s")
-    parser.add_argument("--seed", type=checked(values.whole(0, 2**32)), default=0, help="default 0")
+    add("--rate", type=rate, default=10.0, help="queries a second (default 10)")
+    add("--duration", type=seconds, default=10.0, help="how long to send queries (default 10s)")
+    text = "the random seed (default 0)"
+    add("--seed", type=checked(values.whole(0, 2**32)), default=0, help=text)
     arguments = parser.read()
     if arguments.rate * arguments.duration > MAX_QUERIES:
         raise BadInput(f"--rate times --duration is above the limit of {MAX_QUERIES:,} queries")

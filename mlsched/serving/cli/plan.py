@@ -1,4 +1,4 @@
-"""`plan`."""
+"""The `plan` command, which packs models onto devices."""
 
 from argparse import Namespace
 from contextlib import nullcontext
@@ -25,11 +25,12 @@ _JOB_OPTIONS = ("env", "require", "snapshot", "node_env")
 def _read(parser: Parser) -> Namespace:
     add, goal = parser.add_argument, checked(values.choice("cost", "goodput"))
     add("file", type=Path, metavar="FILE", help="devices and models, in TOML or YAML")
-    add("--goal", type=goal, default="cost", metavar="cost|goodput", help="default: cost")
-    add("--plot", type=Path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
-    add("--apply", action="store_true", help="deploy it, or change the deployment of that name")
+    text = "what to optimise (default: cost)"
+    add("--goal", type=goal, default="cost", metavar="cost|goodput", help=text)
+    add("--plot", type=Path, metavar="FILE", help="draw the plan, as .png, .svg or .pdf")
+    add("--apply", action="store_true", help="deploy the plan, or update its deployment")
     add("--status", action="store_true", help="show the plan that is in force")
-    add("--name", help="of the deployment (default: the file's)")
+    add("--name", help="the deployment's name (default: the file's)")
     add_gateway_options(parser, _JOB_OPTIONS)
     arguments = parser.read()
     if arguments.apply and arguments.status:
@@ -50,7 +51,7 @@ def _problem(file: PlanFile, arguments: Namespace, to_deploy: bool) -> tuple[Pro
 
 
 def _find(arguments: Namespace) -> tuple[PackingPlan, dict[str, Any]]:
-    """The plan, and what else there is to say of it."""
+    """The plan, and the further fields to print with it."""
     if arguments.status or arguments.apply:
         from mlsched.serving.cli.plan_apply import PlanTarget
 

@@ -41,7 +41,7 @@ class PlanTarget:
 
     @property
     def runs_as_here(self) -> bool:
-        """Whether its models can be tried in this environment."""
+        """Whether the plan will run in this environment, so that its models can be tried here."""
         usual = self._session.overview().settings.node_env
         given = parse_options(self._options).get("node_env", usual)
         return not (self._job.spec.node_env if self._job else given)
@@ -84,7 +84,7 @@ class PlanTarget:
         }
 
     def _place(self, problem: Problem) -> dict[str, str]:
-        """The labels that put the gateway beside the devices. Refuses a plan that cannot hold."""
+        """The labels that put the gateway beside the devices. Raises if the plan does not fit."""
         arguments, cluster = self._arguments, self._session.overview()
         labels = self._job.spec.require if self._job else values.pairs(arguments.require or [])
         host = self._service.host if self._service else (arguments.listen or [LOOPBACK])[0]

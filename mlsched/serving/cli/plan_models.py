@@ -1,4 +1,4 @@
-"""What `plan` learns from the models themselves: estimated profiles, and which are kin."""
+"""Loading a plan's models to estimate their profiles and find which of them share weights."""
 
 import sys
 from collections.abc import Iterator
@@ -43,9 +43,9 @@ def _stamp(demand: Demand, sketch: weights.Sketch) -> int:
 
 
 def examine(file: PlanFile, folder: Path, to_deploy: bool) -> tuple[tuple[Demand, ...], list[str]]:
-    """The models, each with a profile; and the devices whose figures are rooflines.
+    """Returns the models with their profiles, and the names of the uncalibrated devices.
 
-    Only `to_deploy` is a model ever run, to see that it can be served.
+    Models are run only if `to_deploy` is set, to check that they can be served.
     """
     is_estimated = any(not demand.profile for demand in file.models)
     kinds = [devices.find(*each) for each in file.figures.items()] if is_estimated else []

@@ -48,7 +48,7 @@ def _label(text: str, width: int = 30) -> str:
 
 
 def draw(file: BinaryIO, path: Path, plan: PackingPlan) -> None:
-    """For each device, its compute on the left and its memory on the right."""
+    """Draw a row for each device, with its compute on the left and its memory on the right."""
     from matplotlib import colormaps, rc_context
     from matplotlib.figure import Figure
 

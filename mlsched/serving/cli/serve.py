@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command, which starts a service for one model."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -38,15 +38,16 @@ def _target(value: object) -> float:
 def _read(parser: Parser) -> Namespace:
     add, size = parser.add_argument, checked(values.whole(1, MAX_SIZE))
     add("model", metavar="MODEL", help=f"FILE.pt2, FILE.py:FUNCTION or {', '.join(BUILT_IN)}")
-    add("--name", help="in the URL, and for `tune` and `load` (default: the model's)")
-    add("--slo", required=True, type=checked(_target), metavar="DURATION", help="the p95 target")
+    add("--name", help="the service's name, also in its URL (default: the model's)")
+    text = "the p95 latency target"
+    add("--slo", required=True, type=checked(_target), metavar="DURATION", help=text)
     cpus = checked(values.span(1, 100_000))
-    add("--cpus", type=cpus, default=(1, 1), metavar="N|MIN:MAX", help="engines, one on each core")
-    add("--max-size", type=size, default=1024, metavar="N", help="items in a query (default 1024)")
+    add("--cpus", type=cpus, default=(1, 1), metavar="N|MIN:MAX", help="cores, with an engine each")
+    add("--max-size", type=size, default=1024, metavar="N", help="the largest query (default 1024)")
     add("--batch-size", type=size, metavar="N", help="the most items that a core takes at once")
     add("--threshold", type=size, metavar="N", help="queries of this size or more go to a GPU")
     scale = checked(values.between(1e-6, 1))
-    add("--scale", type=scale, help=f"of a built-in's tables (default {DEFAULT_SCALE})")
+    add("--scale", type=scale, help=f"scale a built-in model's tables (default {DEFAULT_SCALE})")
     add_gateway_options(parser, _JOB_OPTIONS)
     return parser.read()
 

@@ -1,4 +1,4 @@
-"""`tune`."""
+"""The `tune` command, which finds a service's best batch size and GPU threshold."""
 
 from argparse import Namespace
 from contextlib import ExitStack
@@ -28,12 +28,13 @@ _APPLY_SECONDS = 10.0
 def _read(parser: Parser) -> Namespace:
     add_service_and_sizes(parser)
     add, seconds = parser.add_argument, checked(values.positive_seconds)
-    add("--duration", type=seconds, default=6.0, help="of the trial of each setting (default 6s)")
+    add("--duration", type=seconds, default=6.0, help="how long to try each setting (default 6s)")
     add("--plot", type=Path, metavar="FILE.png|svg", help="draw throughput against each setting")
     add("--dry-run", action="store_true", help="leave the service's setting as it is")
-    add("--simulate", action="store_true", help="measure its costs, and tune a simulation of it")
-    add("--cpus", type=checked(values.whole(1, 1024)), metavar="N", help="of the simulated machine")
-    add("--accelerator", type=Path, metavar="FILE", help="its GPU, as a table of size, latency_ms")
+    add("--simulate", action="store_true", help="measure its costs, and tune a simulation")
+    add("--cpus", type=checked(values.whole(1, 1024)), metavar="N", help="cores to simulate")
+    text = "a GPU to simulate, as a table of size and latency_ms"
+    add("--accelerator", type=Path, metavar="FILE", help=text)
     arguments = parser.read()
     if (arguments.cpus or arguments.accelerator) and not arguments.simulate:
         raise BadInput("--cpus and --accelerator describe a simulated machine, so add --simulate")
@@ -131,7 +132,7 @@ def _view(rig: Rig, search: Search, best: Setting, simulated: bool) -> dict[str,
 
 
 def _apply(session: Session, job: Job, service: LiveService, best: Setting) -> bool:
-    """Through the job's record, so that it outlasts restarts. Whether it has arrived."""
+    """Store the setting in the job, so it outlasts restarts. Returns whether it took effect."""
     threshold = best.threshold if service.status.accelerators else None
     session.configure(job.id, as_config(tuning=Tuning(best.batch, threshold)))
     if not (arrived := wait_until(lambda: service.read_status().setting == best, _APPLY_SECONDS)):

@@ -17,9 +17,8 @@ import torch
 from mlsched.serving import wire
 from mlsched.serving.catalogue import parse_source
 from mlsched.serving.engine import sources
-from mlsched.serving.engine.answers import answer
-from mlsched.serving.engine.failures import cause
-from mlsched.serving.engine.runner import Runner
+from mlsched.serving.engine.runner import Runner, answer
+from mlsched.serving.engine.sources import cause
 
 #: Engines give way to the gateway, which shares their cores and has every query to pass on.
 NICENESS = 5
@@ -33,7 +32,7 @@ def _serve(link: socket.socket, runner: Runner) -> None:
 
 
 def _fork_engines(link: socket.socket, runner: Runner) -> None:
-    """Each request is a core's number, with the socket on which its engine is to work."""
+    """Fork an engine for each request, which is a core's number and the engine's socket."""
     gc.freeze()  # a collection would write to, and so copy, every page with an object on it
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

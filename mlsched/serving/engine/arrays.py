@@ -8,7 +8,7 @@ from mlsched.serving.signature import DATATYPES, Array
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """NumPy has no bfloat16, so that travels as FP32."""
+    """Convert to NumPy. That has no bfloat16, so such tensors become FP32."""
     wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
     array = wide.detach().cpu().numpy()
     if array.dtype not in DATATYPES:
@@ -17,7 +17,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def varied(array: Array) -> Array:
-    """Examples are often alike in every item, which would hide a mean over the batch."""
+    """Make the items differ, in place. Identical items would hide a mean over the batch."""
     if array.dtype.kind == "f":
         array += np.random.default_rng(0).uniform(0, 0.5, array.shape).astype(array.dtype)
     elif array.dtype.kind != "b":
@@ -26,7 +26,7 @@ def varied(array: Array) -> Array:
 
 
 def is_within(one: Array, other: Array, tolerance: float, least_scale: float = 0) -> bool:
-    """`tolerance` is relative to the largest value of the first. Only floats may differ."""
+    """Compare floats within `tolerance` times the largest value of `one`; other types exactly."""
     if one.shape != other.shape or one.dtype.kind != "f":
         return np.array_equal(one, other)
     scale = float(np.abs(one[np.isfinite(one)]).max(initial=least_scale))

@@ -30,7 +30,7 @@ def inputs(program: ExportedProgram) -> list[Node]:
 
 
 def item_symbols(program: ExportedProgram) -> set[Any]:
-    """What stands for the number of items in the graph's shapes. Empty if that is fixed."""
+    """The symbols for the number of items in the graph's shapes. Empty if that number is fixed."""
     firsts = (length for node in inputs(program) for length in node.meta["val"].shape[:1])
     expressions = (first.node.expr for first in firsts if isinstance(first, torch.SymInt))
     return {symbol for expression in expressions for symbol in expression.free_symbols}

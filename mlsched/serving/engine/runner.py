@@ -1,7 +1,8 @@
-"""A model as a function from arrays to arrays, and what can be found out by calling it."""
+"""Running a model on arrays: finding its signature, timing it, and answering a gateway."""
 
 import inspect
 import re
+import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,9 +14,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
+from mlsched.serving import wire
 from mlsched.serving.engine.arrays import is_within, to_array, varied
-from mlsched.serving.engine.failures import describe
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.sources import Model, describe
 from mlsched.serving.latency import Profile, doublings
 from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor, repeated
 
@@ -68,7 +69,7 @@ class Runner:
 
     @property
     def own_clock(self) -> Callable[[], float]:
-        """One that other processes on the same core do not move."""
+        """A clock for timing the model that other processes on the same core do not affect."""
         return time.process_time if self.device == "cpu" else time.perf_counter
 
     def tensors(self, inputs: Sequence[Array]) -> list[torch.Tensor]:
@@ -91,7 +92,7 @@ class Runner:
         return [to_array(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def _run_within(self, inputs: Sequence[Array], low: int, high: int) -> list[Array]:
-        """In calls of at most `high` items, each filled up to `low` with repeats."""
+        """Run in calls of at most `high` items, each padded to `low` items with repeats."""
         size = len(inputs[0])
         if size > high:
             chunks = ([array[at : at + high] for array in inputs] for at in range(0, size, high))
@@ -107,7 +108,7 @@ class Runner:
         return self._run_within(inputs, *self._bounds) if self._bounds else self._run_whole(inputs)
 
     def _find_shapes(self, model: Model) -> tuple[tuple[int, int] | None, list[tuple[int, ...]]]:
-        """The bounds of a call if items are independent, and the shapes of the inputs."""
+        """The fewest and most items per call, or None if items interact; and the input shapes."""
         fixed = [array.shape for array in self.example]
         size = max((shape[0] for shape in fixed if shape), default=1)
         shapes = model.shapes or [(ANY, *s[1:]) if s[:1] == (size,) else s for s in fixed]
@@ -131,7 +132,7 @@ class Runner:
         return True
 
     def _is_independent(self, low: int, high: int) -> bool:
-        """Whether items give together what they give apart."""
+        """Whether items give the same outputs in one batch as they do separately."""
         size = min(max(low, 5), high)
         inputs = [varied(array) for array in self._items(size)]
         try:
@@ -169,5 +170,19 @@ def _output(name: str, example: Array, splits: bool, is_loose: bool) -> Tensor:
 
 
 def _is_close(one: Array, other: Array) -> bool:
-    """Up to the rounding by which matrix products of different shapes differ."""
+    """Compare, allowing for the rounding by which matrix products of different shapes differ."""
     return is_within(one, other, 1e-2 if one.dtype == np.float16 else 1e-4)
+
+
+def answer(link: socket.socket, runner: Runner, inputs: Sequence[Array], since: float) -> float:
+    """Run a batch and reply with the CPU time used after `since`. Returns the next `since`."""
+    try:
+        outputs = runner.run(inputs)
+    except Exception as error:
+        no_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
+        wire.send(link, wire.Failed(describe(error), by_input=not no_memory))
+        if runner.device.startswith("cuda"):
+            torch.cuda.synchronize(runner.device)  # raises if the device is unusable from now on
+        return since
+    wire.send(link, wire.Done((until := time.process_time()) - since), outputs)
+    return until

@@ -1,4 +1,4 @@
-"""Loading what a MODEL argument names."""
+"""Loading the model that a MODEL argument names, and describing the errors that it raises."""
 
 import importlib.util
 import inspect
@@ -26,18 +26,29 @@ from mlsched.serving.service import MAX_SIZE
 from mlsched.serving.signature import ANY
 
 _INSTALLED = tuple(os.path.join(p, "") for p in (sysconfig.get_path("stdlib"), *mlsched.__path__))
+#: The user's modules that the last model imported.
+_imported: list[str] = []
 
 
 class Model(NamedTuple):
     module: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: Those of its tensors, if an export says which lengths may vary.
+    #: The shapes of the input tensors, if an export says which lengths may vary.
     shapes: list[tuple[int, ...]] | None = None
     #: The fewest and the most items that it takes in one call.
     bounds: tuple[int, int] = (1, MAX_SIZE)
     program: ExportedProgram | None = None
     device: str = "cpu"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+
+
+def cause(error: BaseException) -> str:
+    """Why a model could not be loaded. A BadInput is already worded for the user."""
+    return str(error) if isinstance(error, BadInput) else describe(error)
 
 
 def check_device(device: str) -> None:
@@ -67,14 +78,10 @@ def load(source: Source, scale: float | None, device: str) -> Model:
     return Model(module, args, {}, device=device)
 
 
-#: The user's modules that the last model imported.
-_imported: list[str] = []
-
-
 @contextmanager
 def _own_imports() -> Iterator[None]:
-    """Two models may each have a `config`, or change a network that one module holds. So the next
-    one imports all afresh but for installed packages."""
+    """Forget the previous model's imports, except installed packages. Two models may each have a
+    module `config`, or may both change a network that one module holds."""
     while _imported:
         sys.modules.pop(_imported.pop(), None)
     before = set(sys.modules)
@@ -91,7 +98,7 @@ def _own_imports() -> Iterator[None]:
 
 
 def _from_python(path: Path, function: str) -> tuple[Any, Any]:
-    # Under its own name, as if it were imported from beside it, unless that name is taken.
+    # Import it under its own name, as a script beside it would, unless that name is taken.
     name = path.stem if path.stem not in sys.modules else f"mlsched_served_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not (spec and spec.loader):

@@ -10,8 +10,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
-from mlsched.serving.engine.failures import describe
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.sources import Model, describe
 
 #: Export would take a size of 1 for a constant.
 _TRACED_ITEMS = 3
@@ -35,7 +34,7 @@ def example_items(model: Model) -> int:
 
 
 def trace(model: Model, items: int | None = None) -> ExportedProgram:
-    """For just so many items, or without that for any number if the model allows it."""
+    """Export for exactly `items` items, or else for any number if the model allows that."""
     if model.program:
         return model.program
     size, wanted = example_items(model), items or _TRACED_ITEMS
@@ -50,7 +49,7 @@ def trace(model: Model, items: int | None = None) -> ExportedProgram:
         return tensor.to(model.device)
 
     inputs = pytree.tree_map_only(torch.Tensor, resize, (model.args, model.kwargs))
-    logging.disable(logging.CRITICAL)  # export logs pages about what the error says too
+    logging.disable(logging.CRITICAL)  # export logs pages that only repeat the error
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return torch.export.export(_Function(model.module), inputs, dynamic_shapes=shapes)

@@ -52,7 +52,7 @@ def _wait(device: str) -> None:
 
 
 def _seconds(run: Callable[[], object], device: str, times: int = 1) -> float:
-    """On a GPU calls are queued back to back, as they are in a model."""
+    """Time one call. On a GPU, calls are queued back to back, as they are in a model."""
     _wait(device)
     began = time.perf_counter()
     for _ in range(times):
@@ -62,7 +62,7 @@ def _seconds(run: Callable[[], object], device: str, times: int = 1) -> float:
 
 
 def _describe(operator: Any, args: tuple[Any, ...]) -> tuple[Call, OperatorWork]:
-    """From tensors without data, so that a probe that is too large costs nothing."""
+    """Describe a call on meta tensors, so that a probe that is too large costs nothing."""
     args = pytree.tree_map_only(
         torch.Tensor,
         lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"),
@@ -115,7 +115,7 @@ def _sample(probes: Probes, kind: Any, device: str, most_flops: float) -> Timing
 
 
 def _reading(device: str) -> Iterator[tuple[int, float]]:
-    """Chains of small layers, which do little but read their weights."""
+    """Yield (bytes of weights, seconds per byte) for chains of small, memory-bound layers."""
     layers = torch.rand(1024, 256, 256, device=device).unbind()
     given = torch.rand(1, 256, device=device)
     for count in 1, 2, 4, 16, 32, 64, 128, 256, 1024:
@@ -129,7 +129,7 @@ def _reading(device: str) -> Iterator[tuple[int, float]]:
 
 
 def _peaks(device: str) -> tuple[float, float]:
-    """Flops and bytes a second."""
+    """The device's peak flops and bytes per second."""
     square = torch.rand([1024 if device == "cpu" else 8192] * 2, device=device)
     one, other = torch.rand(2, 32 << 20, device=device)
     product = min(_seconds(lambda: square @ square, device) for _ in range(4))
@@ -142,7 +142,7 @@ def name_of(device: str) -> str:
 
 
 def calibrate(device: str, name: str, seconds: float, show: Callable[[float], None]) -> Device:
-    """`show` is told the share that is done. For the CPU, a device is one core."""
+    """Calibrate a GPU or one CPU core. `show` is called with the share that is done."""
     torch.set_num_threads(1)
     began, samples, readings = time.monotonic(), defaultdict(list), defaultdict(list)
     with torch.inference_mode():

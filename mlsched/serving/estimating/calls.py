@@ -1,4 +1,4 @@
-"""Describing an operator's call alike for a graph's node and for real tensors."""
+"""Describing an operator's call in one form, whether from a graph's node or from real tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from mlsched.serving.estimating.work import Call, Operand
 def operand(
     tensor: torch.Tensor, length: Callable[[Any], int] = int, is_weight: bool = False
 ) -> Operand:
-    """`length` turns a size or a stride, which may be symbolic, into a number."""
+    """Describe a tensor. `length` turns a size or stride, which may be symbolic, into a number."""
     shape, run = tuple(map(length, tensor.shape)), 1
     for size, stride in zip(reversed(shape), reversed(tensor.stride()), strict=True):
         if size != 1 and length(stride) != run:
@@ -45,7 +45,7 @@ def flat(value: Any) -> list[Any]:
 
 
 def call(name: str, args: Mapping[str, Any], result: Any, convert: Callable[[Any], Any]) -> Call:
-    """`convert` turns whatever stands for a tensor into an Operand, and leaves the rest."""
+    """Build a Call. `convert` turns whatever stands for a tensor into an Operand."""
     converted = {
         key: list(map(convert, value)) if isinstance(value, list | tuple) else convert(value)
         for key, value in args.items()

@@ -22,11 +22,11 @@ _MAX_BYTES = 16 << 20
 
 class Device(Struct, frozen=True):
     name: str
-    #: Peak FP32 speed, and that of its memory.
+    #: Peak FP32 speed and memory bandwidth.
     tflops: float
     bandwidth_gb_s: float
     memory_mib: float
-    #: By family. Empty if it was never calibrated.
+    #: By operator family. Empty if the device was never calibrated.
     regressors: dict[str, Regressor] = {}
     #: Seconds to read a byte of weights, by how many bytes compete for the caches.
     reading: Profile | None = None
@@ -34,15 +34,15 @@ class Device(Struct, frozen=True):
 
 
 class Overheads(NamedTuple):
-    #: For each operator, in a roofline.
+    #: Added to each operator's time in a roofline estimate.
     launch_seconds: float
-    #: An engine's own, without a model.
+    #: The memory of an engine without a model.
     process_mib: float
 
 
-#: Assumed, where nothing was measured.
+#: Assumed values, not measurements.
 CORE, GPU = Overheads(5e-6, 200), Overheads(10e-6, 500)
-#: From NVIDIA's data sheets, without tensor cores. The core's figures are a guess at a usual one.
+#: (TFLOPS, GB/s, GiB) from NVIDIA's data sheets, without tensor cores. `cpu` is a guess.
 _SHEETS = {
     "cpu": (0.06, 12, 4),
     "t4": (8.1, 320, 16),
@@ -92,7 +92,7 @@ def _sheet(name: str) -> dict[str, float]:
 
 
 def find(name: str, figures: Mapping[str, float]) -> Device:
-    """A calibration first, then the figures of a plan file, then a data sheet."""
+    """Look a device up: its calibration first, then a plan file's figures, then a data sheet."""
     if device := _calibrated(name):
         return replace(device, name=name, memory_mib=figures.get("memory", device.memory_mib))
     if len(given := _sheet(name) | dict(figures)) < 3:

@@ -13,17 +13,17 @@ from mlsched.serving.packing import is_core
 if TYPE_CHECKING:
     from mlsched.serving.estimating.graph import Step, Walk
 
-#: Relative errors: what operators timed alone cannot show of a whole model, and of a roofline.
+#: The relative error of summing operators that were timed alone, and that of a roofline.
 MODEL_ERROR, ROOFLINE_ERROR = 0.1, 1.0
-#: An unknown operator may take so many passes over its tensors. Each also adds a fixed error.
+#: The relative error of an unknown operator's time, and a fixed error that each such one adds.
 UNKNOWN_FACTOR, UNKNOWN_ERROR = 10.0, 0.1
 
 
 class Estimate(NamedTuple):
-    #: Of each operator: its time, and the part of the device that it keeps busy.
+    #: For each operator: its time, and the part of the device that it keeps busy.
     seconds: Floats
     shares: Floats
-    #: With every branch running as soon as its inputs are there.
+    #: The latency if every branch ran as soon as its inputs were ready.
     critical_path_seconds: float
     compute: float
     weight_bytes: int
@@ -33,13 +33,13 @@ class Estimate(NamedTuple):
     unknown: list[str]
 
     def latency_seconds(self, share: float = 1.0) -> float:
-        """In order, as engines run it. An operator that needs more than `share` takes longer."""
+        """The latency with operators in sequence. One that needs more than `share` is slowed."""
         return float((self.seconds * np.maximum(1, self.shares / share)).sum())
 
 
 def overlap(steps: Sequence["Step"], seconds: Floats, shares: Floats) -> tuple[float, float]:
-    """The end of the last step if each starts when its latest parent ends, and the largest sum of
-    shares at any moment."""
+    """The critical path's length, and the peak sum of shares, if each step starts as soon as its
+    parents have ended."""
     ends: list[float] = []
     changes = []
     for step, time, share in zip(steps, seconds.tolist(), shares.tolist(), strict=True):
@@ -59,7 +59,7 @@ def peak_bytes(walk: "Walk", scratch: Floats) -> int:
 
 
 def _cold_seconds(steps: Sequence["Step"], device: Device) -> Floats:
-    """Operators are timed with their own weights in the caches. A model's may not all fit."""
+    """Each step's extra time to read weights, which were cached when it was timed alone."""
     sizes, reading = [step.weight_bytes for step in steps], device.reading
     if not reading:
         return np.zeros(len(steps))

@@ -13,7 +13,7 @@ from mlsched.serving.engine import programs
 from mlsched.serving.estimating import calls
 from mlsched.serving.estimating.work import VIEW, Call, Operand, OperatorWork, guess, work_of
 
-#: These copy only if they must.
+#: Operators that return a view where they can, and otherwise copy.
 _MAY_COPY = ("reshape", "flatten", "contiguous", "to", "type_as")
 _HEAVY = ("matmul", "bmm", "conv", "pointwise_conv", "depthwise", "lstm", "gru", "attention")
 
@@ -23,10 +23,10 @@ class Step(NamedTuple):
     #: Positions of the steps whose results it needs.
     parents: tuple[int, ...]
     new_bytes: int
-    #: Of the tensors that nothing needs after it.
+    #: The size of the tensors whose last use is this step.
     freed_bytes: int
     weight_bytes: int
-    #: Its name, if no regressor covers it.
+    #: The operator's name, if no regressor covers it.
     unknown: str | None
 
 
@@ -53,14 +53,14 @@ class _Operation(NamedTuple):
 
 
 class Graph:
-    """`is_eager` if what will run is the Python that the graph was traced from."""
+    """`is_eager` means that the original Python will run, and not the exported graph."""
 
     def __init__(self, program: ExportedProgram, is_eager: bool) -> None:
         self._symbols, self._inputs = programs.item_symbols(program), programs.inputs(program)
         self._weights = programs.weights(program)
         self._weight_bytes = programs.held_bytes(self._weights.values())
         self._hints = self._example_sizes(program)
-        #: The number of items, if it takes no other.
+        #: The number of items, if the graph allows only one.
         self.fixed_items = None if self._symbols else self._first_length()
         self._operations: list[_Operation] = []
         #: For each node, the one that allocated its memory and the one that computed it.
@@ -72,7 +72,7 @@ class Graph:
             self._last_uses.pop(self._owner(result), None)
 
     def _find_last_uses(self, is_eager: bool) -> dict[Node, int]:
-        """Python also holds a module's arguments until that module returns."""
+        """The last step that needs each tensor. Python holds arguments until a module returns."""
         nodes = [operation.node for operation in self._operations]
         ends = {call: position for position, node in enumerate(nodes) for call in _calls(node)}
         last_uses: dict[Node, int] = {}
@@ -87,7 +87,7 @@ class Graph:
         return max((int(n) for node in self._inputs for n in _value(node).shape[:1]), default=1)
 
     def _example_sizes(self, program: ExportedProgram) -> dict[Any, int]:
-        """Other open lengths, such as that of a sequence, are those of the example."""
+        """The example's value of each symbolic length, such as that of a sequence."""
         examples = torch.utils._pytree.tree_leaves(program.example_inputs)
         return {
             open_length.node.expr: length
@@ -145,11 +145,11 @@ class Graph:
             return any(each.alias_info for each in returns)
         length, given, result = self._lengths(3), _value(node.args[0]), _value(node)
         shape, strides = ([length(n) for n in part] for part in (given.shape, given.stride()))
-        as_one_job = torch.empty_strided(shape, strides, device="meta")
+        meta = torch.empty_strided(shape, strides, device="meta")
         if name == "contiguous":
-            return as_one_job.is_contiguous()
+            return meta.is_contiguous()
         try:
-            as_one_job.view([length(n) for n in result.shape])
+            meta.view([length(n) for n in result.shape])
         except RuntimeError:
             return False
         return bool(given.dtype == result.dtype)
@@ -186,7 +186,7 @@ class Graph:
 
 
 def _calls(node: Node) -> set[str]:
-    """The calls of modules within which it was computed."""
+    """The module calls within which the node was computed."""
     return set(node.meta.get("nn_module_stack") or ())
 
 
@@ -207,7 +207,7 @@ def _work(call: Call, node: Node, is_alias: bool) -> tuple[OperatorWork, str | N
         return VIEW, None
     try:
         work = work_of(call, calls.is_pointwise(node.target))
-    except (ArithmeticError, LookupError, TypeError, ValueError):  # a form that is not foreseen
+    except (ArithmeticError, LookupError, TypeError, ValueError):  # an unforeseen form
         work = None
     if work is None:
         return guess(call), call.name

@@ -1,4 +1,4 @@
-"""Single operators at random sizes, for calibration. No model is among them."""
+"""Single operators at random sizes, with which a device is calibrated."""
 
 import math
 import random
@@ -23,7 +23,7 @@ class Probes:
         self._device, self._draw = device, random.Random(0)
         self._pool, self._used = torch.rand(POOL_ELEMENTS, device=device).sub_(0.5).mul_(0.2), 0
         pointwise = partial(partial, self._elementwise)
-        #: Each with its share of the samples.
+        #: Each kind of probe, with its share of the samples.
         self._kinds: dict[Callable[[], Probe], int] = {
             self._linear: 10,
             self._bmm: 4,
@@ -61,7 +61,7 @@ class Probes:
         return kind()
 
     def run_others(self) -> None:
-        """In a model no operator follows itself, so its code is not fresh in the processor."""
+        """Run other operators to cool the processor's caches, as a model's other layers do."""
         small = self._pool[-4096:].view(64, 64)
         joined = torch.cat([torch.nn.functional.linear(small, small, small[0]).relu(), small + 1])
         torch.nn.functional.layer_norm(joined, (64,)).softmax(1).sum(0).sigmoid()
@@ -70,7 +70,7 @@ class Probes:
         return round(math.exp(self._draw.uniform(math.log(low), math.log(high))))
 
     def _width(self, low: int, high: int) -> int:
-        """Layers are mostly a multiple of a power of two wide."""
+        """Draw a layer's width, which is usually a multiple of a power of two."""
         size = self._size(low, high)
         step = max(1, 2 ** (size.bit_length() - self._draw.choice((1, 2, 3))))
         return round(size / step) * step

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from mlsched.serving.estimating.work import OperatorWork
 
 Floats = NDArray[np.floating[Any]]
-#: The kernel's reach in natural logarithms, and the noise as a share of its variance.
+#: Candidates for the kernel's length scale (in natural logs) and noise (a share of variance).
 _REACHES, _NOISES = (1.0, 1.5, 2.2, 3.3, 5.0), (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 class Timing(NamedTuple):
     work: OperatorWork
     seconds: float
-    #: Held during the call, beyond its inputs and outputs.
+    #: Memory held during the call, beyond its inputs and outputs.
     scratch_bytes: int
 
 
@@ -43,7 +43,7 @@ def _distances(some: Floats, others: Floats) -> Floats:
 class Regressor(Struct, frozen=True):
     costs: list[float]
     reach: float
-    #: For each sample: where it lies, its weight in the correction, and its scratch for a byte.
+    #: For each sample: its position, its weight in the correction, and its scratch per byte moved.
     positions: list[list[float]]
     weights: list[float]
     scratch: list[float]
@@ -51,7 +51,7 @@ class Regressor(Struct, frozen=True):
     error: float
 
     def predict(self, works: Sequence[OperatorWork]) -> tuple[Floats, Floats]:
-        """Seconds, and bytes of scratch."""
+        """Each operator's predicted seconds and scratch bytes."""
         terms, known = _terms(works), np.array(self.positions)
         # Beyond the samples, the correction at their edge holds.
         distances = _distances(_positions(works).clip(known.min(0), known.max(0)), known)

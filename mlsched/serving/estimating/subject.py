@@ -1,4 +1,4 @@
-"""A model that is to be estimated, at any batch size."""
+"""Estimating one model at any batch size, and turning the estimates into a profile for planning."""
 
 import math
 from collections.abc import Iterator
@@ -11,12 +11,19 @@ from mlsched.serving.estimating.graph import Graph, Walk
 from mlsched.serving.latency import doublings
 from mlsched.serving.packing import ProfilePoint, is_core
 
+BATCHES = doublings(128)
+#: Percents of a device that a replica may be held to, where it could use more.
+SHARES = (80, 66, 50, 40, 33, 25, 20, 15, 10, 5)
+#: The time for a batch to reach an engine over TCP and come back.
+HANDOVER_MS = 0.5
+MEMORY_MARGIN = 1.1
+
 
 class Subject:
     def __init__(self, model: Model) -> None:
         self._model, self._graph = model, Graph(tracing.trace(model), not model.program)
         self._walks: dict[int, Walk] = {}
-        #: Of an export that takes just so many. It is served in such calls, filled up if need be.
+        #: Set for an export with a fixed batch size, which is served in padded calls of that size.
         self.fixed_items = self._graph.fixed_items if model.program else None
 
     def _walk(self, items: int) -> Walk:
@@ -33,14 +40,6 @@ class Subject:
         return one._replace(seconds=calls * one.seconds, critical_path_seconds=path)
 
 
-BATCHES = doublings(128)
-#: Percents of a device that a replica may be held to, where it could use more.
-SHARES = (80, 66, 50, 40, 33, 25, 20, 15, 10, 5)
-#: For a batch to reach an engine over TCP and come back.
-HANDOVER_MS = 0.5
-MEMORY_MARGIN = 1.1
-
-
 def _points(subject: Subject, device: Device) -> Iterator[ProfilePoint]:
     own_mib = (CORE if is_core(device.name) else GPU).process_mib
     for batch in BATCHES:
@@ -55,6 +54,6 @@ def _points(subject: Subject, device: Device) -> Iterator[ProfilePoint]:
 
 
 def profile(subject: Subject, device: Device, slo_ms: float) -> list[ProfilePoint]:
-    """Latencies have their error added. The first point stays in any case, to say what is near."""
+    """The points that fit and meet the target. The first always stays, to explain a shortfall."""
     first, *rest = _points(subject, device)
     return [first, *(p for p in rest if p.latency_ms <= slo_ms and p.memory <= 100)]

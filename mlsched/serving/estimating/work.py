@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 class Operand(NamedTuple):
     shape: tuple[int, ...]
     item_bytes: int = 4
-    #: How many elements lie in a row in memory.
+    #: How many elements are contiguous in memory.
     run: int = 1
     is_weight: bool = False
 
@@ -24,7 +24,7 @@ class Operand(NamedTuple):
 
 class Call(NamedTuple):
     name: str
-    #: By the names in its schema.
+    #: By their names in the operator's schema.
     args: Mapping[str, Any]
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 
 class OperatorWork(NamedTuple):
-    #: Operators that one regressor covers.
+    #: The group of operators that share its regressor.
     family: str
     flops: float
     traffic_bytes: float
@@ -206,7 +206,7 @@ _NAMES: dict[str, Callable[[Call], OperatorWork]] = {
     "new_full fill arange tril triu lift_fresh_copy": _elementwise("copy"),
 }
 _WORK = {name: work for names, work in _NAMES.items() for name in names.split()}
-#: Those that torch does not tag as pointwise in every form.
+#: Arithmetic operators that torch does not tag as pointwise in every form.
 _ARITHMETIC = frozenset(
     ("hardtanh", "relu6", "hardswish", "hardsigmoid", "leaky_relu", "prelu", "masked_fill", "where")
 ) | {"__and__", "__or__", "rsub", "cumsum"}
@@ -214,7 +214,7 @@ VIEW = OperatorWork("view", 0, 0, (1,))
 
 
 def work_of(call: Call, is_pointwise: bool) -> OperatorWork | None:
-    """None for an operator that no regressor covers."""
+    """The work of a call, or None for an operator that no regressor covers."""
     name = call.name if call.name.endswith("__") else call.name.removesuffix("_")
     if work := _WORK.get(name):
         return work(call)

@@ -32,7 +32,7 @@ from mlsched.serving.service import (
 )
 
 _KEEP_ALIVE_SECONDS = 75
-#: For the queries under way when it is cancelled, which comes with 5 s of grace.
+#: How long running queries may finish after a cancel, which allows 5 s of grace.
 _DRAIN_SECONDS = 3
 
 

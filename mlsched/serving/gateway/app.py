@@ -32,7 +32,7 @@ def _check_ready(model: Served | None) -> None:
 
 
 def _check_account(scope: dict[str, Any], headers: Headers) -> None:
-    """A web page can reach loopback through the owner's browser, but only under its own name."""
+    """Admit only the owner's account. The Host check keeps out web pages in the owner's browser."""
     host = headers.get(b"host", b"localhost").decode("latin-1")
     is_local = is_loopback(re.sub(r":\d+$", "", host).strip("[]"))
     if not (is_local and scope["client"] and is_trusted_account(scope["client"], scope["server"])):
@@ -44,7 +44,7 @@ def _check_account(scope: dict[str, Any], headers: Headers) -> None:
 
 
 class App:
-    """`models` may change, and one that no engine has loaded yet is None."""
+    """`models` may change while it runs. A model that no engine has loaded yet is None."""
 
     def __init__(
         self, models: Mapping[str, Served | None], token: str, engine_port: int = 0

@@ -1,11 +1,13 @@
-"""Handing batches to engines, and putting their answers together."""
+"""A gateway's links to its engines: handing out batches, and putting their answers together."""
 
 import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+import structlog
 
 from mlsched.serving import wire
 from mlsched.serving.batcher import Batcher, Piece, Query, Setting, WorkQueue
@@ -13,10 +15,13 @@ from mlsched.serving.protocol import Refusal
 from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
 
-#: A query that has been in more engines than this as they died is taken to be the cause.
+log = structlog.get_logger()
+
+#: A query is taken to be the cause once more engines than this have died while running it.
 MOST_CRASHES = 3
 _TRIALS_OVER_SECONDS = 2.0
 _OVERLOADED = "overloaded: this query could not be answered near its target"
+BUFFER_BYTES = 4 << 20
 
 
 @dataclass(slots=True)
@@ -25,7 +30,7 @@ class QueuedQuery:
     answer: asyncio.Future[list[Array] | Refusal]
     #: The outputs of each finished piece, by its first item.
     parts: dict[int, list[Array]] = field(default_factory=dict)
-    #: By a piece's first item.
+    #: How many engines have died while running each piece, by its first item.
     crashes: dict[int, int] = field(default_factory=dict)
 
     def settle(self, answer: list[Array] | Refusal) -> None:
@@ -58,7 +63,7 @@ class Dispatcher:
         )
         self.setting = self.batcher.setting(service.tuning)
         self.engines: list[Engine] = []
-        #: Of the engines on cores, summed: their time on real queries, and all their CPU time.
+        #: Totals over the engines on cores: their time on real queries, and all their CPU time.
         self.busy_seconds = self.cpu_seconds = 0.0
         self._idle: list[Engine] = []
         self._trials_until = 0.0
@@ -69,7 +74,7 @@ class Dispatcher:
     def is_in_trials(self) -> bool:
         return time.monotonic() < self._trials_until
 
-    def lane_for(self, size: int, trial: Setting | None) -> WorkQueue[QueuedQuery]:
+    def queue_for(self, size: int, trial: Setting | None) -> WorkQueue[QueuedQuery]:
         now, (batch, threshold) = time.monotonic(), trial or self.setting
         if trial:
             self._trials_until = now + _TRIALS_OVER_SECONDS
@@ -83,7 +88,7 @@ class Dispatcher:
             return await self._heir.infer(inputs, size, trial)
         if self._closed_for:
             raise Refusal(503, self._closed_for)
-        work_queue = self.lane_for(size, trial)
+        work_queue = self.queue_for(size, trial)
         work = QueuedQuery(inputs, asyncio.get_running_loop().create_future())
         batch, kind = (trial or self.setting).batch, tuple(array.shape[1:] for array in inputs)
         work_queue.add(Query(size, batch, work, time.monotonic(), bool(trial), kind))
@@ -98,7 +103,7 @@ class Dispatcher:
         self._rest(engine)
 
     def retire(self, engine: Engine) -> None:
-        """It finishes the batch that it has."""
+        """Disconnect the engine once it has finished its current batch."""
         engine.is_retiring = True
         if engine in self._idle:
             self._idle.remove(engine)
@@ -122,7 +127,7 @@ class Dispatcher:
         self._feed()
 
     def close(self, heir: "Dispatcher | None", cause: str) -> None:
-        """For one without engines. Its queries start again with `heir`, or are refused."""
+        """Close a dispatcher that has no engines. Its queries restart at `heir`, or are refused."""
         self._heir, self._closed_for = heir, cause
         for query in self.batcher.cores.drain():
             query.content.parts.clear()
@@ -197,3 +202,31 @@ def _deliver(batch: list[Piece[QueuedQuery]], outputs: list[Array]) -> None:
                 work.settle(_join([work.parts[start] for start in sorted(work.parts)]))
             except ValueError:
                 work.settle(Refusal(500, "the shape of an output depends on the items' values"))
+
+
+class EngineLink(NamedTuple):
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def receive(self) -> tuple[wire.Message, list[Array]]:
+        try:
+            prefix = await self.reader.readexactly(wire.PREFIX.size)
+            length, header_length = wire.PREFIX.unpack(prefix)
+            return wire.unpack(await self.reader.readexactly(length), header_length)
+        except EOFError:
+            raise ConnectionResetError from None
+
+
+async def attend(link: EngineLink, engine: Engine, dispatcher: Dispatcher) -> None:
+    """Pass on an engine's replies until it has gone. Its unfinished batch is then requeued."""
+    log.info("engine started", pid=engine.pid, core=engine.core)
+    dispatcher.add(engine)
+    with suppress(OSError):
+        while True:
+            dispatcher.hear(engine, *await link.receive())
+    link.writer.close()
+    dispatcher.lose(engine)
+    # Only the device's job knows whether a replica was meant to stop.
+    log.info(
+        "engine left" if engine.is_retiring or engine.planned else "engine died", pid=engine.pid
+    )

@@ -1,4 +1,4 @@
-"""A plan's gateway: the replicas of its models come and go, and it says when rates have moved."""
+"""A plan's gateway: it admits replicas, routes queries to them, and announces changed rates."""
 
 import asyncio
 import hmac
@@ -17,8 +17,7 @@ from mlsched.runtime.reporting import announce
 from mlsched.serving import wire
 from mlsched.serving.batcher import Setting
 from mlsched.serving.deployment import Deployment
-from mlsched.serving.gateway.dispatch import Dispatcher, Engine
-from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
+from mlsched.serving.gateway.dispatch import BUFFER_BYTES, Dispatcher, Engine, EngineLink, attend
 from mlsched.serving.gateway.scaling import RateWatch
 from mlsched.serving.gateway.served import Served
 from mlsched.serving.gateway.steering import REPORT_SECONDS, report_traffic
@@ -26,12 +25,12 @@ from mlsched.serving.replicas import handshake
 from mlsched.serving.service import PlanDetails, Service, as_config, read_config
 from mlsched.serving.signature import Array, Signature
 
-#: Queries wait so many seconds for a model whose replicas have all gone.
+#: How long queries wait for a model whose replicas have all gone.
 STRANDED_SECONDS = 30
 
 
 class _Version(NamedTuple):
-    """Replicas share a queue only if they agree in this."""
+    """Replicas share a queue only if all these fields are equal."""
 
     name: str
     source: str
@@ -43,8 +42,8 @@ class _Version(NamedTuple):
 class Fleet:
     def __init__(self, service: Service) -> None:
         self._service = service
-        #: What takes each model's new queries: its oldest version that has a replica. That one
-        #: stays until the plan that replaces it is in force.
+        #: New queries go to each model's oldest version that has a replica. That version stays
+        #: until the plan that replaces it is in force.
         self.models: dict[str, Served | None] = {}
         self._versions: dict[_Version, Served] = {}
         self._stranded: dict[_Version, int] = {}
@@ -139,7 +138,7 @@ class Fleet:
                 dispatcher.setting = Setting(min(sizes))
             self._route()
 
-        asyncio.get_running_loop().call_soon(settle)  # once it has been added
+        asyncio.get_running_loop().call_soon(settle)  # runs after `attend` has added the engine
         work_queue = dispatcher.batcher.cores
         await attend(link, Engine(link.writer, work_queue, hello.pid, 0, hosted.batch), dispatcher)
         settle()

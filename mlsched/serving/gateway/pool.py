@@ -15,8 +15,14 @@ import structlog
 from mlsched.errors import BadInput, MlschedError
 from mlsched.serving import wire
 from mlsched.serving.batcher import WorkQueue
-from mlsched.serving.gateway.dispatch import Dispatcher, Engine, QueuedQuery
-from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
+from mlsched.serving.gateway.dispatch import (
+    BUFFER_BYTES,
+    Dispatcher,
+    Engine,
+    EngineLink,
+    QueuedQuery,
+    attend,
+)
 from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
 
@@ -83,7 +89,7 @@ class Pool:
         self._model, self._service, self._host, self._tasks = model, service, host, tasks
         self.dispatcher = Dispatcher(host.loaded, service)
         self._cores: Sequence[int] = ()
-        #: The cores for which an engine has been asked, and is not there yet.
+        #: The cores whose engines have been requested, but have not started yet.
         self._expected: list[int] = []
         tasks.create_task(self._keep_host())
 
@@ -92,7 +98,7 @@ class Pool:
         return [engine for engine in self.dispatcher.engines if engine.core is not None]
 
     def use(self, cores: Sequence[int]) -> None:
-        """One engine for each entry. An oversubscribed node may name a core twice."""
+        """Keep one engine for each entry of `cores`. An oversubscribed node may repeat a core."""
         self._cores, missing = cores, list(cores)
         for core in self._expected:
             with suppress(ValueError):
@@ -114,7 +120,7 @@ class Pool:
                     os.kill(engine.pid, signal.SIGKILL)
 
     async def _keep_host(self) -> None:
-        """Engines go on without it. They are replaced so that the weights are held once."""
+        """Restart the parent if it dies, and replace its engines so the weights are held once."""
         while True:
             log.warning("reloading the model", host_status=await self._host.process.wait())
             self._host.close()

@@ -1,4 +1,4 @@
-"""How many engines a service wants, from the latency of its real queries."""
+"""How many engines a service wants for its latency, and what rate a plan should provide for."""
 
 import math
 from collections import deque
@@ -10,6 +10,9 @@ import numpy as np
 WINDOW, FEWEST = 5, 20
 #: An engine is given back only if the others would be busy for less than this share of the time.
 SPARE_BELOW = 0.5
+#: New plans provide for `HEADROOM` times the rate. A rate has risen or fallen once it passes these
+#: multiples of the rate that was planned for.
+HEADROOM, RISEN, FALLEN = 1.25, 1.1, 0.6
 
 
 class Second(NamedTuple):
@@ -27,7 +30,7 @@ class Scaler:
         self._engines, self._spare_seconds = least, 0
 
     def wanted(self, second: Second, engines: int) -> int:
-        """To be called each second."""
+        """The number of engines to ask for. Call it once a second."""
         if engines != self._engines:
             self._engines, self._spare_seconds = engines, 0
             self._window.clear()
@@ -49,20 +52,15 @@ def p95(latencies: list[float]) -> float:
     return float(np.percentile(latencies, 95, method="lower")) if latencies else 0.0
 
 
-#: New plans provide for this many times the rate. It has risen or fallen past these multiples of
-#: the rate that was planned for.
-HEADROOM, RISEN, FALLEN = 1.25, 1.1, 0.6
-
-
 class RateWatch:
     def __init__(self, cool_down_seconds: float) -> None:
         self._cool_down_seconds = cool_down_seconds
         self._window: deque[float] = deque(maxlen=WINDOW)
-        #: For how many seconds it has been low, and the highest that it was in those.
+        #: For how many seconds the rate has been low, and its peak during that time.
         self._lull, self._highest = 0, 0.0
 
     def wanted(self, latest: float, planned: float, floor: float) -> float:
-        """The rate to plan for. To be called each second, with that second's."""
+        """The rate to plan for. Call it once a second, with the `latest` second's rate."""
         self._window.append(latest)
         rate = sum(self._window) / WINDOW
         is_low = rate < FALLEN * planned and len(self._window) == WINDOW

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 from mlsched.serving import protocol
 from mlsched.serving.batcher import Setting
 from mlsched.serving.gateway.dispatch import Dispatcher
-from mlsched.serving.protocol import Refusal
+from mlsched.serving.protocol import EngineStatus, Refusal, Status
 from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
-from mlsched.serving.status import EngineStatus, Status
 
 MAX_HELD_BYTES = 2 * protocol.MAX_BODY_BYTES
 Headers = dict[bytes, bytes]
@@ -55,7 +54,7 @@ def _decompress(content: bytes, encoding: bytes) -> bytes:
 
 
 class Served:
-    #: The bodies of all requests that are being read or worked on, for whichever model.
+    #: The size of all request bodies that are being read or worked on, across all models.
     held_bytes: ClassVar[int] = 0
 
     def __init__(
@@ -68,11 +67,11 @@ class Served:
     ) -> None:
         self.name, self.dispatcher, self.example = name, dispatcher, example
         self._service, self._is_built_in = service, is_built_in
-        #: Of real queries, until they are collected; infinite for one that was shed.
+        #: The latencies of real queries since they were last collected; infinite if one was shed.
         self.latencies: list[float] = []
         self.items = 0
         self._sizes: deque[int] = deque(maxlen=2000)
-        #: By whether the tensors came in binary, in the last request of that kind.
+        #: Bytes per item in the latest JSON (False) and binary (True) request.
         self._item_bytes = {False: math.inf, True: math.inf}
 
     def status(self) -> Status:
@@ -127,7 +126,7 @@ class Served:
         protocol.check_lengths(length, json_length)
         # Shedding must cost little, so it is tried on a guess at the size before the body is read.
         guess = int(length / self._item_bytes[bool(given)])
-        self.dispatcher.lane_for(max(1, min(guess, self._service.max_size)), trial)
+        self.dispatcher.queue_for(max(1, min(guess, self._service.max_size)), trial)
         chunks, has_more = [], True
         while has_more:
             message = await receive()

@@ -1,4 +1,4 @@
-"""A gateway's talk with the scheduler: it is given cores, and asks for more or fewer."""
+"""A gateway's control loop: it applies its configuration, and asks for more or fewer cores."""
 
 import asyncio
 import math
@@ -68,12 +68,12 @@ class Steering:
         busy = (dispatcher.busy_seconds - self._busy_seconds) / (now - self._judged_at)
         self._busy_seconds, self._judged_at = dispatcher.busy_seconds, now
         self._unreported += latencies
-        # Cores that it has given back may already be another job's, so it waits to hear.
+        # Released cores may already be another job's, so wait until the release is confirmed.
         if granted <= self._wanted and not dispatcher.is_in_trials:
             self._wanted = self._scaler.wanted(Second(latencies, busy), granted)
 
     def _ask(self) -> None:
-        """The first request says that it answers. One for fewer says that they are empty."""
+        """Announce the wanted cores: first once all engines are up, and fewer once vacated."""
         engines = len(self._pool.on_cores)
         is_ready = engines <= self._wanted if self._asked else engines == self._wanted
         if self._asked != self._wanted and is_ready:

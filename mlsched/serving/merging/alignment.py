@@ -41,7 +41,7 @@ class AlignedStep:
     """A value that depends on the inputs. Without an operator, it is one of them."""
 
     operator: Any
-    #: Along which its items lie. A list where it gives several tensors.
+    #: The axis along which its items lie, or a list of axes if it gives several tensors.
     axis: Any
     #: By model: (args, kwargs), with steps and formulas in place of nodes.
     arguments: dict[int, Any] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class AlignedStep:
 
 @dataclass
 class Alignment:
-    #: In an order that keeps each model's own.
+    #: Sorted so that each model's own order is kept.
     steps: list[AlignedStep]
     #: By model.
     inputs: list[list[AlignedStep]]
@@ -166,7 +166,7 @@ def _writes(node: Node) -> bool:
 
 
 def _is_private(node: Any, values: dict[Node, Any]) -> bool:
-    """Whether a write to it shows only in the writer's result. Joining may have made it a copy."""
+    """Whether only the writer sees a write to this node. Joining may turn a view into a copy."""
     readers = [
         user
         for user in node.users
@@ -182,7 +182,7 @@ def _is_private(node: Any, values: dict[Node, Any]) -> bool:
 
 
 def _typed(value: Any) -> tuple[Any, Any]:
-    """In Python, 1 equals 1.0 and True."""
+    """Pair a value with its type for use as a key, since 1 equals 1.0 and True."""
     return type(value), value
 
 

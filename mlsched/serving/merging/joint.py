@@ -81,7 +81,7 @@ class Joint:
 class _Run:
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self._sizes = sizes
-        #: Each with the models whose items it holds, in order.
+        #: Each step's result, with the models whose items it holds, in order.
         self.values: dict[AlignedStep, tuple[_Models, Any]] = {}
         self._formulas: dict[tuple[Formula, _Models], Any] = {}
 

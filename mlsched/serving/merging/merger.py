@@ -9,15 +9,14 @@ import torch
 
 from mlsched.serving.engine import programs, tracing
 from mlsched.serving.engine.arrays import is_within, to_array, varied
-from mlsched.serving.engine.failures import describe
 from mlsched.serving.engine.runner import Runner
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.sources import Model, describe
 from mlsched.serving.merging import weights
 from mlsched.serving.merging.alignment import NotJoinable, align
 from mlsched.serving.merging.joint import Joint
 from mlsched.serving.signature import Array
 
-#: By which an output may differ, times its largest value where that is above 1.
+#: How far an output may differ. It is scaled by the output's largest value if that is above 1.
 TOLERANCE = 1e-5
 LEAST_SPEEDUP = 1.03
 _ROUNDS = 9
@@ -36,16 +35,16 @@ def is_equal(found: Batches, expected: Batches) -> bool:
 
 
 class Merged:
-    """`sizes` are the batch sizes at which the gain is measured."""
+    """Models in one engine. `sizes` are the batch sizes at which joining them is timed."""
 
     def __init__(self, models: Sequence[Model], sizes: Sequence[int]) -> None:
         tensors = [weights.tensors_of(model) for model in models]
-        # A buffer that a call changes is state, and each model's own.
+        # A buffer that a call changes is state, which must not be shared.
         versions = [[tensor._version for tensor in own] for own in tensors]
         self.runners = [Runner(model) for model in models]
         self.joint: Joint | None = None
         self.bytes_apart = self.bytes_held = programs.held_bytes(chain(*tensors))
-        #: Of joined batches over separate ones, if that was measured.
+        #: The speed of joined batches relative to separate ones, if that was measured.
         self.speedup: float | None = None
         self.why_not_joined: str | None = None
         if len(models) > 1:
@@ -76,7 +75,7 @@ class Merged:
         return {m: self.runners[m].run([a.copy() for a in own]) for m, own in batches.items()}
 
     def examples(self, sizes: Sequence[int]) -> Batches:
-        """No two models get the same items, or mixing them up would not show."""
+        """Example batches that differ between models, so that mixing them up would show."""
         batches = {}
         for model, (runner, size) in enumerate(zip(self.runners, sizes, strict=True)):
             signature = runner.signature

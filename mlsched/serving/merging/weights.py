@@ -9,7 +9,7 @@ from torch import Tensor
 from mlsched.serving.engine import programs
 from mlsched.serving.engine.sources import Model
 
-#: Weights that differ by no more than this are one, as in Usher.
+#: Weights that differ by no more than this count as equal, as in Usher.
 TOLERANCE = 1e-7
 #: Models are kin if they share this much of the smaller one's weights.
 LEAST_OVERLAP = 0.4
@@ -61,7 +61,7 @@ def _overlap(one: Sketch, other: Sketch) -> float:
 
 
 def kin(sketches: Mapping[str, Sketch]) -> dict[str, str]:
-    """For each model, the first that it is kin to, which may be itself."""
+    """Map each model to the first one that it shares enough weights with, which may be itself."""
     firsts: dict[str, str] = {}
     for name, own in sketches.items():
         alike = (
@@ -74,7 +74,7 @@ def kin(sketches: Mapping[str, Sketch]) -> dict[str, str]:
 
 
 def twins(models: Sequence[Sequence[Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that an earlier model has too, with that one. Names play no part."""
+    """Pair each tensor with an equal one of an earlier model, whatever their names."""
     known: defaultdict[Hashable, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     pairs = []
     for tensors in models:

@@ -21,7 +21,7 @@ def _name(value: object) -> str:
 
 
 def _share(value: object) -> float:
-    """Above 100 is no error: that entry does not fit. Nothing takes no room at all."""
+    """Parse a percentage. Above 100 is allowed, and just never fits; 0 is raised slightly."""
     return max(1e-3, values.between(0, 1e6)(str(value).strip().removesuffix("%")))
 
 
@@ -53,7 +53,7 @@ _MODEL: _Fields = {
 
 class PlanFile(NamedTuple):
     devices: tuple[DeviceType, ...]
-    #: One that has only a source has an empty profile.
+    #: A model that has only a source has an empty profile.
     models: tuple[Demand, ...]
     #: What the file says of each device's speed and size, by its name.
     figures: dict[str, dict[str, float]]
@@ -62,7 +62,7 @@ class PlanFile(NamedTuple):
 def _tables(
     given: object, where: str, fields: _Fields, needed: int, most: int
 ) -> list[dict[str, Any]]:
-    """The first `needed` fields must be there."""
+    """Parse an array of tables. The first `needed` of `fields` are required."""
     tables = [given] if isinstance(given, dict) else given
     if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
         raise BadInput(

@@ -27,7 +27,7 @@ class PlannedDevice(NamedTuple):
 
 
 class Choices:
-    """All that is fixed while a plan is sought. Models and kinds of device go by position."""
+    """The fixed inputs of a search. Models and kinds of device are identified by position."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, devices = problem, problem.devices
@@ -42,7 +42,7 @@ class Choices:
             for model, demand in enumerate(problem.models)
         ]
         self.servable = [model for model, own in enumerate(self.options) if any(own)]
-        #: Each model's option that takes the least money for a request, if devices were divisible.
+        #: Each model's option with the least cost per request, if devices were divisible.
         self.cheapest = {
             model: min((o for own in self.options[model] for o in own), key=self.unit_cost)
             for model in self.servable
@@ -52,15 +52,15 @@ class Choices:
         return min(option.rate, self.rates[option.model])
 
     def weight(self, kind: int) -> float:
-        """Its price, but above 0, since a free device can still run out."""
+        """The kind's price, kept above 0 because a free device can still run out."""
         return self.prices[kind] + 1e-6
 
     def unit_cost(self, option: ReplicaOption) -> float:
         return self.weight(option.kind) * option.size / self.useful(option)
 
-    def config(self) -> tuple[list[int], list[int]]:
-        """Large replicas first, which packs best; and cheap requests first, for when devices run
-        out."""
+    def orders(self) -> tuple[list[int], list[int]]:
+        """Two orders of the models: large replicas first, which packs best; and cheap requests
+        first, for when devices run out."""
         cheapest = self.cheapest
         return (
             sorted(cheapest, key=lambda model: -cheapest[model].size),
@@ -72,9 +72,9 @@ class Layout:
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.devices: list[PlannedDevice] = []
-        #: Options that have been weighed for it, as a clock that reads alike on every machine.
-        self.stats = 0
-        #: By model. Below 0 where there is more than enough.
+        #: How many options have been weighed. Unlike a clock, this is equal on every machine.
+        self.effort = 0
+        #: Each model's unserved rate. Negative where there is more than enough.
         self.needs = list(choices.rates)
         self.left = [math.inf if d.count is None else d.count for d in choices.problem.devices]
 
@@ -101,7 +101,7 @@ class Layout:
         self._count(device, +1)
 
     def add_copies(self, device: PlannedDevice) -> None:
-        """One, and more for as long as every replica of another would be fully used."""
+        """Add the device, and further copies while all their replicas would be fully used."""
         carried: defaultdict[int, float] = defaultdict(float)
         for replica in device.replicas:
             carried[replica.model] += replica.rate
@@ -110,14 +110,14 @@ class Layout:
             self.add(device)
 
     def remove(self, position: int) -> PlannedDevice:
-        """The last device takes its place."""
+        """Remove and return a device. The last device takes its position."""
         devices = self.devices
         devices[position], devices[-1] = devices[-1], devices[position]
         self._count(device := devices.pop(), -1)
         return device
 
     def without_spares(self, device: PlannedDevice) -> PlannedDevice:
-        """For a device that is not in the layout: drop the replicas that would be idle on it."""
+        """Drop the replicas that would be idle if this device were added to the layout."""
         needs, kept = {r.model: self.need(r.model) for r in device.replicas}, []
         for replica in sorted(device.replicas, key=lambda r: (-r.rate, r.model)):
             if needs[replica.model] > 0:
@@ -126,7 +126,7 @@ class Layout:
         return PlannedDevice(device.kind, tuple(kept))
 
     def failing(self, models: Iterable[int]) -> tuple[int, float]:
-        """How many get nothing, where the goal is to serve all; and the rate that is not served."""
+        """How many models get nothing (counted for the cost goal only), and the unserved rate."""
         rates, starved, unserved = self.choices.rates, 0, 0.0
         for model in models:
             unserved += (need := self.need(model))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from mlsched.serving.packing import Demand, DeviceType, ProfilePoint
 
-#: Of requests that may be late: targets are for the 95th percentile.
+#: The share of requests that may be late, as targets are for the 95th percentile.
 LATE = 0.05
 
 
 class ReplicaOption(NamedTuple):
-    #: What it takes of a device. One that counts on being alone takes all.
+    #: Percent of a device. An option that relies on having no neighbours takes 100.
     compute: float
     memory: float
     rate: float
@@ -34,7 +34,7 @@ def fitting(demand: Demand, device: DeviceType) -> Iterator[ProfilePoint]:
 
 
 def wait_ms(demand: Demand, point: ProfilePoint) -> float:
-    """A model has one queue, so a batch fills at its whole rate."""
+    """The time for a batch to fill. A model has one queue, so that fills at the whole rate."""
     return 1000 * (point.batch - 1) / demand.rate
 
 
@@ -58,7 +58,7 @@ def _usable_share(rate: float, most: float, slack_seconds: float) -> float:
 def options_on(
     demand: Demand, model: int, devices: Sequence[DeviceType], kind: int
 ) -> list[ReplicaOption]:
-    """Smallest first, without those that a smaller one beats."""
+    """A model's options on one kind of device, smallest first, without dominated ones."""
     found = []
     for point in fitting(demand, devices[kind]):
         # Neighbours are taken to fill the device, so no later placement can spoil an earlier one.

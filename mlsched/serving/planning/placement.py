@@ -12,10 +12,10 @@ from mlsched.serving.planning.options import ReplicaOption
 
 
 def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> Layout:
-    """Each replica is the one that serves most for the price of its room, and goes on the open
-    device that it leaves fullest. Room is compute plus so much of memory."""
+    """Place each model's cheapest replicas, each on the open device that it leaves fullest. A
+    replica's size is its compute plus `memory_weight` times its memory."""
     layout = Layout(choices)
-    # Beside `layout.devices`. A device that takes no more replicas has the kind -1.
+    # Parallel to `layout.devices`. A device that takes no more replicas has the kind -1.
     kinds, computes, memories = np.zeros((3, MAX_DEVICES))
 
     def place(option: ReplicaOption) -> bool:
@@ -35,8 +35,8 @@ def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> L
         return True
 
     def price(option: ReplicaOption) -> float:
-        room = option.compute + memory_weight * option.memory
-        return choices.weight(option.kind) * room / min(option.rate, layout.need(option.model))
+        size = option.compute + memory_weight * option.memory
+        return choices.weight(option.kind) * size / min(option.rate, layout.need(option.model))
 
     for model in models:
         options = [option for own in choices.options[model] for option in own]
@@ -51,10 +51,10 @@ def fill(
     worths: Mapping[int, float],
     draw: random.Random | None = None,
 ) -> tuple[float, PlannedDevice]:
-    """Add replicas of these models, each time the one worth most for the room that it takes.
+    """Add replicas of these models greedily, by worth for size. Returns the worth and the device.
 
-    Room is judged against what is still free, so a device that is short of compute draws a
-    memory-heavy model next. Returns the worth that was added.
+    Size is relative to what is still free, so a device that is short of compute gets a memory-heavy
+    model next.
     """
     needs = {model: need for model in worths if (need := layout.need(model))}
     options = [o for model in needs for o in layout.choices.options[model][device.kind]]
@@ -71,10 +71,10 @@ def fill(
             if o.compute <= compute and o.memory <= memory and needs[o.model] > 0
         ]
         best, highest = None, 0.0
-        layout.stats += 1 + len(luck)
+        layout.effort += 1 + len(luck)
         for o, worth in luck:
-            room = math.hypot(o.compute / compute, o.memory / memory)
-            if (merit := worth * min(o.rate, needs[o.model]) / room) > highest:
+            size = math.hypot(o.compute / compute, o.memory / memory)
+            if (merit := worth * min(o.rate, needs[o.model]) / size) > highest:
                 best, highest = o, merit
         if best is None:
             break

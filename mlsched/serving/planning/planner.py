@@ -1,20 +1,56 @@
-"""From a problem to a plan, with the cause for each model that is left short."""
+"""From a problem to a plan, with each shortfall's cause, and simpler plans to compare it with."""
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 from mlsched.errors import BadInput
 from mlsched.serving.packing import Demand, PackingPlan, Problem, Replica, Shortfall
-from mlsched.serving.planning.baselines import BASELINES
 from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
 from mlsched.serving.planning.options import fitting, wait_ms
+from mlsched.serving.planning.placement import best_fit, fill
 from mlsched.serving.planning.search import search
+
+
+def _one_model_per_device(choices: Choices) -> Layout:
+    """Fill each device with replicas of one model, picking each time the model and the kind of
+    device that serve most for the price."""
+    layout = Layout(choices)
+
+    def offer(model: int) -> tuple[float, PlannedDevice]:
+        kinds = (kind for kind, left in enumerate(layout.left) if left)
+        filled = (fill(layout, PlannedDevice(kind, ()), {model: 1}) for kind in kinds)
+        return max(
+            ((rate / choices.weight(device.kind), device) for rate, device in filled),
+            default=(0, PlannedDevice(0, ())),
+        )
+
+    offers = {model: offer(model) for model in choices.servable}
+    while offers:
+        model = max(offers, key=lambda each: offers[each][0])
+        if not (device := offers[model][1]).replicas:
+            break
+        if layout.left[device.kind]:
+            layout.add_copies(device)
+        offers[model] = offer(model)
+    return layout
+
+
+def _compute_alone(choices: Choices) -> Layout:
+    """Best fit by compute, where memory only has to fit. Returns the better of two orders."""
+    return min((best_fit(choices, order, 0) for order in choices.orders()), key=Layout.score)
+
+
+_BASELINES: dict[str, Callable[[Choices], Layout]] = {
+    "one_model_per_device": _one_model_per_device,
+    "compute_alone": _compute_alone,
+}
 
 
 def plan_and_baselines(problem: Problem) -> tuple[PackingPlan, dict[str, PackingPlan]]:
     choices, layouts = Choices(problem), {}
-    for name, method in BASELINES.items():
+    for name, method in _BASELINES.items():
         with suppress(BadInput):  # it would take too many devices
             layouts[name] = method(choices)
     best = search(choices, layouts.values())
@@ -87,7 +123,7 @@ def _tidy(layout: Layout) -> None:
 
 
 def _with_one_replica(layout: Layout, device: PlannedDevice, model: int) -> PlannedDevice:
-    """One that turns out to be alone also gains, as it need not allow for neighbours."""
+    """Replace a model's replicas on the device with one, if that serves at least as much."""
     others = PlannedDevice(device.kind, tuple(r for r in device.replicas if r.model != model))
     rates = [replica.rate for replica in device.replicas if replica.model == model]
     (compute, memory), need = others.free, layout.need(model)

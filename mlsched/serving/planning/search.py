@@ -5,18 +5,46 @@ It is seeded and counts steps, so one problem always gives one plan.
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
-from mlsched.serving.planning.grouping import grouped
 from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
 from mlsched.serving.planning.placement import best_fit, fill
 
-#: Repackings in all, for each model within these bounds.
+#: The number of repackings per model, and the bounds on the total.
 STEPS_EACH, FEWEST_STEPS, MOST_STEPS = 600, 1500, 6000
-#: Steps cost more where devices hold many replicas. This much takes a few seconds.
+#: A limit on the options weighed, for devices with many replicas. It takes a few seconds.
 _MOST_EFFORT = 3_000_000
-#: After this many for each device, it begins again from a random layout.
+#: After this many steps per device, the search restarts from a random layout.
 _STEPS_FOR_A_DEVICE = 100
+#: How often groups are paired up.
+_PAIRINGS = 2
+#: Groups are formed among this many neighbours in the order, so the order roughly holds.
+_PEERS = 32
+
+
+def groups(tilts: Mapping[int, float]) -> list[list[int]]:
+    """Usher's groups of up to four models, whose tilts (compute less memory) balance.
+
+    Pairing the two ends of the sorted list makes the largest imbalance as small as it can be.
+    """
+    found = [[model] for model in tilts]
+    for _ in range(_PAIRINGS):
+        found.sort(key=lambda group: sum(tilts[model] for model in group))
+        half = len(found) // 2
+        middle = found[half : len(found) - half]
+        found = [found[n] + found[-1 - n] for n in range(half)] + middle
+    return found
+
+
+def grouped(choices: Choices, order: Sequence[int]) -> Iterator[int]:
+    """The models, with those of a group one after another."""
+    for first in range(0, len(order), _PEERS):
+        tilts = {
+            o.model: (o.compute - o.memory) * choices.rates[o.model] / choices.useful(o)
+            for o in (choices.cheapest[model] for model in order[first : first + _PEERS])
+        }
+        yield from chain(*groups(tilts))
 
 
 class _Search:
@@ -33,7 +61,7 @@ class _Search:
         self._short = self.layout.short()
 
     def _open(self, worths: Mapping[int, float]) -> None:
-        """New devices, each of the kind that gives most for its price, while any can help."""
+        """Add devices while any can help, each of the kind that gives most for its price."""
         layout, draw = self.layout, self._draw
         while any(map(layout.need, worths)):
             offers = [
@@ -48,15 +76,15 @@ class _Search:
             layout.add_copies(max(offers, key=lambda offer: offer[0])[1])
 
     def _looseness(self, devices: Sequence[PlannedDevice]) -> float:
-        """Lower where replicas are smaller, or gathered so that some device is nearly empty."""
+        """A tie-breaker: lower if replicas are smaller, or if some device is nearly empty."""
         return sum(
             self._choices.weight(device.kind) * math.sqrt(max(0, 200 - sum(device.free)))
             for device in devices
         )
 
     def _worths(self, models: Sequence[int]) -> dict[int, float]:
-        """A request's worth is its cost. Where some must go unserved it may be 1, or more for a
-        model that has nothing."""
+        """A randomised worth for each model's requests: normally their cost. While some go unserved
+        it may be 1, or favour the models with the lowest rates."""
         draw, rates = self._draw, self._choices.rates
         worths = self._costs
         if self._short and (chance := draw.random()) < 0.7:
@@ -66,7 +94,7 @@ class _Search:
         return {model: worths[model] * draw.lognormvariate(0, spread) for model in models}
 
     def _lift(self) -> list[PlannedDevice]:
-        """A few devices, of which the first is the emptiest of several."""
+        """Remove and return a few random devices. The first is the emptiest of a sample."""
         layout, draw = self.layout, self._draw
         some = draw.choices(range(len(layout.devices)), k=draw.randint(1, 6))
         lifted = [layout.remove(max(some, key=lambda at: min(layout.devices[at].free)))]
@@ -108,18 +136,18 @@ class _Search:
 
 
 def search(choices: Choices, others: Iterable[Layout]) -> Layout:
-    """It is never worse than any of `others`."""
-    starts = [best_fit(choices, grouped(choices, order), 1) for order in choices.config()]
+    """The best layout found, which is never worse than any of `others`."""
+    starts = [best_fit(choices, grouped(choices, order), 1) for order in choices.orders()]
     best = start = min(*starts, *others, key=Layout.score)
     steps = budget = min(MOST_STEPS, max(FEWEST_STEPS, STEPS_EACH * len(choices.servable)))
-    stats = _MOST_EFFORT
-    while steps > 0 and stats > 0 and start.devices:
+    effort = _MOST_EFFORT
+    while steps > 0 and effort > 0 and start.devices:
         attempt = _Search(start, seed=steps)
         if steps < budget:
             attempt.scramble()
         for _ in range(taken := min(steps, _STEPS_FOR_A_DEVICE * len(start.devices))):
-            if attempt.layout.stats < stats:
+            if attempt.layout.effort < effort:
                 attempt.step()
         best = min(best, attempt.layout, key=Layout.score)
-        steps, stats = steps - taken, stats - attempt.layout.stats
+        steps, effort = steps - taken, effort - attempt.layout.effort
     return best

@@ -1,4 +1,4 @@
-"""One step in keeping a deployed plan. All that it knows is stored, so any scheduler can go on."""
+"""One reconciling step for a deployed plan. All state is stored, so any scheduler can continue."""
 
 from collections import Counter
 from contextlib import suppress
@@ -24,14 +24,14 @@ from mlsched.serving.views import service_url
 
 log = structlog.get_logger()
 
-#: For a new plan's replicas to be ready, while an older plan serves.
+#: How long a new plan's replicas may take to be ready while an older plan serves.
 TIMEOUT_SECONDS = 600.0
-#: Before a plan that failed or fell short is tried again; before a device's job is replaced.
+#: The backoff before replanning after a failure or shortfall, and before replacing a device's job.
 RETRY_SECONDS, REPLACE_SECONDS = 60.0, 5.0
 
 
 class Deployer:
-    """`spec` is the gateway's, with the names of its environment and snapshot."""
+    """`spec` is the gateway's whole spec, which names its environment and snapshot."""
 
     def __init__(self, leader: Leader, gateway: Job, spec: JobSpec) -> None:
         self._leader, self._session = leader, leader.session
@@ -59,13 +59,13 @@ class Deployer:
         if asked.revision != state.revision and asked != state.basis:
             state.revision = asked.revision
             self._plan(asked, is_asked=True)
-        elif state.basis and not state.pending and asked != state.basis:  # it was given up
+        elif state.basis and not state.pending and asked != state.basis:  # it was abandoned
             restored, given_up = as_config(deployment=state.basis), self._spec.config["deployment"]
             self._session.configure(self._gateway.id, restored, deployment=given_up)
         elif state.basis and not state.pending and self._is_due(state.basis.problem):
             self._plan(state.basis, is_asked=False)
         elif state.failure and not state.basis and self._now - state.changed_at > RETRY_SECONDS:
-            self._session.cancel(self._gateway)  # whoever applied it has gone
+            self._session.cancel(self._gateway)  # the command that applied it has gone
         self._save()
         staffed = [(self._staff(slot), slot) for slot in state.slots]
         jobs = {slot.number: job for job, slot in staffed}
@@ -91,7 +91,7 @@ class Deployer:
         return self._rates(problem) != state.rates or (is_rested and state.is_short)
 
     def _plan(self, basis: Deployment, is_asked: bool) -> None:
-        """What a user asks for waits for hardware, as any job does. A surge takes what is free."""
+        """Start a rollout. An applied plan may queue for hardware; a surge takes what is free."""
         state, problem, rates = self._state, basis.problem, self._rates(basis.problem)
         held = Counter(slot.kind for slot in state.slots)
         at_hand = hardware.within(problem, self._nodes, held)
@@ -121,11 +121,11 @@ class Deployer:
         log.info("new plan", job=self._gateway.id, cost=pending.plan.cost)
 
     def _staff(self, slot: Slot) -> Job | None:
-        """Its job. One that has ended is replaced, as is one that is stuck while there is room."""
+        """Return the slot's job, submitting a new one if it has ended or is stuck."""
         job = None
         with suppress(UnknownJob):
             job = self._session.load(slot.job) if slot.job else None
-        never_ran = job and job.state.finished and not slot.running  # which ends the coming plan
+        never_ran = job and job.state.finished and not slot.running  # this ends the rollout
         if slot.job and not never_ran and self._is_lost(job, slot.kind):
             if job and self._now - job.submitted_at < REPLACE_SECONDS:
                 return job
@@ -144,8 +144,8 @@ class Deployer:
             since = job.submitted_at if job.state is State.QUEUED else self._now
         else:
             since = node.seen_at if node else 0
-        has_room = any(hardware.devices_on(other, kind, True) for other in self._nodes)
-        return has_room and self._now - since > self._cluster.settings.requeue_after_seconds
+        has_capacity = any(hardware.devices_on(other, kind, True) for other in self._nodes)
+        return has_capacity and self._now - since > self._cluster.settings.requeue_after_seconds
 
     def _choose_node(self, kind: str) -> Node | None:
         able = [node for node in self._nodes if hardware.devices_on(node, kind)]
@@ -155,11 +155,11 @@ class Deployer:
         return node
 
     def _hosting(self, slot: Slot) -> Hosting:
-        leaving = tuple(order for order in slot.running if order not in slot.target)
+        leaving = tuple(engine for engine in slot.running if engine not in slot.target)
         return Hosting(self._url, not is_core(slot.kind), slot.target, leaving)
 
     def _submit(self, slot: Slot, node: Node) -> None:
-        """As the gateway's owner, in its environment. A GPU is booked whole, memory and all."""
+        """Submit a device's job, with the gateway's owner and environment."""
         hosting, gateway = self._hosting(slot), self._gateway
         spec = replace(
             self._spec,

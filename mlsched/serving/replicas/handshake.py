@@ -1,7 +1,7 @@
-"""How a replica's engine gets in at the gateway.
+"""The handshake by which a replica's engine connects to its gateway.
 
-It asks the gateway's URL for the port, proves that it knows the plan's secret, says what it has
-loaded, and is told that it has been admitted.
+The engine asks the gateway's URL for the engine port, proves that it knows the plan's secret, says
+what it has loaded, and is told that it has been admitted.
 """
 
 import hmac
@@ -25,7 +25,7 @@ def proof(challenge: bytes) -> bytes:
 
 
 def prepare(link: socket.socket) -> None:
-    """So that either end notices within a minute that the other's machine has gone."""
+    """Set TCP options, so that either end notices within a minute if the other machine is gone."""
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT:

@@ -12,7 +12,7 @@ from mlsched.serving.packing import Problem, is_called, is_core
 
 
 def usable_nodes(cluster: Overview, user: str, labels: Mapping[str, str]) -> list[Node]:
-    """The label `node` says only where the gateway runs."""
+    """The nodes that could run a plan's devices. The label `node` applies only to the gateway."""
     return [
         node
         for node in cluster.nodes.values()
@@ -24,13 +24,13 @@ def usable_nodes(cluster: Overview, user: str, labels: Mapping[str, str]) -> lis
 
 
 def beside(node: Node, nodes: Iterable[Node]) -> list[Node]:
-    """Those that reach its loopback."""
+    """The nodes on the same machine as `node`, which can reach its loopback address."""
     place = node.spec.machine, node.spec.host
     return [other for other in nodes if (other.spec.machine, other.spec.host) == place]
 
 
 def devices_on(node: Node, kind: str, only_free: bool = False) -> int:
-    """A job cannot choose among a node's GPUs, so they count only if all are of the kind."""
+    """Count a node's devices of a kind. Jobs cannot choose among GPUs, so all must match."""
     spec, booked = node.spec, node.booked
     cores = len(spec.cpus) - only_free * booked.cpus
     if is_core(kind):
@@ -40,7 +40,7 @@ def devices_on(node: Node, kind: str, only_free: bool = False) -> int:
 
 
 def best_home(problem: Problem, homes: Iterable[Node], nodes: Sequence[Node]) -> Node:
-    """For a gateway on loopback: on the machine with most of the plan's GPUs, and then cores."""
+    """The node for a loopback gateway: on the machine with most usable GPUs, and then cores."""
 
     def merit(home: Node) -> tuple[int, ...]:
         kinds = within(problem, beside(home, nodes)).devices
@@ -53,7 +53,7 @@ def best_home(problem: Problem, homes: Iterable[Node], nodes: Sequence[Node]) ->
 
 
 def available(kind: str, nodes: Sequence[Node], held: Counter[str] | None = None) -> int:
-    """All beside the gateway's core; or, given what the plan holds, those and the free ones."""
+    """Count all devices but the gateway's core; or with `held`, only the free and the held ones."""
     there = sum(devices_on(node, kind, held is not None) for node in nodes)
     return max(0, there - is_core(kind)) if held is None else there + held[kind]
 

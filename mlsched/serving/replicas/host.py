@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
-#: Of a core, for an engine that loads beside others that answer.
+#: The share of a core for an engine that is loading while others are serving.
 _LOADING_PERCENT = 12
 #: With one arena, the answering thread allocates as the one in calibration did.
 _VARIABLES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
@@ -33,10 +33,10 @@ _VARIABLES = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_
 @dataclass
 class _Engine:
     process: subprocess.Popen[bytes] | None = None
-    #: Readable once it has been admitted or has ended.
+    #: A pipe that becomes readable once the engine has been admitted or has ended.
     sign: int | None = None
     is_ready: bool = False
-    #: Starts in a row that ended before it was admitted, through its own fault.
+    #: Consecutive starts that failed before admission, not counting an unreachable gateway.
     failures: int = 0
     not_before: float = 0.0
 
@@ -47,49 +47,49 @@ class DeviceHost:
         self._engines: dict[EngineSpec, _Engine] = {}
 
     def obey(self, hosting: Hosting) -> int:
-        """The revision once its engines are ready, its negative if one cannot start, or 0."""
-        for order in self._engines.keys() - {*hosting.engines, *hosting.leaving}:
-            self._stop(order)
-        for order in hosting.engines:
-            self._engines.setdefault(order, _Engine())
-        for order, engine in self._engines.items():
-            self._watch(order, engine)
+        """Start and stop engines. Returns the revision if ready, its negative on failure, or 0."""
+        for spec in self._engines.keys() - {*hosting.engines, *hosting.leaving}:
+            self._stop(spec)
+        for spec in hosting.engines:
+            self._engines.setdefault(spec, _Engine())
+        for spec, engine in self._engines.items():
+            self._watch(spec, engine)
             if not engine.process and time.monotonic() >= engine.not_before:
-                self._start(order, engine, hosting)
-        wanted = [self._engines[order] for order in hosting.engines]
+                self._start(spec, engine, hosting)
+        wanted = [self._engines[spec] for spec in hosting.engines]
         if any(engine.failures for engine in wanted):
             return -hosting.revision
         return hosting.revision if all(engine.is_ready for engine in wanted) else 0
 
-    def _start(self, order: EngineSpec, engine: _Engine, hosting: Hosting) -> None:
+    def _start(self, spec: EngineSpec, engine: _Engine, hosting: Hosting) -> None:
         device = os.environ.get(ACCELERATOR_VARIABLE, "cuda:0") if hosting.is_gpu else "cpu"
         variables = {**os.environ, **_VARIABLES}
         nicenesses = [0, 0]
         if hosting.is_gpu:
-            variables |= {**self._gpu_variables, **shares.gpu_variables(order.compute)}
+            variables |= {**self._gpu_variables, **shares.gpu_variables(spec.compute)}
         else:
             is_in_use = any(other.is_ready for other in self._engines.values())
             nicenesses = [
-                shares.niceness(order.compute),
+                shares.niceness(spec.compute),
                 is_in_use * shares.niceness(_LOADING_PERCENT),
             ]
-        others = sum(each.memory for each in hosting.engines if each != order)
+        others = sum(each.memory for each in hosting.engines if each != spec)
         engine.sign, theirs = os.pipe()
-        words = *nicenesses, theirs, hosting.url, device, max(order.memory, 100 - others)
+        words = *nicenesses, theirs, hosting.url, device, max(spec.memory, 100 - others)
         command = [sys.executable, "-P", "-m", "mlsched.serving.replicas.start", *map(str, words)]
-        command.append(msgspec.json.encode(order).decode())
+        command.append(msgspec.json.encode(spec).decode())
         engine.process = subprocess.Popen(command, env=variables, pass_fds=[theirs])
         os.close(theirs)
-        _tell("engine starting", order, engine.process.pid)
+        _tell("engine starting", spec, engine.process.pid)
 
-    def _watch(self, order: EngineSpec, engine: _Engine) -> None:
+    def _watch(self, spec: EngineSpec, engine: _Engine) -> None:
         if not engine.process:
             return
         status = engine.process.poll()
         if engine.sign is not None and select.select([engine.sign], [], [], 0)[0]:
             if os.read(engine.sign, 64):
                 engine.is_ready, engine.failures = True, 0
-                _tell("engine ready", order, engine.process.pid)
+                _tell("engine ready", spec, engine.process.pid)
             engine.sign = _close(engine.sign)
         if status is not None:
             engine.failures += not engine.is_ready and status != Unreachable.exit_status
@@ -99,8 +99,8 @@ class DeviceHost:
             engine.process, engine.sign, engine.is_ready = None, _close(engine.sign), False
             engine.not_before = time.monotonic() + pause
 
-    def _stop(self, order: EngineSpec) -> None:
-        engine = self._engines.pop(order)
+    def _stop(self, spec: EngineSpec) -> None:
+        engine = self._engines.pop(spec)
         _close(engine.sign)
         if process := engine.process:
             process.terminate()
@@ -109,11 +109,11 @@ class DeviceHost:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-            _tell("engine stopped", order, process.pid)
+            _tell("engine stopped", spec, process.pid)
 
     def close(self) -> None:
-        for order in list(self._engines):
-            self._stop(order)
+        for spec in list(self._engines):
+            self._stop(spec)
 
 
 def _close(descriptor: int | None) -> int | None:
@@ -122,8 +122,8 @@ def _close(descriptor: int | None) -> int | None:
     return None
 
 
-def _tell(event: str, order: EngineSpec, pid: int) -> None:
-    log.info(event, pid=pid, batches={m.name: m.batch for m in order.models}, compute=order.compute)
+def _tell(event: str, spec: EngineSpec, pid: int) -> None:
+    log.info(event, pid=pid, batches={m.name: m.batch for m in spec.models}, compute=spec.compute)
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ from mlsched.serving.deployment import EngineSpec, Hosted, PendingRollout, Rollo
 from mlsched.serving.packing import Demand, PackingPlan, Problem, Replica, is_core
 from mlsched.serving.planning.planner import make_plan
 
-#: The parts of a surge that are tried, until one fits without robbing another model.
+#: The fractions of a surge to try planning for, until one takes nothing from another model.
 _PARTS = (1, 0.7, 0.45, 0.25, 0.1)
 
 
 def with_rates(problem: Problem, rates: Mapping[str, float], part: float = 1) -> Problem:
-    """Of what a rate is above the problem's own, only that part counts."""
+    """The problem at new `rates`. Only `part` of each increase over its own rate counts."""
     models = (
         replace(m, rate=min(rates[m.name], m.rate + part * (rates[m.name] - m.rate)))
         for m in problem.models
@@ -48,7 +48,7 @@ def replan(
 
 
 def _can_take_turns(replicas: Sequence[Replica], demands: Mapping[str, Demand]) -> bool:
-    """In one engine, with their shares pooled, each gets a batch in every round."""
+    """Whether the replicas keep their targets when they take turns in one engine."""
     if len({replica.model for replica in replicas}) < len(replicas):
         return False
     round_ms = sum(r.latency_ms * r.compute for r in replicas) / sum(r.compute for r in replicas)
@@ -63,7 +63,7 @@ def _can_take_turns(replicas: Sequence[Replica], demands: Mapping[str, Demand]) 
 
 
 def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineSpec, ...]:
-    """Kin share an engine, unless one's long batches would hold up another."""
+    """Group replicas into engines. Kin share one, unless long batches would delay a model."""
     demands = {demand.name: demand for demand in problem.models}
     groups: list[list[Replica]] = []
     for replica in replicas:
@@ -73,14 +73,14 @@ def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineSpec,
             group.append(replica)
         else:
             groups.append([replica])
-    config: list[EngineSpec] = []
+    specs: list[EngineSpec] = []
     for group in groups:
         pairs = ((demands[replica.model], replica.batch) for replica in group)
         hosted = tuple(Hosted(d.name, d.source, d.slo_ms, batch, d.stamp) for d, batch in pairs)
         compute, memory = sum(r.compute for r in group), sum(r.memory for r in group)
-        copy = sum(order.models == hosted for order in config)
-        config.append(EngineSpec(hosted, min(100, compute), min(100, memory), copy))
-    return tuple(config)
+        copy = sum(spec.models == hosted for spec in specs)
+        specs.append(EngineSpec(hosted, min(100, compute), min(100, memory), copy))
+    return tuple(specs)
 
 
 def _holds_both(slot: Slot, engines: Sequence[EngineSpec]) -> bool:

@@ -18,18 +18,18 @@ _MPS_SECONDS = 3.0
 
 
 def niceness(percent: float) -> int:
-    """Linux weighs a process 1.25 times less for each step."""
+    """The niceness for a share of a core. Linux weighs a process 1.25 times less for each step."""
     return min(19, max(0, round(math.log(100 / percent, 1.25))))
 
 
 def gpu_variables(percent: float) -> dict[str, str]:
-    """CUDA heeds this only under MPS."""
+    """The variables that limit a process's share of a GPU. CUDA heeds them only under MPS."""
     return {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(min(100, math.ceil(percent)))}
 
 
 @contextmanager
 def mps() -> Iterator[dict[str, str]]:
-    """A daemon of this job's own, if MPS is installed. Yields the variables for its clients."""
+    """Run an MPS daemon for this job, if MPS is installed. Yields the variables for its clients."""
     if not (control := shutil.which(_CONTROL)):
         log.warning(f"no {_CONTROL}, so replicas take turns and their shares are not enforced")
         yield {}

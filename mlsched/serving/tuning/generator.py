@@ -19,7 +19,7 @@ from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.signature import Array, Signature
 from mlsched.serving.tuning.traffic import LoadResult, Traffic
 
-#: Queries beyond these wait for a connection, and that wait counts.
+#: Further queries wait for a connection, and that wait counts in their latency.
 MOST_CONNECTIONS = 900
 #: A run ends when no byte has come for this long while queries are under way.
 SILENCE_SECONDS = 60.0
@@ -37,7 +37,7 @@ class _Connection:
 
 
 class Generator:
-    """Its queries are runs of the example's items, sent in binary."""
+    """A load generator. Its queries are slices of the model's example, sent in binary."""
 
     def __init__(self, endpoint: Endpoint, signature: Signature, example: list[Array]) -> None:
         self._endpoint, self._signature = endpoint, signature

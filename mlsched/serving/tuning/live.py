@@ -11,15 +11,15 @@ from mlsched.serving import wire
 from mlsched.serving.batcher import Setting
 from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.latency import Profile, doublings
+from mlsched.serving.protocol import Status
 from mlsched.serving.service import TOKEN_VARIABLE
-from mlsched.serving.status import Status
 from mlsched.serving.tuning.generator import Generator
 from mlsched.serving.tuning.search import RUNS, Rig
 from mlsched.serving.tuning.simulation import Costs
 from mlsched.serving.tuning.sizes import RECOMMENDATION, Sizes, parse_sizes
 from mlsched.serving.tuning.traffic import Traffic
 
-#: A run is stretched, up to this many times, until it has this many queries.
+#: A run is lengthened by up to this factor, until it has this many queries.
 _STRETCH, _ENOUGH = 2, 60
 _FEWEST_REAL_SIZES = 100
 _PROBE_SECONDS, _PROBE_ROUNDS, _JITTER_SECONDS = 0.15, 3, 5.0
@@ -52,7 +52,7 @@ class LiveService:
         return msgspec.json.decode(self._get("status"), type=Status)
 
     def sizes(self, given: str | None) -> tuple[Sizes, str]:
-        """With words that say where they are from."""
+        """The query sizes to generate, and a phrase that says where they come from."""
         status = self.status
         if given is None and len(status.sizes) >= _FEWEST_REAL_SIZES:
             return np.array(status.sizes), f"those of its last {len(status.sizes)} queries"
@@ -95,7 +95,7 @@ class LiveService:
         return tuple(np.divide(latencies, np.median(latencies)).tolist())
 
     def measure_costs(self, queries: Sizes) -> Costs:
-        """Rounds over all sizes, so that a slow moment of the machine spoils none of them."""
+        """Measure CPU costs. All sizes are timed in turns, so a slow moment spoils none of them."""
         largest = min(max(8, 2 * int(queries.max())), self.status.max_size)
         # Costs jump where a batch outgrows a cache, so the sizes that occur are timed too.
         common = np.percentile(queries, (20, 50, 80, 95), method="lower").tolist()

@@ -21,13 +21,13 @@ from mlsched.serving.tuning import traffic
 from mlsched.serving.tuning.sizes import Sizes
 from mlsched.serving.tuning.traffic import LoadResult, Traffic
 
-_PATIENCE = 2
-#: Short runs that go into one figure; twice as many for the leaders.
+_MOST_WORSE = 2
+#: The short runs that make up one measurement. Finalists get twice as many.
 RUNS = 8
 _FINALISTS, _CLOSE = 3, 0.8
 #: The share of queries that may miss a p95 target.
 MISSES = 0.05
-#: The share allowed at the rate that is reported, which leaves room for chance.
+#: The share of misses allowed at the reported rate, which leaves a margin for chance.
 _SAFE_MISSES = 0.025
 
 
@@ -58,14 +58,14 @@ class Worth:
 
 
 class Staircase:
-    """Up after a run with few misses and down after one with many, in steps that shrink at each
-    turn. Unlike bisection it recovers from a run that misleads, and it averages over many."""
+    """A search for the highest rate that holds. It rises after few misses and falls after many, in
+    shrinking steps. Unlike bisection, it recovers from a misleading run and averages many."""
 
     def __init__(self, rate: float, step: float) -> None:
         self.rate, self._step = rate, step
         self._runs = self._streak = 0
         self._held: bool | None = None
-        #: Since the first turn.
+        #: The rates since the first change of direction.
         self._rates: list[float] = []
 
     def hear(self, missed: float) -> None:
@@ -108,12 +108,12 @@ class Search:
         return self._run(traffic.poisson(rate, seconds, self._rig.sizes, seed), setting)
 
     def _missed(self, setting: Setting, result: LoadResult) -> float:
-        """Under a loose target, a short run would end before a growing queue showed."""
+        """The share of misses. A loose target is tightened, or a short run would hide a backlog."""
         steady = 0.1 * result.seconds + 2 * self.measured[setting].alone_seconds
         return result.missed(min(self._rig.slo_seconds, steady))
 
     def _alone_seconds(self, setting: Setting) -> float:
-        """A miss is checked with more queries, unless it is by far."""
+        """The p95 of queries sent one at a time. A near miss is checked with more queries."""
         slo_seconds, least = self._rig.slo_seconds, math.inf
         for seed, queries in enumerate((8, 40, 120)):
             result = self._run(traffic.one_by_one(queries, self._rig.sizes, seed), setting)
@@ -123,7 +123,7 @@ class Search:
         return least
 
     def race(self, settings: Sequence[Setting], runs: int = RUNS) -> None:
-        """The settings take turns, on the same arrivals, so that luck is the same for all."""
+        """Measure settings in turns on the same arrivals, so that chance affects all alike."""
         stairs = {}
         for setting in settings:
             if setting not in self.measured:
@@ -158,7 +158,7 @@ class Search:
                 else:
                     worse += 1
                 is_hopeless = self._rank(setting)[0] < self._rank(best)[0] / 2
-                if worse >= _PATIENCE or is_hopeless:
+                if worse >= _MOST_WORSE or is_hopeless:
                     break
         return best
 
@@ -167,7 +167,7 @@ class Search:
         return self._climb([start._replace(batch=batch) for batch in sorted(batches)], start)
 
     def _climb_threshold(self, start: Setting) -> Setting:
-        """Thresholds differ only in the share of queries that they offload."""
+        """Climb over thresholds at size percentiles, since only the offloaded share matters."""
         shares = np.percentile(self._rig.sizes, (0, 10, 25, 50, 75, 90, 97), method="lower")
         line = [start._replace(threshold=int(size)) for size in sorted({*shares, NEVER})]
         return self._climb(line, line[(len(line) - 1) // 2])
@@ -190,7 +190,7 @@ class Search:
         return max(finalists or ranked, key=self._rank)
 
     def confirm(self, setting: Setting) -> tuple[float, LoadResult] | None:
-        """A rate that holds with room to spare on a fresh and longer run, and that run."""
+        """A rate that holds with a margin on a fresh and longer run, and that run's result."""
         rate = 0.75 * self.measured[setting].rate
         for seed in range(100, 106) if rate else ():
             result = self._run_at(setting, rate, seed, longer=RUNS)

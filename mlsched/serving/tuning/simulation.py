@@ -21,6 +21,7 @@ from mlsched.sim.readers.table import Table
 
 _QUERIES = 3000
 FREE = Profile((1,), (0.0,))
+_Batch = list[Piece[None]]
 
 
 class Costs(NamedTuple):
@@ -28,12 +29,12 @@ class Costs(NamedTuple):
 
     engine: Profile
     gateway: Profile = FREE
-    #: The gateway's, for each batch.
+    #: The gateway's CPU time for each batch.
     batch_seconds: float = 0.0
     generator: Profile = FREE
     #: Time on the device, with the copies to and from it.
     accelerator: Profile | None = None
-    #: The times of equal queries, one after another, over their median.
+    #: The times of identical sequential queries, relative to their median.
     jitter: tuple[float, ...] = (1.0,)
 
 
@@ -67,19 +68,16 @@ class SimulatedServer(NamedTuple):
         )
 
 
-_Batch = list[Piece[None]]
-
-
 class _Run:
     def __init__(self, machine: SimulatedServer, traffic: Traffic, setting: Setting) -> None:
         self._costs, self._traffic, self._setting = machine.costs, traffic, setting
-        self._lanes: Batcher[None] = Batcher(
+        self._batcher: Batcher[None] = Batcher(
             self._costs.engine, machine.slo_seconds, machine.splits
         )
-        self._lanes.cores.engines = machine.cores
-        self._idle = {self._lanes.cores: machine.cores}
+        self._batcher.cores.engines = machine.cores
+        self._idle = {self._batcher.cores: machine.cores}
         if self._costs.accelerator and machine.accelerators:
-            work_queue = self._lanes.open_accelerators(self._costs.accelerator)
+            work_queue = self._batcher.open_accelerators(self._costs.accelerator)
             self._idle[work_queue] = work_queue.engines = machine.accelerators
         self._slowdown = 1 / max(0.05, 1 - self._busy_beside_engines() / machine.cores)
         self._ends: list[tuple[float, int, float, WorkQueue[None], _Batch]] = []
@@ -88,7 +86,7 @@ class _Run:
         self._latencies: list[float] = []
 
     def _busy_beside_engines(self) -> float:
-        """In cores."""
+        """How many cores the gateway and the load generator keep busy."""
         (arrivals, sizes, _), costs = self._traffic, self._costs
         batches = (-(-size // self._setting.batch) for size in sizes)
         seconds = sum(costs.gateway.at(size) + costs.generator.at(size) for size in sizes)
@@ -102,7 +100,7 @@ class _Run:
             self._now = max(self._now, arrived)
             self._use_gateway(self._costs.gateway.at(size))
             query = Query(size, self._setting.batch, None, arrived)
-            if work_queue := self._lanes.choose(query, self._setting.threshold):
+            if work_queue := self._batcher.choose(query, self._setting.threshold):
                 work_queue.add(query)
                 self._feed(work_queue)
         self._work_until(float("inf"))
@@ -117,9 +115,11 @@ class _Run:
         while self._idle[work_queue] and (batch := work_queue.take()):
             self._idle[work_queue] -= 1
             seconds = work_queue.profile.at(sum(piece.size for piece in batch))
-            seconds *= self._slowdown * next(self._jitter) if work_queue is self._lanes.cores else 1
+            seconds *= (
+                self._slowdown * next(self._jitter) if work_queue is self._batcher.cores else 1
+            )
             began = self._use_gateway(self._costs.batch_seconds)
-            # That moment is in the slowdown already, as the gateway works on the engines' cores.
+            # The gateway shares the engines' cores, so the slowdown already counts this time.
             end = began - self._costs.batch_seconds + seconds
             heapq.heappush(self._ends, (end, next(self._order), self._now, work_queue, batch))
 

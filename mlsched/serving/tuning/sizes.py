@@ -12,7 +12,7 @@ from mlsched.sim.readers import table
 
 #: Each query's size is picked from these, with equal chances.
 Sizes = NDArray[np.int64]
-#: The one that DeepRecSys's scripts use. Its median is 164.
+#: The distribution that DeepRecSys's scripts use. Its median is 164.
 RECOMMENDATION = "lognormal:5.1,0.2"
 FORMS = "N, normal:MEAN,DEVIATION, lognormal:MU,SIGMA or a file"
 MAX_FILE_BYTES = 16 << 20
@@ -34,7 +34,7 @@ def parse_sizes(given: str, max_size: int) -> Sizes:
 
 
 def _draw(kind: str, numbers: list[float], max_size: int) -> Sizes:
-    """Rounded, and kept between 1 and the largest that the service takes."""
+    """Draw sizes, rounded and clipped between 1 and the largest that the service takes."""
     if len(numbers) != 2 or min(numbers) < 0:
         raise ValueError(f"expected {FORMS}, with no negative number")
     if numbers[0] > (max_size if kind == "normal" else np.log(max_size)):

@@ -9,7 +9,7 @@ from mlsched.serving.tuning.sizes import Sizes
 
 
 class Traffic(NamedTuple):
-    #: Seconds from the start. None: each is sent once there is room among those under way.
+    #: Seconds from the start. If None, a query is sent whenever fewer than `at_once` are open.
     arrivals: list[float] | None
     sizes: list[int]
     #: Without arrivals, how many are under way at once.
@@ -35,11 +35,11 @@ def _pick(sizes: Sizes, count: int, seed: int) -> list[int]:
 
 
 class LoadResult(NamedTuple):
-    #: Of the answered queries, each from its scheduled arrival.
+    #: The latency of each answered query, counted from its scheduled arrival.
     latencies: list[float]
     shed: int
     seconds: float
-    #: How many failed in another way, and how the first did.
+    #: How many failed other than by being shed, and the first such error.
     failed: int = 0
     error: str | None = None
     #: How far behind its schedule the generator sent them, at p95.
@@ -50,7 +50,7 @@ class LoadResult(NamedTuple):
         return len(self.latencies) + self.shed + self.failed
 
     def percentile(self, rank: float) -> float:
-        """Of the answered queries."""
+        """A percentile of the answered queries' latencies."""
         return float(np.percentile(self.latencies, rank)) if self.latencies else math.inf
 
     def missed(self, slo_seconds: float) -> float:

@@ -16,8 +16,7 @@ from typing import Literal, NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.model.spec import Shape
-from mlsched.sim.readers.interpolation import between
-from mlsched.sim.readers.table import Row, Table
+from mlsched.sim.readers.table import Row, Table, between
 from mlsched.sim.trace import StepTime
 
 #: Where Pollux allows fewer samples on a GPU than it measured.
@@ -42,7 +41,7 @@ class ApplicationRun(NamedTuple):
 
 
 def application_folders(profiles: Path) -> dict[str, Path]:
-    """By name. `profiles` holds them, or holds `traces`, which does."""
+    """Each application's folder by name, found in `profiles` or in `profiles/traces`."""
     for parent in (profiles, profiles / "traces"):
         folders = sorted(parent.iterdir()) if parent.is_dir() else []
         if found := {f.name.lower(): f for f in folders if f.is_dir() and _run_files(f)}:
@@ -83,13 +82,13 @@ class Application:
         self.epochs = min(len(run.metric) for run in self.runs)
         rises = sum(run.metric[-1] - run.metric[0] for run in self.runs) >= 0
         self.mode: Literal["min", "max"] = "max" if rises else "min"
-        self._paces: dict[tuple[int, tuple[int, ...]], StepTime] = {}
+        self._step_times: dict[tuple[int, tuple[int, ...]], StepTime] = {}
 
     def nearest_run(self, batch: int) -> ApplicationRun:
         return min(self.runs, key=lambda run: abs(math.log(run.batch / batch)))
 
     def accuracy(self, run: ApplicationRun) -> list[float]:
-        """A score as it is, out of 1 or 100. An error as the lowest of any run over itself."""
+        """Accuracy from 0 to 1 by epoch. An error becomes the lowest error seen divided by it."""
         seen = [value for each in self.runs for value in each.metric]
         if self.mode == "min":
             return [min(seen) / value if value > 0 else 1.0 for value in run.metric]
@@ -97,7 +96,7 @@ class Application:
 
     @cached_property
     def _placed(self) -> dict[tuple[int, ...], _Times]:
-        """By the GPUs on each node."""
+        """The measured times, by the number of GPUs on each node."""
         measured: defaultdict[tuple[int, ...], _Times] = defaultdict(dict)
         for row in Table.open(
             path := self._folder / "placements.csv", ("placement", *_TIME_COLUMNS)
@@ -110,7 +109,7 @@ class Application:
 
     @cached_property
     def _scaled(self) -> dict[int, dict[float, _Times]]:
-        """By the number of nodes, and the mean GPUs on each."""
+        """The mean times, by the number of nodes and then by the mean GPUs on each."""
         samples = defaultdict(list)
         for shape, by_size in self._placed.items():
             for local, times in by_size.items():
@@ -136,8 +135,8 @@ class Application:
     def least_local_batch(self) -> int:
         return min(size for times in self._placed.values() for size in times)
 
-    def step_times(self, shape: tuple[int, ...], local: int) -> list[float]:
-        """One pass with its synchronisation, and that synchronisation."""
+    def pass_times(self, shape: tuple[int, ...], local: int) -> list[float]:
+        """The time of one pass including synchronisation, and of the synchronisation alone."""
         rotation = min(shape[index:] + shape[:index] for index in range(len(shape)))
         if rotation in self._placed:
             return _at(self._placed[rotation], local)
@@ -161,7 +160,7 @@ class Application:
         )
 
     def _gradient(self, batch: int, epoch: int) -> list[float]:
-        """Its squared norm and its variance."""
+        """The gradient's squared norm and variance."""
         runs = self.runs
         return between(
             [run.batch for run in runs],
@@ -177,18 +176,18 @@ class Application:
     def most_workers(self, batch: int) -> int:
         return max(1, min(MOST_WORKERS, batch // self.least_local_batch))
 
-    def pace(self, asked_batch: int, size: Shape, nodes: Sequence[str]) -> StepTime:
+    def step_time(self, asked_batch: int, size: Shape, nodes: Sequence[str]) -> StepTime:
         shape = tuple(count for _, count in sorted(Counter(nodes).items()))
         batch = size.batch or asked_batch
         if batch != asked_batch or len(nodes) > self.most_workers(batch):
             batch = max(batch, len(nodes) * self.least_local_batch)
-        if (batch, shape) not in self._paces:
+        if (batch, shape) not in self._step_times:
             passes, local = self.split(batch, len(nodes))
-            step, sync = self.step_times(shape, local)
+            step, sync = self.pass_times(shape, local)
             seconds, real_batch = step + (passes - 1) * (step - sync), len(nodes) * local * passes
             ends = [min(run.progress[epoch] for run in self.runs) for epoch in range(self.epochs)]
             gradients = (self._gradient(real_batch, epoch) for epoch in range(self.epochs))
-            self._paces[batch, shape] = StepTime(
+            self._step_times[batch, shape] = StepTime(
                 [
                     max(0.0, end - begin) * seconds / self.gain(real_batch, epoch)
                     for epoch, (begin, end) in enumerate(pairwise([0.0, *ends]))
@@ -199,4 +198,4 @@ class Application:
                     self.runs[0].batch * v / max(s, v / 1e9, 1e-30) for s, v in gradients
                 ],
             )
-        return self._paces[batch, shape]
+        return self._step_times[batch, shape]

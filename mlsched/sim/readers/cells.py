@@ -16,11 +16,11 @@ _DATE = re.compile(
 
 
 class Style(NamedTuple):
-    """What a whole file shows about spellings that one cell leaves open."""
+    """The conventions of a whole file, which settle spellings that one cell leaves ambiguous."""
 
     separator: str
     decimal_comma: bool = False
-    #: Of dates with slashes. None if every one could be read either way.
+    #: The order in dates with slashes. None if every date could be read either way.
     day_first: bool | None = None
 
 
@@ -76,7 +76,7 @@ def moment(text: str, style: Style) -> float:
 
 
 def date(text: str, style: Style) -> float:
-    """The same, for a column that normally holds dates."""
+    """Like `moment`, but rejects a spreadsheet's serial number of days."""
     if (seconds := moment(text, style)) % 1 and 30_000 < seconds < 80_000:
         raise ValueError("it looks like a spreadsheet's count of days; format the column as dates")
     return seconds

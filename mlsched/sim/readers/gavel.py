@@ -10,8 +10,7 @@ from mlsched.errors import BadInput
 from mlsched.model import wording
 from mlsched.model.spec import Shape
 from mlsched.sim.readers import cells
-from mlsched.sim.readers.interpolation import between
-from mlsched.sim.readers.table import Table, fold, head, read_text
+from mlsched.sim.readers.table import Table, between, fold, head, read_text
 from mlsched.sim.trace import StepTime, Trace, TraceJob, Work, gang
 from mlsched.spec.graph import MAX_TASKS
 
@@ -45,7 +44,7 @@ def find(path: Path, text: str) -> Table | None:
 
 
 def _read_speeds(path: Path) -> tuple[_Speeds, _Speeds]:
-    """On one node, and across several."""
+    """The speeds on one node, and those across several nodes."""
     tables: tuple[_Speeds, _Speeds] = ({}, {})
     try:
         content = json.loads(read_text(path))
@@ -62,13 +61,13 @@ def _read_speeds(path: Path) -> tuple[_Speeds, _Speeds]:
 
 
 def _speed(measured: dict[int, float], gpus: int) -> float:
-    """Between the measured counts, and in proportion beyond them."""
+    """Interpolate between the measured GPU counts, and scale in proportion beyond them."""
     counts = sorted(measured)
     (speed,) = between(counts, gpus, lambda index: [measured[counts[index]]])
     return speed * gpus / min(max(gpus, counts[0]), counts[-1])
 
 
-def _pace(
+def _step_time(
     steps: int,
     together: dict[int, float],
     apart: dict[int, float],
@@ -92,10 +91,10 @@ def read(table: Table, profiles: Path | None) -> Trace:
             raise row.fail(f"{path.name} has no job type {wording.excerpt(row.text('job_type'))}")
         most = max(together[kind])
         scaled += gpus > most
-        pace = partial(_pace, steps, together[kind], together[kind] | apart.get(kind, {}))
+        step_time = partial(_step_time, steps, together[kind], together[kind] | apart.get(kind, {}))
         name, span = str(len(trace.jobs)), (1, most) if gpus <= most > 1 else None
         spec = gang(name, kind, gpus, steps=steps, worker_range=span)
-        work = Work(pace, steps / REPORTS)
+        work = Work(step_time, steps / REPORTS)
         trace.jobs.append(TraceJob(name, "trace", row.moment("arrival_time"), spec, work))
     if scaled:
         trace.notes.append(

@@ -101,7 +101,7 @@ def _at_size(
     shape: Shape,
     nodes: Sequence[str],
 ) -> StepTime:
-    """From the time that it took at its recorded size, by its family's speeds."""
+    """Scale the job's recorded time to another size, by its family's speeds."""
     nearest = min(speeds, key=lambda speed: math.dist(speed[:2], recorded[:2]))
     ratio = model.iteration_seconds(shape, len(set(nodes)))
     ratio /= model.iteration_seconds(recorded, nearest.nodes)
@@ -147,12 +147,12 @@ def _job(row: Row) -> TraceJob:
     curve = _optional(row, "curve", row.parse, _series) or []
     last_step = _optional(row, "last_step", row.number, 0, 1e18) or len(curve)
     epochs = len(curve) or 1
-    pace = lasting(seconds := row.seconds("run_seconds"), epochs)
+    step_time = lasting(seconds := row.seconds("run_seconds"), epochs)
     if spec.is_resizable:
         speeds = row.parse("speeds", _speeds)
-        pace = partial(_at_size, SpeedModel(speeds), speeds, spec.shape, seconds, epochs)
+        step_time = partial(_at_size, SpeedModel(speeds), speeds, spec.shape, seconds, epochs)
     work = Work(
-        pace,
+        step_time,
         steps_per_epoch=last_step / epochs,
         training=curve,
         startup_seconds=_optional(row, "startup_seconds", row.seconds) or 0.0,

@@ -42,7 +42,7 @@ def read(table: Table, profiles: Path | None) -> Trace:
             batch_range=(min(batch, smallest), max(batch, largest)),
         )
         work = Work(
-            partial(application.pace, batch),
+            partial(application.step_time, batch),
             adaptive=adaptive,
             steps_per_epoch=1,
             validation=run.metric,

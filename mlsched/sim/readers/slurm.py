@@ -66,7 +66,7 @@ def _request(row: Row) -> dict[str, int]:
 
 
 def _run_seconds(row: Row, table: Table) -> float | None:
-    """None for a job that has not started, or not ended."""
+    """The job's run time, or None if it has not started or not ended."""
     if row.text("State").lower().startswith(_UNFINISHED) or any(
         table.has(column) and row.text(column).lower() in _NOT_YET for column in ("Start", "End")
     ):

@@ -1,11 +1,12 @@
-"""Reading a table as people save it. Whatever is wrong in one is named by its line."""
+"""Reading tables as people save them, with errors named by line, and interpolating in them."""
 
 import csv
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -40,7 +41,7 @@ def read_text(path: Path, max_bytes: int = 0) -> str:
 
 
 def fold(name: str) -> str:
-    """`Num GPU`, `num-gpu` and `NumGpu` are one name."""
+    """Normalise a name, so that `Num GPU`, `num-gpu` and `NumGpu` are equal."""
     return re.sub(r"[\W_]+", "", name.lower())
 
 
@@ -74,7 +75,7 @@ class Row:
         return BadInput(f"{self._table.path}: line {self.line}: {problem}")
 
     def text(self, *columns: str) -> str:
-        """The first of these columns that the table has and this row fills."""
+        """The text of the first of these columns that this row fills, or an empty string."""
         for column in columns:
             index = self._table.index(column)
             if (
@@ -116,7 +117,7 @@ class Row:
 class Table:
     def __init__(self, path: Path, text: str, separator: str, names: list[str], skip: int) -> None:
         self.path, self.style = path, cells.style_of(text, separator)
-        #: In a file that quotes nothing and prints every field: the one that may hold a `|`.
+        #: For a file without quoting: the column whose text may itself contain a `|`.
         self.unquoted_column: str | None = None
         self._text, self._skip = text, skip
         self._names = [fold(name) for name in names]
@@ -166,7 +167,7 @@ class Table:
             raise BadInput(f"{self.path}: line {line}: {error}") from None
 
     def _rejoin(self, content: list[str]) -> bool:
-        """Mend a name that was split. False for a row that was cut short."""
+        """Rejoin a cell that a `|` in it has split. Returns False for a row that is too short."""
         if not self.unquoted_column or self.style.separator != "|":
             return True
         excess, index = len(content) - len(self._names), self.index(self.unquoted_column)
@@ -175,10 +176,25 @@ class Table:
         return len(content) >= len(self._names) - (not self._names[-1])
 
     def _is_data(self, content: list[str]) -> bool:
-        """Not blank, a rule, a comment or the header again."""
+        """False for a blank row, a rule, a comment or a repeated header."""
         if not "".join(content).strip("- \t\u00a0"):
             return False
         first = content[0].strip()
         if first.startswith("#") and not "".join(content[len(self._names) - 1 :]).strip():
             return False
         return fold(first) != self._names[0] or list(map(fold, content)) != self._names
+
+
+def between(
+    knots: Sequence[float], at: float, value: Callable[[int], Sequence[float]]
+) -> list[float]:
+    """Interpolate linearly between the sorted `knots` around `at`, and hold level beyond them.
+
+    `value` gives the figures at the knot with that index.
+    """
+    above = min(bisect_left(knots, at), len(knots) - 1)
+    if above == 0 or knots[above] <= at:
+        return list(value(above))
+    share = (at - knots[above - 1]) / (knots[above] - knots[above - 1])
+    pairs = zip(value(above - 1), value(above), strict=True)
+    return [low + share * (high - low) for low, high in pairs]

@@ -14,19 +14,19 @@ class Measured(NamedTuple):
     """One training run, epoch by epoch."""
 
     accuracy: Sequence[float]
-    #: What it was judged by, which is the accuracy or a loss or error.
+    #: The metric that the run reported: its accuracy, or a loss or error.
     metric: Sequence[float]
     mode: str
 
 
 def example_runs(text: str | None = None) -> list[dict[str, list[float]]]:
-    """The lines that benchmarks/record_curves.py wrote."""
+    """Parse the runs that benchmarks/record_curves.py recorded."""
     text = text or files(__package__).joinpath("example-curves.jsonl").read_text()
     return [json.loads(line) for line in text.splitlines()]
 
 
 def measured_curves(profiles: Path | None) -> dict[str, list[Measured]]:
-    """By family."""
+    """The measured runs of each family."""
     curves = defaultdict(list)
     if profiles is None:
         for run in example_runs():

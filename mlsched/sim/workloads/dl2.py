@@ -11,7 +11,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from mlsched.sim.trace import Machine, Trace, TraceJob, Work, alike, gang
-from mlsched.sim.workloads.dl2_speeds import TYPES, pace, read_measurements
+from mlsched.sim.workloads.dl2_speeds import TYPES, read_measurements, step_time
 
 JOBS = 200  # [code]
 #: [code] A node has 2 GPUs and CPU for four tasks, which is a core each here.
@@ -25,7 +25,7 @@ LENGTHS = ("fixed", "weibull")
 WEIBULL_SCALE, WEIBULL_SHAPE, WEIBULL_CAP = 10_000, 2, 30_000  # [code] in epochs
 #: [ours] An owner asks for this many workers, and as many servers. Most types peak below 5.
 PAIRS = (1, 4)
-#: [code] What a policy that sizes jobs may give one, of each role.
+#: [code] The range of workers, and of servers, that a policy may give a job.
 TASKS = (1, 16)
 #: [ours] How often a job reports its epoch.
 REPORTS = 50
@@ -59,7 +59,7 @@ def generate(
             worker_range=TASKS,
             server_range=TASKS,
         )
-        running = partial(pace, kind, measured, epochs / REPORTS, speed, REPORTS)
+        running = partial(step_time, kind, measured, epochs / REPORTS, speed, REPORTS)
         made.append(TraceJob(name, "lab", at, spec, Work(running, epochs / REPORTS)))
     return Trace("dl2", made, alike(Machine("", GPUS_PER_NODE, CORES_PER_NODE, 64 * 1024), NODES))
 

@@ -66,7 +66,7 @@ def read_measurements(profiles: Path) -> Measurements:
 
 
 def _between(speeds: dict[tuple[int, int], float], at: tuple[int, int]) -> float:
-    """By inverse distance, which never leaves the range of what was measured."""
+    """Interpolate by inverse distance, which never leaves the range of what was measured."""
     if at in speeds:
         return speeds[at]
     nearest = sorted(speeds, key=lambda point: math.dist(point, at))[:_NEIGHBOURS]
@@ -75,7 +75,7 @@ def _between(speeds: dict[tuple[int, int], float], at: tuple[int, int]) -> float
 
 
 def _step_seconds(kind: JobType, workers: Counter[str], servers: Counter[str]) -> float:
-    """Of the slowest worker."""
+    """The time of one step of the slowest worker."""
     rates, fewest = [], min(workers[node] for node in servers)
     for node in workers:
         remote = kind.remote_mb_per_second
@@ -85,7 +85,7 @@ def _step_seconds(kind: JobType, workers: Counter[str], servers: Counter[str]) -
     return kind.step_seconds + 2 * kind.size_mb / servers.total() / min(rates)
 
 
-def pace(
+def step_time(
     kind: JobType,
     measured: Measurements | None,
     epochs_per_report: float,

@@ -86,7 +86,7 @@ def _graph(partitions: int, shards: int, servers: int, mb: float) -> tuple[TaskS
     return tuple(replace(task, traffic_mb=dict(traffic[n])) for n, task in enumerate(tasks))
 
 
-def _pace(
+def _step_time(
     spec: JobSpec,
     epochs: int,
     steps: float,
@@ -136,8 +136,12 @@ def _job(
     )
     compute_seconds = min(max(draws.lognormvariate(*LOG_SECONDS), 60), DAYS * 86400)
     step_seconds = draws.uniform(*STEP_SECONDS)
-    pace = partial(_pace, spec, epochs, compute_seconds / step_seconds / epochs, step_seconds)
-    run_seconds = sum(pace(spec.shape, packed(spec, GPUS_PER_NODE)).epoch_seconds)
+    step_time = partial(
+        _step_time, spec, epochs, compute_seconds / step_seconds / epochs, step_seconds
+    )
+    run_seconds = sum(step_time(spec.shape, packed(spec, GPUS_PER_NODE)).epoch_seconds)
     allowed = max(DEADLINE_FACTOR * run_seconds, 3600 * draws.uniform(*DEADLINE_HOURS))
-    work = Work(pace, 1, validation=run.metric, accuracy=run.accuracy, required_accuracy=required)
+    work = Work(
+        step_time, 1, validation=run.metric, accuracy=run.accuracy, required_accuracy=required
+    )
     return TraceJob(name, "lab", at, replace(spec, deadline_at=at + allowed), work)

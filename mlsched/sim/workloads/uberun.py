@@ -26,7 +26,7 @@ _SLOWER = 0.5
 class Program(NamedTuple):
     name: str
     framework: str
-    #: [code] When compact and alone.
+    #: [code] The run time when compact and alone.
     seconds: float
     #: [synthetic], but for the waiting and bandwidth that are marked below.
     appetite: Appetite
@@ -68,7 +68,7 @@ def _job(program: Program, name: str, at: float, hunger: float) -> TraceJob:
 def generate(
     jobs: int | None, seed: int, hungry_share: float | None = None, hunger: float = 1.0
 ) -> Trace:
-    """[code] By default all twelve are equally likely. `hunger` scales the seven's demands."""
+    """[code] By default all programs are equally likely. `hunger` scales `HUNGRY`'s demands."""
     draws, count = random.Random(seed), jobs or JOBS
     share = len(HUNGRY) / len(HUNGRY + LIGHT) if hungry_share is None else hungry_share
     chosen: list[Program] = []

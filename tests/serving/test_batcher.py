@@ -105,7 +105,7 @@ def test_real_queries_pass_the_tuners_and_are_not_refused_for_them():
     assert not made.cores.take()[0].query.is_trial
 
 
-def test_large_queries_go_to_an_accelerator_while_it_runs_and_has_room():
+def test_large_queries_go_to_an_accelerator_while_it_runs_and_has_capacity():
     made = batcher()
     device = made.open_accelerators(Profile((1, 100, 1000), (0.005, 0.006, 0.015)))
     setting = made.setting(Tuning())
