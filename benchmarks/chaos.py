@@ -30,7 +30,7 @@ SETTINGS = (
     "--set=gang_timeout=4s",
 )
 UP = ("--nodes=3", f"--cpus={NODE_CORES}", "--gpus=1", *SETTINGS)
-ROLES = ("redis", "scheduler", "standby", "node", "forker", "supervisor", "keeper", "link")
+ROLES = ("redis", "scheduler", "standby", "node", "forker", "supervisor", "manager", "link")
 JOB = str(Path(__file__).with_name("chaos_job.py"))
 
 
@@ -48,7 +48,7 @@ class Faults:
 
     def _candidates(self, role: str) -> list[psutil.Process]:
         state = json.loads((self._home / "running.json").read_text())
-        if role == "keeper":
+        if role == "manager":
             return [psutil.Process(state["pid"])]
         if role == "link":
             return [psutil.Process(self._far.link().pid)]
@@ -85,8 +85,8 @@ class Faults:
             victim = self._rng.choice(self._await_candidates(role))
             if how == "freeze":
                 self._freeze(victim)
-            elif role == "keeper":
-                self._kill_keeper(victim)
+            elif role == "manager":
+                self._kill_manager(victim)
             else:
                 victim.kill()
                 if role == "link":  # it stays cut until the next fault
@@ -105,7 +105,7 @@ class Faults:
         self._thaws.append(threading.Timer(self._rng.uniform(0.2, self._longest_freeze), thaw))
         self._thaws[-1].start()
 
-    def _kill_keeper(self, manager: psutil.Process) -> None:
+    def _kill_manager(self, manager: psutil.Process) -> None:
         """All daemons die at once, as in a crash of the head machine."""
         self.settle()
         for process in [manager, *manager.children()]:

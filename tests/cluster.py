@@ -145,7 +145,7 @@ class LiveCluster:
         return redis.Redis.from_url(self.url)
 
     def kill(self, role):
-        """SIGKILL a daemon, and wait until the keeper has replaced it and Redis answers."""
+        """SIGKILL a daemon, and wait until it has been replaced and Redis answers."""
         (pid,) = self.pids(role)
         os.kill(pid, signal.SIGKILL)
         until(lambda: self.pids(role) not in ([], [pid]))

@@ -116,18 +116,17 @@ class NodeAgent:
             node = self._node
             for plugin in self._plugins:
                 node = plugin.describe(node)
+            reading = self._measure()
             if node != self._joined_as or not (known or backlog):
-                self._store.publish([events.NodeJoined(node, reading := self._measure())])
-                self._joined_as, self._reading = node, reading
-                self._reading_sent_at = time.monotonic()
+                self._store.publish([events.NodeJoined(node, reading)])
+                self._joined_as, self._reading_sent_at = node, time.monotonic()
             elif not backlog:
-                self._reading = self._measure()
                 running = {key: each for key, each in self._watchers.items() if each.started}
                 news = [event for plugin in self._plugins for event in plugin.events(running)]
                 # Half a tick early, as ticks are not exact.
                 pause = self._store.intervals.reading_seconds - MONITOR_SECONDS / 2
                 if news or time.monotonic() - self._reading_sent_at >= pause:
-                    self._send(self._reading, news)
+                    self._send(reading, news)
 
     def _send(self, reading: Reading, news: list[events.NodeEvent]) -> None:
         self._store.publish([events.NodeMeasured(reading), *news])
@@ -157,9 +156,13 @@ class NodeAgent:
     def _apply_plugins(self) -> None:
         ended = {key for key, watcher in self._watchers.items() if watcher.end_published}
         wanted = {key: task for key, task in self._reconciler.wanted.items() if key not in ended}
-        is_idle = wanted.keys().isdisjoint({*self._watchers, *(self._reconciler.inherited or ())})
+        may_run = {*self._watchers, *(self._reconciler.inherited or ())}
+        is_idle = not self._unwanted and may_run.isdisjoint(wanted)
         for plugin in self._plugins:
-            plugin.apply(wanted, is_idle)
+            try:
+                plugin.apply(wanted, is_idle)
+            except Exception:  # tasks must start and stop regardless
+                log.exception("a plugin failed", plugin=type(plugin).__name__)
 
     def _handle(self, event: Event) -> None:
         for instruction in self._reconciler.handle(event):
@@ -312,6 +315,7 @@ class NodeAgent:
         reading = replace(reading, problem=problem, storage_free_mib=self._disk.storage_free_mib)
         for plugin in self._plugins:
             reading = plugin.annotate(reading)
+        self._reading = reading
         return reading
 
 

@@ -79,7 +79,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
         if nvml.has_recovered() or (replica and replica.is_outdated() and agent.is_idle):
             daemon.start_afresh()
 
-    def on_displaced(error: MlschedError) -> None:
+    def start_afresh(error: MlschedError) -> None:
         log.warning(str(error))
         daemon.start_afresh()
 
@@ -87,10 +87,10 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
         try:
             agent.run_watchers()
         except MlschedError as error:
-            on_displaced(error)
+            start_afresh(error)
 
     app, queue = make_app(connection.url), node_queue(name)
-    tasks = NodeTasks(app, queue, agent, after_monitor, on_displaced)
+    tasks = NodeTasks(app, queue, agent, after_monitor, start_afresh)
     add_task(app, JOB_FOLDERS, JobFolders(disk, store).handle)
     log.info("node starting", name=name, cpus=len(node.cpus), gpus=len(node.gpus))
     daemon.spawn("watchers", watch_tasks)

@@ -15,6 +15,9 @@ from .agent import NodeAgent
 
 log = structlog.get_logger()
 
+#: If Redis answers and Celery runs no task for so many ticks, the node starts afresh.
+_STUCK_TICKS = 15
+
 
 class NodeTasks:
     def __init__(
@@ -23,10 +26,11 @@ class NodeTasks:
         queue: str,
         agent: NodeAgent,
         after_monitor: Callable[[], None],
-        on_displaced: Callable[[MlschedError], None],
+        start_afresh: Callable[[MlschedError], None],
     ) -> None:
         self._app, self._queue, self._agent = app, queue, agent
-        self._after_monitor, self._on_displaced = after_monitor, on_displaced
+        self._after_monitor, self._start_afresh = after_monitor, start_afresh
+        self._ticks_unmonitored = 0
         for name in (celery_app.LAUNCH, celery_app.STOP, celery_app.UPDATE):
             celery_app.add_task(app, name, self._act_on)
         celery_app.add_task(app, celery_app.MONITOR, self._monitor)
@@ -38,19 +42,30 @@ class NodeTasks:
             self._agent.reconcile(task_keys)
 
     def _monitor(self) -> None:
+        self._ticks_unmonitored = 0
         with suppress(MlschedError):
             self._agent.monitor()
             self._after_monitor()
 
     def run_timer(self) -> None:
-        """Periodically reconcile all tasks, and queue a measurement of the hardware."""
         while True:
-            try:
-                self._agent.check_everything()
-                with suppress(Exception):  # Celery may be reconnecting; the next tick tries again
-                    self._app.send_task(celery_app.MONITOR, queue=self._queue)
-            except Unreachable as error:
-                log.warning("Redis is away", error=str(error))
-            except MlschedError as error:
-                self._on_displaced(error)
+            self.tick()
             time.sleep(MONITOR_SECONDS)
+
+    def tick(self) -> None:
+        """Reconcile all tasks, and queue a measurement of the hardware."""
+        try:
+            self._agent.check_everything()
+        except Unreachable as error:
+            log.warning("Redis is away", error=str(error))
+            return
+        except MlschedError as error:
+            self._start_afresh(error)
+            return
+        except Exception:  # one task's broken files must not end the node
+            log.exception("cannot reconcile")
+        self._ticks_unmonitored += 1
+        if self._ticks_unmonitored > _STUCK_TICKS:
+            self._start_afresh(MlschedError("the Celery worker takes no tasks"))
+        with suppress(Exception):  # Celery may be reconnecting; the next tick tries again
+            self._app.send_task(celery_app.MONITOR, queue=self._queue)

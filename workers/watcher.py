@@ -54,10 +54,10 @@ class TaskWatcher:
         )
         spec = self.assignment.spec
         if (spec.has_rule or spec.persistent) and (notes := read_json(self.folder.notes)):
-            with suppress(ValueError):  # the job wrote the announcement, and it may be nonsense
-                said = notes.get("announcement")
+            said, notes["announcement"] = notes.get("announcement"), self._notes.announcement
+            with suppress(ValueError):  # the job wrote it, and it may be nonsense
                 notes["announcement"] = said and msgspec.json.decode(said, type=Announcement)
-                self._notes = msgspec.convert(notes, Notes)
+            self._notes = msgspec.convert(notes, Notes)
 
     def update(self, assignment: Assignment, resend: bool) -> None:
         """Take the latest assignment. With `resend`, publish again what it does not reflect."""

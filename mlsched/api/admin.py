@@ -14,10 +14,10 @@ from mlsched.model.shares import Quota
 from mlsched.model.stats import SchedulerStats
 from mlsched.store import backup, members, records, requests, use
 
-is_backup = backup.looks_like_one
+is_backup = backup.is_backup
 
 
-def order(session: Session, event: AdminEvent, wait_seconds: float = 2) -> bool:
+def send(session: Session, event: AdminEvent, wait_seconds: float = 2) -> bool:
     """Store an admin's event. Returns whether the scheduler handled it within the time."""
     requests.administer(session.connection, event)
     return scheduler_answers(session.connection, wait_seconds)

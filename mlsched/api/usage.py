@@ -6,7 +6,7 @@ from mlsched.api.session import Session
 from mlsched.model.job import Job, State
 from mlsched.model.overview import Overview
 from mlsched.model.shares import DAY_SECONDS, Amount, FairShareUsage, Quota
-from mlsched.scheduling.resources.accounts import holding
+from mlsched.scheduling.resources.accounts import allocated
 from mlsched.store import use
 
 FIELDS = (
@@ -21,7 +21,7 @@ def usage_views(
     """Return a row for each user. Hours count from the start of the UTC day of `since`."""
     running = [(job, job.attempt) for job in unfinished if job.attempt]
     so_far = use.total(
-        (job.user, holding(job), attempt.rebooked_at or attempt.placed_at, cluster.now)
+        (job.user, allocated(job), attempt.rebooked_at or attempt.placed_at, cluster.now)
         for job, attempt in running
     )
     seconds = [*use.read(session.connection).items(), *so_far.items()]
@@ -31,7 +31,7 @@ def usage_views(
         if day >= since // DAY_SECONDS:
             views[user]["gpu_hours" if kind == "gpus" else "core_hours"] += amount / 3600
     for job in unfinished:
-        view, held = views[job.user], holding(job) if job.attempt else Amount()
+        view, held = views[job.user], allocated(job) if job.attempt else Amount()
         view["queued"] += job.state is State.QUEUED
         for field, amount in zip(("gpus", "cpus", "running"), held, strict=True):
             view[field] = round(view[field] + amount, 6)

@@ -6,7 +6,7 @@ from typing import Any
 from mlsched.api.display import printable
 from mlsched.api.session import Session
 from mlsched.cache import needs
-from mlsched.cli.files import check_picture, replacing, save_lines
+from mlsched.cli.files import check_plot, replacing, save_lines
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, print_table, say
 from mlsched.errors import BadInput, UnknownJob
@@ -24,7 +24,7 @@ def profile(parser: Parser) -> None:
     add("--plot", type=Path, metavar="FILE.png|svg", help="plot speed against cache size")
     arguments = parser.read()
     if arguments.plot:
-        check_picture(arguments.plot)
+        check_plot(arguments.plot)
     session = Session(arguments.url)
     cluster = session.overview()
     views = [

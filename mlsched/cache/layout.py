@@ -9,7 +9,7 @@ from mlsched.cache.needs import Need
 from mlsched.model.cache import CacheShare
 from mlsched.model.job import Allocation, Job
 from mlsched.scheduling.resources.capacity import Capacity
-from mlsched.scheduling.resources.fit import barrier, fit, tasks_held
+from mlsched.scheduling.resources.fit import fit, permanent_obstacle, tasks_that_fit
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.resources.placing import Admits, draft_key
 
@@ -22,7 +22,11 @@ def layouts(job: Job, capacity: Capacity) -> dict[int, list[int]]:
     workers = job.spec.workers
     if workers == 1:
         return {1: [1]}
-    held = (tasks_held(job.spec, one.node.spec) for one in capacity if not barrier(job, one))
+    held = (
+        tasks_that_fit(job.spec, one.node.spec)
+        for one in capacity
+        if not permanent_obstacle(job, one)
+    )
     sizes = sorted(filter(None, held), reverse=True)
     fewest = next((n for n in range(len(sizes) + 1) if sum(sizes[:n]) >= workers), 0)
     found = {}

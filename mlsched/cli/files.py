@@ -39,7 +39,7 @@ def check_suffix(path: Path) -> None:
         raise BadInput(f"--plot {path}: expected a .png, .svg or .pdf file")
 
 
-def check_picture(path: Path) -> None:
+def check_plot(path: Path) -> None:
     check_suffix(path)
     need("--plot", "matplotlib")
 

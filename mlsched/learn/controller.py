@@ -142,5 +142,5 @@ def _conclude(session: Session, job: Job, state: Learning, policy: str) -> str:
         return f"{candidate.verdict}; not adopted, as the policy has been changed since"
     make_policy(candidate.policy, candidate.weights, "the candidate")
     chosen = events.PolicyChosen(candidate.policy, candidate.weights, state.choices)
-    admin.order(session, chosen, wait_seconds=0)
+    admin.send(session, chosen, wait_seconds=0)
     return candidate.verdict

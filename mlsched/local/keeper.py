@@ -30,7 +30,7 @@ def _socket_for(home: Home, restarting: bool) -> Path:
 
 
 def main() -> int:
-    logs.configure("keeper")
+    logs.configure("process-manager")
     home = Home.find()
     signals, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(sink, warn_on_full_buffer=False)

@@ -4,7 +4,7 @@ from mlsched.model import ids
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.resources.fit import barrier, has_peer
+from mlsched.scheduling.resources.fit import has_peer, permanent_obstacle
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.resources.placing import first_fit, obstacles, place, within_quota
 from mlsched.scheduling.state import ClusterState
@@ -55,7 +55,7 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
 
 def _shortfall(job: Job, task: int, given: Allocation, node_info: NodeInfo) -> str | None:
     spec = job.spec
-    if obstacle := barrier(job, node_info, task):
+    if obstacle := permanent_obstacle(job, node_info, task):
         return f"is ruled out ({obstacle})"
     asked = (
         spec.cpus or max(1, len(given.cpu_slots)),

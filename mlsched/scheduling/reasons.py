@@ -8,7 +8,7 @@ from mlsched.model.node import NodeSpec
 from mlsched.model.plan import Obstacle, Wait
 from mlsched.model.shares import Amount, allowance
 from mlsched.model.spec import JobSpec
-from mlsched.scheduling.resources.fit import accepts, mismatch, tasks_held
+from mlsched.scheduling.resources.fit import accepts, mismatch, tasks_that_fit
 
 _OBSTACLES = {
     Obstacle.NODE_DOWN: "down or out of use",
@@ -117,8 +117,8 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
 def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     """A message if the job's smallest size has more tasks than all the nodes together fit."""
     least = spec.least
-    tasks = sum(tasks_held(spec, node, with_gpus=False) for node in nodes)
-    workers = sum(tasks_held(spec, node) for node in nodes if not mismatch(spec, node))
+    tasks = sum(tasks_that_fit(spec, node, with_gpus=False) for node in nodes)
+    workers = sum(tasks_that_fit(spec, node) for node in nodes if not mismatch(spec, node))
     if least.workers + least.servers == 1 or (
         least.workers <= workers and least.workers + least.servers <= tasks
     ):

@@ -24,7 +24,9 @@ class ServiceDriver(Driver):
         return [sys.executable if task.spec.node_env else program, *arguments]
 
     def variables(self, task: TaskContext) -> dict[str, str]:
-        return {CONFIG_VARIABLE: self.control_files(task.assignment).get(CONFIG_FILE, "")}
+        if not (files := self.control_files(task.assignment)):
+            raise ValueError("the service's settings cannot be read; start it again with `serve`")
+        return {CONFIG_VARIABLE: files[CONFIG_FILE]}
 
     def control_files(self, assignment: Assignment) -> dict[str, str]:
         if not (service := service_of(assignment.spec)):

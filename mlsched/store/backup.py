@@ -101,7 +101,7 @@ def _leave_out_finished(connection: Connection, stored: dict[bytes, tuple[bytes,
             stored[keys.finished_private(user).encode()] = b"hash", parts
 
 
-def looks_like_one(path: Path) -> bool:
+def is_backup(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(64)
     return not start or b'{"mlsched_backup"' in start

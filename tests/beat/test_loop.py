@@ -2,7 +2,7 @@
 
 import gc
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from celery import Celery
@@ -69,6 +69,11 @@ class Story:
             return [(each.headers["task"], *each.decode()[0]) for each in found]
 
 
+def answers(socket):
+    with suppress(Unreachable):
+        return Connection(f"unix://{socket}").call("PING")
+
+
 @pytest.fixture
 def story(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loop")
@@ -76,7 +81,7 @@ def story(tmp_path_factory):
     command = server_command(folder / "socket", None, Settings())
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
         try:
-            until((folder / "socket").exists)
+            until(lambda: answers(folder / "socket"))
             yield Story(folder / "socket")
         finally:
             server.terminate()
@@ -141,7 +146,7 @@ def test_an_event_that_raises_is_set_aside_and_the_rest_go_on(story, monkeypatch
 
 
 def test_beat_asks_for_the_pass_that_ends_a_pause(story):
-    admin.order(story.client._session, events.Paused(0.3), wait_seconds=0)
+    admin.send(story.client._session, events.Paused(0.3), wait_seconds=0)
     until(lambda: story.scheduler.step() or not story.connection.call("XLEN", keys.ADMIN_EVENTS))
     job = story.submit()
 

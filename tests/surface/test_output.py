@@ -170,7 +170,7 @@ def test_json_fields_and_metrics(make_cluster, tmp_path, monkeypatch, capsys):
     cluster, witness = make_cluster(), Witness(capsys)
     monkeypatch.setenv("MLSCHED_HOME", str(cluster.home))
     monkeypatch.delenv("MLSCHED_URL", raising=False)
-    monkeypatch.setattr("mlsched.api.admin.order.__defaults__", (60,))
+    monkeypatch.setattr("mlsched.api.admin.send.__defaults__", (60,))
     listen = f"--listen=127.0.0.1:{free_port()}"
     witness.see("Invitation", cluster.json("up", "--detach", "--cpus=2", "--gpus=0", listen))
     see_jobs(witness, tmp_path)

@@ -67,7 +67,7 @@ def _list(url: str | None, as_json: bool) -> None:
 def _use(chosen: events.PolicyChosen, model: str | None, url: str | None, as_json: bool) -> None:
     session = Session(url)
     session.require_admin("mlsched policy use")
-    if not (answered := admin.order(session, chosen)):
+    if not (answered := admin.send(session, chosen)):
         say(UNANSWERED)
     cluster = session.overview()
     current = cluster.settings.policy

@@ -80,7 +80,7 @@ def _read_node(parser: Parser) -> tuple[Namespace, Session, Node]:
 
 
 def _send(session: Session, arguments: Namespace, event: events.AdminEvent, effect: str) -> None:
-    say(f"{arguments.node} {effect}" if admin.order(session, event) else UNANSWERED)
+    say(f"{arguments.node} {effect}" if admin.send(session, event) else UNANSWERED)
     if arguments.json:
         cluster = session.overview()
         node = cluster.nodes.get(arguments.node)

@@ -112,7 +112,7 @@ def placement(agent: Agent, view: View) -> Placement:
         job: Job, task: int, placed: Mapping[int, str], capacity: Capacity
     ) -> Iterator[NodeInfo]:
         names = dict.fromkeys(placed.values())
-        for group in placing.roomy_groups(job.spec, task, capacity)[:_NODES]:
+        for group in placing.groups_with_space(job.spec, task, capacity)[:_NODES]:
             names |= dict.fromkeys(
                 each.name for each in islice(capacity.nodes([group]), _PER_GROUP)
             )

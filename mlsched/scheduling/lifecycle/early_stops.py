@@ -4,7 +4,7 @@ from mlsched.model.job import EARLY_STOPS, Attempt, Job, Reason, Task
 from mlsched.model.messages import EarlyStop, Evidence, Notes
 from mlsched.scheduling.lifecycle import transitions
 from mlsched.scheduling.predict.remaining import total_steps
-from mlsched.scheduling.resources.fit import barrier
+from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.state import ClusterState
 
 
@@ -66,6 +66,6 @@ def is_overloaded(state: ClusterState, job: Job, now: float) -> bool:
             continue
         if not job.spec.gpus and wait.lacks_only_gpus:
             continue
-        if any(not barrier(waiting, node_info) for node_info in node_infos):
+        if any(not permanent_obstacle(waiting, node_info) for node_info in node_infos):
             return True
     return False

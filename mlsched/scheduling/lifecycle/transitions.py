@@ -300,7 +300,7 @@ def charge(state: ClusterState, job: Job, at: float) -> None:
     state.accounts.advance(at)
     state.accounts.add(job, -1)
     since = attempt.rebooked_at or attempt.placed_at
-    state.changes.charges.append((job.user, accounts.holding(job), since, at))
+    state.changes.charges.append((job.user, accounts.allocated(job), since, at))
 
 
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:

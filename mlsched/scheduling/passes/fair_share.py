@@ -11,7 +11,7 @@ from itertools import takewhile
 from mlsched.model.job import Job
 from mlsched.model.shares import Amount, FairShareUsage
 from mlsched.scheduling.passes.order import Order, by_priority
-from mlsched.scheduling.resources.accounts import holding
+from mlsched.scheduling.resources.accounts import allocated
 from mlsched.scheduling.view import View
 
 #: What a user holds counts as if they kept it for this long. That makes users alternate within one
@@ -33,7 +33,7 @@ _NOTHING, _NEWCOMER = Amount(), FairShareUsage()
 
 
 def _amount(job: Job) -> Amount:
-    return holding(job) if job.attempt else job.spec.amount
+    return allocated(job) if job.attempt else job.spec.amount
 
 
 class FairShare:

@@ -11,7 +11,7 @@ from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.queue import split_class
 from mlsched.scheduling.resources import placing
 from mlsched.scheduling.resources.capacity import Capacity
-from mlsched.scheduling.resources.fit import barrier
+from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
@@ -22,7 +22,9 @@ def is_overdue(job: Job, view: View) -> bool:
 
 
 def could_run(job: Job, capacity: Capacity) -> bool:
-    return placing.within_quota(job, capacity) and not all(barrier(job, node) for node in capacity)
+    return placing.within_quota(job, capacity) and not all(
+        permanent_obstacle(job, node) for node in capacity
+    )
 
 
 def _size(job: Job) -> tuple[int, int, int]:
@@ -67,7 +69,7 @@ class Reservation:
     def _outlook(self) -> tuple[float, tuple[str, ...]]:
         # Try a few nodes at a time, the emptiest first. Reserved nodes grow emptier, so the choice
         # is stable from pass to pass.
-        nodes = (one for one in self._future.emptiest() if not barrier(self.job, one))
+        nodes = (one for one in self._future.emptiest() if not permanent_obstacle(self.job, one))
         while some := list(islice(nodes, self.job.spec.task_count + self._view.budget.spare_nodes)):
             if (outlook := self._outlook_on(some))[1]:
                 return outlook
@@ -78,7 +80,7 @@ class Reservation:
         job, view, future = self.job, self._view, self._future
         ends = []
         for node_info in nodes:
-            if node_info.allocations and not barrier(job, node_info):
+            if node_info.allocations and not permanent_obstacle(job, node_info):
                 # Among jobs of unknown length, count on the node with the fewest, and there on
                 # those that hold what is scarce.
                 for key, holder in view.holders(node_info).items():

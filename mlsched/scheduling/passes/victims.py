@@ -8,7 +8,7 @@ from itertools import islice
 from mlsched.model.job import Job
 from mlsched.scheduling.passes.order import Order
 from mlsched.scheduling.resources.capacity import Capacity
-from mlsched.scheduling.resources.fit import barrier
+from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.view import View
 
 #: Whether a running job yields to a waiting job ahead of it. The third argument is whether the
@@ -97,7 +97,7 @@ class Victims:
                 continue
             for node in {task.allocation.node for task in seed.attempts[-1].tasks} - tried:
                 tried.add(node)
-                if node not in present or barrier(job, node_info := present[node]):
+                if node not in present or permanent_obstacle(job, node_info := present[node]):
                     continue
                 gpus, cores = future()[node].spare()
                 going = {k: o for k, o in view.holders(node_info).items() if o and would_go(o)}
@@ -119,7 +119,7 @@ class Victims:
                 return False
             nodes = (task.allocation.node for task in other.attempts[-1].tasks)
             return not is_choosy or any(
-                n in capacity and not barrier(job, capacity[n]) for n in nodes
+                n in capacity and not permanent_obstacle(job, capacity[n]) for n in nodes
             )
 
         is_choosy = spec.require or job.storage or not all(capacity.access(job.user))

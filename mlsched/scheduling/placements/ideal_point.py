@@ -14,7 +14,7 @@ from mlsched.scheduling.placements.use import node_use
 from mlsched.scheduling.policies.terms import task_weights
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.node_info import NodeInfo
-from mlsched.scheduling.resources.placing import Placement, roomy_groups
+from mlsched.scheduling.resources.placing import Placement, groups_with_space
 from mlsched.scheduling.view import View
 
 #: The cost of leaving the node where the task last ran, on the scale of the use of a resource.
@@ -39,7 +39,7 @@ def ideal_point(view: View) -> Placement:
     ) -> Iterable[NodeInfo]:
         candidates = [
             node_info
-            for node_info in capacity.nodes(roomy_groups(job.spec, task, capacity))
+            for node_info in capacity.nodes(groups_with_space(job.spec, task, capacity))
             if not (node_info.node.reading.contended and node_info.allocations)
         ]
         if len(candidates) < 2:

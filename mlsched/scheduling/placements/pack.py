@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from mlsched.model.job import Job
 from mlsched.scheduling.resources.capacity import Capacity, Group
 from mlsched.scheduling.resources.node_info import NodeInfo
-from mlsched.scheduling.resources.placing import Placement, roomy_groups
+from mlsched.scheduling.resources.placing import Placement, groups_with_space
 from mlsched.scheduling.view import View
 
 
@@ -22,7 +22,7 @@ def nodes(job: Job, task: int, placed: Mapping[int, str], capacity: Capacity) ->
             yield capacity[node]
     elif placed:
         yield capacity[placed[task - 1]]
-    groups, left = roomy_groups(spec, task, capacity), spec.workers - task
+    groups, left = groups_with_space(spec, task, capacity), spec.workers - task
 
     def tightness(group: Group) -> tuple[bool, bool, int]:
         """A sort key: the smallest node that fits all remaining workers, or else the largest."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from mlsched.model.job import Job
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.node_info import NodeInfo
-from mlsched.scheduling.resources.placing import Placement, roomy_groups
+from mlsched.scheduling.resources.placing import Placement, groups_with_space
 from mlsched.scheduling.view import View
 
 
@@ -13,7 +13,7 @@ def _nodes(
     job: Job, task: int, placed: Mapping[int, str], capacity: Capacity
 ) -> Iterator[NodeInfo]:
     by_gpus = bool(job.spec.gpus_of(task))
-    groups = roomy_groups(job.spec, task, capacity)
+    groups = groups_with_space(job.spec, task, capacity)
     return capacity.nodes(sorted(groups, key=lambda g: (g[0], -g[1] if by_gpus else 0, -g[2])))
 
 

@@ -26,7 +26,7 @@ def memory_excess(allocation: Allocation, node: NodeSpec) -> int:
     return max(0, node.cores_for_memory(allocation.mem_mib) - len(allocation.cpu_slots))
 
 
-def holding(job: Job) -> Amount:
+def allocated(job: Job) -> Amount:
     return Amount(job.attempts[-1].gpus, job.attempts[-1].cores, 1)
 
 
@@ -45,7 +45,7 @@ class Accounts:
 
     def add(self, job: Job, sign: int) -> None:
         """Add the job's latest attempt to its owner's allocation, or with -1 remove it."""
-        user, counted = job.user, holding(job).plus(Amount(cpus=job.attempts[-1].memory_excess))
+        user, counted = job.user, allocated(job).plus(Amount(cpus=job.attempts[-1].memory_excess))
         self.held[user] = self.held.get(user, _NOTHING).plus(counted, sign)
         self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * job.spec.total_gpus
         if not self.held[user].jobs:

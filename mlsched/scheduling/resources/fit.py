@@ -62,7 +62,7 @@ def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
     return None
 
 
-def barrier(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
+def permanent_obstacle(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
     """Why no amount of waiting would let the job run on the node."""
     node = node_info.node.spec
     if not accepts(node, job.user, node_info.roster):
@@ -73,7 +73,7 @@ def barrier(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
     return mismatch(job.spec, node, task)
 
 
-def tasks_held(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
+def tasks_that_fit(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int:
     """How many of the job's tasks the empty node fits, ignoring GPUs unless `with_gpus`."""
     holds = len(node.cpus) // (spec.cpus or 1)
     holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
@@ -94,7 +94,7 @@ def fit(
 ) -> Allocation | Obstacle:
     """Choose devices on the node for a task, or say why not. `among` limits the cores."""
     spec, node = job.spec, node_info.node.spec
-    if obstacle := barrier(job, node_info, task):
+    if obstacle := permanent_obstacle(job, node_info, task):
         return obstacle
     gpu_slots = _choose_gpus(job, node_info) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):

@@ -37,12 +37,12 @@ def idle_gpus_needed(spec: JobSpec) -> int:
     return 0 if spec.gpu_mem_mib else spec.total_gpus
 
 
-def roomy_groups(spec: JobSpec, task: int, capacity: Capacity) -> list[Group]:
+def groups_with_space(spec: JobSpec, task: int, capacity: Capacity) -> list[Group]:
     return capacity.groups(0 if spec.gpu_mem_mib else spec.gpus_of(task), spec.cpus or 1)
 
 
 first_fit = Placement(
-    lambda job, task, _, capacity: capacity.nodes(roomy_groups(job.spec, task, capacity))
+    lambda job, task, _, capacity: capacity.nodes(groups_with_space(job.spec, task, capacity))
 )
 
 
@@ -53,7 +53,7 @@ def might_fit(spec: JobSpec, capacity: Capacity) -> bool:
 
 def could_fit(spec: JobSpec, capacity: Capacity) -> bool:
     """A stricter check than `might_fit` that still looks at no single node."""
-    return might_fit(spec, capacity) and bool(roomy_groups(spec, 0, capacity))
+    return might_fit(spec, capacity) and bool(groups_with_space(spec, 0, capacity))
 
 
 def within_quota(job: Job, capacity: Capacity) -> bool:

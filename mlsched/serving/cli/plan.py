@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from mlsched.cli.extras import need_estimator
-from mlsched.cli.files import check_picture, replacing
+from mlsched.cli.files import check_plot, replacing
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, say
 from mlsched.errors import BadInput
@@ -69,7 +69,7 @@ def _find(arguments: Namespace) -> tuple[PackingPlan, dict[str, Any]]:
 def plan(parser: Parser) -> int:
     arguments = _read(parser)
     if arguments.plot:
-        check_picture(arguments.plot)
+        check_plot(arguments.plot)
     with replacing(arguments.plot) if arguments.plot else nullcontext() as picture:
         found, about = _find(arguments)
         if picture:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlsched.api.session import Session
-from mlsched.cli.files import Panel, check_picture, replacing, save_lines
+from mlsched.cli.files import Panel, check_plot, replacing, save_lines
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.errors import BadInput
@@ -41,7 +41,7 @@ def _read(parser: Parser) -> Namespace:
     if not 0.1 <= arguments.duration <= 3600:
         raise BadInput("--duration is the time for each setting, from 100ms to 1h")
     if arguments.plot:
-        check_picture(arguments.plot)
+        check_plot(arguments.plot)
     return arguments
 
 
