@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         )
         self.arguments = arguments
         #: The flags of other schedulers, each with its equivalent here, for error messages.
-        self.meant: dict[str, str] = {}
+        self.flag_hints: dict[str, str] = {}
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
 
     def add_csv(self) -> None:
@@ -48,7 +48,11 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {argument!r}")
         flag = argument.partition("=")[0]
         flags = [name for name in self._option_string_actions if name.startswith("--")]
-        hint = f"did you mean {self.meant[flag]}?" if flag in self.meant else suggest(flag, flags)
+        hint = (
+            f"did you mean {self.flag_hints[flag]}?"
+            if flag in self.flag_hints
+            else suggest(flag, flags)
+        )
         raise BadInput(f"unknown option {flag}; {hint}")
 
     def error(self, message: str) -> NoReturn:

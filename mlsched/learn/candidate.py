@@ -23,8 +23,8 @@ class Candidate(Struct, frozen=True):
 
     @property
     def wins(self) -> bool:
-        punctual = (self.deadline_ratio or 0) >= (self.incumbent_deadline_ratio or 0)
-        return punctual and self.avg_jct < (1 - MARGIN) * self.incumbent_avg_jct
+        needs_exact_timers = (self.deadline_ratio or 0) >= (self.incumbent_deadline_ratio or 0)
+        return needs_exact_timers and self.avg_jct < (1 - MARGIN) * self.incumbent_avg_jct
 
     @property
     def verdict(self) -> str:

@@ -110,10 +110,10 @@ class Training:
         if not self.curve:
             self.first = model
         self.curve.append(point)
-        punctual = (
+        needs_exact_timers = (
             p for p in self.curve if (p.deadline_ratio or 0) >= (self.curve[0].deadline_ratio or 0)
         )
-        if point is min(punctual, key=lambda each: each.avg_jct):
+        if point is min(needs_exact_timers, key=lambda each: each.avg_jct):
             self.best = model
 
     @cached_property

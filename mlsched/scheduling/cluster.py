@@ -111,7 +111,7 @@ class Cluster:
         self.is_cut_short = self._may_start = False
         if now < state.paused_until:
             return
-        state.budget, state.accounts.grain_seconds = budget, budget.accounting_seconds
+        state.budget, state.accounts.min_interval_seconds = budget, budget.accounting_seconds
         state.accounts.advance(now)
         if state.delayed:
             self._rank(transitions.release_delayed(state, now), now)

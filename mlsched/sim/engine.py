@@ -236,7 +236,9 @@ class Simulation:
         if state.queue:
             self._cluster.rank_due(self._now)
             review = state.rankings.next_at()
-            self._want_pass(max(review, self._now + 1e-3 if self._policy.punctual else soon))
+            self._want_pass(
+                max(review, self._now + 1e-3 if self._policy.needs_exact_timers else soon)
+            )
             if (
                 state.settings.min_run_seconds
                 or state.settings.min_run_startups

@@ -12,7 +12,7 @@ import time
 from . import process_tree
 from .folder import write_control
 from .listeners import Listeners
-from .roles import Process, Roles, look_up, read_roles
+from .roles import Process, ProcessRoles, look_up, read_roles
 
 #: Between SIGTERM and SIGKILL for a job that has already had its grace.
 KILL_AFTER_SECONDS = 5.0
@@ -28,7 +28,7 @@ class Ending:
         self._leader: int | None = leader
         self._term_at = self._kill_at = math.inf
         self._signalled: set[int] = set()
-        self._roles: Roles | None = None
+        self._roles: ProcessRoles | None = None
         self._paused: list[int] = []
         self.cause: str | None = None
         #: Whether anything was signalled before the leader exited.
@@ -83,7 +83,7 @@ class Ending:
         if failing:
             write_control(self._control, "interrupted", " ".join(map(str, failing)))
 
-    def _listeners_below(self, roles: Roles) -> list[int]:
+    def _listeners_below(self, roles: ProcessRoles) -> list[int]:
         listeners = self._listeners.pids() or []
         others = (each.pid for each in roles.programs if each.pid not in listeners)
         return [

@@ -83,7 +83,7 @@ def started_at(pid: int) -> float:
     return time.time() - age
 
 
-class Roles(NamedTuple):
+class ProcessRoles(NamedTuple):
     #: The processes that do the work. Without any such program, the innermost shell.
     programs: list[Process]
     #: The shells above them, and the commands that those are waiting for.
@@ -96,15 +96,15 @@ class Roles(NamedTuple):
         return [each for each in self.programs if not each.is_in_background] or self.programs
 
 
-def read_roles(leader: int) -> Roles:
+def read_roles(leader: int) -> ProcessRoles:
     for innermost_shell in (False, True):
-        roles = Roles([], [], [])
+        roles = ProcessRoles([], [], [])
         if (top := look_up(leader)) and _walk(top, roles, innermost_shell):
             break
     return roles
 
 
-def _walk(process: Process, roles: Roles, innermost_shell: bool) -> bool:
+def _walk(process: Process, roles: ProcessRoles, innermost_shell: bool) -> bool:
     """Add the process and its children to `roles`. Returns whether a program was found."""
     if not process.is_wrapper:
         roles.programs.extend([] if process.is_utility else [process])

@@ -17,7 +17,7 @@ from mlsched.spec.options import OPTIONS, flag
 
 _REPEATED = ("env", "require", "after", "sweep")
 _SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
-_MEANT = {
+_FLAG_HINTS = {
     "--gres": "--gpus",
     "--dependency": "--after",
     "--job-name": "--name",
@@ -97,7 +97,7 @@ def _read_arguments(parser: Parser) -> tuple[argparse.Namespace, Any]:
     )
     for name in OPTIONS:
         add_option(parser, name)
-    command, parser.meant = None, _MEANT
+    command, parser.flag_hints = None, _FLAG_HINTS
     if "--" in parser.arguments:
         split = parser.arguments.index("--")
         parser.arguments, command = parser.arguments[:split], parser.arguments[split + 1 :]

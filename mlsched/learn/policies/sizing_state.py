@@ -16,7 +16,7 @@ from mlsched.model.job import Job
 from mlsched.scheduling.elastic.admission import is_between_sizes
 from mlsched.scheduling.elastic.pool import Pool
 from mlsched.scheduling.elastic.sizes import PAUSED, Size, Sizes
-from mlsched.scheduling.passes.reservation import gives_back
+from mlsched.scheduling.passes.reservation import is_safely_preemptible
 from mlsched.scheduling.view import View
 
 STEPS = ("adds a worker", "adds a server", "adds a pair", "starts the job")
@@ -29,7 +29,7 @@ Step = tuple[int, int]
 
 def _may_pause(job: Job, view: View) -> bool:
     """Whether the job may get nothing. Not before its speed is measured: its work is a guess."""
-    if not (gives_back(job) and any(attempt.measured for attempt in job.attempts)):
+    if not (is_safely_preemptible(job) and any(attempt.measured for attempt in job.attempts)):
         return False
     return view.may_preempt(job) if job.attempt else not is_between_sizes(job)
 

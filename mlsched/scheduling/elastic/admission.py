@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mlsched.model.job import Allocation, Job, Reason
 from mlsched.scheduling.passes.order import Order
-from mlsched.scheduling.passes.reservation import could_run, gives_back, is_overdue
+from mlsched.scheduling.passes.reservation import could_run, is_overdue, is_safely_preemptible
 from mlsched.scheduling.resources import placing
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.placing import Placement
@@ -31,7 +31,7 @@ class Admission:
         self._view, self._placement = view, placement
         self._reserves, self._passed_over = reserves, passed_over
         #: The jobs that stopped to be resized. They come first.
-        self.owed = [
+        self.overdue = [
             j for j in view.elastic() if is_between_sizes(j) and (j.attempt or j.job_class)
         ]
         #: The jobs admitted while a job that could hold the reservation did not fit.
@@ -39,7 +39,7 @@ class Admission:
 
     def admit(self, floor: Capacity, order: Order) -> Iterator[tuple[Job, tuple[Allocation, ...]]]:
         view, closed = self._view, set[str]()
-        for job in self.owed:
+        for job in self.overdue:
             if found := self._fit(job, floor):
                 yield job, found
         heads = view.first_of_each_class() if self._reserves else []
@@ -49,7 +49,7 @@ class Admission:
                 return
             if job.spec.is_elastic and is_between_sizes(job):
                 continue
-            if job.spec.is_elastic and blocked and not gives_back(job):
+            if job.spec.is_elastic and blocked and not is_safely_preemptible(job):
                 closed.add(job_class)  # the pass decides whether it may backfill
             elif found := self._fit(job, floor):
                 if blocked:

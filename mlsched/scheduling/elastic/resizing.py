@@ -84,7 +84,7 @@ class _Resizing:
 
     def keep_promises(self) -> Plan:
         """The fallback plan: give each job that stopped to be resized its smallest size."""
-        for job in self._admission.owed:
+        for job in self._admission.overdue:
             if found := placing.place(self._shaped(job, None), self._future, self._placement):
                 self._give(job, job.spec.least, found)
         return self._plan

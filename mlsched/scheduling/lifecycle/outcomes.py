@@ -16,14 +16,14 @@ STEADY_SECONDS = 60.0
 _INTERRUPTIONS = (Reason.PREEMPTED, Reason.RESIZED)
 
 
-def is_free(job: Job, reason: Reason | None) -> bool:
+def uses_no_retry(job: Job, reason: Reason | None) -> bool:
     return reason in LOST and job.spec.preemptible and job.losses < FREE_LOSSES
 
 
 def may_run_again(job: Job, reason: Reason | None) -> bool:
     if job.spec.persistent and not job.port and reason not in LOST:
         return False  # it has never been ready, so its options are probably wrong
-    return is_free(job, reason) or (reason in RETRIED and job.retries_used < job.spec.retries)
+    return uses_no_retry(job, reason) or (reason in RETRIED and job.retries_used < job.spec.retries)
 
 
 def delay_seconds(job: Job, settings: Settings) -> float:

@@ -315,7 +315,7 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
         job.attempts.pop()
     if attempt.wanted_cores and attempt.run_seconds(at) >= outcomes.STEADY_SECONDS:
         job.retries_used = 0
-    if outcomes.is_free(job, reason):
+    if outcomes.uses_no_retry(job, reason):
         job.losses += 1
     elif outcomes.may_run_again(job, reason):
         job.not_before = at + outcomes.delay_seconds(job, state.settings)

@@ -34,7 +34,7 @@ class PreemptionPlan:
         #: Victims whose own turn in the order has not come yet.
         self._pending: list[Job] = []
 
-    def follow(self, job: Job, allocations: Sequence[Allocation]) -> None:
+    def note_started(self, job: Job, allocations: Sequence[Allocation]) -> None:
         """Note a job that starts now."""
         if self._future:
             placing.book(job, allocations, self._future)
@@ -43,14 +43,14 @@ class PreemptionPlan:
         """Whether any job is stopping, or any running job ranks below this one."""
         return bool(self._leaving or self._stale or self.evicted) or self._victims.any_behind(job)
 
-    def claim(self, job: Job, owed: bool = False, admits: Admits | None = None) -> Wait | None:
+    def claim(self, job: Job, overdue: bool = False, admits: Admits | None = None) -> Wait | None:
         is_changing = self._leaving or self._stale or self.evicted
         idle_gpus = (self._capacity() if is_changing else self._present).idle_gpus
         lacking = placing.idle_gpus_needed(job.spec) - idle_gpus
         if self._view.running_count <= self._view.budget.victims:
-            candidates = self._victims.everywhere(job, owed, lacking)
+            candidates = self._victims.everywhere(job, overdue, lacking)
         else:
-            candidates = self._victims.on_few_nodes(job, owed, self._present, self._capacity)
+            candidates = self._victims.on_few_nodes(job, overdue, self._present, self._capacity)
         if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
             return None
         if not (allocations := self._clear(job, candidates, admits)):

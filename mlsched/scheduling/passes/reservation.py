@@ -66,16 +66,16 @@ class Reservation:
         self._overdue = is_overdue(job, view)
 
     @cached_property
-    def _outlook(self) -> tuple[float, tuple[str, ...]]:
+    def _earliest_start(self) -> tuple[float, tuple[str, ...]]:
         # Try a few nodes at a time, the emptiest first. Reserved nodes grow emptier, so the choice
         # is stable from pass to pass.
         nodes = (one for one in self._future.emptiest() if not permanent_obstacle(self.job, one))
         while some := list(islice(nodes, self.job.spec.task_count + self._view.budget.spare_nodes)):
-            if (outlook := self._outlook_on(some))[1]:
-                return outlook
+            if (earliest := self._earliest_start_on(some))[1]:
+                return earliest
         return math.inf, ()
 
-    def _outlook_on(self, nodes: Iterable[NodeInfo]) -> tuple[float, tuple[str, ...]]:
+    def _earliest_start_on(self, nodes: Iterable[NodeInfo]) -> tuple[float, tuple[str, ...]]:
         """Release tasks, soonest end first, until the job fits. Return that time and the nodes."""
         job, view, future = self.job, self._view, self._future
         ends = []
@@ -99,15 +99,15 @@ class Reservation:
     @property
     def start_at(self) -> float:
         """When the job can start; infinite if that depends on a job of unknown length."""
-        return self._outlook[0]
+        return self._earliest_start[0]
 
     @property
     def nodes(self) -> tuple[str, ...]:
-        return self._outlook[1]
+        return self._earliest_start[1]
 
     def is_harmless(self, job: Job) -> bool:
         """Whether the job may use reserved nodes freely, because it can be preempted from them."""
-        return job.spec.time_seconds is None and gives_back(job)
+        return job.spec.time_seconds is None and is_safely_preemptible(job)
 
     def admits(self, job: Job, allocation: Allocation) -> bool:
         return (
@@ -152,10 +152,10 @@ class Reservation:
         """Whether a job may go ahead although nobody can say that it will be gone in time."""
         if job.spec.time_seconds is not None and self.start_at < math.inf:
             return False
-        return not self._overdue or gives_back(job)
+        return not self._overdue or is_safely_preemptible(job)
 
 
-def gives_back(job: Job) -> bool:
+def is_safely_preemptible(job: Job) -> bool:
     return job.spec.preemptible and not eviction.loses_work(job)
 
 

@@ -12,8 +12,8 @@ from mlsched.scheduling.passes.reservation import (
     Reservation,
     could_run,
     explain,
-    gives_back,
     is_overdue,
+    is_safely_preemptible,
     starved_job,
 )
 from mlsched.scheduling.passes.victims import GivesWay
@@ -178,13 +178,13 @@ class SchedulingPass:
         if claim:
             self._served.add(job.id)
             # Under fair share, the victims' owner may be first in line again by the next pass.
-            if self._order.by_user or not gives_back(job) or not self._is_exhaustive:
+            if self._order.by_user or not is_safely_preemptible(job) or not self._is_exhaustive:
                 self._plan.promised[job.id] = Promise(self._preemptions.claimed_by(job), claim)
         return claim is not None
 
     def _starved(self, job: Job) -> Job | None:
         """The starved job to serve before `job`, if `job` could start and not be preempted."""
-        if not self._reserves or self._reservation or gives_back(job):
+        if not self._reserves or self._reservation or is_safely_preemptible(job):
             return None
         if not (placing.might_fit(job.spec, self._capacity) or self._preemptions.might_help(job)):
             return None
@@ -208,7 +208,7 @@ class SchedulingPass:
         else:
             allocations, backfilled = reservation.place_around(job, capacity)
         if allocations:
-            self._preemptions.follow(job, allocations)
+            self._preemptions.note_started(job, allocations)
             self._order.note(job, 1)
             self._plan.starts.append(
                 Start(

@@ -23,7 +23,7 @@ def next_review(job: Job, view: View) -> float:
 def after_its_turn(view: View) -> GivesWay:
     ends: dict[str, float] = {}
 
-    def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
+    def gives_way(running: Job, waiting: Job, overdue: bool) -> bool:
         if running.id not in ends:
             ends[running.id] = turn_end(running, view.settings.turn_seconds)
         return view.now >= ends[running.id]

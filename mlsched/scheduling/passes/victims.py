@@ -21,7 +21,7 @@ _SEEDS, _SEARCHED = 8, 1000
 _LONG_SEARCH, _REUSED_SECONDS = 100, 0.5
 
 
-def always(running: Job, waiting: Job, owed: bool) -> bool:
+def always(running: Job, waiting: Job, overdue: bool) -> bool:
     return True
 
 
@@ -52,7 +52,7 @@ class Victims:
             return False
         return self._ranks[0] < self._order.rank(job)
 
-    def everywhere(self, job: Job, owed: bool, lacking_gpus: int) -> list[Job]:
+    def everywhere(self, job: Job, overdue: bool, lacking_gpus: int) -> list[Job]:
         """All jobs that would give way to `job`; none if they clearly hold too few GPUs."""
         if not (gives_way := self._gives_way):
             return []
@@ -65,11 +65,11 @@ class Victims:
         return [
             o
             for o in behind
-            if gives_way(o, job, owed) and o.id not in evicted and o.id not in gone
+            if gives_way(o, job, overdue) and o.id not in evicted and o.id not in gone
         ]
 
     def on_few_nodes(
-        self, job: Job, owed: bool, present: Capacity, future: Callable[[], Capacity]
+        self, job: Job, overdue: bool, present: Capacity, future: Callable[[], Capacity]
     ) -> list[Job]:
         """Victims on a few nodes: those of the weakest jobs, where preemption would fit a task."""
         if not ((gives_way := self._gives_way) and self.any_behind(job)):
@@ -82,18 +82,18 @@ class Victims:
             return (
                 could_go
                 and rank_of(other) < rank
-                and gives_way(other, job, owed)
+                and gives_way(other, job, overdue)
                 and view.may_preempt(other)
             )
 
         found: dict[str, Job] = {}
-        tried, unmoved, roomy = set[str](), set[str](), 0
+        tried, unyielding_users, fitting_nodes = set[str](), set[str](), 0
         for seed in self._seeds(job, present):
-            if seed.user in unmoved or seed.id in gone:
+            if seed.user in unyielding_users or seed.id in gone:
                 continue
             if not would_go(seed):
-                if not owed and view.may_preempt(seed):
-                    unmoved.add(seed.user)  # its owner's next jobs are stronger still
+                if not overdue and view.may_preempt(seed):
+                    unyielding_users.add(seed.user)  # its owner's next jobs are stronger still
                 continue
             for node in {task.allocation.node for task in seed.attempts[-1].tasks} - tried:
                 tried.add(node)
@@ -105,8 +105,8 @@ class Victims:
                 cores += sum(len(node_info.allocations[key].cpu_slots) for key in going)
                 if gpus >= spec.gpus and cores >= (spec.cpus or 1):
                     found |= {other.id: other for other in sorted(going.values(), key=rank_of)}
-                    roomy += 1
-            if roomy > spec.task_count:
+                    fitting_nodes += 1
+            if fitting_nodes > spec.task_count:
                 break
         return list(found.values())
 
@@ -118,13 +118,13 @@ class Victims:
             if (spec.gpus and not other.spec.gpus) or not view.may_preempt(other):
                 return False
             nodes = (task.allocation.node for task in other.attempts[-1].tasks)
-            return not is_choosy or any(
+            return not has_constraints or any(
                 n in capacity and not permanent_obstacle(job, capacity[n]) for n in nodes
             )
 
-        is_choosy = spec.require or job.storage or not all(capacity.access(job.user))
+        has_constraints = spec.require or job.storage or not all(capacity.access(job.user))
         count = _SEEDS + spec.task_count
-        case = ("seeds", job.job_class if is_choosy else (bool(spec.gpus), count))
+        case = ("seeds", job.job_class if has_constraints else (bool(spec.gpus), count))
         if (known := self._known_seeds.get(case)) is None:
             memo = {} if view.budget.memo is None else view.budget.memo
             found_at, known = memo.get(case, (-math.inf, []))

@@ -96,7 +96,7 @@ class Auto(BasePolicy):
         margin, shares = math.log(view.settings.preempt_margin), FairShare(view)
         order = shares.order
 
-        def gives_way(running: Job, waiting: Job, owed: bool) -> bool:
+        def gives_way(running: Job, waiting: Job, overdue: bool) -> bool:
             # The margin keeps near equals from trading places. Urgency is a reason in itself.
             ahead_by = waiting.priority.value - running.priority.value
             is_outranked = ahead_by > margin or (
@@ -104,7 +104,7 @@ class Auto(BasePolicy):
             )
             if order.by_user and running.user != waiting.user:
                 return shares.gives_way(running, waiting, is_outranked)
-            return is_outranked or (owed and running.attempts[-1].backfilled)
+            return is_outranked or (overdue and running.attempts[-1].backfilled)
 
         placement = self.placement(view)
         sized = resize(view, placement, self.share(view), reserves=True, order=fair_order)

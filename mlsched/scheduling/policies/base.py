@@ -20,7 +20,7 @@ class BasePolicy(ABC):
     #: Whether reports affect its decisions. If not, the simulator does not send them.
     reads_reports: ClassVar[bool] = False
     #: Whether it needs a pass at the exact moment at which a priority falls due.
-    punctual: ClassVar[bool] = False
+    needs_exact_timers: ClassVar[bool] = False
     #: Whether it sizes elastic jobs. If not, they run as they asked, or at their smallest.
     sizes: ClassVar[bool] = False
     #: Whether the simulator applies the jobs' stop rules by default under this policy.

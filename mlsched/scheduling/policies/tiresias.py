@@ -30,7 +30,7 @@ def _entered_at(job: Job, seconds: float, now: float) -> float:
 
 class Tiresias(BasePolicy):
     summary = "the least attained GPU time first, in a few queues"
-    punctual = True
+    needs_exact_timers = True
 
     def priority(self, job: Job, view: View) -> Priority:
         thresholds, now = view.settings.thresholds, view.now

@@ -41,7 +41,7 @@ class Accounts:
         self.capacity = (0, 0)
         self.waiting: Collection[str] = ()
         #: Shorter intervals are merged into the next, since each advance visits all users.
-        self.grain_seconds = 0.0
+        self.min_interval_seconds = 0.0
 
     def add(self, job: Job, sign: int) -> None:
         """Add the job's latest attempt to its owner's allocation, or with -1 remove it."""
@@ -69,7 +69,7 @@ class Accounts:
     def advance(self, now: float) -> None:
         """Account for the time up to now. It must come before each change to what is held."""
         users, seconds = self.fair_shares.users, now - self.fair_shares.at
-        if seconds <= self.grain_seconds or not self._mean_life:
+        if seconds <= self.min_interval_seconds or not self._mean_life:
             return
         is_first, self.fair_shares.at = not self.fair_shares.at and not users, now
         faded = 0.0 if is_first else -math.expm1(-seconds / self._mean_life)
