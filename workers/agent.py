@@ -90,7 +90,9 @@ class NodeAgent:
     def reconcile(self, keys: Sequence[str] | None = None) -> None:
         """Start, adopt, update or stop the given tasks (default: all). It is idempotent."""
         with self._lock:
-            self._reconcile(keys if self._reconciler.has_caught_up else None)
+            # Asking about the ended tasks too costs nothing, and lets the node forget them.
+            ended = (key for key, watcher in self._watchers.items() if watcher.end_published)
+            self._reconcile([*keys, *ended] if keys and self._reconciler.has_caught_up else None)
 
     def check_everything(self) -> None:
         """Reconcile all tasks, to make up for lost messages and dead supervisors."""

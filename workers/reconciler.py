@@ -143,13 +143,6 @@ class Reconciler:
         self.has_caught_up |= event.up_to_date
         if self.inherited is None:
             self.inherited = set(event.wanted)
-        asked = {*self.wanted, *self.watched} if event.asked is None else set(event.asked)
-        for key in asked - event.wanted.keys():
-            self.wanted.pop(key, None)
-            self._answered.discard(key)
-            if key in self.watched:
-                self.watched.remove(key)
-                yield Forget(key)
         self.wanted.update(event.wanted)
         for key, task in event.wanted.items():
             if key in self.watched:
@@ -158,6 +151,13 @@ class Reconciler:
                 yield from self._at_barrier(task, event.up_to_date)
             elif key in event.on_disk:
                 yield from self._unwatched(task, event.on_disk[key], event.is_replicated)
+        asked = {*self.wanted, *self.watched} if event.asked is None else set(event.asked)
+        for key in asked - event.wanted.keys():
+            self.wanted.pop(key, None)
+            self._answered.discard(key)
+            if key in self.watched:
+                self.watched.remove(key)
+                yield Forget(key)
 
     def _at_barrier(self, task: Assignment, up_to_date: bool) -> Iterator[Instruction]:
         """Answer once, and again if the scheduler is up to date but lacks the answer."""

@@ -147,6 +147,7 @@ class Outbox:
 
     def send_task(self, name: str, queue: str, *args: object) -> None:
         options: dict[str, Any] = {"queue": queue, "declare": [], "ignore_result": True}
+        options |= {"argsrepr": repr(args)[:1024], "kwargsrepr": "{}"}  # quicker than Celery's own
         self._app.send_task(name, args, producer=self._producer, **options)
 
     def take(self) -> list[tuple[str, str]]:
