@@ -50,6 +50,7 @@ bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/plan_live.py
 
 results: $(VENV)/installed
+	$(BIN)/python benchmarks/philly.py
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/stop_rules.py
 	$(BIN)/python benchmarks/sizing.py

@@ -17,6 +17,7 @@ from mlsched.errors import Unreachable
 from mlsched.local.roles import IDENTITY_VARIABLE
 from mlsched.model.settings import KEYS, Settings
 from mlsched.registry import CONTROLLERS
+from mlsched.scheduling.policies.tuning import CHOICES
 from mlsched.store.broker import SCHEDULER_QUEUE
 from mlsched.store.leader import LeaderStore
 from mlsched.store.records import stored_settings
@@ -64,11 +65,10 @@ def _stand_by(store: LeaderStore, daemon: Daemon, settings: Settings) -> None:
             if not announced:
                 log.info("another scheduler holds the lease; standing by")
                 announced = True
-                # The policy in force may be an admin's choice, which a takeover keeps.
+                # The policy in force may have been chosen or tuned, which a takeover keeps.
                 theirs = replace(stored_settings(store.connection), policy=settings.policy)
-                if other := [
-                    k for k, (f, _) in KEYS.items() if getattr(theirs, f) != getattr(settings, f)
-                ]:
+                fields = ((key, field) for key, (field, _) in KEYS.items() if key not in CHOICES)
+                if other := [k for k, f in fields if getattr(theirs, f) != getattr(settings, f)]:
                     log.warning("these settings would change at a takeover", settings=other)
         except Unreachable as error:
             log.warning("Redis is away", error=str(error))

@@ -16,7 +16,8 @@ def _task_for(assignment: Assignment) -> str | None:
         return celery_app.STOP
     if not assignment.started:
         return celery_app.LAUNCH
-    return celery_app.UPDATE if assignment.spec.persistent else None
+    is_awaited = assignment.spec.persistent or assignment.suspension != assignment.notes.suspension
+    return celery_app.UPDATE if is_awaited else None
 
 
 def send_assignments(outbox: Outbox, changes: Changes) -> None:

@@ -139,7 +139,7 @@ class Scheduler:
             name = "auto" if POLICIES[self._settings.policy].model_kind else self._settings.policy
             settings, policy = replace(settings, policy=name), make_policy(name)
             problem = f"{name} is running, because {error}"
-        stored = self._store.load(settings, machine_id(), policy.model)
+        stored = self._store.load(policy.applied_to(settings), machine_id(), policy.model)
         try:
             members.reapply(self._store.connection)
         except (NotAllowed, Refused) as error:

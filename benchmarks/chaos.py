@@ -17,7 +17,7 @@ import psutil
 from chaos_node import FarNode
 from harness import cli, cluster
 
-from mlsched import Client, Job, MlschedError, Unreachable
+from mlsched import BadInput, Client, Job, MlschedError, Unreachable
 from mlsched.local.locks import is_locked
 
 NODE_CORES = 2
@@ -149,6 +149,21 @@ def submit(folder: Path, name: str, options: dict[str, Any], seconds: float) -> 
         time.sleep(0.2)
 
 
+def pause_for(job_id: str, seconds: float) -> None:
+    """Suspend a job by hand, and release it whatever has become of the cluster meanwhile."""
+    with suppress(MlschedError), Client() as client:
+        while client.job(job_id).state == "queued":
+            time.sleep(0.3)
+        client.job(job_id).pause()
+    time.sleep(seconds)
+    while True:
+        with suppress(Unreachable), Client() as client:
+            with suppress(BadInput):  # it has finished
+                client.job(job_id).release()
+            return
+        time.sleep(0.5)
+
+
 def finished_jobs(seconds: float) -> list[Job]:
     give_up = time.monotonic() + seconds
     while True:
@@ -206,6 +221,8 @@ def judge(
         "acknowledged": len(ids),
         "outcomes": dict(Counter(job.reason or job.state for job in jobs)),
         "started_again_with_permission": sum(seen[name, "start"] > 1 for name in ids),
+        "suspended": sum(job.suspensions > 0 for job in jobs),
+        "woken": sum(seen[name, "woken"] > 0 for name in ids),
         "gangs": sum("workers" in plan for plan in plans.values()),
         "resized": sum(len(counts) > 1 for counts in sizes.values()),
         "end_time_error_seconds": {
@@ -237,6 +254,7 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
     with cluster(*UP) as folder:
         faults = Faults(folder / "home", rng, longest_freeze)
         ids: dict[str, str] = {}
+        pauses: list[threading.Thread] = []
 
         def feed() -> None:
             """In step with the faults, so that there is work to disturb until the last of them."""
@@ -245,10 +263,17 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
                 if len(plans) >= due + faults.extra_jobs:
                     time.sleep(0.05)
                     continue
-                plans[name := f"job{len(plans)}"] = make_options(workload)
-                longest = 12 if plans[name].get("workers") == "1:3" else 1.2
+                options = make_options(workload)
+                # Long enough to be suspended, by hand or for another job.
+                is_long = "workers" not in options and workload.random() < 0.25
+                plans[name := f"job{len(plans)}{'-long' * is_long}"] = options
+                longest = 12 if options.get("workers") == "1:3" else 6 if is_long else 1.2
                 seconds = round(workload.uniform(0.05, longest), 2)
                 ids[name] = submit(folder, name, plans[name], seconds)
+                if is_long and workload.random() < 0.6:
+                    terms = (ids[name], workload.uniform(0.2, longest_freeze))
+                    pauses.append(threading.Thread(target=pause_for, args=terms, daemon=True))
+                    pauses[-1].start()
 
         feeder = threading.Thread(target=feed, daemon=True)
         feeder.start()

@@ -138,7 +138,8 @@ COMMANDS = {
     "wait": ("cli.jobs.status", "wait for jobs to finish"),
     "cancel": ("cli.jobs.status", "cancel jobs"),
     "hold": ("cli.jobs.update", "keep queued jobs from starting"),
-    "release": ("cli.jobs.update", "let held jobs start"),
+    "pause": ("cli.jobs.update", "suspend running jobs in place, and free their cores and GPUs"),
+    "release": ("cli.jobs.update", "let held or paused jobs go on"),
     "update": ("cli.jobs.update", "change the urgency or deadline of jobs"),
     "rerun": ("cli.jobs.update", "submit finished jobs again, or the failed jobs of an array"),
     "clean": ("cli.jobs.clean", "delete the checkpoints and snapshots of your finished jobs"),
@@ -171,4 +172,4 @@ COMMANDS = {
     "completion": ("cli.completion", "print the script that completes commands in a shell"),
 }
 #: The same for subcommands that have a parser of their own.
-SUBCOMMANDS = {("policy", "train"): ("learn.cli", "train a learned policy in the simulator")}
+SUBCOMMANDS = {("policy", "train"): ("learn.cli", "train a policy in the simulator")}

@@ -37,6 +37,9 @@ class Driver:
     A ValueError fails the job, with its message.
     """
 
+    #: Whether its tasks survive being frozen for hours.
+    may_suspend = True
+
     def command(self, task: TaskContext) -> list[str]:
         spec = task.spec
         return spec.fill((spec.graph and spec.graph[task.rank].command) or spec.command)

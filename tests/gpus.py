@@ -13,6 +13,19 @@ class Cards:
         self.env = {"FAKE_NVML": str(self.path), "PYTHONPATH": str(FAKES)}
         self.save()
 
+    def add_driver(self):
+        """Give them a CUDA driver that has the checkpoint API."""
+        self.cards[0]["cuda"] = 12080
+        self.env["PYTHONPATH"] += f":{FAKES / 'driver'}"
+        self.save()
+        return self
+
+    def fail(self, **errors):
+        (self.path.parent / "faults.json").write_text(json.dumps(errors))
+
+    def state_of(self, pid):
+        return json.loads((self.path.parent / f"context-{pid}.json").read_text())["state"]
+
     def save(self):
         draft = self.path.with_suffix(".new")
         draft.write_text(json.dumps(self.cards))

@@ -63,6 +63,8 @@ class Scenario:
         self.broken = set()
         #: Nodes that answer nothing.
         self.silent = set()
+        #: What the supervisors say of tasks that start from now on.
+        self.site = SITE
         #: Whether a large cluster has a periodic round after each event.
         self.surveys = True
         self.expects_policy_error = policy is not None
@@ -80,6 +82,7 @@ class Scenario:
             [node_info.node for node_info in state.node_infos.values()],
             counters=state.counters,
             arrays={name: array.record for name, array in state.arrays.items()},
+            families=state.families,
             fair_shares=state.accounts.fair_shares,
         )
         records = msgspec.json.decode(msgspec.json.encode(kept), type=Records)
@@ -117,7 +120,7 @@ class Scenario:
                 news = (
                     events.TaskEnded(task.key, 0, refusal)
                     if broken
-                    else events.TaskStarted(task.key, 0, SITE)
+                    else events.TaskStarted(task.key, 0, self.site)
                 )
                 self.cluster.handle(events.Envelope(news, node, self.now))
             if not tasks:
@@ -197,6 +200,18 @@ class Scenario:
         """The job stops as it was asked to."""
         assert job.state is State.STOPPING
         self.end(job, job.attempt.stop, **fields)
+
+    def answer(self, job, problem="", rank=None):
+        """Its supervisors carry out their order to suspend or resume it, or refuse."""
+        notes = Notes(suspension=job.attempt.suspension, suspension_problem=problem)
+        for index in range(len(job.attempt.tasks)) if rank is None else [rank]:
+            self._from_node(job, lambda task: events.TaskNoted(task.key, notes), index)
+
+    def pause(self, job):
+        self.send(events.Amended(job.id, held=True, pauses=True), job.user)
+
+    def release(self, job):
+        self.send(events.Amended(job.id, held=False), job.user)
 
     def cancel(self, job):
         self.send(events.CancelRequested(job.id), job.user)

@@ -21,6 +21,7 @@ from mlsched.store import output
 from mlsched.store.node import NodeStore
 
 from .disk import NodeDisk
+from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
 from .keyboard import pass_keystrokes
 from .launcher import Launcher, NotLaunched
@@ -67,11 +68,13 @@ class NodeAgent:
         store: NodeStore,
         launcher: Launcher,
         monitor: Monitor,
+        gpu_suspension: GpuSuspension,
         plugins: Sequence[NodePlugin],
         identity: str,
     ) -> None:
         self._node, self._disk, self._store = node, disk, store
         self._launcher, self._monitor, self._plugins = launcher, monitor, plugins
+        self._gpu_suspension = gpu_suspension
         self._identity, self._lock = identity, threading.Lock()
         self._reconciler = Reconciler()
         self._watchers: dict[str, TaskWatcher] = {}
@@ -115,7 +118,9 @@ class NodeAgent:
             if self._reconciler.inherited is None:
                 return  # the node has not read its assignments yet
             backlog, known = self._store.backlog_and_membership()
-            node = self._node
+            wanted = self._reconciler.wanted.values()
+            self._gpu_suspension.try_once({uuid for task in wanted for uuid in task.gpu_uuids})
+            node = replace(self._node, suspends_gpus=not self._gpu_suspension.problem)
             for plugin in self._plugins:
                 node = plugin.describe(node)
             reading = self._measure()
@@ -259,7 +264,8 @@ class NodeAgent:
         self._handle(DiskFailed(task, str(error)))
 
     def _watch(self, task: Assignment, is_fresh: bool, result: dict[str, Any] | None) -> None:
-        watcher = TaskWatcher(task, self._disk.task_folder(task.key), self._store, is_fresh)
+        folder = self._disk.task_folder(task.key)
+        watcher = TaskWatcher(task, folder, self._store, is_fresh, self._gpu_terms)
         self._watchers[task.key], watcher.result = watcher, result
         self._handle(Watching(task.key))
         watcher.instruct()
@@ -269,6 +275,17 @@ class NodeAgent:
             threading.Thread(
                 target=pass_keystrokes, args=(watcher, self._store), daemon=True
             ).start()
+
+    def _gpu_terms(self, task: Assignment) -> dict[str, Any]:
+        """What a supervisor needs to know of the task's GPUs, to suspend or resume it."""
+        if not task.gpu_uuids:
+            return {"gpu_tool": None, "gpu_problem": None}
+        self._measure()
+        return {
+            "gpu_tool": self._gpu_suspension.tool,
+            "gpu_problem": self._gpu_suspension.problem,
+            "is_on_gpu": self._monitor.is_on_gpu(task.key),
+        }
 
     def _advance_safely(self, watcher: TaskWatcher) -> None:
         """Advance one watcher, so that an error in its files cannot stop the other tasks."""
@@ -295,6 +312,8 @@ class NodeAgent:
             ended = self._has_left_gpus(watcher.assignment.key, watcher.result["at"])
             if ended:
                 also.append(events.NodeMeasured(self._measure(without=watcher)))
+        elif watcher.assignment.gpu_uuids and watcher.has_unsent_suspension:
+            also.append(events.NodeMeasured(self._measure()))  # it shows the GPUs as free
         watcher.publish(ended, also)
 
     def _has_left_gpus(self, key: str, ended_at: float) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from mlsched.local.cpus import read_cpus
 from mlsched.model import wording
-from mlsched.model.node import Finding
+from mlsched.model.node import Finding, GpuSlot
 from mlsched.registry import NODE_PLUGINS
 
 from .hardware import cgroups
 from .hardware.attribution import sees_host_pids
+from .hardware.gpu_suspension import idle_gpu, run_trial
 from .hardware.nvml import Nvml, visible
 
 
@@ -47,5 +48,14 @@ def _gpu_findings() -> Iterator[Finding]:
         )
     if gpus:
         yield Finding("GPU memory", "note", "--gpu-mem is booked and measured, not enforced")
+        yield _suspension_finding(nvml, gpus)
     if gpus and not sees_host_pids():
         yield Finding("GPU users", "note", "in a container, outside users of a GPU cannot be named")
+
+
+def _suspension_finding(nvml: Nvml, gpus: list[GpuSlot]) -> Finding:
+    if not (uuid := idle_gpu(nvml, gpus)):
+        return Finding("GPU suspension", "note", "not tried, as no whole GPU is idle")
+    if problem := run_trial(uuid).get("problem"):
+        return Finding("GPU suspension", "note", f"off: {problem}")
+    return Finding("GPU suspension", "ok", "a trial process was suspended, and came back intact")

@@ -145,6 +145,8 @@ class Launcher:
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
             has_rule=spec.has_rule,
+            is_preemptible=spec.preemptible,
+            may_suspend=driver.may_suspend,
             resumes=spec.resumes_from is not None,
             may_restart=spec.may_run_again,
             replaces=assignment.replaces,

@@ -34,6 +34,7 @@ from .drivers.gang import own_address
 from .enrolment import sign_in
 from .hardware import cgroups
 from .hardware.devices import Devices, Share, divide
+from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
 from .job_folders import JobFolders
@@ -72,7 +73,8 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
         node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
     )
     monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib, settings.overload_after_seconds)
-    agent = NodeAgent(node, disk, store, launcher, monitor, plugins, home_identity)
+    suspension = GpuSuspension(nvml, node.gpus, home)
+    agent = NodeAgent(node, disk, store, launcher, monitor, suspension, plugins, home_identity)
 
     def after_monitor() -> None:
         daemon.show_health()

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ from .drivers import driver_of
 from .hardware.monitor import Watched
 from .reports import read_reports
 from .supervisor import log_files, process_tree
-from .supervisor.folder import EARLY_ORDER, TaskFolder, read_json, send_line
+from .supervisor.folder import EARLY_ORDER, SUSPENSION_ORDER, TaskFolder, read_json, send_line
 
 _METRICS_AT_ONCE, _LATEST_BYTES = 256 * 1024, 16 * 1024
 
@@ -26,11 +27,17 @@ class TaskWatcher:
     """Publishes one task's news. Its state can be rebuilt from the task's folder and the store."""
 
     def __init__(
-        self, assignment: Assignment, folder: TaskFolder, store: NodeStore, is_new: bool
+        self,
+        assignment: Assignment,
+        folder: TaskFolder,
+        store: NodeStore,
+        is_new: bool,
+        gpu_terms: Callable[[Assignment], dict[str, Any]],
     ) -> None:
         self.assignment = assignment
         self.folder = folder
-        self._store = store
+        self._store, self._gpu_terms = store, gpu_terms
+        self._suspension_sent = 0
         self.started: dict[str, Any] | None = None
         self.result: dict[str, Any] | None = None
         self.peak_gpu_mem_mib: dict[str, int] = {}
@@ -53,11 +60,16 @@ class TaskWatcher:
             self.started or (self.result or {}).get("started") or read_json(self.folder.started)
         )
         spec = self.assignment.spec
-        if (spec.has_rule or spec.persistent) and (notes := read_json(self.folder.notes)):
+        is_noted = spec.has_rule or spec.persistent or spec.preemptible
+        if (is_noted or self.assignment.suspension) and (notes := read_json(self.folder.notes)):
             said, notes["announcement"] = notes.get("announcement"), self._notes.announcement
             with suppress(ValueError):  # the job wrote it, and it may be nonsense
                 notes["announcement"] = said and msgspec.json.decode(said, type=Announcement)
             self._notes = msgspec.convert(notes, Notes)
+
+    @property
+    def has_unsent_suspension(self) -> bool:
+        return self._notes.suspension != self._notes_published.suspension
 
     def update(self, assignment: Assignment, resend: bool) -> None:
         """Take the latest assignment. With `resend`, publish again what it does not reflect."""
@@ -74,7 +86,8 @@ class TaskWatcher:
         former = frozenset((self.result or {}).get("pids", ()))
         task, before = self.assignment, (self.started or {}).get("cpu_seconds_before", 0.0)
         booked = task.spec.gpu_mem_mib
-        return Watched(task.key, task.gpu_uuids, supervisor, former, task.cpus, booked, before)
+        gpus, cpus = ((), ()) if self._notes.is_suspended else (task.gpu_uuids, task.cpus)
+        return Watched(task.key, gpus, supervisor, former, cpus, booked, before)
 
     def pids(self) -> list[int]:
         return process_tree.descendants(top) if (top := self.watched().supervisor) else []
@@ -92,6 +105,8 @@ class TaskWatcher:
                     self._controls_sent[name] = text
             if files.items() <= self._controls_sent.items():
                 self._instructed = self.assignment
+        if self.started and not self.result and self._suspension_sent != self.assignment.suspension:
+            self._order_suspension(self.assignment)
         stop, order = self.assignment.stop, self.assignment.early_order
         if not stop or (stop, order) == self._stop_sent or self.result:
             return
@@ -101,6 +116,16 @@ class TaskWatcher:
         ):
             self._stop_sent = (stop, order)
 
+    def _order_suspension(self, task: Assignment) -> None:
+        order = {
+            "number": task.suspension,
+            "cpus": task.cpus,
+            "unless_it_asks": task.may_save_instead,
+            **self._gpu_terms(task),
+        }
+        if send_line(self.folder.commands, json.dumps([SUSPENSION_ORDER, order])):
+            self._suspension_sent = task.suspension
+
     def end_for_gpu_memory(self, used_mib: int) -> None:
         if not self.result and request_stop(self.folder, Reason.OUT_OF_MEMORY, 0):
             booked = self.assignment.spec.gpu_mem_mib
@@ -109,7 +134,7 @@ class TaskWatcher:
     def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
         key, spec = self.assignment.key, self.assignment.spec
         has_news = with_end or (self.started and not self._start_published)
-        is_awaited = spec.pty or spec.persistent
+        is_awaited = spec.pty or spec.persistent or self.has_unsent_suspension
         # With a tenth to spare, so that the caller's own timer is not just missed.
         is_due = (
             time.monotonic() - self._published_at > 0.9 * self._store.intervals.shipping_seconds
@@ -127,9 +152,9 @@ class TaskWatcher:
             pieces = self._new_output(shipped)
             shipped.update({kind: start + len(data) for kind, (start, data) in pieces.items()})
             caught_up = "metrics" not in pieces or len(pieces["metrics"][1]) < _METRICS_AT_ONCE // 2
-            happened = self._events(pieces, shipped)
+            happened = [*(also if caught_up else ()), *self._events(pieces, shipped)]
             if with_end and caught_up:
-                happened += [*also, self._end(shipped)]
+                happened.append(self._end(shipped))
             if happened or pieces:
                 self._store.publish(happened, key, pieces)
             self._start_published = self._start_published or self.started is not None

@@ -15,7 +15,14 @@ from mlsched.scheduling.predict import doubts
 
 def overall_state(jobs: Iterable[Job]) -> State:
     present = {job.state for job in jobs}
-    order = (State.RUNNING, State.STARTING, State.STOPPING, State.QUEUED, State.FAILED)
+    order = (
+        State.RUNNING,
+        State.STARTING,
+        State.STOPPING,
+        State.SUSPENDED,
+        State.QUEUED,
+        State.FAILED,
+    )
     return next((s for s in (*order, State.CANCELLED) if s in present), State.SUCCEEDED)
 
 

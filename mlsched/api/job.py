@@ -10,7 +10,7 @@ from mlsched.api.display import Display
 from mlsched.api.reruns import Rerun
 from mlsched.api.session import Session
 from mlsched.api.why import why_view
-from mlsched.errors import BadInput
+from mlsched.errors import BadInput, MlschedError
 from mlsched.model import job as model
 from mlsched.model import values
 from mlsched.spec.options import JobOptions
@@ -32,6 +32,7 @@ class Job:
     exit_code: int | None
     priority: float
     attempts: int
+    suspensions: int
     submitted_at: float
     started_at: float | None
     finished_at: float | None
@@ -47,7 +48,7 @@ class Job:
         self.message, self.exit_code = record.message, record.exit_code
         self.priority, self.attempts = record.priority.value, len(record.attempts)
         self.submitted_at, self.started_at = record.submitted_at, record.started_at
-        self.finished_at = record.finished_at
+        self.finished_at, self.suspensions = record.finished_at, record.suspensions
         return self
 
     def __repr__(self) -> str:
@@ -75,6 +76,15 @@ class Job:
     def hold(self) -> Self:
         """Keep a queued job from starting."""
         return self._amend({"held": True})
+
+    def pause(self) -> Self:
+        """Suspend a running job in place until `release`, and free its cores and GPUs."""
+        (job,) = updates.pause(self._session, [self.id])
+        self._take(job)
+        for each in self._session.expand(job):
+            if not each.held and (problem := updates.why_not_paused(each)):
+                raise MlschedError(problem)
+        return self
 
     def release(self) -> Self:
         return self._amend({"held": False})

@@ -62,6 +62,7 @@ def node_view(node: Node, now: float) -> dict[str, Any]:
         "overloaded": list(reading.contended),
         "cores": sorted({slot.cpu for slot in spec.cpus}),
         "devices": devices,
+        "suspends_gpus": spec.suspends_gpus,
         "caches": [
             {"id": c.id, "mib": c.mib, "ways": c.bookable, "bandwidth_gb_s": c.bandwidth / 1000}
             for c in spec.caches

@@ -93,6 +93,9 @@ def with_blobs(
         raise BadInput(
             f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
         )
+    may_default = not (earlier or spec.pty or spec.driver or "preemptible" in options)
+    if may_default and cluster.settings.preemptible:
+        spec = replace(spec, preemptible=True)
     spec = replace(spec, node_env=node_env, environment_blob=add(encoded))
     return spec, {digest: blobs.get(digest, b"") for digest in spec.blobs}
 

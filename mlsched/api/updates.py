@@ -10,12 +10,14 @@ from mlsched.api.backoff import Backoff
 from mlsched.api.session import Session
 from mlsched.errors import BadInput
 from mlsched.model import events
-from mlsched.model.job import Job, State
+from mlsched.model.job import Job
 from mlsched.spec.building import deadline_at
 from mlsched.spec.options import parse_options
 from mlsched.store import requests
 
 _ANSWER_SECONDS = 10.0
+#: Copying out the memory of large GPUs takes a while.
+_SUSPENSION_SECONDS = 180.0
 
 
 def changes(urgency: object, deadline: object) -> dict[str, Any]:
@@ -37,13 +39,38 @@ def amend(
     for job in jobs:
         if job.state.finished:
             raise BadInput(f"{job.id} has finished already: {job.state}")
-        if fields.get("held") and all(e.state is not State.QUEUED for e in session.expand(job)):
-            raise BadInput(f"{job.id} is {job.state}; only a queued job can be held")
+        is_hold = fields.get("held") and not fields.get("pauses")
+        if is_hold and not any(each.state.is_waiting for each in session.expand(job)):
+            raise BadInput(
+                f"{job.id} is {job.state}; only a queued job can be held, but `pause` suspends one"
+            )
     for job in jobs:
         requests.amend(session.connection, replace(events.Amended(job.id), **fields))
     for user in {job.user for job in jobs}:
         await_scheduler(session, user)
     return [session.load(job.id) for job in jobs]
+
+
+def pause(session: Session, given_ids: Sequence[object]) -> list[Job]:
+    """Suspend running jobs and hold queued ones. Return them once their nodes have answered."""
+    jobs = amend(session, given_ids, {"held": True, "pauses": True})
+    give_up, backoff = time.monotonic() + _SUSPENSION_SECONDS, Backoff()
+    while time.monotonic() < give_up and session.overview(1.0).scheduler_running:
+        if not any(each.held and each.holds_devices for j in jobs for each in session.expand(j)):
+            break
+        backoff.pause()
+        jobs = [session.load(job.id) for job in jobs]
+    return jobs
+
+
+def why_not_paused(job: Job) -> str | None:
+    """Why a job that `pause` has returned still holds its devices."""
+    if not (job.attempt and job.holds_devices):
+        return None
+    if job.held:
+        return f"{job.id} is not suspended yet; it will be when its node answers"
+    cause = job.attempt.refusal[1] if job.attempt.refusal else "the scheduler has not answered"
+    return f"{job.id} cannot be suspended, and runs on: {cause}"
 
 
 def await_scheduler(session: Session, user: str) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlsched.api.session import Session
-from mlsched.model.job import Job, State
+from mlsched.model.job import Job
 from mlsched.model.overview import Overview
 from mlsched.model.shares import DAY_SECONDS, Amount, FairShareUsage, Quota
 from mlsched.scheduling.resources.accounts import allocated
@@ -19,7 +19,7 @@ def usage_views(
     session: Session, cluster: Overview, unfinished: list[Job], since: float = 0.0
 ) -> list[dict[str, Any]]:
     """Return a row for each user. Hours count from the start of the UTC day of `since`."""
-    running = [(job, job.attempt) for job in unfinished if job.attempt]
+    running = [(job, job.attempt) for job in unfinished if job.attempt and job.holds_devices]
     so_far = use.total(
         (job.user, allocated(job), attempt.rebooked_at or attempt.placed_at, cluster.now)
         for job, attempt in running
@@ -31,8 +31,8 @@ def usage_views(
         if day >= since // DAY_SECONDS:
             views[user]["gpu_hours" if kind == "gpus" else "core_hours"] += amount / 3600
     for job in unfinished:
-        view, held = views[job.user], allocated(job) if job.attempt else Amount()
-        view["queued"] += job.state is State.QUEUED
+        view, held = views[job.user], allocated(job) if job.holds_devices else Amount()
+        view["queued"] += job.state.is_waiting
         for field, amount in zip(("gpus", "cpus", "running"), held, strict=True):
             view[field] = round(view[field] + amount, 6)
     return list(views.values())

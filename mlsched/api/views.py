@@ -20,16 +20,16 @@ from mlsched.store.summaries import whole as whole
 
 
 def wait_of(job: Job, cluster: Overview) -> Wait | None:
-    return cluster.waits.get(job.job_class or "") if job.state is State.QUEUED else None
+    return cluster.waits.get(job.job_class or "") if job.state.is_waiting else None
 
 
 def waiting_for(job: Job, cluster: Overview) -> str | None:
-    if job.state is not State.QUEUED:
+    if not job.state.is_waiting:
         return None
     if not cluster.scheduler_running:
         return "the scheduler is not running"
     if job.held:
-        return "held until `mlsched release`"
+        return f"{'paused' if job.attempt else 'held'} until `mlsched release`"
     if job.spec.expands:
         return job.message
     if job.awaits:
@@ -40,6 +40,9 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
     if not job.job_class and job.spec.element and (limit := job.spec.element.limit):
         return f"its array runs at most {limit} at once"
     wait = wait_of(job, cluster)
+    if job.attempt and not (wait and (wait.replaces or wait.over_quota)):
+        nodes = ", ".join(dict.fromkeys(task.allocation.node for task in job.attempt.tasks))
+        return f"waiting to get its {'GPUs' if job.spec.gpus else 'cores'} back on {nodes}"
     return describe_wait(job.id, wait) if wait else "not looked at yet"
 
 
@@ -51,10 +54,11 @@ def _usage(task: Task, node: Node | None) -> dict[str, Any] | None:
 
 def _task(task: Task, cluster: Overview) -> dict[str, Any]:
     node, site = cluster.nodes.get(task.allocation.node), task.site
+    is_suspended = task.allocation.resumes_as and not (task.allocation.cpu_slots or task.outcome)
     return {
         "node": task.allocation.node,
-        "cpus": list(task.cpus),
-        "gpus": list(task.gpus),
+        "cpus": [] if is_suspended else list(task.cpus),
+        "gpus": [] if is_suspended else list(task.gpus),
         "pid": site and site.pid,
         "workdir": site and site.workdir,
         "checkpoint_dir": site and site.checkpoint_dir,
@@ -125,7 +129,7 @@ def stop_withheld(job: Job) -> str | None:
         return None
     if doubt := doubts.describe(job):
         return f"no stop rule acts: {doubt}"
-    if not (verdict := job.attempts[-1].withheld):
+    if not (verdict := job.attempts[-1].withheld) or job.attempts[-1].is_frozen:
         return None
     found = "reached its target" if verdict is Reason.TARGET else "converged"
     return f"{found}, and not stopped: nothing shows that it saves"
@@ -153,6 +157,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "started_at": job.started_at,
         "finished_at": job.finished_at,
         "run_seconds": round(job.run_seconds(cluster.now), 3),
+        "suspensions": job.suspensions,
         "waiting": waiting_for(job, cluster),
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
         "command": spec.fill(spec.command),

@@ -13,6 +13,8 @@ from mlsched.scheduling.predict import curves, doubts, phases
 from mlsched.scheduling.predict.forecast import MIN_POINTS, forecast, full_length
 from mlsched.scheduling.predict.speed import gain
 from mlsched.scheduling.reasons import impossible
+from mlsched.scheduling.resources import suspended
+from mlsched.scheduling.resources.node_info import NodeInfo
 
 
 def _forecast(job: Job) -> dict[str, Any] | None:
@@ -46,10 +48,35 @@ def _size(job: Job, family: Family) -> dict[str, Any] | None:
     }
 
 
+def _giving_way(job: Job, cluster: Overview) -> dict[str, Any]:
+    """Whether, how and from when the job may be preempted."""
+    now, until, by = cluster.now, eviction.protected_until(job, cluster.settings), None
+    is_running = job.state is State.RUNNING
+    problem = is_running and (eviction.unsuspendable(job) or eviction.recent_refusal(job, now))
+    if job.spec.preemptible and is_running:
+        if eviction.would_be_suspended(job, now):
+            node_infos = {name: NodeInfo(n, cluster.roster) for name, n in cluster.nodes.items()}
+            copy_seconds = suspended.copy_seconds(job, node_infos)
+            by, until = "suspension", eviction.suspendable_from(job, cluster.settings, copy_seconds)
+        elif until is not None and eviction.has_little_to_lose(job, now):
+            by = "restart"
+    return {
+        "preemptible": bool(by) if is_running else job.spec.preemptible,
+        "gives_way_by": by,
+        "unsuspendable": problem or None,
+        "protected_until": until,
+    }
+
+
 def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
     wait, waiting = wait_of(job, cluster), waiting_for(job, cluster)
     nodes = [node.spec for node in cluster.nodes.values()]
-    if waiting and nodes and (never := impossible(job.spec, job.user, nodes, cluster.roster)):
+    if (
+        waiting
+        and nodes
+        and not job.attempt
+        and (never := impossible(job.spec, job.user, nodes, cluster.roster))
+    ):
         waiting = f"no node can run it: {never}"
     has_started = job.attempts and job.state is not State.QUEUED
     return {
@@ -68,9 +95,8 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "stop_withheld": stop_withheld(job),
         "doubt": doubts.describe(job),
         "size": _size(job, family),
-        "preemptible": job.spec.preemptible and not eviction.loses_work(job),
+        **_giving_way(job, cluster),
         "restarts_from_zero": eviction.loses_work(job),
-        "protected_until": eviction.protected_until(job, cluster.settings),
     }
 
 
@@ -79,14 +105,15 @@ def term_sources(factors: dict[str, Any]) -> dict[str, str]:
     if "gain" not in factors:
         return {}
     slack, remaining = factors.get("slack_seconds"), factors.get("remaining_seconds")
+    length = "length unknown" if remaining is None else f"about {wording.duration(remaining)} to go"
+    if (predicted := factors.get("predicted_seconds")) not in (None, remaining):
+        length += f"; counted as {wording.duration(predicted)}"
     return {
         "learning": "urgency {urgency:g} x gain {gain:g} / iteration {iteration:g}".format(
             **factors
         ),
         "deadline": "none ahead" if slack is None else f"{wording.duration(slack)} to spare",
-        "remaining": "length unknown"
-        if remaining is None
-        else f"about {wording.duration(remaining)} to go",
+        "remaining": length,
         "waiting": f"{wording.duration(factors['waited_seconds'])} in the queue",
         "graph": "from the tasks that depend on its first one",
     }

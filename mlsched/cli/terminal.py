@@ -16,7 +16,7 @@ UNANSWERED = "the scheduler has not answered; the order is stored, and it will b
 _BAR_WIDTH = 30
 _COLOURS = {
     **dict.fromkeys(("running", "succeeded", "up", "ok"), 32),
-    **dict.fromkeys(("starting", "stopping", "note"), 33),
+    **dict.fromkeys(("starting", "stopping", "suspended", "note"), 33),
     **dict.fromkeys(("failed", "unreachable", "down", "problem"), 31),
 }
 

@@ -19,7 +19,7 @@ from mlsched.model import values, wording
 from mlsched.registry import POLICIES, known_name
 
 if TYPE_CHECKING:
-    from mlsched.learn.episodes import Score
+    from mlsched.learn.candidate import Score
     from mlsched.learn.training import CurvePoint
 
 ITERATIONS = 24
@@ -28,7 +28,7 @@ _MOST_JOBS = 100_000
 
 def _read(parser: Parser) -> Namespace:
     add, duration = parser.add_argument, checked(values.seconds)
-    add("name", metavar="NAME", help="the policy to train: mlf-rl, mlfs or dl2")
+    add("name", metavar="NAME", help="the policy to train: auto, mlf-rl, mlfs or dl2")
     add("trace", nargs="?", type=Path, metavar="TRACE", help="learn from this file's jobs")
     add("--history", action="store_true", help="learn from the cluster's own past")
     workload = checked(values.choice("mlfs", "dl2"))
@@ -47,7 +47,7 @@ def _read(parser: Parser) -> Namespace:
     text = "iterations of reinforcement; 0 only imitates"
     add("--iterations", type=iterations, metavar="N", help=text)
     add("--seed", type=seed, default=0, metavar="N", help="the random seed (default 0)")
-    add("--out", type=Path, metavar="FILE", help="the weights to write (default NAME.safetensors)")
+    add("--out", type=Path, metavar="FILE", help="the model to write (default: named after NAME)")
     text = "draw the learning curve here (default: beside the weights)"
     add("--plot", type=Path, metavar="FILE.png|svg", help=text)
     add("--resume", action="store_true", help="continue an interrupted run")
@@ -60,11 +60,13 @@ def _read(parser: Parser) -> Namespace:
     if arguments.profiles and not arguments.profiles.exists():
         raise BadInput(f"--profiles {arguments.profiles}: no such folder")
     arguments.name = known_name(arguments.name, POLICIES, "policy")
-    arguments.out = arguments.out or Path(f"{arguments.name}.safetensors")
+    suffix = "toml" if arguments.name == "auto" else "safetensors"
+    arguments.out = arguments.out or Path(f"{arguments.name}.{suffix}")
     if not arguments.out.name:
         raise BadInput(f"--out {arguments.out}: expected a file")
-    arguments.plot = arguments.plot or arguments.out.with_suffix(".png")
-    check_suffix(arguments.plot)
+    if arguments.name != "auto":
+        check_suffix(plot := arguments.plot or arguments.out.with_suffix(".png"))
+        arguments.plot = plot
     files = [each.resolve() for each in (arguments.out, arguments.plot, arguments.trace) if each]
     if len(set(files)) < len(files):
         raise BadInput("the trace, --out and --plot need a file each")
@@ -73,8 +75,13 @@ def _read(parser: Parser) -> Namespace:
 
 def train(parser: Parser) -> None:
     arguments = _read(parser)
+    if arguments.name == "auto":
+        from mlsched.learn import auto_cli
+
+        auto_cli.train(arguments)
+        return
     if not (kind := POLICIES[arguments.name].model_kind):
-        raise BadInput(f"{arguments.name} is not a learned policy; train mlf-rl, mlfs or dl2")
+        raise BadInput(f"{arguments.name} is not a learned policy; train auto, mlf-rl, mlfs or dl2")
     need("training", "torch", "matplotlib")
     from mlsched.learn.episodes import EpisodeSource
     from mlsched.learn.training import Training, usual_teacher
@@ -118,7 +125,10 @@ def train(parser: Parser) -> None:
     checkpoint.unlink(missing_ok=True)
     say(f"wrote {arguments.out} and {arguments.plot}")
     say(f"to run it: mlsched policy use {arguments.name} --model {shlex.quote(str(arguments.out))}")
-    held_out = [{"policy": name, **score._asdict()} for name, score in scores.items()]
+    held_out = [
+        {"policy": name, "avg_jct": score.avg_jct, "deadline_ratio": score.deadline_ratio}
+        for name, score in scores.items()
+    ]
     if arguments.json:
         curve = [point._asdict() for point in run.curve]
         files = {"file": str(arguments.out.absolute()), "plot": str(arguments.plot.absolute())}

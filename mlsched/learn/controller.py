@@ -1,4 +1,4 @@
-"""The controller that retrains a learned policy on the cluster's history, and adopts a winner.
+"""The controller that retrains the policy on the cluster's history, and adopts a winner.
 
 The training itself runs as an ordinary job.
 """
@@ -20,8 +20,10 @@ from mlsched.api.session import Session
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.learn.candidate import FEWEST_JOBS, HISTORY, MARK, MODEL, Candidate
 from mlsched.model import events
+from mlsched.model import job as records
 from mlsched.model.job import State
 from mlsched.model.overview import Overview
+from mlsched.registry import POLICIES
 from mlsched.scheduling.policies.base import make_policy
 
 log = structlog.get_logger()
@@ -94,16 +96,15 @@ class RetrainingController(Controller):
     def _submit(self, session: Session, state: Learning) -> Learning:
         settings, choices = self._settings, admin.policy_choices(session)
         cluster = session.overview()  # read after `choices`, so that it is no older
-        jobs = [
-            job
-            for job in session.jobs(everything=True)
-            if job.finished_at and job.started_at and job.spec.family != FAMILY
-        ][-_MOST_JOBS:]
+        jobs = past_jobs(session)
         if len(jobs) < FEWEST_JOBS:
             outcome = f"not retrained: {len(jobs)} jobs have finished, and it takes {FEWEST_JOBS}"
             return Learning(cluster.now, outcome=outcome)
         command = [settings.learn_python or sys.executable, "-m", "mlsched.learn.retrain"]
-        command += [settings.learn_policy, cluster.settings.policy, str(settings.learn_iterations)]
+        incumbent = cluster.settings.policy
+        is_trainable = incumbent == "auto" or POLICIES[incumbent].model_kind
+        policy = settings.learn_policy or (incumbent if is_trainable else "mlf-rl")
+        command += [policy, incumbent, str(settings.learn_iterations)]
         from mlsched.sim.export import write_history  # most clusters never need it
 
         with tempfile.TemporaryDirectory() as folder:
@@ -121,12 +122,21 @@ class RetrainingController(Controller):
                 "snapshot": True,
                 "node_env": True,
                 "metric": "jct",
-                "steps": settings.learn_iterations,
+                "steps": None if policy == "auto" else settings.learn_iterations,
                 # With a key, a scheduler that takes over right now submits no duplicate.
                 "key": f"{FAMILY} {state.at}",
             }
             job, _ = session.submit(prepare(command, options))
         return Learning(cluster.now, job.id, cluster.settings.policy, choices, state.outcome)
+
+
+def past_jobs(session: Session) -> list[records.Job]:
+    """The jobs to learn from."""
+    jobs = session.jobs(everything=True)
+    ended = (job for job in jobs if job.finished_at and job.started_at and not job.spec.persistent)
+    return sorted((j for j in ended if j.spec.family != FAMILY), key=lambda j: j.serial)[
+        -_MOST_JOBS:
+    ]
 
 
 def _conclude(session: Session, job: Job, state: Learning, policy: str) -> str:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from mlsched.errors import BadInput
-from mlsched.learn.candidate import FEWEST_JOBS
+from mlsched.learn.candidate import FEWEST_JOBS, Score
 from mlsched.learn.policies.agent import Agent
 from mlsched.learn.policies.base import with_agent
 from mlsched.sim.engine import simulate
@@ -36,11 +36,6 @@ def read_once(path: Path, profiles: Path | None) -> Trace:
     if len(trace.jobs) < FEWEST_JOBS:
         raise BadInput(f"{path} has {len(trace.jobs)} jobs, and training needs {FEWEST_JOBS}")
     return replace(trace, jobs=sorted(trace.jobs, key=lambda job: job.submitted_at))
-
-
-class Score(NamedTuple):
-    avg_jct: float
-    deadline_ratio: float | None
 
 
 def mean_score(scores: list[Score]) -> Score:

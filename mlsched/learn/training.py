@@ -14,8 +14,9 @@ import torch
 
 from mlsched.errors import BadInput
 from mlsched.learn import weights
+from mlsched.learn.candidate import Score
 from mlsched.learn.dl2 import Dl2Learner
-from mlsched.learn.episodes import EpisodeSource, Part, Score, mean_score, read_once
+from mlsched.learn.episodes import EpisodeSource, Part, mean_score, read_once
 from mlsched.learn.mlf_rl import MlfRlLearner
 from mlsched.learn.networks import Learner, under
 from mlsched.learn.policies import FEATURE_VERSION
@@ -106,14 +107,14 @@ class Training:
 
     def _validate(self, iteration: int) -> None:
         model = self._learner.model()
-        point = CurvePoint(iteration, *self.score("validation", self.kind, model))
+        point = CurvePoint(iteration, *self.score("validation", self.kind, model)[:2])
         if not self.curve:
             self.first = model
         self.curve.append(point)
-        needs_exact_timers = (
+        punctual = (
             p for p in self.curve if (p.deadline_ratio or 0) >= (self.curve[0].deadline_ratio or 0)
         )
-        if point is min(needs_exact_timers, key=lambda each: each.avg_jct):
+        if point is min(punctual, key=lambda each: each.avg_jct):
             self.best = model
 
     @cached_property

@@ -47,6 +47,8 @@ class Amended(_Event, frozen=True):
 
     job: str
     held: bool | None = None
+    #: Whether `held` applies to running jobs too, which are then suspended.
+    pauses: bool = False
     urgency: Annotated[int, Meta(ge=1, le=10)] | None = None
     #: 0 takes the deadline away.
     deadline_at: Annotated[float, Meta(ge=0, lt=1e12)] | None = None

@@ -11,6 +11,9 @@ class PastRun(Struct, frozen=True, array_like=True):
     seconds: float
     workers: int = 1
     worker_seconds: float = 0.0
+    #: For each worker; -1 if that was not recorded.
+    gpus: int = -1
+    submitted_at: int = 0
 
 
 class Speed(NamedTuple):

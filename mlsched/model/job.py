@@ -16,6 +16,8 @@ class State(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
+    #: Its processes live, and hold only memory.
+    SUSPENDED = "suspended"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -23,6 +25,10 @@ class State(StrEnum):
     @property
     def finished(self) -> bool:
         return self in ("succeeded", "failed", "cancelled")
+
+    @property
+    def is_waiting(self) -> bool:
+        return self in ("queued", "suspended")
 
 
 class Reason(StrEnum):
@@ -67,6 +73,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     caches: tuple[CacheShare, ...] = ()
     #: Set on a job's first task while the job is being profiled: the spread at which it runs.
     trial: int = 0
+    #: From the order to suspend the task: what it held while it ran.
+    resumes_as: "Allocation | None" = None
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -102,6 +110,8 @@ class Site(Struct, frozen=True):
     checkpoint_dir: str
     #: `cgroup` or `polling`, if it has a memory limit.
     mem_enforcement: str | None = None
+    #: Whether its supervisor takes orders to suspend it.
+    suspends: bool = False
 
 
 class Task(Struct, omit_defaults=True):
@@ -167,6 +177,24 @@ class Attempt(Struct, omit_defaults=True):
     memory_excess: int = 0
     gpus: float = 0.0
     rebooked_at: float | None = None
+    #: The number of the latest order to suspend it (odd) or to let it run (even).
+    suspension: int = 0
+    #: Since when it has held no devices, and the total and the count of earlier such times.
+    suspended_at: float | None = None
+    suspended_before: float = 0.0
+    resumptions: int = 0
+    #: When and why a suspension last failed.
+    refusal: tuple[float, str] | None = None
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is suspended, or about to be."""
+        return self.suspension % 2 == 1
+
+    def suspended_seconds(self, now: float) -> float:
+        if self.suspended_at is None:
+            return self.suspended_before
+        return self.suspended_before + max(0.0, (self.finished_at or now) - self.suspended_at)
 
     @property
     def culprit(self) -> Task | None:
@@ -197,7 +225,8 @@ class Attempt(Struct, omit_defaults=True):
     def run_seconds(self, now: float) -> float:
         if self.started_at is None:
             return 0.0
-        return max(0.0, (now if self.finished_at is None else self.finished_at) - self.started_at)
+        seconds = (now if self.finished_at is None else self.finished_at) - self.started_at
+        return max(0.0, seconds - self.suspended_seconds(now) if self.suspension else seconds)
 
 
 class Priority(Struct, frozen=True, omit_defaults=True):
@@ -251,7 +280,7 @@ class Job(Struct, omit_defaults=True):
     #: them through restarts.
     port: int = 0
     details: dict[str, str] = {}
-    #: Whether its owner keeps it out of the queue.
+    #: Whether its owner keeps it out of the queue. A running job is suspended for that.
     held: bool = False
     #: How many rungs of successive halving it has reached.
     rungs: int = 0
@@ -274,9 +303,18 @@ class Job(Struct, omit_defaults=True):
 
     @property
     def attempt(self) -> Attempt | None:
-        """The attempt that holds resources now."""
+        """The attempt that is under way, even if it is suspended."""
         last = self.attempts[-1] if self.attempts else None
         return last if last and last.finished_at is None else None
+
+    @property
+    def holds_devices(self) -> bool:
+        last = self.attempts[-1] if self.attempts else None
+        return last is not None and last.finished_at is None and last.suspended_at is None
+
+    @property
+    def suspensions(self) -> int:
+        return sum(each.resumptions + (each.suspended_at is not None) for each in self.attempts)
 
     @property
     def started_at(self) -> float | None:
@@ -299,13 +337,14 @@ class Job(Struct, omit_defaults=True):
         return replace(self, spec=self.spec.shaped(shape))
 
     def waited_seconds(self, now: float) -> float:
-        """All of its time in the queue, before and between attempts."""
+        """All of its time in the queue: before and between attempts, and suspended."""
         if not self.attempts:
             return max(0.0, (self.finished_at or now) - self.submitted_at)
         last = self.attempts[-1]
+        waited = last.waited_before + (last.suspended_seconds(now) if last.suspension else 0.0)
         if last.finished_at is None:
-            return last.waited_before
-        return last.waited_before + max(0.0, (self.finished_at or now) - last.finished_at)
+            return waited
+        return waited + max(0.0, (self.finished_at or now) - last.finished_at)
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):
@@ -329,6 +368,9 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     started: bool = False
     stop: Reason | None = None
     early_order: EarlyStop | None = None
+    #: As in `Attempt`, and whether a task that calls `should_stop` is to refuse the suspension.
+    suspension: int = 0
+    may_save_instead: bool = False
     #: What the scheduler has heard from its supervisor.
     notes: Notes = Notes()
     #: At the barrier, the node does not start the task and only reports that it is ready.

@@ -37,6 +37,14 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     #: The number of the latest early stop after which the task has gone on with other work.
     passed: int = 0
     announcement: Announcement | None = None
+    #: The latest order to suspend (odd) or resume (even) that was answered. With a problem, a
+    #: suspension was refused, or the next order to resume is still being tried.
+    suspension: int = 0
+    suspension_problem: str = ""
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.suspension % 2 == 1 and not self.suspension_problem
 
 
 class EarlyStop(Struct, frozen=True):

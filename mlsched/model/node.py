@@ -62,6 +62,8 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     caches: tuple[CacheDomain, ...] = ()
     #: How many jobs can have a cache partition at once. With 0, ways are booked but not enforced.
     partitions: int = 0
+    #: Whether its own trial has shown that it can suspend a job that uses a GPU.
+    suspends_gpus: bool = False
 
     @cached_property
     def slices(self) -> int:

@@ -16,6 +16,7 @@ class Obstacle(StrEnum):
     OWNER = "owner"
     TOO_SMALL = "too_small"
     CHECKPOINT_ELSEWHERE = "checkpoint_elsewhere"
+    SUSPENDED_ELSEWHERE = "suspended_elsewhere"
     GPUS = "gpus"
     GPU_MEMORY = "gpu_memory"
     FOREIGN_GPU = "foreign_gpu"
@@ -32,7 +33,7 @@ class Obstacle(StrEnum):
 #: Obstacles that remain when other jobs end.
 _FIXED = {
     *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL),
-    *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.FOREIGN_GPU),
+    *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.SUSPENDED_ELSEWHERE, Obstacle.FOREIGN_GPU),
 }
 
 
@@ -83,7 +84,11 @@ class Promise(Struct, frozen=True):
 
 class Plan(Struct):
     starts: list[Start] = []
+    #: Jobs to stop and start again later, and jobs to suspend in place.
     preemptions: list[str] = []
+    suspensions: list[str] = []
+    #: For preempted jobs that migrate, the node of each task.
+    destinations: dict[str, tuple[str, ...]] = {}
     #: Jobs to stop so that they can start again at another size.
     resizes: list[str] = []
     #: New batch sizes of running jobs, which take no restart.
@@ -94,8 +99,9 @@ class Plan(Struct):
     waits: dict[str, Wait] = {}
     #: The jobs for which others are stopping. The next pass serves them first.
     promised: dict[str, Promise] = {}
-    #: The job that holds the reservation.
+    #: The job that holds the reservation, and whether it has waited enough to have it kept.
     reserved_for: str | None = None
+    is_overdue: bool = False
     #: Whether the pass ran out of budget while more jobs could start.
     is_cut_short: bool = False
     #: The trained model that decided it, if one did.

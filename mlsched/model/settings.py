@@ -39,12 +39,17 @@ class Settings(Struct, frozen=True):
     turn_seconds: Annotated[float, SettingKey("turn", values.positive_seconds)] = 3600.0
     #: [scheduler and node] How long contention must last before a node is overloaded.
     overload_after_seconds: Annotated[float, SettingKey("overload_after", values.seconds)] = 60.0
-    #: [scheduler] The wait after which a job's reservation is strictly kept.
-    reserve_after_seconds: Annotated[float, SettingKey("reserve_after", values.seconds)] = 3600.0
+    #: [scheduler] The wait after which a job's reservation is strictly kept. By default it is an
+    #: hour, and more where that would cost its owner's other jobs much.
+    reserve_after_seconds: Annotated[float | None, SettingKey("reserve_after", values.seconds)] = (
+        None
+    )
     #: [scheduler] How long a job runs before it can be preempted.
     min_run_seconds: Annotated[float, SettingKey("min_run", values.seconds)] = 10.0
     #: [scheduler] That minimum in multiples of the job's time to its first report, if longer.
     min_run_startups: Annotated[float, SettingKey("min_run_startups", _weight)] = 5.0
+    #: [scheduler] The default of `--preemptible`.
+    preemptible: Annotated[bool, SettingKey("preemptible", values.boolean)] = False
     #: [scheduler] The default of `--grace`.
     grace_seconds: Annotated[float, SettingKey("grace", values.seconds)] = 30.0
     #: [scheduler] The silence after which a node is unreachable.
@@ -100,7 +105,13 @@ class Settings(Struct, frozen=True):
     preempt_margin: Annotated[float, SettingKey("auto.preempt_margin", values.between(1, 1000))] = (
         1.5
     )
-    #: [scheduler] The wait after which a job goes before all its owner's younger jobs.
+    #: [scheduler] How long a job waits for each hour by which it would delay its owner's others.
+    patience: Annotated[float, SettingKey("auto.patience", _weight)] = 1.0
+    #: [scheduler] The power of a job's GPUs in its work. Above 1, large jobs yield more.
+    size_power: Annotated[float, SettingKey("auto.size_power", values.between(0, 3))] = 1.25
+    #: [scheduler] The gap in submission at which another job counts half in predicting a length.
+    recall_seconds: Annotated[float, SettingKey("auto.recall", values.positive_seconds)] = 3600.0
+    #: [scheduler] The wait after which the oldest jobs go before all their owner's younger ones.
     long_wait_seconds: Annotated[float, SettingKey("auto.long_wait", values.positive_seconds)] = (
         30 * 86400.0
     )
@@ -120,12 +131,12 @@ class Settings(Struct, frozen=True):
     #: [node] `false` books cache ways without enforcing them.
     resctrl: Annotated[bool, SettingKey("resctrl", values.boolean)] = True
 
-    #: [scheduler] The pause between retrainings of a learned policy. 0 means never.
+    #: [scheduler] The pause between retrainings of the policy. 0 means never.
     learn_every_seconds: Annotated[float, SettingKey("learn.every", values.seconds)] = 0.0
-    #: [scheduler] The policy that is retrained.
+    #: [scheduler] The policy to retrain. By default, the one in use if it can be, or else `mlf-rl`.
     learn_policy: Annotated[
-        str, SettingKey("learn.policy", values.choice("mlf-rl", "mlfs", "dl2"))
-    ] = "mlf-rl"
+        str | None, SettingKey("learn.policy", values.choice("auto", "mlf-rl", "mlfs", "dl2"))
+    ] = None
     #: [scheduler] The iterations of one retraining.
     learn_iterations: Annotated[int, SettingKey("learn.iterations", values.whole(1, 10**5))] = 30
     #: [scheduler] A Python on the nodes that has `mlsched[all]`. By default, the scheduler's own.
@@ -161,6 +172,11 @@ class Settings(Struct, frozen=True):
     tls_key: Annotated[str | None, SettingKey("tls.key", values.text(4096))] = None
     #: [`up`] The path of the authority's file on clients, to put in the printed URLs.
     tls_ca: Annotated[str | None, SettingKey("tls.ca", values.text(4096))] = None
+
+    @property
+    def least_wait_seconds(self) -> float:
+        """The wait after which a reservation is kept against other users' jobs."""
+        return 3600.0 if self.reserve_after_seconds is None else self.reserve_after_seconds
 
 
 #: Each key's field and parser.

@@ -147,6 +147,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
         return self.workers * self.gpus
 
     @property
+    def devices(self) -> int:
+        """Its GPUs, or else its cores."""
+        return self.total_gpus or self.task_count * (self.cpus or 1)
+
+    @property
     def amount(self) -> Amount:
         """The minimum resources that the job takes at its present size."""
         return Amount(self.total_gpus, self.task_count * (self.cpus or 1), 1)

@@ -12,7 +12,14 @@ from mlsched.model.job import Job, Priority, Reason
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.settings import Settings
 from mlsched.scheduling.budget import BOUNDED, UNLIMITED, Budget
-from mlsched.scheduling.lifecycle import gangs, handlers, node_health, scaling, transitions
+from mlsched.scheduling.lifecycle import (
+    gangs,
+    handlers,
+    node_health,
+    scaling,
+    suspension,
+    transitions,
+)
 from mlsched.scheduling.plan_checks import check_plan, plain_plan
 from mlsched.scheduling.resources import placing
 from mlsched.scheduling.state import ClusterState, Records
@@ -47,7 +54,8 @@ class Cluster:
         now: float,
         explains: bool = True,
     ) -> None:
-        self.state = ClusterState(settings, records)
+        self._configured = settings
+        self.state = ClusterState(policy.applied_to(settings), records)
         self.policy = policy
         #: The policy's latest failure, and when it happened.
         self.policy_error: tuple[float, str] | None = None
@@ -73,7 +81,9 @@ class Cluster:
     def use(self, name: str, policy: Policy, now: float, weights: bytes = b"") -> None:
         """Change the policy, and rerank all jobs, as two policies' priorities do not compare."""
         state = self.state
-        state.settings = state.changes.settings = replace(state.settings, policy=name)
+        settings = policy.applied_to(replace(self._configured, policy=name))
+        state.settings = state.changes.settings = settings
+        state.lengths.recall_seconds = settings.recall_seconds
         state.changes.model, state.changes.weights = policy.model, weights
         self.policy, self.policy_error = policy, None
         self._rank(state.jobs.values(), now)
@@ -117,6 +127,8 @@ class Cluster:
             self._rank(transitions.release_delayed(state, now), now)
         if state.persistent:
             scaling.adjust(state, now)
+        if state.suspended and len(state.capacity(now)) < len(state.node_infos):
+            suspension.resume_on_closed_nodes(state, now)
         plan, examined = Plan(), list[str]()
         if is_exhaustive := budget.classes is None:
             state.queue.new.clear()
@@ -128,14 +140,24 @@ class Cluster:
             plan = self._checked_plan(now, budget)
         for job_id in plan.preemptions:
             transitions.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
+        is_kept = state.stopping.__contains__
+        state.destinations = {i: to for i, to in state.destinations.items() if is_kept(i)}
+        state.destinations |= plan.destinations
+        for job_id in plan.suspensions:
+            suspension.suspend(state, state.jobs[job_id], now)
         for job_id in plan.resizes:
             transitions.request_stop(state, state.jobs[job_id], Reason.RESIZED)
         for job_id, batch in plan.batches.items():
             transitions.set_batch(state, state.jobs[job_id], batch)
         for start in plan.starts:
-            if self._within_quota(start):
+            if not self._within_quota(start):
+                continue
+            if job := state.suspended.get(start.job):
+                suspension.resume(state, job, start.allocations, start.backfilled, now)
+            else:
                 transitions.start(state, start, now, plan.model)
-        self.is_cut_short = plan.is_cut_short
+        is_refused = any(job_id not in state.stopping for job_id in plan.suspensions)
+        self.is_cut_short = plan.is_cut_short or is_refused
         self._record_waits(plan.waits, state.waits if is_exhaustive else examined)
         if is_exhaustive:
             self._note_who_waits()
@@ -167,6 +189,8 @@ class Cluster:
     def _note_contention(self, plan: Plan, now: float) -> None:
         state = self.state
         state.promised = plan.promised
+        if plan.is_overdue and plan.reserved_for:
+            state.overdue.add(plan.reserved_for)
         if any(start.job == state.reserved_for for start in plan.starts):
             state.reserved_for = None  # if preempted, it must earn a reservation again
         if plan.reserved_for and plan.reserved_for != state.reserved_for:
@@ -187,9 +211,12 @@ class Cluster:
 
     def rank_due(self, now: float, limit: int = UNLIMITED.rankings) -> int:
         """Update the priorities that are due, and return how many there were."""
-        if due := self.state.rankings.take(now, limit):
+        count = 0
+        # One job's new rank may show that those of its burst are due too.
+        while due := self.state.rankings.take(now, limit - count):
             self._rank(map(self.state.jobs.__getitem__, due), now)
-        return len(due)
+            count += len(due)
+        return count
 
     def check_nodes(self, now: float) -> None:
         """Mark silent nodes, requeue their restartable jobs, and time out gangs."""
@@ -210,10 +237,16 @@ class Cluster:
 
     def _rank(self, jobs: Iterable[Job], now: float) -> None:
         state, view = self.state, View(self.state, now)
-        before, new = None, Priority()
+        before, new, long_wait = None, Priority(), state.settings.long_wait_seconds
         for job in jobs:
+            if not (is_twin := before and _are_twins(before, job)):
+                state.lengths.observe(job, now)
+                state.lengths.review(job)
+            if now - job.submitted_at >= long_wait and self._has_waited_long(job, now):
+                state.rerank(state.long_waits.add(job))
+                is_twin = False
             try:
-                if not (before and _are_twins(before, job)):
+                if not is_twin:
                     before, new = job, self.policy.priority(job, view)
                 if not math.isfinite(new.value):
                     raise ValueError(f"the priority of {job.id} is {new.value}")
@@ -230,6 +263,11 @@ class Cluster:
                     state.queue.reorder(job)
                 elif job.id in state.active:
                     state.preemptible.file(job)
+        state.rerank(())
+
+    def _has_waited_long(self, job: Job, now: float) -> bool:
+        is_in_line = job.job_class is not None or job.holds_devices
+        return is_in_line and job.waited_seconds(now) >= self.state.settings.long_wait_seconds
 
     def _record_waits(self, waits: dict[str, Wait], outdated: Iterable[str]) -> None:
         known, changes = self.state.waits, self.state.changes.waits

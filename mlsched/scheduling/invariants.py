@@ -22,10 +22,13 @@ def violations(state: ClusterState) -> Iterator[str]:
             yield f"{job.id} has finished and is still tracked"
         places = (
             job.id in state.queue,
-            job.id in delayed or bool(job.awaits or job.held or (array and array.is_parked(job))),
+            job.id in delayed
+            or bool(job.awaits or (array and array.is_parked(job)))
+            or (job.held and job.state.is_waiting),
             job.id in state.active,
         )
-        if sum(places) != 1 or queued == places[-1]:
+        is_ending_suspended = job.state is State.STOPPING and not job.holds_devices
+        if sum(places) != (not is_ending_suspended) or job.holds_devices != places[-1]:
             yield f"{job.id} is {job.state}, and (queued, delayed, active) is {places}"
         if queued != (job.attempt is None) or any(a.finished_at is None for a in job.attempts[:-1]):
             yield f"{job.id} is {job.state} with attempts {job.attempts}"
@@ -37,6 +40,8 @@ def violations(state: ClusterState) -> Iterator[str]:
         for task in job.attempt.tasks if job.attempt else ():
             if task.outcome is None:
                 expected[task.key] = task.allocation
+                if job.state is State.SUSPENDED and task.allocation.cpu_slots:
+                    yield f"{job.id} is suspended, and holds {task.allocation}"
     holders = Counter(job.user for job in state.active.values())
     if holders != {user: held.jobs for user, held in state.accounts.held.items()}:
         yield f"the accounts {state.accounts.held} differ from the jobs {holders}"

@@ -4,7 +4,7 @@ from mlsched.model import ids
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.resources.fit import has_peer, permanent_obstacle
+from mlsched.scheduling.resources.fit import fit, has_peer, permanent_obstacle
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.resources.placing import first_fit, obstacles, place, within_quota
 from mlsched.scheduling.state import ClusterState
@@ -18,8 +18,12 @@ class InvalidPlan(Exception):
 def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
     for job_id in plan.preemptions:
         job = state.jobs.get(job_id)
-        if job is None or not eviction.may_preempt(job, state.settings, now):
+        if job is None or not eviction.may_restart(job, state.settings, now):
             raise InvalidPlan(f"preempts {job_id}, which does not allow it now")
+    for job_id in plan.suspensions:
+        job = state.jobs.get(job_id)
+        if job is None or not eviction.may_preempt(job, state.settings, state.node_infos, now):
+            raise InvalidPlan(f"suspends {job_id}, which does not allow it now")
     for job_id in plan.resizes:
         job = state.jobs.get(job_id)
         if job is None or not eviction.may_resize(job, state.settings, now):
@@ -42,6 +46,8 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
         if (given := len(start.allocations)) != (count := job.spec.task_count):
             raise InvalidPlan(f"gives {start.job} {given} tasks in place of {count}")
         for index, allocation in enumerate(start.allocations):
+            if job.attempt and job.attempt.tasks[index].outcome:
+                continue
             node_info = state.node_infos.get(allocation.node)
             if node_info is None or not state.takes_jobs(node_info.node, now):
                 raise InvalidPlan(f"puts {start.job} on {allocation.node}, which is not up")
@@ -57,6 +63,9 @@ def _shortfall(job: Job, task: int, given: Allocation, node_info: NodeInfo) -> s
     spec = job.spec
     if obstacle := permanent_obstacle(job, node_info, task):
         return f"is ruled out ({obstacle})"
+    if job.attempt:
+        is_as_before = given.cpu_slots and fit(job, node_info, task, [*given.cpu_slots]) == given
+        return node_info.conflict(given) if is_as_before else "does not get what it had"
     asked = (
         spec.cpus or max(1, len(given.cpu_slots)),
         spec.gpus_of(task),

@@ -7,12 +7,13 @@ cannot start, neither can the rest, so a pass grows with the number of classes a
 import heapq
 import math
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from sys import intern
 
 from mlsched.model.arrays import ArrayRecord
-from mlsched.model.job import Job
+from mlsched.model.job import Job, State
 
 _Entry = tuple[float, float, int, int, str]
 
@@ -40,6 +41,7 @@ def demand_of(job: Job) -> str:
         tuple(sorted(job.task_storage.items())),
         spec.is_elastic and spec.ranges,
         tuple(sorted(spec.require.items())),
+        job.state is State.SUSPENDED and job.id,
     )
 
 
@@ -60,7 +62,8 @@ class Queue:
         self._by_program = by_program
         self._job_classes: dict[str, list[_Entry]] = {}
         self._entries: dict[str, tuple[str, _Entry, Job]] = {}
-        self._families: dict[str, dict[str, None]] = {}
+        #: How many jobs each user has in the queue.
+        self.lengths = Counter[str]()
         #: The job classes of each user who has queued jobs.
         self.users: dict[str, set[str]] = {}
         #: The job classes of each demand.
@@ -87,7 +90,7 @@ class Queue:
             self.new[job.job_class] = None
         insort(self._job_classes.setdefault(job.job_class, []), entry := _entry(job))
         self._entries[job.id] = (job.job_class, entry, job)
-        self._families.setdefault(job.family, {})[job.id] = None
+        self.lengths[job.user] += 1
         self.needing_no_idle_gpu += not _needs_idle_gpu(job)
 
     def remove(self, job: Job) -> None:
@@ -102,14 +105,8 @@ class Queue:
                 if not index[key]:
                     del index[key]
         job.job_class = None
-        del self._families[job.family][job.id]
-        if not self._families[job.family]:
-            del self._families[job.family]
+        self.lengths[job.user] -= 1
         self.needing_no_idle_gpu -= not _needs_idle_gpu(job)
-
-    def of_family(self, family: str) -> Collection[str]:
-        """The ids of the family's queued jobs, in the order in which they joined the queue."""
-        return self._families.get(family, ())
 
     def reorder(self, job: Job) -> None:
         """Move the job within its class after its priority has changed."""

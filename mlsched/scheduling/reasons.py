@@ -16,6 +16,7 @@ _OBSTACLES = {
     Obstacle.LABEL: "without the required label",
     Obstacle.TOO_SMALL: "too small for it",
     Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
+    Obstacle.SUSPENDED_ELSEWHERE: "without its processes",
     Obstacle.GPUS: "with too few free GPUs",
     Obstacle.GPU_MEMORY: "with too little free GPU memory",
     Obstacle.FOREIGN_GPU: "with GPUs that are faulty or in use outside the queue",

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -17,8 +18,10 @@ from mlsched.model.shares import Amount, FairShares
 from mlsched.model.submission import JobCounter
 from mlsched.registry import PROFILERS
 from mlsched.scheduling.budget import UNLIMITED
+from mlsched.scheduling.long_waits import LongWaits
+from mlsched.scheduling.predict.lengths import Lengths
 from mlsched.scheduling.queue import LiveArray, Queue, RankingSchedule, Running
-from mlsched.scheduling.resources.accounts import Accounts
+from mlsched.scheduling.resources.accounts import Accounts, allocated
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.node_info import NodeInfo
 
@@ -75,18 +78,25 @@ class ClusterState:
         self.counters = records.counters
         self.arrays = {name: LiveArray(record) for name, record in records.arrays.items()}
         self.accounts = Accounts(records.fair_shares, settings.half_life_seconds)
+        self.lengths = Lengths(self.families, settings.recall_seconds)
+        self.long_waits = LongWaits(self.accounts)
+        #: For each job that is migrating, the node that each of its tasks is to get.
+        self.destinations: dict[str, tuple[str, ...]] = {}
         #: The largest job that has had a reservation, until it starts.
         self.reserved_for: str | None = None
         self.reserved_since = 0.0
+        #: The queued jobs whose reservations have been kept against their owners' other jobs.
+        self.overdue: set[str] = set()
         #: The jobs to which the last pass promised a place.
         self.promised: dict[str, Promise] = {}
         self.queue = Queue(by_program=settings.placement in PROFILERS)
-        #: The jobs that hold resources.
+        #: The jobs that hold devices.
         self.active: dict[str, Job] = {}
         #: The active jobs that have several tasks.
         self.gangs: dict[str, Job] = {}
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
+        self.suspended: dict[str, Job] = {}
         self.rankings = RankingSchedule()
         #: The budget of the latest pass.
         self.budget = UNLIMITED
@@ -118,13 +128,17 @@ class ClusterState:
                 if job.attempt:
                     array.enter(job)
         for job in oldest_first:
+            self.lengths.add(job)
             self.rankings.ask(job.id, 0.0)  # after those that arrive meanwhile
             if job.state is State.STOPPING:
                 self.stopping[job.id] = job
-            if job.state is State.QUEUED:
+            if job.state is State.SUSPENDED:
+                self.suspended[job.id] = job
+            if job.state.is_waiting:
                 self.enqueue(job)
-            elif job.attempt:
+            if job.holds_devices:
                 self.activate(job)
+            if job.attempt:
                 self.ports.update(ports.of(job.attempt.port, job.spec))
                 for task in job.attempt.tasks:
                     if task.outcome is None:
@@ -137,12 +151,26 @@ class ClusterState:
         return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
 
     def activate(self, job: Job) -> None:
-        """Record that the job's latest attempt holds resources."""
+        """Record that the job's latest attempt holds devices."""
         self.active[job.id] = job
         if job.spec.task_count > 1:
             self.gangs[job.id] = job
         self.preemptible.file(job)
         self.accounts.add(job, 1)
+
+    def deactivate(self, job: Job, at: float) -> None:
+        del self.active[job.id]
+        self.gangs.pop(job.id, None)
+        self.preemptible.discard(job)
+        self.charge(job, at)
+
+    def charge(self, job: Job, at: float) -> None:
+        """Charge the owner for what the latest attempt has held up to `at`, and stop charging."""
+        attempt = job.attempts[-1]
+        self.accounts.advance(at)
+        self.accounts.add(job, -1)
+        since = attempt.rebooked_at or attempt.placed_at
+        self.changes.charges.append((job.user, allocated(job), since, max(since, at)))
 
     def enqueue(self, job: Job) -> None:
         if job.awaits:
@@ -157,10 +185,17 @@ class ClusterState:
         """Take the job out of the queue, and give its place to the next job of its array."""
         if job.id in self.queue:
             self.queue.remove(job)
+        self.rerank(self.long_waits.discard(job))
         if (array := self.array_of(job)) and (successor := array.leave(job)):
             self.enqueue(successor)
             self.touch_job(successor)
             self.rankings.ask(successor.id)
+
+    def rerank(self, job_ids: Iterable[str]) -> None:
+        """Have these jobs ranked again, and those whose predicted lengths have moved."""
+        for job_id in (*job_ids, *self.lengths.moved):
+            self.rankings.ask(job_id)
+        self.lengths.moved.clear()
 
     def live_task(self, key: str, node: str) -> tuple[Job, Task] | None:
         """The task that `node` is running under `key`. Keys of earlier attempts find none."""
@@ -232,6 +267,9 @@ class ClusterState:
             self._capacity_span = (now, min(changes, default=math.inf))
         return self._capacity
 
-    def takes_jobs(self, node: Node, now: float) -> bool:
+    def is_up(self, node: Node, now: float) -> bool:
         fresh = now - node.seen_at <= self.settings.node_timeout_seconds
-        return fresh and node.state is NodeState.UP and not (node.drained or node.trouble(now))
+        return fresh and node.state is NodeState.UP
+
+    def takes_jobs(self, node: Node, now: float) -> bool:
+        return self.is_up(node, now) and not (node.drained or node.trouble(now))

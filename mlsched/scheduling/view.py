@@ -1,5 +1,6 @@
 """What a policy sees, and what it must provide."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Protocol
@@ -7,10 +8,17 @@ from typing import Protocol
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan, Promise
+from mlsched.model.settings import Settings
 from mlsched.model.spec import Shape
 from mlsched.scheduling.budget import UNLIMITED, Budget
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.predict.remaining import remaining_seconds
+from mlsched.scheduling.predict.remaining import (
+    limit_seconds,
+    remaining_seconds,
+    seconds_at_own_speed,
+)
+from mlsched.scheduling.predict.survival import Outlook
+from mlsched.scheduling.resources import suspended
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.state import ClusterState
@@ -104,6 +112,9 @@ class View:
             (state.jobs[i], promise) for i, promise in state.promised.items() if i in state.queue
         ]
 
+    def is_promised(self, job: Job) -> bool:
+        return job.id in self._state.promised
+
     def reserved_for(self, seconds: float = 0.0) -> Job | None:
         """The queued job that holds the reservation, if it has held it for at least `seconds`."""
         state, job_id = self._state, self._state.reserved_for or ""
@@ -157,8 +168,73 @@ class View:
     def remaining_seconds(self, job: Job) -> float | None:
         return remaining_seconds(job, self.family(job), self.now)
 
+    def outlook(self, job: Job) -> Outlook:
+        """The time that the job still needs, by its own progress or else by jobs like it."""
+        limit = limit_seconds(job, self.now)
+        if (own := seconds_at_own_speed(job)) is not None:
+            return Outlook(*[own if limit is None else min(own, limit)] * 2)
+        return self._state.lengths.outlook(job, job.run_seconds(self.now), limit)
+
+    def median_seconds(self, job: Job) -> float:
+        if (known := self.remaining_seconds(job)) is not None and job.progress.seconds_per_step:
+            return known
+        likely = self._state.lengths.survival(job).median_seconds(job.run_seconds(self.now))
+        return min(likely, limit_seconds(job, self.now) or math.inf)
+
+    def chance_of_lasting(self, job: Job, seconds: float) -> float:
+        """The chance that a job which starts now still runs after this long; 1 if unknown."""
+        if (limit := limit_seconds(job, self.now)) is not None and limit <= seconds:
+            return 0.0
+        if (own := seconds_at_own_speed(job)) is not None:
+            return float(own > seconds)
+        if not self._state.lengths.is_familiar(job):
+            return 1.0
+        survival, ran = self._state.lengths.survival(job), job.run_seconds(self.now)
+        return survival.beyond(ran + seconds) / (survival.beyond(ran) or 1.0)
+
+    def delay_seconds(self, job: Job, device_seconds: float, within_seconds: float = 0.0) -> float:
+        """The total by which so much use of GPUs, or else cores, delays its owner's other jobs.
+
+        Those are the queued ones, and those that come within this time at the rate so far.
+        """
+        gpus, cores = self.accounts.capacity
+        others: float = self._state.queue.lengths[job.user] - (job.job_class is not None)
+        if within_seconds:
+            since = self._state.counters[job.user].highest - job.number
+            others += within_seconds * since / max(1.0, self.now - job.submitted_at)
+        return others * device_seconds / max(1, gpus if job.spec.gpus else cores)
+
+    def was_overdue(self, job: Job) -> bool:
+        return job.id in self._state.overdue
+
+    def has_waited_longest(self, job: Job) -> bool:
+        """Whether it goes first. After twice `auto.long_wait`, every job does."""
+        is_too_long = job.waited_seconds(self.now) >= 2 * self.settings.long_wait_seconds
+        return is_too_long or self._state.long_waits.goes_first(job)
+
+    def preemptible_share(self, user: str) -> float:
+        return self._state.lengths.preemptible_share(user)
+
+    def migrating(self) -> list[tuple[Job, tuple[str, ...]]]:
+        """The jobs that have just stopped to migrate, with the node of each task."""
+        state = self._state
+        return [(state.jobs[i], to) for i, to in state.destinations.items() if i in state.queue]
+
     def may_preempt(self, job: Job) -> bool:
-        return eviction.may_preempt(job, self.settings, self.now)
+        return eviction.may_preempt(job, self.settings, self._state.node_infos, self.now)
+
+    def may_restart(self, job: Job) -> bool:
+        return eviction.may_restart(job, self.settings, self.now)
+
+    def copy_seconds(self, job: Job) -> float:
+        """What suspending and resuming a running job would cost; 0 if it would be restarted."""
+        if not eviction.would_be_suspended(job, self.now):
+            return 0.0
+        return suspended.copy_seconds(job, self._state.node_infos)
+
+    @property
+    def has_suspended(self) -> bool:
+        return bool(self._state.suspended)
 
     def may_resize(self, job: Job) -> bool:
         return eviction.may_resize(job, self.settings, self.now)
@@ -168,6 +244,9 @@ class Policy(Protocol):
     @property
     def model(self) -> str | None:
         """The name of the trained model that it runs, if any."""
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """The settings, with any that the policy has been tuned to."""
 
     def priority(self, job: Job, view: View) -> Priority:
         """The job's rank; higher goes first.

@@ -18,6 +18,8 @@ from mlsched.serving.service import (
 
 
 class ServiceDriver(Driver):
+    may_suspend = False  # its callers are waiting
+
     def command(self, task: TaskContext) -> list[str]:
         program, *arguments = task.spec.command
         # With `--node-env`, the submitter's interpreter may not exist here.

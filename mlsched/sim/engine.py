@@ -17,6 +17,7 @@ from mlsched.model import events, ids
 from mlsched.model.cache import SAMPLED_SHARES
 from mlsched.model.family import Family
 from mlsched.model.job import Job, Outcome, Reason, Site, State
+from mlsched.model.messages import Notes
 from mlsched.model.node import Reading
 from mlsched.model.spec import JobSpec
 from mlsched.scheduling.cluster import Cluster
@@ -30,7 +31,7 @@ from mlsched.sim.results import Result, ResultRecorder
 from mlsched.sim.setup import Setup
 from mlsched.sim.trace import StepTime, TraceJob, packed
 
-_SITE = Site(0, "", "")
+_SITE = Site(0, "", "", suspends=True)
 #: Bounds on the interval of passes that only time or reports cause. Live, it is one second.
 _TICK_SECONDS = (1.0, 300.0)
 _ELASTIC_SECONDS = 60.0
@@ -226,7 +227,11 @@ class Simulation:
             if not state.stopping:
                 break
             for job in list(state.stopping.values()):
-                self._end(job, job.attempts[-1].stop)
+                if job.attempts[-1].stop:
+                    self._end(job, job.attempts[-1].stop)
+                else:
+                    self._halt(job)
+                    self._obey_suspension(job)
         self._recorder.note_queue(self._now, len(state.queue))
         self._pass_at = math.inf
         self._plan_next_pass()
@@ -253,12 +258,16 @@ class Simulation:
 
     def _start(self, job: Job) -> None:
         execution, tasks = self._executions[job.id], job.attempts[-1].tasks
-        work = execution.traced.work
-        for task in tasks:
-            self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
+        work, delay = execution.traced.work, self.setup.restart_seconds
+        if job.attempts[-1].suspension:
+            self._obey_suspension(job)
+        else:
+            delay += work.startup_seconds
+            for task in tasks:
+                self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
         step_time, self._batches[job.id] = self._step_time(job), job.spec.batch
         self._changed_at = self._now
-        execution.start(step_time, self._now, self.setup.restart_seconds + work.startup_seconds)
+        execution.start(step_time, self._now, delay, job.attempts[-1].started_at or self._now)
         if step_time.remote_mb:
             rates = [mb / step_time.epoch_seconds[0] for mb in step_time.remote_mb]
             self._network.join(job.id, tasks, rates)
@@ -270,7 +279,12 @@ class Simulation:
         self._await_epoch(job.id, execution)
         self._recorder.note_use(self._now, job, 1)
 
-    def _end(self, job: Job, reason: Reason | None) -> None:
+    def _obey_suspension(self, job: Job) -> None:
+        notes = Notes(suspension=job.attempts[-1].suspension)
+        for task in job.attempts[-1].tasks:
+            self._send(events.TaskNoted(task.key, notes), task.allocation.node)
+
+    def _halt(self, job: Job) -> None:
         execution, tasks = self._executions[job.id], job.attempts[-1].tasks
         self._deliver(job)
         execution.stop(self._now)
@@ -278,11 +292,16 @@ class Simulation:
         self._memory.leave(job.id)
         self._trials.pop(job.id, None)
         self._recorder.note_use(self._now, job, -1)
+
+    def _end(self, job: Job, reason: Reason | None) -> None:
+        self._halt(job)
         outcome = Outcome(0, reason)
-        for task in tasks:
+        for task in job.attempts[-1].tasks:
             self._send(events.TaskEnded(task.key, 0, outcome), task.allocation.node)
         if job.state.finished:
             self._progress(self._recorder.note_finish(job, self._executions.pop(job.id)))
+        elif not job.spec.resumes:
+            self._executions[job.id].lose_work()
         del self._batches[job.id]
         if self._has_choices():
             self._want_pass(self._now)

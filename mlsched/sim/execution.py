@@ -29,9 +29,10 @@ class Execution:
     def done(self) -> bool:
         return self.epoch == len(self.step_time.epoch_seconds)
 
-    def start(self, step_time: StepTime, now: float, delay_seconds: float) -> None:
+    def start(self, step_time: StepTime, now: float, delay_seconds: float, began: float) -> None:
+        """`began` is earlier than `now` for an attempt that was suspended."""
         self.step_time, self._slowdown = step_time, 1.0
-        self._started_at, self._since = now, now + delay_seconds
+        self._started_at, self._since = began, now + delay_seconds
         self._announced = False
 
     def change_step_time(self, step_time: StepTime, now: float) -> None:
@@ -71,6 +72,9 @@ class Execution:
         self._advance(now)
         self.step_time, self._since = self.ideal, None
         self.version += 1
+
+    def lose_work(self) -> None:
+        self.epoch, self._fraction = 0, 0.0
 
     def slow_to(self, slowdown: float, now: float) -> bool:
         """Set the slowdown, and return whether it changed."""

@@ -11,6 +11,7 @@ from mlsched.model.node import NodeSpec
 from mlsched.model.settings import KEYS, Settings
 from mlsched.model.spec import Shape
 from mlsched.model.wording import csv_cell
+from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.predict.speed import SpeedModel
 from mlsched.sim.readers.history import FORMAT
 
@@ -19,6 +20,7 @@ _COLUMNS = (
     *("finished_at", "run_seconds", "startup_seconds", "workers", "servers", "cpus", "gpus"),
     *("gpu_mem_mib", "mem_mib", "time_seconds", "preemptible", "urgency", "deadline_at", "steps"),
     *("last_step", "mode", "labels", "value", "curve", "worker_range", "server_range", "speeds"),
+    "saves",
 )
 #: The settings that bear on scheduling, by the start of their keys.
 _SCHEDULING = (
@@ -72,7 +74,8 @@ def _node(node: NodeSpec) -> dict[str, object]:
 
 def _job(job: Job) -> dict[str, object]:
     spec, progress = job.spec, job.progress
-    held = [(a.finished_at or a.placed_at) - a.placed_at for a in job.attempts]
+    ends = [(a, a.finished_at or a.placed_at) for a in job.attempts]
+    held = [end - a.placed_at - a.suspended_seconds(end) for a, end in ends]
     curve = progress.training.points or progress.validation.points
     # Each start costs what came before the first report, less the work that led to that report.
     to_first = min((a.startup_seconds for a in job.attempts if a.startup_seconds), default=0.0)
@@ -97,6 +100,7 @@ def _job(job: Job) -> dict[str, object]:
         "last_step": None if progress.step is None else max(0.0, progress.step),
         "labels": json.dumps(spec.require) if spec.require else None,
         "curve": _series(curve),
+        "saves": eviction.saves(job),
     }
 
 

@@ -1,8 +1,12 @@
 """What a simulation replays. A job's `spec` is what the scheduler is told; its `work` is not."""
 
+import dataclasses
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from mlsched.model.cache import CacheDomain
 from mlsched.model.spec import JobSpec, Shape
@@ -91,6 +95,19 @@ class Trace:
     earlier: list[TraceJob] = field(default_factory=list)
     #: What was left out or assumed, for the user to read.
     notes: list[str] = field(default_factory=list)
+
+
+def set_preemptible(trace: Trace, share: float, seed: int = 0) -> None:
+    """Let this share of the jobs give way, drawn at random, whatever the trace says."""
+    draws, jobs = random.Random(seed), list(trace.jobs)
+    chosen = set(draws.sample(range(len(jobs)), round(share * len(jobs))))
+    for index, job in enumerate(jobs):
+        spec, adaptive = (
+            each and replace(each, preemptible=index in chosen)
+            for each in (job.spec, job.work.adaptive)
+        )
+        work = dataclasses.replace(job.work, adaptive=adaptive) if adaptive else job.work
+        trace.jobs[index] = job._replace(spec=spec or job.spec, work=work)
 
 
 def alike(model: Machine, count: int, prefix: str = "node") -> list[Machine]:

@@ -184,7 +184,10 @@ class JobOptions(TypedDict, total=False):
     node_env: Annotated[
         bool, Option(values.boolean, None, "use the node's environment in place of yours")
     ]
-    preemptible: Annotated[bool, Option(values.boolean, None, "may be stopped and run again later")]
+    preemptible: Annotated[
+        bool,
+        Option(values.boolean, None, "may be suspended, or stopped and run again, for other jobs"),
+    ]
     grace: Annotated[
         _Duration,
         Option(values.seconds, "DURATION", "time to save when asked to stop", "grace_seconds"),

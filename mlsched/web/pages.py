@@ -77,10 +77,8 @@ def _group(job: Job) -> str:
 def nodes(request: PageRequest) -> Data:
     cluster = request.cached.cluster
     holders: dict[tuple[str, str, int], list[str]] = defaultdict(list)
-    for job in request.cached.unfinished:
-        for task in (
-            task for task in (job.attempt.tasks if job.attempt else ()) if not task.outcome
-        ):
+    for job in (job for job in request.cached.unfinished if job.holds_devices):
+        for task in (task for task in job.attempts[-1].tasks if not task.outcome):
             for kind, devices in ("core", task.cpus), ("gpu", task.gpus):
                 for device in devices:
                     holders[task.allocation.node, kind, device].append(job.id)

@@ -31,7 +31,13 @@ def __getattr__(name):
 def _cards():
     if not _ready:
         raise real.NVMLError(real.NVML_ERROR_UNINITIALIZED)
-    return json.loads(Path(os.environ["FAKE_NVML"]).read_text())
+    cards = json.loads(Path(os.environ["FAKE_NVML"]).read_text())
+    # The contexts that the fake CUDA driver has made.
+    for path in Path(os.environ["FAKE_NVML"]).parent.glob("context-*.json"):
+        context = json.loads(path.read_text())
+        if context["state"] != "CHECKPOINTED" and Path(f"/proc/{context['pid']}/exe").exists():
+            cards[0].setdefault("processes", []).append(context)
+    return cards
 
 
 def _device(handle):
@@ -54,6 +60,10 @@ def nvmlInit():
     if (broken := Path(os.environ["FAKE_NVML"]).with_suffix(".broken")).exists():
         raise real.NVMLError(int(broken.read_text()))
     _ready = True
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return _cards()[0].get("cuda", 12040)
 
 
 def nvmlDeviceGetCount():

@@ -1,10 +1,11 @@
+import csv
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from mlsched.learn import weights
-from mlsched.learn.candidate import MARK, Candidate
+from mlsched.learn.candidate import MARK, Candidate, Score
 from tests.cluster import gate, python, reaches, until
 
 SHIPPED = Path(weights.__file__).parent
@@ -73,7 +74,7 @@ def test_the_cluster_retrains_as_an_ordinary_job(make_cluster):
 def test_only_a_candidate_that_wins_is_adopted_and_policy_use_goes_back(make_cluster, tmp_path):
     def hand_back(avg_jct, deadline_ratio):
         model = (SHIPPED / "mlf-rl.safetensors").read_bytes()
-        found = Candidate("mlf-rl", model, avg_jct, deadline_ratio, 100, 0.9)
+        found = Candidate("mlf-rl", model, Score(avg_jct, deadline_ratio), Score(100, 0.9))
         (tmp_path / "draft").write_bytes(MARK.encode() + msgspec.json.encode(found))
         (tmp_path / "draft").replace(tmp_path / "result")
 
@@ -94,3 +95,17 @@ def test_only_a_candidate_that_wins_is_adopted_and_policy_use_goes_back(make_clu
     hand_back(99, 0.9)
     until(lambda: "did not win" in cluster.run("policy", "list").stderr)
     assert cluster.json("policy", "use", "fifo") == {"policy": "fifo", "model": None}
+
+
+def test_auto_tunes_itself_and_its_settings_outlast_a_restart(make_cluster, tmp_path):
+    cluster = retraining_cluster(make_cluster, "--set=policy=auto")
+    until(lambda: "the candidate did not win" in cluster.run("policy", "list").stderr)
+    assert cluster.json("policy", "train", "auto")["adopted"] is False
+    (tmp_path / "auto.toml").write_text("auto.patience = 4\n")
+    cluster.run("policy", "use", "auto", "--model=auto.toml")
+    cluster.run("restart")
+    cluster.run("history", "export", "past.csv")
+    assert "auto.patience=4" in cluster.run("policy", "list").stderr
+    rows = csv.DictReader((tmp_path / "past.csv").read_text().splitlines())
+    assert {row["id"]: row["value"] for row in rows}["auto.patience"] == "4.0"
+    assert cluster.json("policy", "use", "auto") == {"policy": "auto", "model": None}

@@ -1,3 +1,5 @@
+import pytest
+
 from mlsched.model.job import State
 from mlsched.model.plan import Obstacle
 from mlsched.scheduling.resources import placing
@@ -6,7 +8,7 @@ from tests.scenario import Scenario, is_preempted, node_spec
 
 def blocked_big_job(**running):
     """One of two cores is taken, and a job that needs both is first in the queue."""
-    story = Scenario(node_spec(cpus=2))
+    story = Scenario(node_spec(cpus=2), reserve_after_seconds=3600)
     first, big = story.submit(**running), story.submit(cpus=2, urgency=7)
     return story, first, big
 
@@ -52,7 +54,7 @@ def test_after_that_only_preemptible_ones_do_and_they_give_the_place_back():
 
 
 def test_what_the_big_job_will_not_need_stays_open():
-    story = Scenario(node_spec(cpus=4, gpus=2))
+    story = Scenario(node_spec(cpus=4, gpus=2), reserve_after_seconds=3600)
     story.submit(gpus=1, cpus=1)
     story.submit(gpus=2, cpus=2)
     story.after(7200)
@@ -96,8 +98,9 @@ def test_a_round_looks_at_one_job_of_a_long_queue_of_equals(monkeypatch):
     assert {job.id for job in looked_at} == {"ann-2"}
 
 
-def test_nor_one_that_is_known_to_be_long():
-    story = Scenario(node_spec(cpus=8, gpus=8))
+@pytest.mark.parametrize(("reserve_after", "least", "most"), [(None, 24, 300), (3600, 1, 4)])
+def test_a_long_one_waits_about_as_long_as_it_would_delay_the_stream(reserve_after, least, most):
+    story = Scenario(node_spec(cpus=8, gpus=8), reserve_after_seconds=reserve_after)
     earlier = story.submit("big.py", gpus=8)
     story.after(86400)
     story.end(earlier)
@@ -105,6 +108,29 @@ def test_nor_one_that_is_known_to_be_long():
     big = story.submit("big.py", gpus=8)
     while big.state is State.QUEUED:
         story.after(900)
-        story.end(next(job for job in small if job.state is State.RUNNING))
         small.append(story.submit("small.py", gpus=1, time="2h"))
-        assert big.waited_seconds(story.now) < 4 * 3600
+        story.end(next(job for job in small if job.state is State.RUNNING))
+        assert big.waited_seconds(story.now) < most * 3600
+    assert big.waited_seconds(story.now) > least * 3600
+
+
+def test_another_users_flood_does_not_lengthen_the_wait():
+    story = Scenario(node_spec(cpus=2))
+    flood = [story.submit(user="bob") for _ in range(200)]
+    big = story.submit(cpus=2)
+    story.after(3601)
+    story.end(flood[0])
+    story.end(flood[1])
+    assert big.state is State.RUNNING
+
+
+def test_a_job_that_is_predicted_to_end_in_time_is_backfilled():
+    story = Scenario(node_spec(cpus=2), reserve_after_seconds=0)
+    for command, seconds in [("short.py", 30), ("long.py", 86400)] * 8:
+        job = story.submit(command)
+        story.after(seconds)
+        story.end(job)
+    story.submit("long.py")
+    story.submit("long.py", cpus=2, urgency=10)
+    long, short = story.submit("long.py", urgency=1), story.submit("short.py", urgency=2)
+    assert (long.state, short.state) == (State.QUEUED, State.RUNNING)

@@ -151,7 +151,7 @@ def test_the_ranks_of_a_job_that_is_stopping_to_shrink_are_kept_for_it():
 
 
 def test_a_stream_of_elastic_jobs_does_not_keep_a_large_one_out():
-    story = Scenario(node_spec(cpus=2))
+    story = Scenario(node_spec(cpus=2), reserve_after_seconds=3600)
     first, second = story.submit(), story.submit()
     large = story.submit(cpus=2)
     story.after(3600)

@@ -208,6 +208,8 @@ def test_ones_own_backfill_cannot_keep_a_reserved_job_out_for_ever():
     story.after(7200)
     story.end(hog)
     large, _ = story.submit(user="ann", cpus=4), story.submit(user="ann", cpus=3, preemptible=True)
+    for job in list(story.state.active.values()):
+        story.note(job, "asks")
     story.after(23 * 3600)
     assert not is_preempted(light)
     story.after(2 * 3600)

@@ -126,3 +126,22 @@ def test_a_job_is_not_moved_out_of_reach_of_its_checkpoint():
     story.after(60)
     story.measure("a", contended=("cpu",))
     assert job.state is State.RUNNING
+
+
+def test_mlf_h_moves_one_task_and_leaves_the_rest_where_they_were():
+    story = under("mlf-h", *(node_spec(name, cpus=3) for name in "abc"))
+    job = story.submit(shape={"workers": 3, "graph": CHAIN, "resumes": True}, preemptible=True)
+    assert nodes_of(job) == ["a"] * 3
+    story.after(120)
+    story.measure("a", contended=("cpu",))
+    story.obey(job)
+    assert sorted(nodes_of(job)) == ["a", "a", "b"]
+
+
+def test_no_wait_outweighs_all_else_under_mlf_h():
+    story = under("mlf-h")
+    blocker, old = story.submit(), story.submit(urgency=1)
+    story.after(20 * 86400)
+    urgent = story.submit(urgency=10)
+    story.end(blocker)
+    assert (old.state, urgent.state) == (State.QUEUED, State.RUNNING)

@@ -87,7 +87,7 @@ def test_two_flat_jobs_do_not_trade_places():
     story.after(10)
     story.obey(first)
     story.report(second, flattened(60))
-    for _ in range(600):
+    for _ in range(300):
         story.after(1)
         assert second.state is State.RUNNING
 

@@ -80,7 +80,7 @@ def test_only_a_preemptible_job_gives_way_and_its_place_is_kept_for_the_one_that
     story = Scenario(*nodes(3))
     firm = [story.submit(urgency=1) for _ in range(2)]
     soft = story.submit(urgency=1, preemptible=True)
-    story.after(600)
+    story.after(500)
     urgent = story.submit(urgency=9)
     assert [is_preempted(job) for job in (*firm, soft)] == [False, False, True]
     later = story.submit(urgency=10)
@@ -118,7 +118,7 @@ def test_victims_from_a_long_search_are_sought_again_once_they_have_gone(monkeyp
     monkeypatch.setattr(victims, "_SEEDS", 0)
     story = Scenario(*nodes(3))
     soft = [story.submit(user="bob", urgency=1, preemptible=True) for _ in range(3)]
-    story.after(600)
+    story.after(500)
     for count in (1, 2):
         urgent = story.submit(user=f"user{count}")
         (victim,) = filter(is_preempted, soft)

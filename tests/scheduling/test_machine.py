@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from mlsched.model import events, ids
 from mlsched.model.arrays import Array, ArrayRecord
 from mlsched.model.job import Job, Outcome, Reason
+from mlsched.model.messages import Notes
 from mlsched.model.node import Node, Reading
 from mlsched.model.settings import Settings
 from mlsched.model.shares import Quota
@@ -45,6 +46,7 @@ OPTIONS = st.fixed_dictionaries(
         "gpu_mem": st.just("7G"),
         "preemptible": st.just(True),
         "retries": st.integers(1, 2),
+        "mem": st.just("30G"),
         "time": st.just("1m"),
         "stop": st.just("converged"),
         "workers": st.sampled_from([2, "1:3"]),
@@ -68,6 +70,7 @@ class FaultyCluster(RuleBasedStateMachine):
         self.specs = {}
         self.running = {name: {} for name in NODES}
         self.results = {}
+        self.notes = {}
         self.starts = Counter()
         for name in NODES:
             self.heartbeat(name)
@@ -103,10 +106,12 @@ class FaultyCluster(RuleBasedStateMachine):
 
     @precondition(lambda self: self.specs)
     @rule(which=ANY, whole=st.booleans(), held=st.sampled_from([None, True, False]))
-    def cancel_hold_or_release(self, which, whole, held):
+    def cancel_pause_or_release(self, which, whole, held):
         job = sorted(self.specs)[which % len(self.specs)]
         job = ids.array_of(job) if whole else job
-        event = events.CancelRequested(job) if held is None else events.Amended(job, held)
+        event = (
+            events.CancelRequested(job) if held is None else events.Amended(job, held, pauses=True)
+        )
         self.send(event, ids.owner(job))
 
     @rule(quota=st.sampled_from([None, Quota(cpus=2), Quota(jobs=1)]))
@@ -188,7 +193,19 @@ class FaultyCluster(RuleBasedStateMachine):
             elif not order.started:
                 self.starts[ids.split_task_key(key)[::2]] += key not in self.running[name]
                 self.running[name][key] = order
-                self.send(events.TaskStarted(key, 0, SITE), name)
+                self.send(events.TaskStarted(key, 0, replace(SITE, suspends=True)), name)
+            elif order.suspension != order.notes.suspension and obeys:
+                self.follow_suspension(name, order, refuses=broken)
+
+    def follow_suspension(self, name, order, refuses):
+        if self.notes.get(order.key, Notes()).suspension < order.suspension:
+            problem = "no" * (refuses and order.suspension % 2 and not self.is_frozen(order.key))
+            self.notes[order.key] = Notes(suspension=order.suspension, suspension_problem=problem)
+            self.running[name][order.key] = order
+        self.send(events.TaskNoted(order.key, self.notes[order.key]), name)
+
+    def is_frozen(self, key):
+        return self.notes.get(key, Notes()).is_suspended
 
     @rule()
     def all_nodes_act(self):
@@ -218,7 +235,8 @@ class FaultyCluster(RuleBasedStateMachine):
 
     @invariant()
     def nothing_really_shares_a_core_or_overfills_a_gpu(self):
-        for tasks in self.running.values():
+        for running in self.running.values():
+            tasks = {key: order for key, order in running.items() if not self.is_frozen(key)}
             cores = [cpu for order in tasks.values() for cpu in order.cpus]
             assert len(cores) == len(set(cores))
             assert (
@@ -243,8 +261,9 @@ class FaultyCluster(RuleBasedStateMachine):
             self.all_nodes_act()
             self.deliver_all()
             self.all_nodes_act()
-            while any(self.running.values()):
-                self.task_ends(0, None)
+            for name, tasks in self.running.items():
+                for key in [key for key in tasks if not self.is_frozen(key)]:
+                    self.end(name, key, Outcome(0))
             self.deliver_all()
         assert {
             job: record.state.finished for job, record in self.store["jobs"].items()

@@ -23,6 +23,7 @@ def cores(job):
 def test_a_service_preempts_only_training_that_allows_it():
     story = Scenario(node_spec(cpus=2))
     firm, soft = story.submit(), story.submit(preemptible=True)
+    story.note(soft, "asks")
     story.after(3600)
     first, second = serve(story), serve(story)
     assert (is_preempted(firm), is_preempted(soft)) == (False, True)
@@ -44,6 +45,7 @@ def test_it_grows_and_shrinks_within_its_bounds_without_a_restart():
 def test_to_grow_it_takes_the_core_of_preemptible_training():
     story = Scenario(node_spec(cpus=3))
     service, firm, soft = serve(story, most=3), story.submit(), story.submit(preemptible=True)
+    story.note(soft, "asks")
     story.after(3600)
     ask(story, service, 3)
     story.obey(soft)

@@ -125,3 +125,13 @@ def test_dl2s_arrivals_have_their_shapes_and_estimates_their_errors():
     jobs = dl2.generate(99, 0, None, lengths="weibull", estimate_error=0.2).jobs
     errors = [job.work.steps_per_epoch * dl2.REPORTS / job.spec.steps - 1 for job in jobs]
     assert -0.2 <= min(errors) < -0.15 < 0.15 < max(errors) <= 0.2
+
+
+def test_preemptible_overrides_what_the_trace_says(capsys):
+    workload = ("--workload=mlfs", "--jobs=60", "--cluster=8x4", "--policy=tiresias")
+    none, half, everyone = (
+        command(capsys, *workload, f"--preemptible={share}")[0]["preemptions"]
+        for share in ("none", "50%", "ALL")
+    )
+    assert 0 == none < min(half, everyone)
+    assert "all, none, or a share" in command(capsys, *workload, "--preemptible=2", status=2)

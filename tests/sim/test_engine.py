@@ -155,3 +155,9 @@ def test_arrivals_at_one_instant_keep_the_traces_order_across_users():
     trace = trace_of(*[(0, 1, 1)] * 4)
     trace.jobs[3] = trace.jobs[3]._replace(user="bob")
     assert jcts(trace, "1x1", "fifo") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("policy", ["auto", "tiresias", "srtf"])
+def test_a_job_that_does_not_save_is_suspended_and_loses_nothing(policy):
+    trace = trace_of((0, 1, 20_000, {"resumes": False}), (10_000, 1, 100, {"urgency": 10}))
+    assert jcts(trace, "1x1", policy) == [20_100, 100]

@@ -23,24 +23,17 @@ QUIET_EXIT = signal.SIGRTMIN + 7
 _SETTLING_SECONDS = 30.0
 
 
-def _stands_still(pid: int) -> bool:
-    """Whether all threads have stopped. One in disk wait may be truncating a checkpoint."""
-    try:
-        states = [process_tree.status(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return True
-    return not any(b"State:\t" + busy in each for each in states for busy in (b"R", b"S", b"D"))
-
-
 @contextmanager
 def _paused(pid: int) -> Iterator[bool]:
     """Pause a process, so that it cannot begin to save. Yields False if it has not stopped."""
     process_tree.send([pid], signal.SIGSTOP)
     try:
         give_up = time.monotonic() + 1
-        while not (is_still := _stands_still(pid)) and time.monotonic() < give_up:
+        while (
+            busy := process_tree.states(pid) & {b"R", b"S", b"D"}
+        ) and time.monotonic() < give_up:
             time.sleep(0.002)
-        yield is_still
+        yield not busy
     finally:
         process_tree.send([pid], signal.SIGCONT)
 

@@ -118,6 +118,10 @@ class Fence:
             self._looked_at = began
 
     @property
+    def has_paused(self) -> bool:
+        return bool(self._frozen)
+
+    @property
     def is_looking(self) -> bool:
         return bool(self._looker and self._looker.is_alive())
 

@@ -11,6 +11,8 @@ from typing import Any
 FORMAT = 1
 #: The command that precedes a stop, and carries its terms if it is an early stop.
 EARLY_ORDER = "early-order"
+#: The command that suspends or resumes the task.
+SUSPENSION_ORDER = "suspension-order"
 
 
 class TaskFolder:
@@ -24,7 +26,7 @@ class TaskFolder:
         self.claimed = f"{path}/claimed.json"
         self.started = f"{path}/started.json"
         self.result = f"{path}/result.json"
-        #: Evidence that the task saves, the last early stop that has passed, and its announcement.
+        #: What the supervisor has learned of the task, and the orders that it has carried out.
         self.notes = f"{path}/notes.json"
         #: A pipe for the node's requests to stop.
         self.commands = f"{path}/commands"

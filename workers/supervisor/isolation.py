@@ -1,7 +1,9 @@
 """Confining and measuring a task's processes: by a cgroup where one is allowed, or by polling."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import cycle
 
 from . import process_tree
 from .folder import read_bytes
@@ -30,6 +32,7 @@ class Isolation:
         self._cpus, self._limit_bytes = cpus, limit_bytes
         self._machine_kills = _counter("/proc/vmstat", "oom_kill")
         self._footprint = process_tree.Footprint()
+        self._is_lifted = False
         self.peak_bytes = 0
 
     @property
@@ -43,6 +46,26 @@ class Isolation:
         except OSError as error:
             raise NodeFault(f"cannot pin to cores {self._cpus}: {error.strerror}") from None
 
+    def move(self, cpus: list[int]) -> None:
+        """Pin every thread to other cores. One that chose its own gets their counterparts."""
+        counterparts = dict(zip(self._cpus, cycle(cpus)))
+        for pid in [os.getpid(), *self.pids()] if cpus != self._cpus else ():
+            for thread in process_tree.threads(pid):
+                with suppress(ProcessLookupError):
+                    own = os.sched_getaffinity(thread)
+                    chose = own < counterparts.keys()
+                    os.sched_setaffinity(
+                        thread, map(counterparts.__getitem__, own) if chose else cpus
+                    )
+        self._cpus = cpus
+
+    def lift_limit(self) -> None:
+        """Let the task hold more than its memory limit, as its GPU's contents come to the host."""
+        self._is_lifted = True
+
+    def restore_limit(self) -> None:
+        self._is_lifted = False
+
     def enter(self) -> None:
         """Called in the job's first process, before its command is executed."""
 
@@ -51,6 +74,8 @@ class Isolation:
 
     def exceeded(self, pids: list[int]) -> bool:
         """Measure the memory, and say whether the task must end for it."""
+        if self._is_lifted:
+            return False
         used = process_tree.resident_bytes(pids)
         if used > self.peak_bytes and (len(pids) > 1 or used > self._limit_bytes > 0):
             used = self._footprint.read(pids, used)
@@ -76,19 +101,34 @@ class Cgroup(Isolation):
         super().__init__(cpus, limit_bytes)
         os.mkdir(path)
         self.cgroup = path
-        if os.path.exists(f"{path}/memory.max"):
-            limits = {"memory.max": limit_bytes, "memory.swap.max": 0}
-            self._events = f"{path}/memory.events"
-        else:
-            limits = dict.fromkeys(_V1_LIMITS, limit_bytes)
-            self._events = f"{path}/memory.oom_control"
+        self._is_v2 = os.path.exists(f"{path}/memory.max")
+        self._events = f"{path}/{'memory.events' if self._is_v2 else 'memory.oom_control'}"
         try:
-            for name, value in limits.items():
-                if "sw" not in name or os.path.exists(f"{path}/{name}"):
-                    _write(f"{path}/{name}", value)
+            self._set_limit(limit_bytes)
         except OSError:
             self.close()
             raise
+
+    def _set_limit(self, size: int | None) -> None:
+        limits: Sequence[tuple[str, object]] = [
+            ("memory.max", size or "max"),
+            ("memory.swap.max", 0),
+        ]
+        if not self._is_v2:  # the limit with swap must never be below the one without
+            limits = [(name, size or -1) for name in _V1_LIMITS][:: 1 if size else -1]
+        for name, value in limits:
+            if "sw" not in name or os.path.exists(f"{self.cgroup}/{name}"):
+                _write(f"{self.cgroup}/{name}", value)
+
+    def lift_limit(self) -> None:
+        super().lift_limit()
+        self._set_limit(None)
+
+    def restore_limit(self) -> None:
+        if self._is_lifted:
+            super().restore_limit()
+            with suppress(OSError):
+                self._set_limit(self._limit_bytes)
 
     def enter(self) -> None:
         _write(f"{self.cgroup}/cgroup.procs", os.getpid())

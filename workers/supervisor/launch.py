@@ -35,6 +35,10 @@ class Launch(NamedTuple):
     terminal: str | None = None
     #: Whether a stop rule may end the job, so that evidence of saving is needed.
     has_rule: bool = False
+    #: Whether the scheduler needs to know if the job calls `should_stop`.
+    is_preemptible: bool = False
+    #: Whether its driver allows the task to be suspended.
+    may_suspend: bool = False
     #: Whether the job gets a pipe on which to announce its port and the cores that it wants.
     takes_announcements: bool = False
     #: Whether the job resumes in the folder of an earlier job.

@@ -27,11 +27,8 @@ def _read(path: str) -> bytes:
 
 
 def _listed_children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(c) for tid in threads for c in _read(f"/proc/{pid}/task/{tid}/children").split()]
+    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
+    return [int(child) for listed in lists for child in listed.split()]
 
 
 def _all_children() -> dict[int, list[int]]:
@@ -56,6 +53,32 @@ def descendants(ancestor: int) -> list[int]:
 
 def status(pid: int) -> bytes:
     return _read(f"/proc/{pid}/status")
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def states(pid: int) -> set[bytes]:
+    """The letters of its threads' states. In D, a thread waits in the kernel, perhaps to write."""
+    return {status(thread).partition(b"State:\t")[2][:1] for thread in threads(pid)}
+
+
+def thread_names(pids: list[int]) -> list[bytes]:
+    return [_read(f"/proc/{pid}/task/{thread}/comm") for pid in pids for thread in threads(pid)]
+
+
+def open_files(pids: list[int]) -> list[str]:
+    paths = []
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    paths.append(os.readlink(descriptor))
+    return paths
 
 
 def send(pids: list[int], signal_number: int) -> None:

@@ -17,10 +17,11 @@ from .curves.parser import LogParser
 from .curves.recorder import Recorder
 from .curves.scanner import Scanner
 from .early_stop import EARLY_STOPS, EarlyStops
-from .ending import Ending
+from .ending import KILL_AFTER_SECONDS, Ending
 from .fence import Fence
 from .folder import (
     EARLY_ORDER,
+    SUSPENSION_ORDER,
     TaskFolder,
     claim,
     open_pipe,
@@ -35,6 +36,7 @@ from .launch import Launch, LaunchFailed, NodeFault
 from .listeners import Listeners
 from .log_files import LogWriter
 from .start import start
+from .suspension import Suspension
 from .terminal import Terminal
 from .verdict import judge
 from .workspace import Workspace
@@ -95,7 +97,7 @@ class _Supervisor:
         self._last_output = b""
         self._received_bytes = 0
         self._early_order: dict[str, Any] | None = None
-        self._notes: dict[str, Any] = {"evidence": [], "passed": 0, "announcement": None}
+        self._notes: dict[str, Any] = {}
         self._announcement: str | None = None
         self._partial_announcement = b""
         self._pids: dict[int, None] = {}
@@ -161,7 +163,8 @@ class _Supervisor:
     def _begin(self) -> None:
         launch, pid = self._launch, self._process.pid
         self._began = time.monotonic()
-        listeners = Listeners(launch.control_dir)
+        self._listeners = listeners = Listeners(launch.control_dir)
+        self._suspension = Suspension(self._isolation, listeners)
         self._ending = Ending(launch.control_dir, pid, listeners)
         self._early = EarlyStops(pid, listeners, Checkpoints(launch), self._recorder)
         self._pids[pid] = None
@@ -170,6 +173,7 @@ class _Supervisor:
             "workdir": launch.workdir,
             "checkpoint_dir": launch.checkpoint_dir,
             "mem_enforcement": self._isolation.enforcement,
+            "suspends": launch.may_suspend,
         }
         self._started = {
             "at": time.time(),
@@ -221,6 +225,7 @@ class _Supervisor:
                 record_at = math.inf
             if time.monotonic() >= poll_at:
                 self._check_limits()
+                self._follow_suspension()
                 self._record_start()
                 self._write_notes()
                 poll_at = time.monotonic() + poll_seconds
@@ -270,13 +275,21 @@ class _Supervisor:
             self._write_notes()
 
     def _write_notes(self) -> None:
-        if not (self._launch.has_rule or self._announcement) or self._ending.under_way:
+        launch, evidence = self._launch, []
+        if self._ending.under_way:
             return
-        notes = {
-            "evidence": self._early.evidence(self._received_bytes) if self._launch.has_rule else [],
+        if launch.has_rule:
+            evidence = self._early.evidence(self._received_bytes)
+        elif launch.is_preemptible and self._listeners.are_present:
+            evidence = ["asks"]
+        known = {
+            "evidence": evidence,
             "passed": self._early.passed,
             "announcement": self._announcement,
+            "suspension": self._suspension.answered,
+            "suspension_problem": self._suspension.problem,
         }
+        notes = {name: value for name, value in known.items() if value}
         if notes != self._notes:
             with suppress(OSError):
                 write_json(self._folder.notes, notes)
@@ -289,7 +302,21 @@ class _Supervisor:
                 self._early.request(cause, grace_seconds, self._early_order)
         else:
             self._early.drop()
+            if self._suspension.gpu_pid:  # it cannot save, as others may have its GPU
+                grace_seconds = min(grace_seconds, KILL_AFTER_SECONDS)
+            if grace_seconds:
+                self._suspension.thaw()
             self._ending.request(cause, grace_seconds)
+
+    def _follow_suspension(self) -> None:
+        if not (self._ending.under_way or self._fence.has_paused):
+            problem = self._suspension.problem
+            self._suspension.advance()
+            if self._suspension.is_broken:
+                self._warn(f"the job's GPU state is lost: {self._suspension.problem}")
+                self._stop("node_lost", 0)
+            elif self._suspension.is_active and self._suspension.problem not in ("", problem):
+                self._warn(f"the job cannot resume yet: {self._suspension.problem}")
 
     def _take_commands(self, data: bytes) -> None:
         *lines, self._partial_command = (self._partial_command + data).split(b"\n")
@@ -301,6 +328,10 @@ class _Supervisor:
                     self._terminal.resize(text)
                 case [name, str(text)] if name == EARLY_ORDER:
                     self._early_order = json.loads(text)
+                case [name, dict(order)] if name == SUSPENSION_ORDER:
+                    self._suspension.take(order)
+                    self._follow_suspension()
+                    self._write_notes()
                 case [name, str(text)]:
                     write_control(self._launch.control_dir, name, text)
                 case [cause, grace_seconds]:
@@ -322,7 +353,7 @@ class _Supervisor:
         if self._isolation.exceeded(pids):
             self._stop("out_of_memory", 0)
         limit = self._launch.time_seconds
-        if limit and time.monotonic() - self._began >= limit:
+        if limit and time.monotonic() - self._began - self._suspension.seconds >= limit:
             self._stop("time_limit", self._launch.grace_seconds)
 
     def _result(self) -> dict[str, Any]:
@@ -330,6 +361,9 @@ class _Supervisor:
         reason, message = judge(
             status, self._ending, self._early, self._isolation, self._launch, self._last_output
         )
+        if self._suspension.is_broken:
+            reason = "node_lost"
+            message = f"its GPU state was lost in a suspension: {self._suspension.problem}"
         self._isolation.close()
         return {
             "at": self._ended_at,

@@ -23,7 +23,7 @@ def policy(parser: Parser) -> None:
         return None
     parser.add_argument("action", choices=("list", "use", "train"), help="see also `train --help`")
     parser.add_argument("name", nargs="?", metavar="NAME", help="the policy to use")
-    parser.add_argument("--model", type=Path, metavar="FILE", help="trained weights, for `use`")
+    parser.add_argument("--model", type=Path, metavar="FILE", help="a file from `train`, for `use`")
     arguments = parser.read()
     if arguments.action == "list" and not (arguments.name or arguments.model):
         return _list(arguments.url, arguments.json)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
 
@@ -20,12 +20,21 @@ from mlsched.sim.machines import choose_machines
 from mlsched.sim.readers import read_trace
 from mlsched.sim.results import Result, write_jobs
 from mlsched.sim.setup import POOL, describe_job, prepare
-from mlsched.sim.trace import Machine, Trace
+from mlsched.sim.trace import Machine, Trace, set_preemptible
 from mlsched.sim.workloads import dl2, mlfs, uberun
 from mlsched.spec.documents import read_model
 
 MAX_JOBS = 1_000_000
+_SHARES = {"all": 1.0, "none": 0.0}
 _DL2_OPTIONS = ("arrivals", "lengths", "estimate_error")
+
+
+def _share(given: object) -> float:
+    word = str(given).strip().lower()
+    with suppress(ValueError):
+        number = float(word[:-1]) / 100 if word.endswith("%") else _SHARES.get(word, word)
+        return values.between(0, 1)(number)
+    raise ValueError("expected all, none, or a share such as 0.3")
 
 
 def _read(parser: Parser) -> Namespace:
@@ -66,7 +75,7 @@ def _read(parser: Parser) -> Namespace:
         help=f"the placements to compare (default: the policy's): {', '.join([*PLACEMENTS, POOL])}",
     )
     add("--profiles", type=Path, metavar="DIR", help="a folder of measured speeds and curves")
-    add("--model", type=Path, metavar="FILE", help="trained weights, for the learned policies")
+    add("--model", type=Path, metavar="FILE", help="a file that `policy train` wrote")
     add("--round", type=duration, default=0.0, metavar="SECONDS", help="schedule only this often")
     add(
         "--restart-cost",
@@ -74,6 +83,12 @@ def _read(parser: Parser) -> Namespace:
         default=0.0,
         metavar="SECONDS",
         help="the time that each start of a job takes (default 0)",
+    )
+    add(
+        "--preemptible",
+        type=checked(_share),
+        metavar="all|none|SHARE",
+        help="which jobs may give way, whatever the trace says",
     )
     add("--adapt-batch", action="store_true", help="let policies choose batch sizes")
     add("--load-control", action="store_true", help="apply the stop rules that the jobs chose")
@@ -141,11 +156,13 @@ def simulate(parser: Parser) -> None:
     if given := arguments.placement or settings.get("placement"):
         placements = [*_names(given, [*PLACEMENTS, POOL], "placement")]
     learned = [policy for policy in policies if POLICIES[policy].model_kind]
-    if arguments.model and not learned:
-        raise BadInput("--model goes with a learned policy: mlf-rl, mlfs or dl2")
+    if arguments.model and not (learned := learned or [p for p in policies if p == "auto"]):
+        raise BadInput("--model goes with a policy that is trained: auto, mlf-rl, mlfs or dl2")
     weights = read_model(arguments.model) if arguments.model else b""
     arguments.learned = {name: make_policy(name, weights, str(arguments.model)) for name in learned}
     trace = _load(arguments)
+    if arguments.preemptible is not None:
+        set_preemptible(trace, arguments.preemptible, arguments.seed)
     machines = choose_machines(trace, arguments.cluster)
     if arguments.load_control and not any(j.spec.has_rule for j in trace.jobs):
         trace.notes.append(

@@ -17,6 +17,7 @@ _STYLES = {
     State.RUNNING: "green",
     State.STOPPING: "yellow",
     State.FAILED: "red",
+    State.SUSPENDED: "yellow",
     State.QUEUED: "dim",
 }
 

@@ -72,6 +72,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "priority", None if job.state.finished else job.priority.value
     earlier = ", ".join(str(each["reason"]) for each in view["history"][:-1][-10:])
     yield "attempts", f"{len(job.attempts)} (before: {earlier})" if earlier else len(job.attempts)
+    yield "suspensions", view["suspensions"] or None
     yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
     yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
     yield "progress", progress_text(view)
@@ -85,7 +86,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
         gpus = f", GPUs {task['gpus']}" if task["gpus"] else ""
         label = f"rank {rank}" if job.spec.worker_range else "node"
         name = f" ({job.spec.graph[rank].name})" if job.spec.graph else ""
-        yield label + name, f"{task['node']}, cores {task['cpus']}{gpus}"
+        yield label + name, task["node"] + (f", cores {task['cpus']}{gpus}" if task["cpus"] else "")
     yield "cache", view["cache"] and _cache(view["cache"])
     for task in view["tasks"][:1]:
         yield "workdir", task["workdir"]

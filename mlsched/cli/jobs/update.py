@@ -1,4 +1,4 @@
-"""`hold`, `release`, `update` and `rerun`."""
+"""`hold`, `pause`, `release`, `update` and `rerun`."""
 
 from argparse import Namespace
 from collections.abc import Mapping
@@ -11,11 +11,26 @@ from mlsched.cli.jobs.options import add_option
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, say
 from mlsched.model import wording
-from mlsched.model.job import Job, State
+from mlsched.model.job import Job
 
 
 def hold(parser: Parser) -> int:
     return _amend(_read(parser), {"held": True})
+
+
+def pause(parser: Parser) -> int:
+    arguments = _read(parser)
+    session = Session(arguments.url)
+    jobs = updates.pause(session, arguments.ids)
+    if not _report(session, jobs, arguments.json):
+        return 0
+    problems = [updates.why_not_paused(each) for job in jobs for each in session.expand(job)]
+    for job in jobs:
+        if job.spec.expands or not job.holds_devices:
+            say(f"{job.id} {_outcome(session, job, True)}")
+    for problem in filter(None, problems):
+        say(problem)
+    return int(any(problems))
 
 
 def release(parser: Parser) -> int:
@@ -36,13 +51,20 @@ def _read(parser: Parser) -> Namespace:
     return parser.read()
 
 
-def _amend(arguments: Namespace, fields: Mapping[str, object]) -> int:
-    session = Session(arguments.url)
-    jobs, cluster = updates.amend(session, arguments.ids, fields), session.overview()
-    if arguments.json:
+def _report(session: Session, jobs: list[Job], as_json: bool) -> bool:
+    """Print the jobs if asked to, and return whether the change has been made."""
+    cluster = session.overview()
+    if as_json:
         print_json([job_view(each, cluster) for job in jobs for each in session.expand(job)])
     if not cluster.scheduler_running:
         say("the scheduler is not running; the change is stored, and waits for it")
+    return cluster.scheduler_running
+
+
+def _amend(arguments: Namespace, fields: Mapping[str, object]) -> int:
+    session = Session(arguments.url)
+    jobs = updates.amend(session, arguments.ids, fields)
+    if not _report(session, jobs, arguments.json):
         return 0
     for job in jobs:
         say(f"{job.id} {_outcome(session, job, 'held' in fields)}")
@@ -58,7 +80,9 @@ def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
         )
     if job.spec.expands:
         return f"has {wording.count(sum(each.held for each in jobs), 'job')} held: {job.message}"
-    return "is held" if job.held and job.state is State.QUEUED else f"is {job.state}, and not held"
+    if job.held and job.state.is_waiting:
+        return f"is suspended until `mlsched release {job.id}`" if job.attempt else "is held"
+    return f"is {job.state}, and not held"
 
 
 def rerun(parser: Parser) -> None:

@@ -20,7 +20,8 @@ def why(parser: Parser) -> None:
     if arguments.json:
         print_json(view)
         return
-    cause = view["waiting"] or job.message or (job.attempt and job.attempt.stop) or job.reason
+    stop = job.attempt and (job.attempt.stop or (job.attempt.is_frozen and "being suspended"))
+    cause = view["waiting"] or job.message or stop or job.reason
     print(
         printable(f"{job.id} {job.state}" + (f": {cause}" if cause and cause != job.state else ""))
     )
@@ -28,8 +29,15 @@ def why(parser: Parser) -> None:
         soon = wording.duration(view["expected_start"] - cluster.now)
         print(f"expected start: {clock(view['expected_start'])} (in {soon})")
     if view["restarts_from_zero"]:
-        print("it lost its work when it was preempted, so it will not be preempted again")
-    elif (view["protected_until"] or 0) > cluster.now:
+        print("it lost its work when it was preempted, so it will not be restarted again")
+    if view["gives_way_by"] == "suspension":
+        print("nothing shows that it saves, so it gives way by being suspended in place")
+    elif job.spec.preemptible and view["unsuspendable"] and not view["gives_way_by"]:
+        print(
+            printable(f"it does not give way, as it cannot be suspended: {view['unsuspendable']}")
+        )
+        print("  nor does it call should_stop or use a known trainer, so a restart would lose work")
+    if (view["protected_until"] or 0) > cluster.now:
         left = wording.duration(view["protected_until"] - cluster.now)
         print(f"it cannot be preempted for another {left}")
     if view["stop_withheld"] or view["doubt"]:

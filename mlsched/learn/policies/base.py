@@ -12,6 +12,7 @@ class LearnedPolicy(BasePolicy):
     model_kind: ClassVar[str]
 
     def __init__(self, agent: Agent) -> None:
+        super().__init__()
         self.agent = agent
 
     @classmethod

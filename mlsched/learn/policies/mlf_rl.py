@@ -12,7 +12,7 @@ from mlsched.model.plan import Plan
 from mlsched.scheduling.passes.migration import migrate
 from mlsched.scheduling.passes.order import by_priority
 from mlsched.scheduling.passes.scheduling_pass import SchedulingPass
-from mlsched.scheduling.placements.pack import pack
+from mlsched.scheduling.placements.ideal_point import ideal_point
 from mlsched.scheduling.policies.mlf_h import MlfH
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
@@ -36,8 +36,7 @@ class MlfRl(LearnedPolicy, MlfH):
         plan = SchedulingPass(view, placement, order=order, capacity=capacity).run()
         plan.model = self.model
         reorder = partial(tasks.leaving_first, self.agent, view)
-        # Migration only checks that the job fits elsewhere. The network picks nodes at restart.
-        return migrate(view, plan, pack(view), to_queue=True, reorder=reorder)
+        return migrate(view, plan, ideal_point(view), by_task=True, reorder=reorder)
 
 
 class Mlfs(MlfRl):

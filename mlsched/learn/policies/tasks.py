@@ -39,11 +39,6 @@ def _hours(seconds: float) -> float:
     return math.copysign(math.log1p(abs(seconds) / 3600), seconds)
 
 
-def _devices(job: Job) -> int:
-    spec = job.spec
-    return spec.total_gpus or spec.task_count * (spec.cpus or 1)
-
-
 def _job_row(job: Job, now: float) -> list[float]:
     """The ingredients of MLF-H's priority, and the job's size."""
     spec, factors = job.spec, job.priority.factors
@@ -61,7 +56,7 @@ def _job_row(job: Job, now: float) -> list[float]:
         _hours(spec.deadline_at - job.submitted_at) if spec.deadline_at else 0.0,
         remaining is not None,
         _hours(remaining or 0.0),
-        math.log(_devices(job)),
+        math.log(job.spec.devices),
         spec.servers / spec.task_count,
         math.log1p(traffic) / 5,
     ]
@@ -102,7 +97,7 @@ def waiting(
 def _pressure(job: Job, view: View, capacity: Capacity) -> list[float]:
     gpus, cores = capacity.total
     whole, spare = (gpus, capacity.idle_gpus) if job.spec.gpus else (cores, capacity.free_cores)
-    devices, whole = _devices(job), max(1, whole)
+    devices, whole = job.spec.devices, max(1, whole)
     load = math.log1p(len(view.unfinished()) / whole)
     return [devices / whole, min(1.0, devices / max(1, spare)), spare / whole, load]
 

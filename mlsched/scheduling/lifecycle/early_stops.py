@@ -18,6 +18,9 @@ def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
     if verdict and verdict not in EARLY_STOPS:
         transitions.request_stop(state, job, verdict)
         return
+    if attempt.is_frozen and not attempt.stop:  # it must run to save, so this waits until it does
+        attempt.withheld = attempt.withheld or verdict
+        return
     if verdict is Reason.HALVED and attempt.stop:  # already stopping, so it must not be requeued
         transitions.request_stop(state, job, verdict)
         return

@@ -1,9 +1,11 @@
 """What each event does to the cluster's state."""
 
+from msgspec.structs import replace
+
 from mlsched.model import events, ids
 from mlsched.model.cache import CacheProfile
 from mlsched.model.family import Family
-from mlsched.model.job import Attempt, Job, Reason, State
+from mlsched.model.job import Attempt, Job, Reason
 from mlsched.model.members import Member
 from mlsched.model.shares import Quota
 from mlsched.registry import PROFILERS
@@ -14,6 +16,7 @@ from mlsched.scheduling.lifecycle import (
     node_health,
     quarantine,
     scaling,
+    suspension,
     transitions,
     user_requests,
 )
@@ -31,7 +34,7 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
         case events.CancelRequested():
             user_requests.cancel(state, event.job, sender, at)
         case events.Amended():
-            user_requests.amend(state, event, sender)
+            user_requests.amend(state, event, sender, at)
         case events.Configured():
             user_requests.configure(state, event, sender)
         case (
@@ -78,8 +81,7 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
             _end_trial(state, job, events.Profiled(task.key, CacheProfile()), at)
         quarantine.note_end(state, node_info, job, task, event.outcome, at)
         transitions.task_ended(state, job, task, event.outcome, at - max(0, event.seconds_ago))
-        return job if job.state is State.QUEUED else None
-    if isinstance(event, events.TaskReady):
+    elif isinstance(event, events.TaskReady):
         gangs.task_ready(state, job, task)
     elif isinstance(event, events.TaskNoted):
         if job.spec.persistent and event.notes.announcement:
@@ -97,7 +99,8 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
         if _speaks_for_job(job.attempts[-1], ids.split_task_key(task.key)[2], event.samples):
             _handle_reports(state, job, event.samples, at)
             note_names(job, event)
-    return None
+    suspension.follow(state, job, at)
+    return job if job.state.is_waiting else None
 
 
 def _end_trial(state: ClusterState, job: Job, event: events.Profiled, at: float) -> None:
@@ -136,6 +139,8 @@ def _absorb(
 
 def _handle_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
     spec, attempt = job.spec, job.attempts[-1]
+    if asleep := attempt.suspended_before:
+        samples = [replace(sample, seconds=sample.seconds - asleep) for sample in samples]
     stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
     halved = _absorb(state, job, samples, stoppable)
     state.touch_job(job)

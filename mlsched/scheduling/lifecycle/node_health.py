@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mlsched.model import events, ids
-from mlsched.model.job import Job, Outcome, Reason, State, Task
+from mlsched.model.job import Allocation, Job, Outcome, Reason, State, Task
 from mlsched.model.node import Node, NodeSpec, NodeState
 from mlsched.scheduling.lifecycle import outcomes, quarantine, transitions
 from mlsched.scheduling.resources.node_info import NodeInfo, is_uniform
@@ -48,12 +48,17 @@ def _change_hardware(state: ClusterState, node_info: NodeInfo, new: NodeSpec) ->
         return
     cpus = _follow([slot.cpu for slot in old.cpus], [slot.cpu for slot in new.cpus])
     gpus = _follow([gpu.uuid for gpu in old.gpus], [gpu.uuid for gpu in new.gpus])
-    for key, held in list(node_info.allocations.items()):
-        moved = replace(
+
+    def remapped(held: Allocation) -> Allocation:
+        return replace(
             held,
             cpu_slots=tuple(cpus[slot] for slot in held.cpu_slots if slot in cpus),
             gpu_slots=tuple(gpus[slot] for slot in held.gpu_slots if slot in gpus),
+            resumes_as=held.resumes_as and remapped(held.resumes_as),
         )
+
+    for key, held in list(node_info.allocations.items()):
+        moved = remapped(held)
         node_info.release(key)
         node_info.book(key, moved)
         if found := state.live_task(key, node_info.name):
@@ -101,7 +106,11 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
             state.touch_node(node_info)
         if silence > state.settings.requeue_after_seconds:
             for job, task in _tasks_on(state, node_info):
-                if outcomes.may_run_again(job, Reason.NODE_LOST):
+                # A suspended job has saved nothing, so it is worth as long a wait as it has run.
+                is_awaited = job.state is State.SUSPENDED and (
+                    job.held or silence < job.attempts[-1].run_seconds(now)
+                )
+                if outcomes.may_run_again(job, Reason.NODE_LOST) and not is_awaited:
                     _give_up(state, node_info, job, task, now)
 
 

@@ -5,9 +5,9 @@ A job asks for fewer cores only after it has stopped using the rest, so they are
 
 from msgspec.structs import replace
 
-from mlsched.model.job import Job, Reason, State, Task
+from mlsched.model.job import Job, State, Task
 from mlsched.model.messages import MOST_DETAILS, Announcement
-from mlsched.scheduling.lifecycle import eviction, transitions
+from mlsched.scheduling.lifecycle import eviction, suspension, transitions
 from mlsched.scheduling.state import ClusterState
 
 
@@ -43,7 +43,7 @@ def adjust(state: ClusterState, now: float) -> None:
 
 def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -> None:
     attempt, task = job.attempts[-1], job.attempts[-1].tasks[0]
-    transitions.charge(state, job, now)
+    state.charge(job, now)
     attempt.cores, attempt.rebooked_at = len(slots), now
     state.accounts.add(job, 1)
     node_info = state.node_infos[task.allocation.node]
@@ -57,7 +57,9 @@ def _clear_a_core(state: ClusterState, node: str, now: float) -> None:
     """Preempt one job on the node: the smallest that allows it, and then the lowest in priority."""
     found = (state.live_task(key, node) for key in state.node_infos[node].allocations)
     jobs = [job for job, _ in filter(None, found)]
-    allowed = [job for job in jobs if eviction.may_preempt(job, state.settings, now)]
+    allowed = [
+        job for job in jobs if eviction.may_preempt(job, state.settings, state.node_infos, now)
+    ]
     if allowed and not any(job.state is State.STOPPING for job in jobs):
         victim = min(allowed, key=lambda j: (j.spec.total_gpus, j.spec.workers, j.priority.value))
-        transitions.request_stop(state, victim, Reason.PREEMPTED)
+        suspension.preempt(state, victim, now)

@@ -21,7 +21,7 @@ from mlsched.model.job import (
 )
 from mlsched.model.messages import Announcement
 from mlsched.model.plan import Start
-from mlsched.scheduling.lifecycle import history, outcomes
+from mlsched.scheduling.lifecycle import eviction, history, outcomes
 from mlsched.scheduling.lifecycle.outcomes import judge, nothing_ran
 from mlsched.scheduling.resources import accounts
 from mlsched.scheduling.state import ClusterState
@@ -34,7 +34,8 @@ _TRANSITIONS = {
     State.QUEUED: {State.STARTING, *_ENDS},
     State.STARTING: {State.RUNNING, State.STOPPING, State.QUEUED, *_ENDS},
     State.RUNNING: {State.STOPPING, State.QUEUED, *_ENDS},
-    State.STOPPING: {State.STOPPING, State.RUNNING, State.QUEUED, *_ENDS},
+    State.STOPPING: {State.STOPPING, State.RUNNING, State.SUSPENDED, State.QUEUED, *_ENDS},
+    State.SUSPENDED: {State.STARTING, State.STOPPING, State.QUEUED, *_ENDS},
 }
 _STATE_AFTER = {
     **dict.fromkeys((None, *EARLY_STOPS), State.SUCCEEDED),
@@ -45,17 +46,19 @@ _STATE_AFTER = {
 }
 
 
-def _move(state: ClusterState, job: Job, to: State) -> None:
+def move(state: ClusterState, job: Job, to: State) -> None:
     if to not in _TRANSITIONS.get(job.state, ()):
         raise AssertionError(f"{job.id} cannot go from {job.state} to {to}: {job.attempts}")
     if job.id in state.queue:
         state.queue.remove(job)
+    state.overdue.discard(job.id)
     job.state = to
-    if to is State.STOPPING:
-        state.stopping[job.id] = job
-    else:
-        state.stopping.pop(job.id, None)
-    if to is State.QUEUED:
+    for index, listed in (state.stopping, State.STOPPING), (state.suspended, State.SUSPENDED):
+        if to is listed:
+            index[job.id] = job
+        else:
+            index.pop(job.id, None)
+    if to.is_waiting:
         state.enqueue(job)
     state.touch_job(job)
 
@@ -85,6 +88,8 @@ def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> A
         started=task.site is not None,
         stop=attempt.stop,
         early_order=early_order,
+        suspension=attempt.suspension,
+        may_save_instead=attempt.is_frozen and not (job.held or eviction.loses_work(job)),
         notes=task.notes,
         slurm_ids=job.slurm_ids,
         replaces=() if task.site else _abandoned_placements(state, job, task),
@@ -144,6 +149,7 @@ def admit(state: ClusterState, job: Job) -> None:
     if array := state.array_of(job):
         array.unfinished[job.id] = job
     state.counter(job.user).unfinished += 1
+    state.lengths.add(job)
     state.enqueue(job)
     state.touch_job(job)
 
@@ -194,7 +200,7 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
     job.attempts.append(attempt)
     state.activate(job)
     state.rankings.ask(job.id)
-    _move(state, job, State.STARTING)
+    move(state, job, State.STARTING)
     assign(state, job, attempt.tasks)
 
 
@@ -204,7 +210,7 @@ def task_started(state: ClusterState, job: Job, task: Task, site: Site, at: floa
     if attempt.started_at is None:
         attempt.started_at = max(at, attempt.placed_at)
     if job.state is State.STARTING and all(each.site for each in reversed(attempt.tasks)):
-        _move(state, job, State.RUNNING)
+        move(state, job, State.RUNNING)
     state.touch_job(job)
     assign(state, job, [task])
 
@@ -225,7 +231,7 @@ def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
         or reason is Reason.CANCELLED
     ):
         attempt.stop = reason
-        _move(state, job, State.STOPPING)
+        move(state, job, State.STOPPING)
         assign(state, job, attempt.tasks)
 
 
@@ -233,7 +239,7 @@ def resume_after_stop(state: ClusterState, job: Job) -> None:
     """Resume a job that has more to do after an early stop, such as evaluation or more training."""
     attempt = job.attempts[-1]
     attempt.stop = None
-    _move(state, job, State.RUNNING)
+    move(state, job, State.RUNNING)
     assign(state, job, attempt.tasks)
     if any(_has_failed(task.outcome) for task in attempt.tasks if task.outcome):
         request_stop(state, job, Reason.PEER_FAILED)
@@ -294,21 +300,10 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
     return max(at, attempt.started_at or attempt.placed_at)
 
 
-def charge(state: ClusterState, job: Job, at: float) -> None:
-    """Charge the owner for what the latest attempt has held up to `at`, and stop charging."""
-    attempt = job.attempts[-1]
-    state.accounts.advance(at)
-    state.accounts.add(job, -1)
-    since = attempt.rebooked_at or attempt.placed_at
-    state.changes.charges.append((job.user, accounts.allocated(job), since, at))
-
-
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
-    del state.active[job.id]
-    state.gangs.pop(job.id, None)
-    charge(state, job, at)
-    state.preemptible.discard(job)
+    if job.id in state.active:
+        state.deactivate(job, at)
     state.ports.difference_update(ports.of(attempt.port, job.spec))
     reason, message, exit_code = judge(job, attempt)
     if nothing_ran(attempt):
@@ -327,7 +322,7 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
     if job.asked:
         job.spec, job.asked = job.spec.shaped(job.asked), None
     job.message = message
-    _move(state, job, State.QUEUED)
+    move(state, job, State.QUEUED)
 
 
 def finish(
@@ -347,7 +342,7 @@ def _close(
     state: ClusterState, job: Job, reason: Reason | None, at: float, message: str | None
 ) -> dict[str, State]:
     """Finish the job, and return the final states of the job and, if it ended too, its array."""
-    _move(state, job, _STATE_AFTER.get(reason, State.FAILED))
+    move(state, job, _STATE_AFTER.get(reason, State.FAILED))
     job.reason, job.message, job.finished_at = reason, message, at
     if reason is Reason.DIVERGED:
         name = job.progress.shown.name or job.spec.metric
@@ -364,6 +359,10 @@ def _close(
         job.message = f"{job.message}; {cause}" if job.message else cause
     job.not_before = None
     state.rankings.drop(job.id)
+    state.lengths.remove(job, at)
+    if job.spec.preemptible and job.attempts and not job.spec.resumes:
+        state.lengths.note_habit(job.user, eviction.saves(job))
+    state.rerank(state.long_waits.discard(job))
     if state.jobs.pop(job.id, None):
         state.counter(job.user).unfinished -= 1
     state.elastic.pop(job.id, None)

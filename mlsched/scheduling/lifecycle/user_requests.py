@@ -9,7 +9,7 @@ from mlsched.model import events, ids
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.spec import MAX_SPEC_BYTES
 from mlsched.model.submission import Submission, as_job, expand, first_record
-from mlsched.scheduling.lifecycle import transitions
+from mlsched.scheduling.lifecycle import suspension, transitions
 from mlsched.scheduling.queue import LiveArray
 from mlsched.scheduling.state import ClusterState
 from mlsched.spec.validation import validate
@@ -85,21 +85,30 @@ def cancel(state: ClusterState, given_id: str, user: str, at: float) -> None:
             transitions.request_stop(state, job, Reason.CANCELLED)
 
 
-def amend(state: ClusterState, event: events.Amended, user: str) -> None:
+def amend(state: ClusterState, event: events.Amended, user: str, at: float) -> None:
     given = {"urgency": event.urgency, "deadline_at": event.deadline_at}
     fields = {name: value or None for name, value in given.items() if value is not None}
     for job in _own(state, event.job, user):
         if fields:
             job.spec = replace(job.spec, **fields)
             state.queue.refile(job)
-        if event.held is not None and event.held != job.held and job.state is State.QUEUED:
-            job.held = event.held
-            if job.held:
-                state.withdraw(job)
-            elif not (job.awaits or job.not_before):
-                state.enqueue(job)
+        is_concerned = job.state.is_waiting or event.pauses or job.held
+        if event.held is not None and event.held != job.held and is_concerned:
+            _hold(state, job, event.held, at)
         state.rankings.ask(job.id)
         state.touch_job(job)
+
+
+def _hold(state: ClusterState, job: Job, held: bool, at: float) -> None:
+    job.held = held
+    if not job.state.is_waiting:
+        suspension.follow(state, job, at)
+    elif held and job.attempt:
+        state.queue.remove(job)  # it keeps its place under its array's limit
+    elif held:
+        state.withdraw(job)
+    elif not (job.awaits or job.not_before):
+        state.enqueue(job)
 
 
 def configure(state: ClusterState, event: events.Configured, user: str) -> None:

@@ -11,6 +11,7 @@ from itertools import takewhile
 from mlsched.model.job import Job
 from mlsched.model.shares import Amount, FairShareUsage
 from mlsched.scheduling.passes.order import Order, by_priority
+from mlsched.scheduling.passes.reservation import is_overdue
 from mlsched.scheduling.resources.accounts import allocated
 from mlsched.scheduling.view import View
 
@@ -33,7 +34,7 @@ _NOTHING, _NEWCOMER = Amount(), FairShareUsage()
 
 
 def _amount(job: Job) -> Amount:
-    return allocated(job) if job.attempt else job.spec.amount
+    return allocated(job) if job.holds_devices else job.spec.amount
 
 
 class FairShare:
@@ -52,9 +53,12 @@ class FairShare:
         self._noted: set[str] = set()
         #: For each user, the other users whose jobs they may displace.
         self._ahead: dict[str, list[str]] = {}
-        self._due = view.reserved_for(_RESERVATIONS * view.settings.reserve_after_seconds)
+        self._due = view.reserved_for(_RESERVATIONS * view.settings.least_wait_seconds)
+        if self._due and not is_overdue(self._due, view):
+            self._due = None
         for job in view.stopping():
-            self._note(job, -1)
+            if job.holds_devices:
+                self._note(job, -1)
         by_load = sorted(zip(self._loads.values(), self._loads, strict=True))
         self._places = {user: place for place, (_, user) in enumerate(by_load)}
 

@@ -39,6 +39,6 @@ def as_listed(jobs: Sequence[Job]) -> Order:
         lambda closed: (
             (j.job_class, j) for j in jobs if j.job_class and j.job_class not in closed
         ),
-        lambda: (job for job in reversed(jobs) if job.attempt),
+        lambda: (job for job in reversed(jobs) if job.holds_devices),
         lambda job: ranks[job.id],
     )

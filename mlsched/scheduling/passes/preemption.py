@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from mlsched.model.job import Allocation, Job
+from mlsched.model.job import Allocation, Job, State
 from mlsched.model.plan import Wait
+from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.passes.order import Order
 from mlsched.scheduling.passes.victims import GivesWay, Victims
 from mlsched.scheduling.resources import placing
@@ -30,6 +31,8 @@ class PreemptionPlan:
         self._future: Capacity | None = None
         self._claims: list[tuple[Job, tuple[Allocation, ...], Admits | None]] = []
         self.evicted: dict[str, Job] = {}
+        #: Those of them that are to be suspended.
+        self.suspended: set[str] = set()
         self._victims = Victims(view, order, gives_way, {job.id for job in leaving}, self.evicted)
         #: Victims whose own turn in the order has not come yet.
         self._pending: list[Job] = []
@@ -47,13 +50,21 @@ class PreemptionPlan:
         is_changing = self._leaving or self._stale or self.evicted
         idle_gpus = (self._capacity() if is_changing else self._present).idle_gpus
         lacking = placing.idle_gpus_needed(job.spec) - idle_gpus
-        if self._view.running_count <= self._view.budget.victims:
+        if job.state is State.SUSPENDED:
+            if (borrowers := self._victims.borrowers(job, overdue, self._present)) is None:
+                return None
+            candidates = borrowers
+        elif self._view.running_count <= self._view.budget.victims:
             candidates = self._victims.everywhere(job, overdue, lacking)
         else:
             candidates = self._victims.on_few_nodes(job, overdue, self._present, self._capacity)
         if not (candidates or is_changing) or lacking > sum(c.spec.total_gpus for c in candidates):
             return None
-        if not (allocations := self._clear(job, candidates, admits)):
+        allocations = self._clear(job, candidates, admits, may_suspend=True)
+        if not allocations and job.spec.mem_mib and not all(map(eviction.saves, candidates)):
+            # It may need their memory, which only a restart frees.
+            allocations = self._clear(job, candidates, admits, may_suspend=False)
+        if not allocations:
             return None
         # Book it in the present too, so that no later job takes the part that is already free.
         placing.book(job, allocations, self._present)
@@ -86,9 +97,11 @@ class PreemptionPlan:
             if placing.can_stay(job, self._future):
                 placing.reinstate(job, self._future)
             elif not self._rearrange_around(job, self._future):
-                self.claim(job)
+                if job.id not in self.suspended:
+                    self.claim(job)
                 continue
             del self.evicted[job.id]
+            self.suspended.discard(job.id)
             self._order.note(job, 1)
 
     def _rearrange_around(self, job: Job, future: Capacity) -> bool:
@@ -121,17 +134,22 @@ class PreemptionPlan:
         return self._future
 
     def _clear(
-        self, job: Job, candidates: list[Job], admits: Admits | None
+        self, job: Job, candidates: list[Job], admits: Admits | None, may_suspend: bool
     ) -> tuple[Allocation, ...] | None:
         """Evict the lowest-ranked jobs until the job fits, and then spare each that can stay."""
         capacity, victims = self._capacity(), list[Job]()
-        allowed = filter(self._view.may_preempt, candidates)
+        view, suspended = self._view, set[str]()
+        allowed = filter(view.may_preempt, candidates)
         while not (allocations := placing.place(job, capacity, self._placement, admits)):
             if (victim := next(allowed, None)) is None:
                 for victim in victims:
                     placing.reinstate(victim, capacity)
                 return None
-            placing.vacate(victim, capacity)
+            if eviction.would_be_suspended(victim, view.now) and (
+                may_suspend or not view.may_restart(victim)
+            ):
+                suspended.add(victim.id)
+            placing.vacate(victim, capacity, victim.id in suspended)
             victims.append(victim)
         for victim in reversed(victims):
             if placing.can_stay(victim, capacity):
@@ -146,9 +164,10 @@ class PreemptionPlan:
                 if narrower := placing.place(job, capacity, self._placement, admits):
                     allocations = narrower
                     continue
-                placing.vacate(victim, capacity)
+                placing.vacate(victim, capacity, victim.id in suspended)
                 placing.book(job, allocations, capacity)
             self.evicted[victim.id] = victim
+            self.suspended |= suspended & {victim.id}
             self._pending.append(victim)
             self._order.note(victim, -1)
         return allocations

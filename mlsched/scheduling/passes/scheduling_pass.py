@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from functools import partial
 
-from mlsched.model.job import Job
+from mlsched.model.job import Allocation, Job, State
 from mlsched.model.plan import Plan, Promise, Start, Wait
+from mlsched.scheduling.passes.loans import Loans
 from mlsched.scheduling.passes.order import Order, Waiting, by_priority
 from mlsched.scheduling.passes.preemption import PreemptionPlan
 from mlsched.scheduling.passes.reservation import (
@@ -64,6 +65,7 @@ class SchedulingPass:
         self._preemptions = PreemptionPlan(
             view, self._capacity, placement, self._order, gives_way, leaving
         )
+        self._loans = Loans(view, self._capacity, self._order, gives_way, self._served)
         self._reservation: Reservation | None = None
         self._blocker: Wait | None = None
         #: An exhaustive pass recomputes every claim and reservation.
@@ -71,6 +73,10 @@ class SchedulingPass:
 
     def run(self) -> Plan:
         view, budget, closed = self._view, self._view.budget, set[str]()
+        for job, nodes in view.migrating():
+            if found := placing.place(job, self._capacity, placing.on_nodes(nodes)):
+                self._note_start(job, found, False)
+                self._served.add(job.id)
         if self._is_exhaustive:
             # The end of their victims may have moved a reservation onto the place that was cleared.
             for job, _ in view.promised() if self._reserves else ():
@@ -84,7 +90,10 @@ class SchedulingPass:
         while not self._plan.is_cut_short and (job_class := next(classes, None)):
             self._walk(partial(view.queued_in, job_class, budget.depth), closed, in_depth=True)
         self._preemptions.reconsider(-math.inf)
-        self._plan.preemptions += self._preemptions.evicted
+        self._plan.is_overdue = bool(self._reservation and self._reservation.has_become_firm)
+        for job_id in self._preemptions.evicted:
+            is_suspended = job_id in self._preemptions.suspended
+            (self._plan.suspensions if is_suspended else self._plan.preemptions).append(job_id)
         return self._plan
 
     def _keep_promises(self, promised: list[tuple[Job, Promise]]) -> None:
@@ -167,7 +176,9 @@ class SchedulingPass:
             self._plan.waits.setdefault(job_class, Wait(job.id, over_quota=True))
             return False
         has_failed = self._reservation is not None and self._reservation.job.id == job.id
-        if not (self._blocker or has_failed) and self._start(job):
+        # A suspended job frees its memory only by ending, so nothing may hold it up.
+        is_blocked = self._blocker and job.state is not State.SUSPENDED
+        if not (is_blocked or has_failed) and self._start(job):
             self._served.add(job.id)
             return True
         if not in_depth:
@@ -178,7 +189,8 @@ class SchedulingPass:
         if claim:
             self._served.add(job.id)
             # Under fair share, the victims' owner may be first in line again by the next pass.
-            if self._order.by_user or not is_safely_preemptible(job) or not self._is_exhaustive:
+            is_contested = self._order.by_user or self._preemptions.suspended
+            if is_contested or not is_safely_preemptible(job) or not self._is_exhaustive:
                 self._plan.promised[job.id] = Promise(self._preemptions.claimed_by(job), claim)
         return claim is not None
 
@@ -195,38 +207,45 @@ class SchedulingPass:
         if in_depth and self._view.explains:
             return False
         if self._blocker or not in_depth:
-            return bool(self._blocker)
+            return bool(self._blocker) and not self._view.has_suspended
         return self._view.is_full(self._capacity) and not self._preemptions.might_help(job)
 
     def _start(self, job: Job) -> bool:
         capacity, reservation = self._capacity, self._reservation
         if not placing.might_fit(job.spec, capacity):
             return False
-        backfilled = False
-        if reservation is None:
-            allocations = placing.place(job, capacity, self._placement)
-        else:
-            allocations, backfilled = reservation.place_around(job, capacity)
-        if allocations:
-            self._preemptions.note_started(job, allocations)
-            self._order.note(job, 1)
-            self._plan.starts.append(
-                Start(
-                    job.id, allocations, backfilled, job.spec.shape if job.spec.is_elastic else None
+        for admits in self._loans.choices(job):
+            if reservation is None:
+                allocations, backfilled = (
+                    placing.place(job, capacity, self._placement, admits),
+                    False,
                 )
-            )
-        return bool(allocations)
+            else:
+                allocations, backfilled = reservation.place_around(job, capacity, admits)
+            if allocations:
+                self._note_start(
+                    job, allocations, backfilled or self._loans.must_return(job, allocations)
+                )
+                return True
+        return False
+
+    def _note_start(self, job: Job, allocations: tuple[Allocation, ...], backfilled: bool) -> None:
+        self._preemptions.note_started(job, allocations)
+        self._order.note(job, 1)
+        shape = job.spec.shape if job.spec.is_elastic else None
+        self._plan.starts.append(Start(job.id, allocations, backfilled, shape))
 
     def _claim(self, job: Job) -> Wait | None:
         """Claim the place of jobs that are stopping or can be preempted."""
         if len(self._plan.promised) >= self._view.budget.claims:
             return None
-        reservation = self._reservation
+        reservation, admits = self._reservation, self._loans.limit(job)
         if reservation is None or reservation.job.id == job.id:
-            return self._preemptions.claim(job, self._reserves and is_overdue(job, self._view))
-        if reservation.is_harmless(job):
-            return self._preemptions.claim(job)
-        return self._preemptions.claim(job, admits=lambda a: reservation.admits(job, a))
+            overdue = self._reserves and is_overdue(job, self._view)
+            return self._preemptions.claim(job, overdue, admits)
+        if not reservation.is_harmless(job):
+            admits = placing.both(partial(reservation.admits, job), admits)
+        return self._preemptions.claim(job, admits=admits)
 
     def _shorter_may_fit(self, job: Job) -> bool:
         limited = self._reservation is not None and job.spec.time_seconds is not None

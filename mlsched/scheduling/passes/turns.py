@@ -9,13 +9,13 @@ _GROWTH = 0.25
 
 
 def turn_end(job: Job, shortest_seconds: float) -> float:
-    attempt = job.attempts[-1]
-    return attempt.placed_at + max(shortest_seconds, _GROWTH * attempt.ran_before)
+    began = job.attempts[-1].rebooked_at or job.attempts[-1].placed_at
+    return began + max(shortest_seconds, _GROWTH * job.run_seconds(began))
 
 
 def next_review(job: Job, view: View) -> float:
     """When to rerank a job: at the end of its turn, or after a time that grows with its age."""
-    if job.attempt and (end := turn_end(job, view.settings.turn_seconds)) > view.now:
+    if job.holds_devices and (end := turn_end(job, view.settings.turn_seconds)) > view.now:
         return end
     return view.now + max(view.settings.turn_seconds, _GROWTH * (view.now - job.submitted_at))
 

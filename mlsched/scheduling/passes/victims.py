@@ -68,6 +68,33 @@ class Victims:
             if gives_way(o, job, overdue) and o.id not in evicted and o.id not in gone
         ]
 
+    def borrowers(self, job: Job, overdue: bool, capacity: Capacity) -> list[Job] | None:
+        """Who would give way on a suspended job's nodes. None if one that has its GPUs will not."""
+        view, rank_of, rank = self._view, self._order.rank, self._order.rank(job)
+
+        def would_go(other: Job) -> bool:
+            return bool(
+                self._gives_way
+                and other.holds_devices
+                and rank_of(other) < rank
+                and self._gives_way(other, job, overdue)
+                and view.may_preempt(other)
+            )
+
+        needs = [t.allocation.resumes_as for t in job.attempts[-1].tasks if not t.outcome]
+        wanted = {(n.node, s) for n in needs if n and not n.gpu_mem_mib for s in n.gpu_slots}
+        others: dict[str, Job] = {}
+        for node in dict.fromkeys(need.node for need in needs if need):
+            if node not in capacity:
+                return None
+            for key, other in view.holders(node_info := capacity[node]).items():
+                if other and other.id not in self._gone and other.id not in self._evicted:
+                    slots = node_info.allocations[key].gpu_slots
+                    if any((node, slot) in wanted for slot in slots) and not would_go(other):
+                        return None
+                    others[other.id] = other
+        return sorted(filter(would_go, others.values()), key=rank_of)
+
     def on_few_nodes(
         self, job: Job, overdue: bool, present: Capacity, future: Callable[[], Capacity]
     ) -> list[Job]:

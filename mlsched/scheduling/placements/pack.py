@@ -19,8 +19,9 @@ def nodes(job: Job, task: int, placed: Mapping[int, str], capacity: Capacity) ->
         # Servers go beside their workers, and apart from each other, to share the traffic out.
         servers = Counter(node for other, node in placed.items() if other >= spec.workers)
         for node in sorted(dict.fromkeys(placed.values()), key=servers.__getitem__):
-            yield capacity[node]
-    elif placed:
+            if node in capacity:
+                yield capacity[node]
+    elif placed.get(task - 1, "") in capacity:
         yield capacity[placed[task - 1]]
     groups, left = groups_with_space(spec, task, capacity), spec.workers - task
 

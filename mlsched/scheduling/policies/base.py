@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from mlsched.errors import BadInput
 from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
+from mlsched.model.settings import Settings
 from mlsched.registry import PLACEMENTS, POLICIES, known_name
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
@@ -31,6 +32,8 @@ class BasePolicy(ABC):
     @classmethod
     def create(cls, weights: bytes, source: str) -> Self:
         """Build the policy. `source` names the weights in error messages."""
+        if weights:
+            raise BadInput(f"{source}: this is not a learned policy, and it takes no model")
         return cls()
 
     @abstractmethod
@@ -44,6 +47,9 @@ class BasePolicy(ABC):
         """The name of the trained model that it runs."""
         return None
 
+    def applied_to(self, settings: Settings) -> Settings:
+        return settings
+
     def share(self, view: View) -> "Share | None":
         """How it sizes elastic jobs, if it does."""
         return None
@@ -56,6 +62,4 @@ class BasePolicy(ABC):
 def make_policy(name: str, weights: bytes = b"", source: str = "the model") -> BasePolicy:
     """A learned policy runs the model in `weights`, or else the one that ships."""
     kind = POLICIES[name := known_name(name, POLICIES, "policy")]
-    if weights and not kind.model_kind:
-        raise BadInput(f"{name} is not a learned policy, and takes no model")
     return kind.create(weights, source)

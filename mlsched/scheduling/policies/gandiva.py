@@ -23,7 +23,7 @@ class Gandiva(BasePolicy):
         """New jobs go first. The others stand in the order in which their turns ended."""
         if not job.attempts:
             return Priority(1.0, {"new": 1.0})
-        if (ended := job.attempts[-1].finished_at) is None:
+        if (ended := job.attempts[-1].finished_at or job.attempts[-1].suspended_at) is None:
             return Priority(0.0, {"running": 0.0}, {}, turns.next_review(job, view))
         value = _DAY_SECONDS / (2 * _DAY_SECONDS + ended)
         return Priority(value, {"turn": value})
@@ -31,4 +31,4 @@ class Gandiva(BasePolicy):
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
         plan = SchedulingPass(view, placement, gives_way=turns.after_its_turn(view)).run()
-        return migrate(view, plan, placement, to_queue=False)
+        return migrate(view, plan, placement)

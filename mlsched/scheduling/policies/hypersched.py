@@ -37,7 +37,7 @@ class HyperSched(BasePolicy):
 
     def priority(self, job: Job, view: View) -> Priority:
         value = _gain(job, view.now) / (job.spec.total_gpus or 1)
-        until = turns.next_review(job, view) if value or job.attempt else None
+        until = turns.next_review(job, view) if value or job.holds_devices else None
         if until and value and job.spec.deadline_at:
             until = min(until, job.spec.deadline_at)
         return Priority(value, {"gain by the deadline": value}, {}, until)

@@ -5,7 +5,9 @@
 
 A task ranks high while its job is young and its loss is falling, when its deadline is near, when
 little remains, and when it has waited. Each part adds gamma times its children's. Tasks start
-together, so a job stands where its highest task does. Only overload takes a job off its nodes.
+together, so a job stands where its highest task does. Only overload takes a task off its node.
+
+The three factors of time are all bounded. In the paper's units, waiting would swamp the rest.
 """
 
 from mlsched.model.job import Job, Priority
@@ -33,7 +35,7 @@ class MlfH(BasePolicy):
         learning = settings.alpha * job.spec.urgency * gain / iteration
         deadline = 0.0 if slack is None else terms.DEADLINE_PEAK * terms.nearness(slack)
         shortness = terms.nearness(terms.HORIZON_SECONDS if remaining is None else remaining)
-        waiting = terms.stepped(waited) / max(settings.reserve_after_seconds, 1.0)
+        waiting = 1 - terms.nearness(terms.stepped(waited))
         rest = {
             "deadline": (1 - settings.alpha) * settings.deadline_weight * deadline,
             "remaining": (1 - settings.alpha) * settings.remaining_weight * shortness,
@@ -55,4 +57,4 @@ class MlfH(BasePolicy):
 
     def plan(self, view: View) -> Plan:
         placement = self.placement(view)
-        return migrate(view, SchedulingPass(view, placement).run(), placement, to_queue=True)
+        return migrate(view, SchedulingPass(view, placement).run(), placement, by_task=True)

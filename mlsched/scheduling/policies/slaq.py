@@ -40,7 +40,7 @@ class Slaq(BasePolicy):
     def priority(self, job: Job, view: View) -> Priority:
         fall = _normalised_fall(job, view)
         value = _NEW if fall is None else min(_NEW, fall / (job.spec.total_gpus or 1))
-        until = turns.next_review(job, view) if job.attempt else None
+        until = turns.next_review(job, view) if job.holds_devices else None
         return Priority(value, {"loss reduction": value}, {}, until)
 
     def plan(self, view: View) -> Plan:

@@ -63,7 +63,7 @@ def stepped(seconds: float) -> float:
 
 def next_step(job: Job, view: View, waited: float, slack: float | None) -> float:
     """When the job's wait, run time or slack will next have moved by a step."""
-    running = job.attempt is not None
+    running = job.holds_devices
     passed = job.run_seconds(view.now) if running else waited
     soonest = max(1.0, _STEP * stepped(passed)) - passed
     if running:

@@ -39,7 +39,7 @@ class Tiresias(BasePolicy):
         level = bisect_right(thresholds, (held + 1e-6) * gpus)
         entered = _entered_at(job, thresholds[level - 1] / gpus, now) if level else job.submitted_at
         until = None
-        if job.attempt and level < len(thresholds):
+        if job.holds_devices and level < len(thresholds):
             until = now + thresholds[level] / gpus - held
         parts = {"queue": float(len(thresholds) - level), "entry": 1 - entered / _EPOCH_SECONDS}
         return Priority(sum(parts.values()), parts, {}, until)

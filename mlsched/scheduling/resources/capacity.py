@@ -128,7 +128,11 @@ class Capacity:
     def _count(self, key: str, allocation: Allocation, sign: int) -> None:
         job, _, task = ids.split_task_key(key)
         if left := self.allowances.get(user := ids.owner(job)):
-            excess = memory_excess(allocation, self[allocation.node].node.spec)
+            if not allocation.cpu_slots:  # a suspended task counts against no quota
+                return
+            excess = memory_excess(
+                allocation.resumes_as or allocation, self[allocation.node].node.spec
+            )
             amount = Amount(
                 len(allocation.gpu_slots), len(allocation.cpu_slots) + excess, task == 0
             )

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from mlsched.model import ids
-from mlsched.model.job import Allocation, Job
+from mlsched.model.job import Allocation, Job, State
 from mlsched.model.members import Roster
 from mlsched.model.node import CpuSlot, NodeSpec
 from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 from mlsched.scheduling.resources.node_info import NodeInfo
+
+_SUSPENDED = State.SUSPENDED
 
 
 def accepts(node: NodeSpec, user: str, roster: Roster) -> bool:
@@ -65,6 +67,9 @@ def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
 def permanent_obstacle(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
     """Why no amount of waiting would let the job run on the node."""
     node = node_info.node.spec
+    if job.state is _SUSPENDED:
+        is_here = any(each.key in node_info.allocations for each in job.attempts[-1].tasks)
+        return None if is_here else Obstacle.SUSPENDED_ELSEWHERE
     if not accepts(node, job.user, node_info.roster):
         return Obstacle.OWNER
     storage = job.task_storage.get(task) if task else job.storage
@@ -96,6 +101,8 @@ def fit(
     spec, node = job.spec, node_info.node.spec
     if obstacle := permanent_obstacle(job, node_info, task):
         return obstacle
+    if job.state is _SUSPENDED:
+        return _fit_again(job, node_info, task, among)
     gpu_slots = _choose_gpus(job, node_info) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):
         return gpu_slots
@@ -115,13 +122,35 @@ def fit(
     return Allocation(node.name, cpu_slots, gpu_slots, gpu_mem_mib, spec.mem_mib or 0)
 
 
+def _fit_again(
+    job: Job, node_info: NodeInfo, task: int, among: list[int] | None
+) -> Allocation | Obstacle:
+    """A suspended task needs the GPUs that it had, and any cores. Its memory is booked already."""
+    tasks = job.attempts[-1].tasks
+    key = next(each.key for each in (tasks[task], *tasks) if each.key in node_info.allocations)
+    before = node_info.allocations[key].resumes_as or node_info.allocations[key]
+    gpu_slots, wanted = before.gpu_slots, max(1, len(before.cpu_slots))
+    if not all(node_info.gpu_has_room(slot, before.gpu_mem_mib) for slot in gpu_slots):
+        return Obstacle.GPUS
+    is_whole = len(gpu_slots) == job.spec.gpus_of(ids.split_task_key(key)[2])
+    if not (is_whole and all(map(node_info.gpu_usable, gpu_slots))):
+        return Obstacle.FOREIGN_GPU
+    free = node_info.free_cpu_slots() if among is None else among
+    if len(free) < (wanted if job.spec.cpus else math.ceil(wanted / 2)):
+        return Obstacle.CPUS
+    cpu_slots = sorted(sorted(free, key=lambda slot: slot not in before.cpu_slots)[:wanted])
+    return Allocation(node_info.name, tuple(cpu_slots), gpu_slots, before.gpu_mem_mib)
+
+
 def _choose_gpus(job: Job, node_info: NodeInfo) -> tuple[int, ...] | Obstacle:
     spec = job.spec
     if node_info.uniform and not (
         spec.gpu_mem_mib or node_info.node.reading.gpus or node_info.node.gpu_health
     ):
         idle = node_info.idle_gpu_slots()
-        return tuple(idle[: spec.gpus]) if len(idle) >= spec.gpus else Obstacle.GPUS
+        if node_info.suspended:
+            idle.sort(key=node_info.lent_gpu_slots().__contains__)
+        return tuple(sorted(idle[: spec.gpus])) if len(idle) >= spec.gpus else Obstacle.GPUS
     gpus = node_info.node.spec.gpus
     suitable = suitable_gpus(spec, node_info.node.spec)
     roomy = [slot for slot in suitable if node_info.gpu_has_room(slot, spec.gpu_mem_mib)]
@@ -140,6 +169,8 @@ def _choose_gpus(job: Job, node_info: NodeInfo) -> tuple[int, ...] | Obstacle:
     else:
         beside = Counter(gpus[slot].numa for slot in usable)
         usable.sort(key=lambda slot: _group_rank(beside[gpus[slot].numa], spec.gpus))
+    if node_info.suspended:
+        usable.sort(key=node_info.lent_gpu_slots().__contains__)
     return tuple(sorted(usable[: spec.gpus]))
 
 

@@ -11,13 +11,25 @@ _NO_READING = GpuReading()
 class NodeInfo:
     """A node's allocations by task key. `book` checks nothing, so ask `conflict` first."""
 
-    __slots__ = ("_cpus", "_gpus", "_mem_mib", "allocations", "name", "node", "roster", "uniform")
+    __slots__ = (
+        "_cpus",
+        "_gpus",
+        "_mem_mib",
+        "allocations",
+        "name",
+        "node",
+        "roster",
+        "suspended",
+        "uniform",
+    )
 
     def __init__(self, node: Node, roster: Roster) -> None:
         self.node = node
         self.name = node.spec.name
         self.roster = roster
         self.allocations: dict[str, Allocation] = {}
+        #: How many of the allocations are of suspended tasks.
+        self.suspended = 0
         #: Whether its cores are all alike, and its GPUs too, so that any will do.
         self.uniform = is_uniform(node.spec)
         # How many allocations use each booked slot.
@@ -30,7 +42,7 @@ class NodeInfo:
         other.node, other.name, other.roster = self.node, self.name, self.roster
         other.allocations, other.uniform = self.allocations.copy(), self.uniform
         other._cpus, other._gpus = self._cpus.copy(), self._gpus.copy()
-        other._mem_mib = self._mem_mib
+        other._mem_mib, other.suspended = self._mem_mib, self.suspended
         return other
 
     def book(self, key: str, allocation: Allocation) -> None:
@@ -40,6 +52,7 @@ class NodeInfo:
         for slot in allocation.gpu_slots:
             self._gpus[slot] = self._gpus.get(slot, 0) + 1
         self._mem_mib += allocation.mem_mib
+        self.suspended += allocation.resumes_as is not None
 
     def release(self, key: str) -> None:
         allocation = self.allocations.pop(key)
@@ -48,6 +61,12 @@ class NodeInfo:
                 if others := held.pop(slot) - 1:
                     held[slot] = others
         self._mem_mib -= allocation.mem_mib
+        self.suspended -= allocation.resumes_as is not None
+
+    def lent_gpu_slots(self) -> set[int]:
+        """The GPUs that suspended tasks will need again."""
+        needs = (held.resumes_as for held in self.allocations.values() if held.resumes_as)
+        return {slot for need in needs for slot in need.gpu_slots}
 
     def spare(self) -> tuple[int, int]:
         """The number of idle GPUs and of free cores."""

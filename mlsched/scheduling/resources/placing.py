@@ -1,13 +1,16 @@
 """Placing all the tasks of a job or none, within its owner's quota."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mlsched.model import ids
-from mlsched.model.job import Allocation, Job
+from mlsched.model.job import Allocation, Job, State, Task
 from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
+from mlsched.scheduling.resources import suspended
 from mlsched.scheduling.resources.capacity import Capacity, Group
 from mlsched.scheduling.resources.fit import fit
 from mlsched.scheduling.resources.node_info import NodeInfo
@@ -46,6 +49,15 @@ first_fit = Placement(
 )
 
 
+def both(one: Admits, other: Admits | None) -> Admits:
+    return one if other is None else lambda allocation: one(allocation) and other(allocation)
+
+
+def on_nodes(nodes: Sequence[str]) -> Placement:
+    """Each task on the node that is named for it."""
+    return Placement(lambda job, task, _, c: [c[n] for n in nodes[task : task + 1] if n in c])
+
+
 def might_fit(spec: JobSpec, capacity: Capacity) -> bool:
     cores = spec.task_count * (spec.cpus or 1)
     return idle_gpus_needed(spec) <= capacity.idle_gpus and cores <= capacity.free_cores
@@ -82,6 +94,8 @@ def place(
         return None
     if job.user in capacity.allowances:
         admits = _only_within_quota(job, capacity, admits)
+    if job.state is State.SUSPENDED:
+        return _place_again(job, capacity, admits)
     if placement.whole:
         return placement.whole(job, capacity, admits)
     nodes: dict[int, str] = {}
@@ -100,6 +114,27 @@ def place(
     return tuple(booked[task] for task in range(len(booked)))
 
 
+def _place_again(
+    job: Job, capacity: Capacity, admits: Admits | None
+) -> tuple[Allocation, ...] | None:
+    """Book a suspended job where it is. A task that has ended gets an empty allocation."""
+    booked: list[Allocation] = []
+    needs = (task.allocation.resumes_as for task in _live(job, capacity))
+    for need in filter(None, needs):  # the usual answer, found without booking anything
+        if not all(capacity[need.node].gpu_has_room(s, need.gpu_mem_mib) for s in need.gpu_slots):
+            return None
+    for index, task in enumerate(job.attempts[-1].tasks):
+        found: Allocation | Obstacle = Allocation(node := task.allocation.node, ())
+        if task.outcome is None:
+            found = fit(job, capacity[node], index) if node in capacity else Obstacle.NODE_DOWN
+        if isinstance(found, Obstacle) or (found.cpu_slots and admits and not admits(found)):
+            unbook(job, booked, capacity)
+            return None
+        capacity.book(draft_key(job, index), found)
+        booked.append(found)
+    return tuple(booked)
+
+
 def book(job: Job, allocations: Sequence[Allocation], capacity: Capacity) -> None:
     for task, allocation in enumerate(allocations):
         capacity.book(draft_key(job, task), allocation)
@@ -110,23 +145,35 @@ def unbook(job: Job, allocations: Sequence[Allocation], capacity: Capacity) -> N
         capacity.release(draft_key(job, task), allocation.node)
 
 
-def vacate(job: Job, capacity: Capacity) -> None:
-    """Release a running job's allocations in `capacity`."""
-    for task in job.attempts[-1].tasks:
-        if task.outcome is None:
-            capacity.release(task.key, task.allocation.node)
+def _live(job: Job, capacity: Capacity) -> Iterator[Task]:
+    return (t for t in job.attempts[-1].tasks if not t.outcome and t.allocation.node in capacity)
+
+
+def vacate(job: Job, capacity: Capacity, suspends: bool = False) -> None:
+    """Release a running job's allocations in `capacity`. If it is suspended, its memory stays."""
+    attempt = job.attempts[-1]
+    suspends = suspends or (attempt.is_frozen and not attempt.stop)
+    for task in _live(job, capacity):
+        capacity.release(task.key, node := task.allocation.node)
+        if suspends:
+            capacity.book(task.key, suspended.booking(task, capacity[node]))
 
 
 def reinstate(job: Job, capacity: Capacity) -> None:
-    for task in job.attempts[-1].tasks:
-        if task.outcome is None:
-            capacity.book(task.key, task.allocation)
+    for task in _live(job, capacity):
+        if task.key in capacity[task.allocation.node].allocations:
+            capacity.release(task.key, task.allocation.node)
+        capacity.book(task.key, task.allocation)
 
 
 def can_stay(job: Job, capacity: Capacity) -> bool:
     """Whether the allocations of a vacated job are still free."""
-    held = (task.allocation for task in job.attempts[-1].tasks if task.outcome is None)
-    return not any(each.node in capacity and capacity[each.node].conflict(each) for each in held)
+    for task in _live(job, capacity):
+        node_info, held = capacity[task.allocation.node], task.allocation
+        kept_memory = task.key in node_info.allocations
+        if node_info.conflict(replace(held, mem_mib=0) if kept_memory else held):
+            return False
+    return True
 
 
 def obstacles(
@@ -135,7 +182,7 @@ def obstacles(
     """For a job that could not be placed: how many nodes each obstacle ruled out."""
     counts: Counter[Obstacle] = Counter()
     spec, node_infos = job.spec, list(capacity)
-    minds_which = job.storage or spec.gpu_mem_mib or "node" in spec.require
+    minds_which = job.storage or job.attempt or spec.gpu_mem_mib or "node" in spec.require
     if len(node_infos) > _JUDGED_SINGLY and not minds_which:
         short, node_infos = capacity.alike(spec.gpus, spec.cpus or 1)
         for example, count in short:

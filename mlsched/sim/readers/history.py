@@ -133,6 +133,7 @@ def _job(row: Row) -> TraceJob:
         time_seconds=_optional(row, "time_seconds", row.seconds),
         require=_optional(row, "labels", row.parse, _pairs) or {},
         preemptible=bool(_optional(row, "preemptible", row.parse, values.boolean)),
+        resumes=_optional(row, "saves", row.parse, values.boolean) is not False,
         urgency=_optional(row, "urgency", row.whole, 1, 10) or 5,
         deadline_at=_optional(row, "deadline_at", row.moment),
         steps=_optional(row, "steps", row.whole, 1, 10**15),

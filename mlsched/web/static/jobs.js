@@ -7,7 +7,7 @@ import {
   number, pager, route, shellWords, size, table, tabs,
 } from "./parts.js";
 
-const STATES = ["running", "queued", "succeeded", "failed", "cancelled"];
+const STATES = ["running", "suspended", "queued", "succeeded", "failed", "cancelled"];
 const LOG_TABS = 16;
 
 export function queue(data) {

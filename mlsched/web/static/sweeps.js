@@ -13,7 +13,7 @@ const progress = (counts) =>
   h(
     "span.stack",
     null,
-    ["succeeded", "failed", "cancelled", "running", "queued"].map((state) =>
+    ["succeeded", "failed", "cancelled", "running", "suspended", "queued"].map((state) =>
       h("span", { "data-state": state, style: { "flex-grow": counts[state] ?? 0 } }),
     ),
   );
