@@ -39,8 +39,7 @@ class Settings(Struct, frozen=True):
     turn_seconds: Annotated[float, SettingKey("turn", values.positive_seconds)] = 3600.0
     #: [scheduler and node] How long contention must last before a node is overloaded.
     overload_after_seconds: Annotated[float, SettingKey("overload_after", values.seconds)] = 60.0
-    #: [scheduler] The wait after which a job's reservation is strictly kept. By default it is an
-    #: hour, and more where that would cost its owner's other jobs much.
+    #: [scheduler] The wait after which a reservation is kept. By default, an hour or more, by cost.
     reserve_after_seconds: Annotated[float | None, SettingKey("reserve_after", values.seconds)] = (
         None
     )

@@ -32,7 +32,7 @@ LARGE = 2000
 _MEMO_SECONDS = 10.0
 #: Running jobs are also reranked early, in rotation: this many per call, or enough to cover them
 #: all within this many calls.
-_RUNNING_REVIEWED, _REVIEWS_FOR_ALL = 20, 30
+_RUNNING_REVIEWED, _REVIEWS_FOR_ALL = 20, 60
 _RETRY_SECONDS = 10.0
 #: How often fair-share usage is saved. A restart loses up to this much of it.
 _SAVE_SHARES_SECONDS = 10.0

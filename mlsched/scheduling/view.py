@@ -46,6 +46,7 @@ class View:
         #: Whether anyone will read why each job waits.
         self.explains = explains
         self.budget = budget
+        self._may_preempt: dict[str, bool] = {}
 
     def capacity(self) -> Capacity:
         """The nodes that take jobs, to try bookings in."""
@@ -173,7 +174,7 @@ class View:
         limit = limit_seconds(job, self.now)
         if (own := seconds_at_own_speed(job)) is not None:
             return Outlook(*[own if limit is None else min(own, limit)] * 2)
-        return self._state.lengths.outlook(job, job.run_seconds(self.now), limit)
+        return self._state.lengths.survival(job).outlook(job.run_seconds(self.now), limit)
 
     def median_seconds(self, job: Job) -> float:
         if (known := self.remaining_seconds(job)) is not None and job.progress.seconds_per_step:
@@ -221,7 +222,10 @@ class View:
         return [(state.jobs[i], to) for i, to in state.destinations.items() if i in state.queue]
 
     def may_preempt(self, job: Job) -> bool:
-        return eviction.may_preempt(job, self.settings, self._state.node_infos, self.now)
+        if (may := self._may_preempt.get(job.id)) is None:
+            may = eviction.may_preempt(job, self.settings, self._state.node_infos, self.now)
+            self._may_preempt[job.id] = may
+        return may
 
     def may_restart(self, job: Job) -> bool:
         return eviction.may_restart(job, self.settings, self.now)

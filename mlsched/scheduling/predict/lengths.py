@@ -257,9 +257,3 @@ class Lengths:
         if not (burst := self._bursts.get(job.id)):
             return Survival(PRIOR)
         return burst.fresh[0] if burst.fresh and not job.attempts else self._latest(burst)
-
-    def outlook(self, job: Job, ran_seconds: float, most_seconds: float | None) -> Outlook:
-        burst = self._bursts.get(job.id)
-        if burst and burst.fresh and not job.attempts and most_seconds is None:
-            return burst.fresh[1]
-        return self.survival(job).outlook(ran_seconds, most_seconds)

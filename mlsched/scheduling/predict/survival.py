@@ -15,6 +15,7 @@ from typing import NamedTuple
 #: The bins' edges, from ten seconds to four months.
 EDGES = (0.0, *(10.0 * 2**power for power in range(21)))
 BINS = len(EDGES) - 1
+_QUARTERS = [a + (b - a) * n / 4 for a, b in pairwise(EDGES) for n in range(4)] + [EDGES[-1]]
 #: With no history, a job is taken to be short, and to last about as long again as it has run.
 _USUAL = NormalDist(math.log(100), 1.9)
 _BEYOND = [1.0, *(1 - _USUAL.cdf(math.log(edge)) for edge in EDGES[1:])]
@@ -27,8 +28,11 @@ def bin_of(seconds: float) -> int:
 
 def position_of(seconds: float) -> float:
     """The bin, plus the share of it that has passed, in whole quarters."""
-    index = bin_of(seconds)
-    return index + min(3, 4 * (seconds - EDGES[index]) // (EDGES[index + 1] - EDGES[index])) / 4
+    return (min(4 * BINS, bisect_right(_QUARTERS, seconds)) - 1) / 4
+
+
+def _seconds_at(position: float) -> float:
+    return _QUARTERS[int(4 * position)]
 
 
 class Counts:
@@ -69,6 +73,7 @@ class Survival:
         kept = (max(1e-6, 1 - hazard) for hazard in hazards[:-1])
         #: The chance of lasting beyond each edge.
         self._beyond = [*accumulate(kept, mul, initial=1.0), 0.0]
+        self._outlooks: dict[tuple[float, float | None], Outlook] = {}
 
     def beyond(self, seconds: float) -> float:
         """The chance of lasting longer than this."""
@@ -77,8 +82,17 @@ class Survival:
         return self._beyond[index] * (1 - share) + self._beyond[index + 1] * share
 
     def outlook(self, ran_seconds: float = 0.0, most_seconds: float | None = None) -> Outlook:
-        """For a job that has run this long, and will be ended after `most_seconds` more."""
-        most = math.inf if most_seconds is None else most_seconds
+        """For a job that has run this long, and will be ended after `most_seconds` more.
+
+        Both count in quarters of a bin, so that a priority does not change every second.
+        """
+        case = position_of(ran_seconds), most_seconds and position_of(most_seconds)
+        if case not in self._outlooks:
+            most = math.inf if case[1] is None else _seconds_at(case[1] + 0.25)
+            self._outlooks[case] = self._outlook(_seconds_at(case[0]), most)
+        return self._outlooks[case]
+
+    def _outlook(self, ran_seconds: float, most: float) -> Outlook:
         if not (alive := self.beyond(ran_seconds)):
             return Outlook(min(most, ran_seconds), min(most, ran_seconds))
         spent, best, time, chance, end = 0.0, math.inf, ran_seconds, alive, ran_seconds + most
