@@ -55,6 +55,7 @@ results: $(VENV)/installed
 	$(BIN)/python benchmarks/stop_rules.py
 	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/loss.py
 	$(BIN)/python benchmarks/fair_share.py
 	$(BIN)/python benchmarks/learned.py
 	$(BIN)/python benchmarks/placements.py

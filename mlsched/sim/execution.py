@@ -5,6 +5,8 @@ from mlsched.sim.trace import StepTime, TraceJob
 
 #: Times are rounded to microseconds, so that things which are due together happen together.
 DIGITS = 6
+#: A model counts as usable from this share of the best accuracy that its full run would reach.
+USABLE = 0.99
 
 
 class Execution:
@@ -24,6 +26,10 @@ class Execution:
         self.unsent: list[Sample] = []
         self.traffic_mb = 0.0
         self.accuracy = self.accuracy_by_deadline = 0.0
+        #: When its accuracy first came near the best of its full run, and its work since.
+        self.usable_at: float | None = None
+        self.flat_seconds = 0.0
+        self._usable_accuracy = USABLE * max(traced.work.accuracy, default=0.0)
 
     @property
     def done(self) -> bool:
@@ -97,6 +103,10 @@ class Execution:
         self.epoch, self._fraction, self._since = epoch + 1, 0.0, now
         if work.accuracy:
             self.accuracy = work.accuracy[epoch]
+            if self.usable_at is not None:
+                self.flat_seconds += self.step_time.epoch_seconds[epoch]
+            elif self.accuracy >= self._usable_accuracy:
+                self.usable_at = now
             if deadline is None or now <= deadline:
                 self.accuracy_by_deadline = max(self.accuracy_by_deadline, self.accuracy)
         if reports and work.steps_per_epoch:

@@ -33,6 +33,9 @@ class Finished(NamedTuple):
     #: Whether it ran slower than its tolerance allows, where contention for cache is modelled.
     too_slow: bool | None
     user: str
+    #: From its submission to a usable model, and the GPU time that it took after that.
+    usable_seconds: float | None
+    flat_gpu_seconds: float | None
 
 
 class TimeSeries(NamedTuple):
@@ -135,6 +138,7 @@ class ResultRecorder:
         required = work.required_accuracy
         least = (spec.tolerance or DEFAULT_TOLERANCE) * (1 - 1e-6)
         running = job.run_seconds(end) - len(job.attempts) * self._restart_seconds
+        flat = execution.flat_seconds * spec.total_gpus
         finished = Finished(
             name=execution.traced.name,
             gpus=spec.total_gpus,
@@ -152,6 +156,8 @@ class ResultRecorder:
             traffic_gb=execution.traffic_mb / 1000,
             too_slow=work.appetite and sum(execution.ideal.epoch_seconds) < least * running,
             user=job.user,
+            usable_seconds=execution.usable_at and round(execution.usable_at - job.submitted_at, 3),
+            flat_gpu_seconds=round(flat, 3) if work.accuracy else None,
         )
         self._result.jobs.append(finished)
         return len(self._result.jobs)

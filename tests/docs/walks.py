@@ -136,6 +136,15 @@ WALKS = [
         ],
     ),
     Walk(
+        "suspension",
+        "--cpus=1 --gpus=1",
+        [
+            Up(),
+            Given("echo 'import time; time.sleep(600)' > train.py"),
+            Shell("docs/jobs/suspension.md", "mlsched pause", prints="is (suspended|held)"),
+        ],
+    ),
+    Walk(
         "distributed",
         "--nodes=2 --cpus=4 --gpus=4",
         [
@@ -221,7 +230,8 @@ WALKS = [
         [
             Up(),
             Given("mlsched run --array 0-49 -- python train.py"),
-            Shell(LEARNING, "policy use", prints="now mlf-rl.*now mlf-rl.*now auto"),
+            Shell(LEARNING, "train auto", prints="LONGEST WAIT.*now auto"),
+            Shell(LEARNING, "use mlf-rl", prints="now mlf-rl.*now mlf-rl.*now auto"),
             File(LEARNING, "SchedulingEnv", "a.py", use="python a.py", prints=r"\d\.\d"),
         ],
         heavy=True,

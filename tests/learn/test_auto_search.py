@@ -13,6 +13,7 @@ from mlsched.scheduling.policies import tuning
 from mlsched.scheduling.policies.base import make_policy
 from tests.scenario import Scenario
 from tests.sim.runs import trace_of
+from tests.surface.listing import check_json
 
 
 class Scripted(AutoSearch):
@@ -66,6 +67,7 @@ def test_the_command_writes_a_file_that_simulate_takes(tmp_path, capsys):
     out, workload = str(tmp_path / "auto.toml"), ["--workload=mlfs", "--jobs=45", "--cluster=8x4"]
     assert main(["policy", "train", "auto", *workload, "--out", out, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
+    check_json("Tuned", result)
     current, tuned = (each["avg_jct"] for each in result["held_out"])
     assert not result["adopted"]
     assert tuned < current or not result["won"]

@@ -36,6 +36,7 @@ from tests.surface.listing import LISTED, ROOT, check, check_all, check_json, fi
 
 #: These take a service or torch, so the tests that have one at hand call `check_json`.
 ELSEWHERE = (
+    "Tuned",
     "Served",
     "Load",
     "Calibration",
