@@ -177,7 +177,7 @@ def main() -> None:
             cells = (f"{fmean(each):+.1%}, {max(each):+.1%}" for each in (whole, early))
             print(f"{gpus} GPUs, {name}: {'; '.join(cells)}; {fmean(plain):+.0%}")
         print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
-        for days in (15, 30):
+        for days in (20, 30):
             cases = product(TACTICS.values(), range(PROBE_SEEDS))
             pending = [pool.submit(probe_waits, tactic, 8, days, seed) for tactic, seed in cases]
             waits = [each.result() for each in pending]

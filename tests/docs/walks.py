@@ -140,7 +140,7 @@ WALKS = [
         "--cpus=1 --gpus=1",
         [
             Up(),
-            Given("echo 'import time; time.sleep(600)' > train.py"),
+            Given("echo 'import time; time.sleep(2)' > train.py"),
             Shell("docs/jobs/suspension.md", "mlsched pause", prints="is (suspended|held)"),
         ],
     ),

@@ -56,23 +56,23 @@ def test_of_two_equal_jobs_the_one_that_has_stopped_learning_gives_way(
     assert steps == list(range(1, len(steps) + 1))
 
 
-def test_a_job_that_restarts_from_zero_still_finishes(make_cluster, tmp_path):
+def test_a_job_that_restarts_from_zero_is_suspended_from_then_on(make_cluster, tmp_path):
     cluster = make_cluster().up("--cpus=1", *QUICK)
     job = cluster.submit(trainer("flat", tmp_path / "go", "forgetful"), preemptible=True)
     until(job.metrics)
     reaches(cluster.submit(["true"], urgency=10), "succeeded")
     until(lambda: job.why()["restarts_from_zero"])
-    urgent = cluster.submit(["true"], urgency=10)
-    until(lambda: urgent.why()["factors"].get("waited_seconds", 0) >= 3)
+    reaches(cluster.submit(["true"], urgency=10), "succeeded")
     (tmp_path / "go").touch()
-    assert (job.wait(60).state, job.attempts) == ("succeeded", 2)
+    assert (job.wait(60).state, job.attempts, job.suspensions) == ("succeeded", 2, 1)
 
 
-def test_an_unmodified_job_is_preempted_by_a_signal_and_keeps_its_snapshot(make_cluster, tmp_path):
+def test_a_young_job_that_cannot_be_suspended_is_signalled_and_keeps_its_snapshot(make_cluster, tmp_path):
     cluster = make_cluster().up("--cpus=1", *QUICK)
     (project := tmp_path / "project").mkdir()
     (project / "train.py").write_text(
         "import os, signal, sys, time\n"
+        "with open('/proc/self/comm', 'w') as name: name.write('pt_nccl_watchdg')\n"
         "if os.path.exists('saved'): sys.exit(print('resumed'))\n"
         "signal.signal(signal.SIGTERM, lambda *_: sys.exit(time.sleep(0.5) or open('saved', "
         "'w').close()))\n"

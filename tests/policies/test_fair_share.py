@@ -154,7 +154,7 @@ def test_a_preemption_for_a_job_that_cannot_give_way_is_not_in_vain():
 
 def test_the_least_favoured_jobs_start_while_a_flood_goes_on():
     tactic = fair_share.TACTICS["long jobs"]
-    waits, in_a_longer_flood = (fair_share.probe_waits(tactic, 8, days, 0) for days in (15, 30))
+    waits, in_a_longer_flood = (fair_share.probe_waits(tactic, 8, days, 0) for days in (20, 30))
     assert len(waits) == 3
     assert waits == in_a_longer_flood
 
