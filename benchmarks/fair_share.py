@@ -6,6 +6,7 @@ jobs have 1, 2 or 4 GPUs (weights 6, 3, 1), last a log-uniform 10 minutes to 4 h
 preemptible. From the second day on, the flooder submits twice the whole cluster's worth.
 """
 
+import argparse
 import math
 import random
 from collections import Counter
@@ -169,13 +170,20 @@ def _excesses(tactic: Tactic, gpus: int, seed: int) -> tuple[float, float, float
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--quick", action="store_true", help="only the shares of 8 GPUs, on 3 seeds"
+    )
+    is_quick = parser.parse_args().quick
     with ProcessPoolExecutor() as pool:
         print("Over an equal share: mean, worst; the same in two days; mean without fair share")
-        for (gpus, seeds), name in product(SEEDS.items(), TACTICS):
+        for (gpus, seeds), name in product(({8: 3} if is_quick else SEEDS).items(), TACTICS):
             runs = pool.map(partial(_excesses, TACTICS[name], gpus), range(seeds))
             whole, early, plain = zip(*runs, strict=True)
             cells = (f"{fmean(each):+.1%}, {max(each):+.1%}" for each in (whole, early))
             print(f"{gpus} GPUs, {name}: {'; '.join(cells)}; {fmean(plain):+.0%}")
+        if is_quick:
+            return
         print("The longest wait of a whole-cluster job at urgency 1, on 8 GPUs, in hours")
         for days in (20, 30):
             cases = product(TACTICS.values(), range(PROBE_SEEDS))

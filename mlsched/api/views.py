@@ -11,7 +11,7 @@ from mlsched.model import ids, wording
 from mlsched.model.job import Job, Reason, State, Task, Usage
 from mlsched.model.node import Node, NodeState
 from mlsched.model.overview import Overview
-from mlsched.model.plan import Wait
+from mlsched.model.plan import Obstacle, Wait
 from mlsched.registry import DRIVER_VIEWS
 from mlsched.scheduling.predict import doubts, remaining
 from mlsched.scheduling.reasons import describe_wait
@@ -25,7 +25,11 @@ def wait_of(job: Job, cluster: Overview) -> Wait | None:
 
 def waiting_for(job: Job, cluster: Overview) -> str | None:
     if not job.state.is_waiting:
-        return None
+        is_waking = job.state is State.STARTING and job.attempts[-1].suspension
+        problems = (
+            (task.notes.suspension_problem for task in job.attempts[-1].tasks) if is_waking else ()
+        )
+        return next((f"cannot go on yet: {problem}" for problem in problems if problem), None)
     if not cluster.scheduler_running:
         return "the scheduler is not running"
     if job.held:
@@ -42,6 +46,8 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
     wait = wait_of(job, cluster)
     if job.attempt and not (wait and (wait.replaces or wait.over_quota)):
         nodes = ", ".join(dict.fromkeys(task.allocation.node for task in job.attempt.tasks))
+        if wait and Obstacle.FOREIGN_GPU in wait.obstacles:
+            return f"its GPUs on {nodes} are faulty, or in use outside the queue"
         return f"waiting to get its {'GPUs' if job.spec.gpus else 'cores'} back on {nodes}"
     return describe_wait(job.id, wait) if wait else "not looked at yet"
 

@@ -50,14 +50,16 @@ def _holding(connection: Connection) -> list[Job]:
 
 def _clear(connection: Connection, cancel: bool, say: Callable[[str], None]) -> list[str]:
     _pause(connection)
-    job_ids = [job.id for job in _holding(connection)]
+    holding = _holding(connection)
+    job_ids = [job.id for job in holding]
     if job_ids and not cancel:
         with suppress(Unreachable):
             requests.administer(connection, events.Paused(0))
-        shown = ", ".join(job_ids[:5]) + (", ..." if len(job_ids) > 5 else "")
-        raise MlschedError(
-            f"jobs are running ({shown}); wait for them, or use `mlsched down --cancel`"
-        )
+        paused = [job.id for job in holding if job.held]
+        state, step = ("paused", "release them") if paused else ("running", "wait for them")
+        named = paused or job_ids
+        shown = ", ".join(named[:5]) + (", ..." if len(named) > 5 else "")
+        raise MlschedError(f"jobs are {state} ({shown}); {step}, or use `mlsched down --cancel`")
     for job_id in job_ids:
         requests.cancel(connection, job_id)
     if job_ids:

@@ -222,6 +222,7 @@ class Cluster:
         """Mark silent nodes, requeue their restartable jobs, and time out gangs."""
         node_health.check(self.state, now, self.watching_since)
         gangs.check(self.state, now, self.watching_since)
+        suspension.rescue_stranded(self.state, now)
 
     def _checked_plan(self, now: float, budget: Budget) -> Plan:
         try:

@@ -236,6 +236,9 @@ class View:
             return 0.0
         return suspended.copy_seconds(job, self._state.node_infos)
 
+    def suspended(self) -> Collection[Job]:
+        return self._state.suspended.values()
+
     @property
     def has_suspended(self) -> bool:
         return bool(self._state.suspended)

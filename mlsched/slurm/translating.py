@@ -24,7 +24,7 @@ _NAMES = (
     *("job-name", "time", "nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task"),
     *("cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu", "gres", "gpus", "gpus-per-node"),
     *("gpus-per-task", "array", "dependency", "output", "error", "open-mode", "chdir", "export"),
-    "hold",
+    *("hold", "no-requeue"),
 )
 _CONDITIONS: dict[str, Literal["any", "failure"] | None] = {
     "afterok": None,
@@ -102,6 +102,7 @@ class _Translator:
         options["time"] = self._value("time", _seconds)
         options["array"] = self._value("array", lambda text: parse_selection(text) and text)
         options["hold"] = "hold" in self._given
+        options["preemptible"] = False if "no-requeue" in self._given else None
         if folder := self._value("chdir", pattern):
             options["cwd"], options["env"]["SLURM_SUBMIT_DIR"] = folder, os.getcwd()
         self._value("export", self._export)

@@ -101,3 +101,9 @@ def test_a_misspelt_directive_and_gpus_that_do_not_divide_are_named(read):
         "ignored on line 3: --mail-user=x",
         "line 5, --gpus=3: 4 are booked, as all nodes get the same",
     ]
+
+
+def test_no_requeue_overrides_a_clusters_default(tmp_path):
+    (path := tmp_path / "job.sbatch").write_text("#!/bin/sh\n#SBATCH --no-requeue --time 5\ntrue\n")
+    found = translate(path)
+    assert (found.options["preemptible"], found.options["time"], found.notes) == (False, 300, [])

@@ -67,7 +67,9 @@ def test_a_job_that_restarts_from_zero_is_suspended_from_then_on(make_cluster, t
     assert (job.wait(60).state, job.attempts, job.suspensions) == ("succeeded", 2, 1)
 
 
-def test_a_young_job_that_cannot_be_suspended_is_signalled_and_keeps_its_snapshot(make_cluster, tmp_path):
+def test_a_young_job_that_cannot_be_suspended_is_signalled_and_keeps_its_snapshot(
+    make_cluster, tmp_path
+):
     cluster = make_cluster().up("--cpus=1", *QUICK)
     (project := tmp_path / "project").mkdir()
     (project / "train.py").write_text(

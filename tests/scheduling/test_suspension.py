@@ -239,3 +239,59 @@ def test_jobs_that_cannot_be_suspended_do_not_keep_a_large_one_out():
     assert story.submit(preemptible=True).state is State.QUEUED
     story.end(filler)
     assert large.state is State.RUNNING
+
+
+def test_an_elastic_job_does_not_take_its_gpus_either():
+    story, job = running(node_spec(cpus=8, gpus=4), gpus=4, urgency=5)
+    urgent = suspended_for(story, job, gpus=1, time="10m")
+    elastic = story.submit(workers="1:3", gpus=1, urgency=1, time="100h")
+    story.after(1)
+    assert (elastic.state, story.wait_of(elastic).reserved_for) == (State.QUEUED, job.id)
+    story.end(urgent)
+    assert job.state is State.STARTING
+
+
+@pytest.mark.parametrize("seconds", [120, 3600])
+def test_a_service_never_strands_it(seconds):
+    story, job = running(node_spec("a", gpus=1), node_spec("b", gpus=1), seconds=0, gpus=1)
+    other = story.submit(gpus=1)
+    story.after(seconds)
+    service = story.submit(gpus=1, cpus=1, shape={"persistent": True})
+    if seconds < 600:
+        story.answer(job)
+    story.end(other)
+    story.after(2)
+    if seconds < 600:
+        story.obey(job)
+    assert (job.state, service.state) == (State.RUNNING, State.RUNNING)
+    assert len(job.attempts) == (2 if seconds < 600 else 1)
+
+
+def test_it_runs_again_if_its_gpu_disappears():
+    story, job = running(node_spec(gpus=1), gpus=1)
+    story.pause(job)
+    story.answer(job)
+    story.join(node_spec(gpus=0))
+    story.after(2)
+    story.obey(job)
+    assert job.state is State.QUEUED
+
+
+def test_others_avoid_a_paused_jobs_gpu_while_they_can():
+    story, job = running(node_spec("a", gpus=1), node_spec("b", gpus=1), gpus=1)
+    story.pause(job)
+    story.answer(job)
+    nodes = [story.submit(gpus=1).attempt.tasks[0].allocation.node for _ in range(2)]
+    assert nodes == ["b", "a"]
+
+
+def test_its_owners_quota_holds_on_a_drained_node():
+    story, job = running(node_spec("a"), node_spec("b"))
+    story.send(events.QuotaChanged("ann", Quota(jobs=1)), "")
+    story.pause(job)
+    story.answer(job)
+    story.send(events.NodeDrained("a", "repair"), "")
+    other = story.submit()
+    story.release(job)
+    story.after(1)
+    assert (job.state, other.state) == (State.SUSPENDED, State.RUNNING)

@@ -11,7 +11,7 @@ from mlsched.cli.jobs.options import add_option
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, say
 from mlsched.model import wording
-from mlsched.model.job import Job
+from mlsched.model.job import Job, State
 
 
 def hold(parser: Parser) -> int:
@@ -82,6 +82,8 @@ def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
         return f"has {wording.count(sum(each.held for each in jobs), 'job')} held: {job.message}"
     if job.held and job.state.is_waiting:
         return f"is suspended until `mlsched release {job.id}`" if job.attempt else "is held"
+    if job.state is State.SUSPENDED:
+        return "will go on when its hardware is free"
     return f"is {job.state}, and not held"
 
 

@@ -14,6 +14,7 @@ from mlsched.scheduling.elastic.sizes import PAUSED, Size, Sizes
 from mlsched.scheduling.elastic.trials import with_trials
 from mlsched.scheduling.passes.order import Order, by_priority
 from mlsched.scheduling.resources import placing
+from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
 
@@ -56,6 +57,15 @@ def resize(
     return _Resizing(view, placement, reserves, early, left_alone).keep_promises()
 
 
+def _hide_lent_gpus(view: View, capacity: Capacity) -> None:
+    """Book the idle GPUs that suspended jobs wait for. Only the pass may lend those out."""
+    for job in view.suspended():
+        for task in job.attempts[-1].tasks if job.job_class else ():
+            if (need := task.allocation.resumes_as) and need.node in capacity and not task.outcome:
+                idle = set(need.gpu_slots).intersection(capacity[need.node].idle_gpu_slots())
+                capacity.book(f"lent-{task.key}", Allocation(need.node, (), tuple(idle)))
+
+
 class _Resizing:
     """One try at placing the chosen sizes. The `early` jobs are placed before all others."""
 
@@ -75,6 +85,8 @@ class _Resizing:
             placing.vacate(job, self._future)
         for key, node in view.stale_tasks():
             self._future.release(key, node)
+        for capacity in (self._present, self._future) if view.has_suspended else ():
+            _hide_lent_gpus(view, capacity)
         self._node = (
             max((len(node_info.node.spec.gpus) for node_info in self._present), default=1),
             max((len(node_info.node.spec.cpus) for node_info in self._present), default=1),

@@ -111,5 +111,43 @@ def resume_on_closed_nodes(state: ClusterState, now: float) -> None:
         if job.held or all(state.takes_jobs(node, now) for node in nodes):
             continue
         capacity = Capacity(each for each in node_infos.values() if state.is_up(each.node, now))
-        if found := placing.place(job, capacity.copy(), placing.first_fit):
+        (capacity := capacity.copy()).allowances = state.accounts.allowances(
+            state.roster.quotas.items()
+        )
+        if found := placing.place(job, capacity, placing.first_fit):
             resume(state, job, found, False, now)
+
+
+def rescue_stranded(state: ClusterState, now: float) -> None:
+    """Give up on suspended jobs that are not going to get their devices back."""
+    for job in list(state.suspended.values()):
+        needs = [
+            (index, task.allocation.resumes_as)
+            for index, task in enumerate(job.attempts[-1].tasks)
+            if task.allocation.resumes_as and not task.outcome
+        ]
+        if any(len(need.gpu_slots) < job.spec.gpus_of(index) for index, need in needs):
+            transitions.request_stop(state, job, Reason.NODE_LOST)  # a GPU of its own is gone
+            continue
+        attempt = job.attempts[-1]
+        has_waited = now - (attempt.suspended_at or now) >= state.settings.long_wait_seconds
+        may_restart = job.spec.preemptible and not job.held
+        if not (may_restart and (has_waited or eviction.has_little_to_lose(job, now))):
+            continue
+        if any(_is_out_of_reach(state, job, need) for _, need in needs):
+            afresh = replace(job, state=State.QUEUED)
+            if placing.place(afresh, state.capacity(now).copy(), placing.first_fit):
+                transitions.request_stop(state, job, Reason.PREEMPTED)
+
+
+def _is_out_of_reach(state: ClusterState, job: Job, need: Allocation) -> bool:
+    """Whether a task's devices are faulty, or held by jobs that never end."""
+    node_info = state.node_infos[need.node]
+    found = filter(None, (state.live_task(key, need.node) for key in node_info.allocations))
+    kept = [task.allocation for holder, task in found if holder.spec.persistent]
+    cores = len(node_info.node.spec.cpus) - sum(len(each.cpu_slots) for each in kept)
+    return (
+        cores < (job.spec.cpus or 1)
+        or any(slot in each.gpu_slots for each in kept for slot in need.gpu_slots)
+        or not all(map(node_info.gpu_usable, need.gpu_slots))
+    )

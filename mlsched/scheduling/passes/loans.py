@@ -42,7 +42,7 @@ class Loans:
         """Where the job may go, the best first: on devices that nobody needs, or else on loan."""
         if not self._view.has_suspended or job.state is State.SUSPENDED:
             return [None]
-        return [lambda allocation: not any(self._lenders(allocation)), self.limit(job)]
+        return [lambda allocation: not any(self._in_the_way_of(allocation)), self.limit(job)]
 
     def must_return(self, job: Job, allocations: tuple[Allocation, ...]) -> bool:
         """Whether the job, booked there, is in the way of one that it could not have displaced."""
@@ -52,13 +52,17 @@ class Loans:
         return not all(self._displaces(job, lender) for lender in lenders)
 
     def _lenders(self, allocation: Allocation, is_booked: bool = False) -> Iterator[Job]:
-        """The suspended jobs in the queue that could not go on beside this allocation."""
+        """Paused jobs are left out, since nobody knows when they will want their devices."""
+        return (job for job in self._in_the_way_of(allocation, is_booked) if job.job_class)
+
+    def _in_the_way_of(self, allocation: Allocation, is_booked: bool = False) -> Iterator[Job]:
+        """The suspended jobs that could not go on beside this allocation."""
         if not (node_info := self._capacity[allocation.node]).suspended:
             return
         cores_left = node_info.spare()[1] - (0 if is_booked else len(allocation.cpu_slots))
         for key, job in self._view.holders(node_info).items():
             need = node_info.allocations[key].resumes_as
-            if need and job and job.job_class and job.id not in self._served:
+            if need and job and job.state is State.SUSPENDED and job.id not in self._served:
                 is_apart = set(need.gpu_slots).isdisjoint(allocation.gpu_slots)
                 if not is_apart or cores_left < (job.spec.cpus or 1):
                     yield job
@@ -68,15 +72,19 @@ class Loans:
         return is_ahead and self._gives_way is not None and self._gives_way(lender, job, False)
 
     def _may_borrow(self, job: Job, allocation: Allocation) -> bool:
-        for lender in self._lenders(allocation):
+        return not self.kept_for(job, allocation)
+
+    def kept_for(self, job: Job, allocation: Allocation) -> str | None:
+        """The suspended job for whose sake the job may not have this allocation."""
+        for lender in self._lenders(allocation) if job.state is not State.SUSPENDED else ():
             if self._displaces(job, lender):
                 continue
             if not (seconds := self._blocked_for(lender)):
-                return False
+                return lender.id
             is_brief = seconds == math.inf or self._view.chance_of_lasting(job, seconds) <= RISK
             if not (is_brief or is_safely_preemptible(job)):
-                return False
-        return True
+                return lender.id
+        return None
 
     def _blocked_for(self, lender: Job) -> float:
         """The predicted time until a suspended job could go on."""

@@ -1,7 +1,7 @@
 """Reserving nodes for the first job that cannot start, backfill, and explaining waits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import islice
 
@@ -240,23 +240,30 @@ def _end(job: Job | None, view: View) -> float:
 
 
 def explain(
-    job: Job, job_class: str, view: View, capacity: Capacity, kept: Reservation | None
+    job: Job,
+    job_class: str,
+    view: View,
+    capacity: Capacity,
+    kept: Reservation | None,
+    lender: Callable[[Job, Allocation], str | None] = lambda job, allocation: None,
 ) -> Wait:
     """Why a job that the pass could not place waits. Equal demands share a memoized answer."""
     if not view.explains:
         return Wait(job.id)
     is_its_own = kept is not None and kept.job.id == job.id
+    holders: list[str] = []
 
     def refusal(allocation: Allocation) -> Obstacle | None:
         is_refused = kept and not is_its_own and not kept.admits(job, allocation)
-        return Obstacle.RESERVED if is_refused else None
+        if holder := kept.job.id if kept and is_refused else lender(job, allocation):
+            holders.append(holder)
+        return Obstacle.RESERVED if holder else None
 
     found = {} if view.budget.memo is None or is_its_own else view.budget.memo
     case = ("obstacles", split_class(job_class)[1], capacity.access(job.user))
     if case not in found:
         counts = placing.obstacles(job, capacity, refusal)
         absent = {Obstacle.NODE_DOWN: view.absent_nodes} if view.absent_nodes else {}
-        holder = kept.job.id if kept and Obstacle.RESERVED in counts else None
-        found[case] = counts | absent, holder
+        found[case] = counts | absent, holders[0] if holders else None
     obstacles, holder = found[case]
     return Wait(job.id, obstacles, reserved_for=holder)

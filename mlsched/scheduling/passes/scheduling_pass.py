@@ -269,9 +269,12 @@ class SchedulingPass:
     def _wait(self, job_class: str, job: Job) -> Wait:
         if job_class in self._plan.waits and (self._reservation or not self._reserves):
             return self._plan.waits[job_class]
-        why = explain(job, job_class, self._view, self._capacity, self._reservation)
+        lender = self._loans.kept_for
+        why = explain(job, job_class, self._view, self._capacity, self._reservation, lender)
         self._take_precedence(job)
         if not (self._view.explains and (kept := self._reservation) and kept.job.id == job.id):
             return why
         start_at = math.ceil(kept.start_at) if kept.start_at < math.inf else None
-        return Wait(job.id, why.obstacles, ", ".join(kept.nodes) or None, start_at)
+        return Wait(
+            job.id, why.obstacles, ", ".join(kept.nodes) or None, start_at, (), why.reserved_for
+        )

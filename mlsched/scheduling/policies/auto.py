@@ -48,9 +48,16 @@ SHORTER = 4
 def _ties_up(running: Job, waiting: Job, view: View) -> bool:
     """Whether a suspension would leave `running` tied to its GPUs for long, and to little gain."""
     spec = waiting.spec
-    has_claim = spec.urgency > running.spec.urgency or spec.deadline_at or spec.persistent
+    has_claim = (spec.urgency > running.spec.urgency or spec.deadline_at) and not spec.persistent
     if has_claim or not running.spec.gpus or not eviction.would_be_suspended(running, view.now):
         return False
+    if spec.persistent:  # it never gives them back, and only a young job can start again elsewhere
+        has_alternative = view.accounts.capacity[0] > running.spec.total_gpus
+        return (
+            bool(spec.gpus)
+            and has_alternative
+            and not eviction.has_little_to_lose(running, view.now)
+        )
     # Left alone, it would get the place of the first to end of all the jobs that fill the cluster.
     places = view.accounts.capacity[0] / max(running.spec.total_gpus, spec.total_gpus)
     wait_seconds = view.outlook(running).mean_seconds / max(1.0, places)
@@ -147,7 +154,7 @@ class Auto(BasePolicy):
             is_outranked = ahead_by > margin or (
                 ahead_by > 0 and waiting.spec.urgency > running.spec.urgency
             )
-            if order.by_user and running.user != waiting.user:
+            if order.by_user and running.user != waiting.user and not waiting.spec.persistent:
                 is_due = shares.gives_way(running, waiting, is_outranked)
             elif is_outranked and not running.spec.resumes and _ties_up(running, waiting, view):
                 is_due = False
