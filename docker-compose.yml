@@ -2,7 +2,9 @@
 name: mlsched
 
 x-image: &image
-  build: .
+  build:
+    context: .
+    args: [TORCH_INDEX]
   init: true
 
 x-role: &role

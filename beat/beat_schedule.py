@@ -1,7 +1,8 @@
 """The beat schedule. Only the scheduler that holds the lease runs it."""
 
+import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,16 @@ from .scheduler import Scheduler
 RESTING_SECONDS = 10.0
 
 
+def _steady_now() -> datetime:
+    """By the wall clock, beat would stand still for as long as that was set back."""
+    return datetime.fromtimestamp(time.monotonic(), UTC)
+
+
 class _Resting(schedules.schedule):
     """Slows down while there is nothing for the task to do, to spare an idle cluster's CPU."""
 
     def __init__(self, seconds: float, is_needed: Callable[[], bool]) -> None:
-        super().__init__(seconds)
+        super().__init__(seconds, nowfun=_steady_now)
         self._is_needed, self._has_run = is_needed, False
 
     def is_due(self, last_run_at: datetime) -> Any:

@@ -97,6 +97,7 @@ DRIVERS: "Registry[type[Driver]]" = Registry(
     {
         "plain": "mlsched.seams:Driver",
         "script": "mlsched_workers.drivers.script:ScriptDriver",
+        "container": "mlsched_workers.drivers.container:ContainerDriver",
         "service": "mlsched.serving.driver:ServiceDriver",
         **LAUNCHERS,
     }
@@ -167,9 +168,14 @@ COMMANDS = {
     "demo": ("cli.cluster.demo", "watch real training on a throw-away cluster"),
     "scheduler": ("cli.cluster.roles", "run the scheduler in the foreground"),
     "node": ("cli.cluster.roles", "run a node in the foreground"),
+    "install": ("cli.cluster.install", "have systemd run a head or a node, now and at each boot"),
     "flower": ("cli.cluster.roles", "run Flower in the foreground"),
     "web": ("cli.cluster.roles", "run the dashboard in the foreground"),
     "completion": ("cli.completion", "print the script that completes commands in a shell"),
 }
 #: The same for subcommands that have a parser of their own.
-SUBCOMMANDS = {("policy", "train"): ("learn.cli", "train a policy in the simulator")}
+SUBCOMMANDS = {
+    ("policy", "train"): ("learn.cli", "train a policy in the simulator"),
+    ("install", "head"): ("cli.cluster.install", "have systemd run `up` with these options"),
+    ("install", "node"): ("cli.cluster.install", "have systemd run `node` with these options"),
+}

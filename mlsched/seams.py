@@ -21,6 +21,8 @@ class TaskContext(NamedTuple):
     workdir: str
     #: Redis's host as this node reaches it. None for a Unix socket.
     redis_host: str | None
+    #: The GPUs of all its attempt's tasks on this node. NCCL needs to reach each other's.
+    attempt_gpus: Sequence[GpuSlot] = ()
 
     @property
     def spec(self) -> JobSpec:
@@ -43,6 +45,10 @@ class Driver:
     def command(self, task: TaskContext) -> list[str]:
         spec = task.spec
         return spec.fill((spec.graph and spec.graph[task.rank].command) or spec.command)
+
+    def inherited(self, task: TaskContext, variables: dict[str, str]) -> dict[str, str]:
+        """Which of the submitter's variables the task gets."""
+        return variables
 
     def defaults(self, task: TaskContext) -> dict[str, str]:
         """Variables that `--env` may override."""

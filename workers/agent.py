@@ -20,6 +20,7 @@ from mlsched.seams import NodePlugin
 from mlsched.store import output
 from mlsched.store.node import NodeStore
 
+from .confinement import attempt_gpus
 from .disk import NodeDisk
 from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
@@ -120,7 +121,8 @@ class NodeAgent:
             backlog, known = self._store.backlog_and_membership()
             wanted = self._reconciler.wanted.values()
             self._gpu_suspension.try_once({uuid for task in wanted for uuid in task.gpu_uuids})
-            node = replace(self._node, suspends_gpus=not self._gpu_suspension.problem)
+            can_suspend, enforces = not self._gpu_suspension.problem, self._launcher.enforces
+            node = replace(self._node, suspends_gpus=can_suspend, enforces=enforces)
             for plugin in self._plugins:
                 node = plugin.describe(node)
             reading = self._measure()
@@ -245,7 +247,7 @@ class NodeAgent:
         try:
             lock = self._disk.lock_task(task.key)
             if launches and lock is not None:
-                self._launcher.launch(task, lock)
+                self._launcher.launch(task, lock, self._attempt_gpus(task))
         except NotLaunched as refusal:
             result = refusal.result
         except Unreachable:
@@ -329,8 +331,7 @@ class NodeAgent:
         for watcher in watchers:
             for uuid, mib in reading.tasks[watcher.assignment.key].gpu_mem_mib.items():
                 watcher.peak_gpu_mem_mib[uuid] = max(mib, watcher.peak_gpu_mem_mib.get(uuid, 0))
-            if used := self._monitor.is_over_on_shared_gpu(watcher.watched(), reading):
-                watcher.end_for_gpu_memory(used)
+            self._police_gpus(watcher, reading)
         ending = "it is ending tasks that were given up" if self._unwanted else None
         problem = self._disk.shortage() or ending
         reading = replace(reading, problem=problem, storage_free_mib=self._disk.storage_free_mib)
@@ -338,6 +339,23 @@ class NodeAgent:
             reading = plugin.annotate(reading)
         self._reading = reading
         return reading
+
+    def _police_gpus(self, watcher: TaskWatcher, reading: Reading) -> None:
+        task = watcher.assignment
+        if used := self._monitor.is_over_on_shared_gpu(watcher.watched(), reading):
+            over = f"used {used}M of a shared GPU, over its {task.spec.gpu_mem_mib}M"
+            watcher.end(Reason.OUT_OF_MEMORY, f"{over}; raise --gpu-mem")
+        for gpu in self._monitor.gpus_used_by(task.key):
+            if gpu.uuid not in self._attempt_gpus(task):
+                cause = "as with `deepspeed --num_gpus` or Accelerate's `gpu_ids`"
+                watcher.end(
+                    Reason.WRONG_GPU,
+                    f"used GPU {gpu.index}, which it was not given; ask with --gpus, and do not "
+                    f"overwrite CUDA_VISIBLE_DEVICES, {cause}",
+                )
+
+    def _attempt_gpus(self, task: Assignment) -> set[str]:
+        return attempt_gpus(task.key, [task, *self._reconciler.wanted.values()])
 
 
 def _set_aside_namesake(folder: TaskFolder, assignment: Assignment) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlsched.errors import BadInput
-from mlsched.local.home import Home
+from mlsched.local.home import Home, sync_folder
 from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import ids, wording
 from mlsched.model.job import Assignment
@@ -121,13 +121,16 @@ def identity(path: Path, mode: int = 0o600) -> str:
         draft = path.with_name(f".{uuid.uuid4().hex}")
         try:
             draft.touch(mode)
-            draft.write_text(uuid.uuid4().hex)
+            with draft.open("w") as file:
+                print(uuid.uuid4().hex, end="", file=file, flush=True)
+                os.fsync(file.fileno())  # a power cut would leave it empty, and the node a stranger
             try:
                 os.link(draft, path)
             except FileExistsError:
                 pass
             except OSError:  # a file system without hard links
                 draft.replace(path)
+            sync_folder(path.parent)
         finally:
             draft.unlink(missing_ok=True)
     return path.read_text()

@@ -8,7 +8,6 @@ from mlsched.model import wording
 from mlsched.model.node import Finding, GpuSlot
 from mlsched.registry import NODE_PLUGINS
 
-from .hardware import cgroups
 from .hardware.attribution import sees_host_pids
 from .hardware.gpu_suspension import idle_gpu, run_trial
 from .hardware.nvml import Nvml, visible
@@ -18,16 +17,7 @@ def findings() -> Iterator[Finding]:
     cpus = read_cpus()
     cores, numa = len({slot.core for slot in cpus}), len({slot.numa for slot in cpus})
     topology = f"{wording.count(cores, 'physical core')}, {wording.count(numa, 'NUMA node')}"
-    yield Finding("cores", "ok", f"{len(cpus)} usable ({topology}), pinned by affinity")
-    if cgroups.find_parent():
-        yield Finding("memory limits", "ok", "enforced by cgroups")
-    else:
-        yield Finding(
-            "memory limits",
-            "note",
-            "enforced by polling five times a second, so a short peak can pass",
-            "for cgroups, run the node in a systemd unit with Delegate=yes",
-        )
+    yield Finding("cores", "ok", f"{len(cpus)} usable ({topology})")
     for plugin in NODE_PLUGINS.values():
         yield from plugin.findings()
     yield from _gpu_findings()
@@ -47,7 +37,6 @@ def _gpu_findings() -> Iterator[Finding]:
             "GPUs", "note", f"{hidden} hidden by CUDA_VISIBLE_DEVICES", "unset it to use all"
         )
     if gpus:
-        yield Finding("GPU memory", "note", "--gpu-mem is booked and measured, not enforced")
         yield _suspension_finding(nvml, gpus)
     if gpus and not sees_host_pids():
         yield Finding("GPU users", "note", "in a container, outside users of a GPU cannot be named")

@@ -2,32 +2,29 @@
 
 import os
 import shutil
-import socket
-import subprocess
-import sys
 import time
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from mlsched.model import ports, urls
 from mlsched.model.environment import Environment
 from mlsched.model.ids import split_task_key
 from mlsched.model.job import Assignment, Reason
-from mlsched.model.node import NodeSpec
+from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
 from mlsched.seams import TaskContext
 from mlsched.store.node import LaunchFiles, NodeStore
 
-from . import accounts
+from . import accounts, confinement
 from .disk import NodeDisk
 from .drivers import driver_of
+from .drivers.container import order_container
 from .drivers.environment import task_environment
 from .drivers.gang import port_is_free
+from .fork_server import ForkServer
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
 from .supervisor.workspace import set_aside
-
-# The last argument only names the process in `ps`.
-_FORKER = "import sys; sys.path.append(sys.argv[1]); from supervisor.forker import serve; serve()"
 
 
 class NotLaunched(Exception):
@@ -43,35 +40,26 @@ class Launcher:
         disk: NodeDisk,
         store: NodeStore,
         settings: Settings,
-        cgroup_parent: Path | None,
+        device_files: Mapping[str, Path],
     ) -> None:
+        """`device_files` has each GPU's file in /dev, by UUID."""
         self._node, self._disk, self._store = node, disk, store
-        self._settings = settings
-        self._cgroup_parent = cgroup_parent
+        self._settings, self._device_files = settings, device_files
         self._variables = dict(os.environ)
-        self._start_forker()
+        self._fork_server = ForkServer(settings.cgroups)
+        self._may_mount = confinement.may_mount()
 
-    def _start_forker(self) -> None:
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._requests.setblocking(False)  # a frozen forker must not freeze the node
-        with theirs:
-            self._forker = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    "-c",
-                    _FORKER,
-                    str(Path(__file__).parent),
-                    "mlsched-supervisor",
-                ],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                # No credentials, since a job can read its parent's environment.
-                env={k: v for k, v in os.environ.items() if k.startswith(("LD_", "LC_", "LANG"))},
-                start_new_session=True,
-            )
+    @property
+    def enforces(self) -> tuple[str, ...]:
+        names = [*self._fork_server.cgroup_parents, *["shm"] * self._may_mount]
+        return tuple(
+            n for n in names if n != "devices" or self._denied(self._node.gpus) is not None
+        )
+
+    def _denied(self, gpus: Sequence[GpuSlot]) -> list[int] | None:
+        """The devices to close to a task that has these GPUs. None if that cannot be done."""
+        may_filter = "devices" in self._fork_server.cgroup_parents
+        return confinement.other_cards(gpus, self._device_files) if may_filter else None
 
     def get_ready(self, assignment: Assignment) -> None:
         """Check that a task at its gang's barrier can start. Raises NotLaunched if not."""
@@ -91,7 +79,7 @@ class Launcher:
         if tries_port and not all(map(port_is_free, own)):
             raise NotLaunched(Reason.DECLINED)
 
-    def launch(self, assignment: Assignment, lock: int) -> None:
+    def launch(self, assignment: Assignment, lock: int, attempt_gpus: Collection[str]) -> None:
         """Send the task to a supervisor, with its lock, so that the lock is never free."""
         self._check(assignment)
         files = self._store.launch_files(assignment)
@@ -102,11 +90,9 @@ class Launcher:
             os.makedirs(folder.path, mode=0o700, exist_ok=True)
             if assignment.spec.tree:
                 Path(folder.snapshot).write_bytes(files.snapshot or b"")
-            write_json(folder.launch, self._describe(assignment, files)._asdict())
-            if self._forker.poll() is not None:
-                self._requests.close()
-                self._start_forker()
-            socket.send_fds(self._requests, [os.fsencode(folder.path)], [lock])
+            self._fork_server.revive()
+            write_json(folder.launch, self._describe(assignment, files, attempt_gpus)._asdict())
+            self._fork_server.send(folder.path, lock)
         except ValueError as error:
             raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
         except OSError as error:
@@ -123,7 +109,9 @@ class Launcher:
             and gpus.issuperset(assignment.gpu_uuids)
         )
 
-    def _describe(self, assignment: Assignment, files: LaunchFiles) -> Launch:
+    def _describe(
+        self, assignment: Assignment, files: LaunchFiles, attempt_gpus: Collection[str]
+    ) -> Launch:
         spec = assignment.spec
         submitted = Environment.decode(files.environment or b"")
         login = (
@@ -134,13 +122,34 @@ class Launcher:
         workdir = str(tree / spec.tree.subfolder) if spec.tree else spec.cwd
         checkpoint_dir = str(job_folder / "checkpoints")
         gpus = {gpu.uuid: gpu for gpu in self._node.gpus}
-        cgroup = (
-            self._cgroup_parent
-            and self._cgroup_parent / f"mlsched-{self._disk.cluster}-{assignment.key}"
+        task = TaskContext(
+            assignment,
+            [gpus[uuid] for uuid in assignment.gpu_uuids],
+            workdir,
+            urls.host(self._store.connection.url),
+            [gpu for uuid, gpu in gpus.items() if uuid in attempt_gpus],
         )
-        own_gpus = [gpus[uuid] for uuid in assignment.gpu_uuids]
-        task = TaskContext(assignment, own_gpus, workdir, urls.host(self._store.connection.url))
-        driver = driver_of(spec)
+        driver, denied = driver_of(spec), self._denied(task.attempt_gpus)
+        name = f"mlsched-{self._disk.cluster}-{assignment.key}"
+        node_variables = login.variables if login else self._variables
+        env = task_environment(
+            driver,
+            task,
+            submitted,
+            node_variables,
+            node=self._node.name,
+            checkpoint_dir=checkpoint_dir,
+            control_dir=control_dir,
+            library=library,
+        )
+        container = order_container(
+            task, name, env, [workdir, str(job_folder), control_dir, str(library)]
+        )
+        engine_filters = container and container["gpus"] and not container["is_apptainer"]
+        is_filtered = denied is not None or bool(engine_filters)
+        env["CUDA_VISIBLE_DEVICES"] = confinement.visible_devices(task, is_filtered)
+        given = node_variables if spec.node_env else submitted.inherited
+        tmp_parents = confinement.tmp_parents(given.get("TMPDIR"))
         return Launch(
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
@@ -152,16 +161,7 @@ class Launcher:
             replaces=assignment.replaces,
             takes_announcements=spec.persistent,
             command=driver.command(task),
-            env=task_environment(
-                driver,
-                task,
-                submitted,
-                login.variables if login else self._variables,
-                node=self._node.name,
-                checkpoint_dir=checkpoint_dir,
-                control_dir=control_dir,
-                library=library,
-            ),
+            env=env,
             umask=submitted.umask,
             attempt=assignment.attempt,
             submitted_at=assignment.submitted_at,
@@ -172,7 +172,13 @@ class Launcher:
             tree=str(tree) if spec.tree else None,
             cpus=list(assignment.cpus),
             mem_mib=spec.mem_mib,
-            cgroup=str(cgroup) if cgroup else None,
+            cgroups={c: str(p / name) for c, p in self._fork_server.cgroup_parents.items()},
+            denied_devices=denied or (),
+            limits=confinement.resource_limits(submitted.limits),
+            scratch=confinement.scratch_name(self._disk.cluster, assignment),
+            tmp_parents=() if "TMPDIR" in submitted.explicit else tmp_parents,
+            may_mount=self._may_mount,
+            container=container,
             time_seconds=spec.time_seconds,
             grace_seconds=assignment.grace_seconds,
             metric=spec.metric,

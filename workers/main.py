@@ -32,7 +32,6 @@ from .agent import NodeAgent
 from .disk import NodeDisk, identity
 from .drivers.gang import own_address
 from .enrolment import sign_in
-from .hardware import cgroups
 from .hardware.devices import Devices, Share, divide
 from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
@@ -69,9 +68,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
         kind.create(node, settings, home.node_folder(name), home_identity, owns_machine)
         for kind in NODE_PLUGINS.values()
     ]
-    launcher = Launcher(
-        node, disk, store, settings, cgroups.find_parent() if settings.cgroups else None
-    )
+    launcher = Launcher(node, disk, store, settings, nvml.device_files)
     monitor = Monitor(node, nvml, settings.foreign_gpu_mem_mib, settings.overload_after_seconds)
     suspension = GpuSuspension(nvml, node.gpus, home)
     agent = NodeAgent(node, disk, store, launcher, monitor, suspension, plugins, home_identity)

@@ -9,15 +9,17 @@ import psutil
 
 from mlsched.runtime.reporting import CONTROL_VARIABLE
 
+from .supervisor import cgroup, container, scratch
 from .supervisor.folder import TaskFolder, read_json, remove_control
 from .supervisor.process_tree import birth, send, status
 
 
-def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Process]:
+def _find(folder: TaskFolder, control: str, cgroups: list[str]) -> set[psutil.Process]:
     """Find the task's processes by cgroup or environment, with their sessions and children."""
     members: list[str] = []
-    with suppress(OSError):
-        members = Path(cgroup, "cgroup.procs").read_text().split() if cgroup else []
+    for path in cgroups:
+        with suppress(OSError):
+            members += Path(path, "cgroup.procs").read_text().split()
     sessions: dict[psutil.Process, int] = {}
     marked = set()
     for process in psutil.process_iter():
@@ -45,18 +47,24 @@ def _find(folder: TaskFolder, control: str, cgroup: str | None) -> set[psutil.Pr
 
 def end_orphans(folder: TaskFolder) -> bool:
     """Kill the task's remaining processes. Returns True once there are none."""
-    if not (control := (read_json(folder.claimed) or {}).get("control")):
+    if not (control := (claim := read_json(folder.claimed) or {}).get("control")):
         return True  # its command never started
-    cgroup = (read_json(folder.started) or {}).get("cgroup")
-    remaining = _find(folder, control, cgroup)
+    # In format 1, a task's one cgroup is in its record of the start.
+    older = (read_json(folder.started) or {}).get("cgroup")
+    cgroup.kill(cgroups := claim.get("cgroups", [older] if older else []))
+    remaining = _find(folder, control, cgroups)
     for process in remaining:
         with suppress(psutil.Error):
             process.kill()
     if not remaining:
+        if (order := claim.get("container")) and not order["is_apptainer"]:
+            container.remove(order, order["engines"])
+        cgroup.remove(cgroups)
         remove_control(control)
-        for remove, path in ((os.rmdir, cgroup), (os.unlink, folder.snapshot)):
-            with suppress(OSError):
-                remove(path or "")
+        for path in claim.get("scratch", ()):
+            scratch.remove_unless_used(path)
+        with suppress(OSError):
+            os.unlink(folder.snapshot)
     return not remaining
 
 

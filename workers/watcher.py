@@ -17,7 +17,7 @@ from mlsched.store.output import TAIL_BYTES, Piece
 from .drivers import driver_of
 from .hardware.monitor import Watched
 from .reports import read_reports
-from .supervisor import log_files, process_tree
+from .supervisor import log_files
 from .supervisor.folder import EARLY_ORDER, SUSPENSION_ORDER, TaskFolder, read_json, send_line
 
 _METRICS_AT_ONCE, _LATEST_BYTES = 256 * 1024, 16 * 1024
@@ -44,7 +44,7 @@ class TaskWatcher:
         self.end_published = self.has_failed = False
         self._start_published = assignment.started
         self._published_at = 0.0
-        self._message: str | None = None
+        self._messages: dict[str, str] = {}
         self._stop_sent: tuple[Reason, EarlyStop | None] | None = None
         self._notes = self._notes_published = assignment.notes
         self._controls_sent: dict[str, str] = {}
@@ -87,10 +87,11 @@ class TaskWatcher:
         task, before = self.assignment, (self.started or {}).get("cpu_seconds_before", 0.0)
         booked = task.spec.gpu_mem_mib
         gpus, cpus = ((), ()) if self._notes.is_suspended else (task.gpu_uuids, task.cpus)
-        return Watched(task.key, gpus, supervisor, former, cpus, booked, before)
+        container_pid = (self.started or {}).get("container_pid")
+        return Watched(task.key, gpus, supervisor, former, cpus, booked, before, container_pid)
 
     def pids(self) -> list[int]:
-        return process_tree.descendants(top) if (top := self.watched().supervisor) else []
+        return self.watched().pids()
 
     def latest_reports(self) -> bytes:
         start = max(0, log_files.size(self.folder.path, "metrics") - _LATEST_BYTES)
@@ -126,10 +127,10 @@ class TaskWatcher:
         if send_line(self.folder.commands, json.dumps([SUSPENSION_ORDER, order])):
             self._suspension_sent = task.suspension
 
-    def end_for_gpu_memory(self, used_mib: int) -> None:
-        if not self.result and request_stop(self.folder, Reason.OUT_OF_MEMORY, 0):
-            booked = self.assignment.spec.gpu_mem_mib
-            self._message = f"used {used_mib}M of a shared GPU, over its {booked}M; raise --gpu-mem"
+    def end(self, reason: Reason, message: str) -> None:
+        """Kill the task for something that the node has seen it do."""
+        if not self.result and request_stop(self.folder, reason, 0):
+            self._messages[reason] = message
 
     def publish(self, with_end: bool, also: list[events.NodeEvent]) -> None:
         key, spec = self.assignment.key, self.assignment.spec
@@ -196,8 +197,7 @@ class TaskWatcher:
 
     def _end(self, shipped: dict[events.OutputKind, int]) -> events.TaskEnded:
         result = self.result or {}
-        is_ours = result.get("reason") == Reason.OUT_OF_MEMORY
-        message = (self._message if is_ours else None) or result.get("message")
+        message = self._messages.get(result.get("reason", "")) or result.get("message")
         outcome = Outcome(
             exit_code=result.get("exit_code"),
             reason=Reason(result["reason"]) if result.get("reason") else None,

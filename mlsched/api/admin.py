@@ -13,6 +13,7 @@ from mlsched.model.members import Member
 from mlsched.model.shares import Quota
 from mlsched.model.stats import SchedulerStats
 from mlsched.store import backup, members, records, requests, use
+from mlsched.store.connection import connect
 
 is_backup = backup.is_backup
 
@@ -21,6 +22,11 @@ def send(session: Session, event: AdminEvent, wait_seconds: float = 2) -> bool:
     """Store an admin's event. Returns whether the scheduler handled it within the time."""
     requests.administer(session.connection, event)
     return scheduler_answers(session.connection, wait_seconds)
+
+
+def check_reachable(url: str) -> None:
+    """Raise unless the cluster answers and takes the credential, which may be only a join URL."""
+    connect(url, older_too=True).close()
 
 
 def set_quota(session: Session, user: str, quota: Quota) -> None:

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import values
-from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable
+from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable, own_limits
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec, Snapshot
 from mlsched.spec import arrays
@@ -73,7 +74,9 @@ def with_blobs(
     if earlier and not (node_env or "node_env" in options):
         environment = earlier._replace(explicit=environment.explicit)
     elif not node_env:
-        environment = environment._replace(inherited=inheritable(os.environ), umask=_umask())
+        # Another system's limits, such as macOS's 256 files, would make no sense on a node.
+        limits = {n: soft for n, (soft, _) in own_limits().items() if sys.platform == "linux"}
+        environment = Environment(inheritable(os.environ), environment.explicit, _umask(), limits)
     if options.get("snapshot", cluster.settings.snapshot and not earlier):
         from pathlib import Path
 

@@ -168,6 +168,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
         "command": spec.fill(spec.command),
         "cwd": spec.cwd,
+        "image": spec.image,
         "snapshot": spec.tree and {"commit": spec.tree.commit, "has_edits": spec.tree.has_edits},
         "workers": spec.workers,
         "servers": spec.servers,

@@ -148,6 +148,12 @@ def _await_ready(
     raise StillStarting(f"the cluster is still starting after {seconds:g}s; see {home.logs}")
 
 
+def is_ready(home: Home, options: UpOptions) -> bool:
+    with suppress(Unreachable, FormatMismatch, OSError):
+        return bool((state := running(home)) and _is_ready(state, options))
+    return False
+
+
 def _is_ready(state: dict[str, Any], options: UpOptions) -> bool:
     """Whether all daemons work. A node's pid is recorded only once the scheduler has heard it."""
     with closing(connect(state["url"])) as connection:

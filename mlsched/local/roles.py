@@ -35,3 +35,7 @@ def run_node(url: str, settings: Settings, options: NodeOptions, health_file: Pa
 def node_findings() -> Iterator[Finding]:
     findings: Callable[[], Iterator[Finding]] = import_module("mlsched_workers.doctor").findings
     return findings()
+
+
+def gpu_findings(say: Callable[[str], None]) -> list[Finding]:
+    return list(import_module("mlsched_workers.gpu_check").findings(say))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,13 @@ _NOT_INHERITED = re.compile(
 SECRET_VARIABLE = "MLSCHED_LAUNCHER_SECRET"
 #: Carries the text of a batch script. The script's driver removes it.
 SCRIPT_VARIABLE = "MLSCHED_SCRIPT"
+#: The resource limits that carry over to a job.
+LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "stack")
+
+
+def own_limits() -> dict[str, tuple[int, int]]:
+    """This process's soft and hard limits."""
+    return {n: resource.getrlimit(getattr(resource, f"RLIMIT_{n.upper()}")) for n in LIMITS}
 
 
 def inheritable(variables: Mapping[str, str]) -> dict[str, str]:
@@ -34,6 +42,8 @@ class Environment(NamedTuple):
     #: From `--env`.
     explicit: dict[str, str]
     umask: int | None = None
+    #: The submitter's soft limits, by the names in `LIMITS`. -1 is no limit.
+    limits: Mapping[str, int] = {}
 
     def encode(self) -> bytes:
         # The standard library's JSON, unlike msgspec's, carries values that are not valid UTF-8.
@@ -48,6 +58,9 @@ class Environment(NamedTuple):
                 {str(k): str(v) for k, v in stored[part].items()} for part in cls._fields[:2]
             )
             umask = stored.get("umask")
-            return cls(inherited, explicit, None if umask is None else umask & 0o777)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            limits = {
+                k: max(-1, int(v)) for k, v in stored.get("limits", {}).items() if k in LIMITS
+            }
+            return cls(inherited, explicit, None if umask is None else umask & 0o777, limits)
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             raise ValueError("the job's stored environment is missing or damaged") from None

@@ -47,6 +47,7 @@ class Reason(StrEnum):
     DECLINED = "declined"
     EXIT_CODE = "exit_code"
     OUT_OF_MEMORY = "out_of_memory"
+    WRONG_GPU = "wrong_gpu"
     TIME_LIMIT = "time_limit"
     DIVERGED = "diverged"
     TARGET_UNREACHABLE = "target_unreachable"

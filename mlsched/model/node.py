@@ -37,6 +37,10 @@ class GpuSlot(Struct, frozen=True, omit_defaults=True):
     def is_slice(self) -> bool:
         return self.uuid.startswith("MIG-")
 
+    @property
+    def is_declared(self) -> bool:
+        return self.uuid.startswith("declared-")
+
 
 class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
@@ -64,6 +68,8 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     partitions: int = 0
     #: Whether its own trial has shown that it can suspend a job that uses a GPU.
     suspends_gpus: bool = False
+    #: What the kernel enforces for it: the names of cgroup controllers, and `shm`.
+    enforces: tuple[str, ...] = ()
 
     @cached_property
     def slices(self) -> int:

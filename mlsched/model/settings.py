@@ -155,7 +155,7 @@ class Settings(Struct, frozen=True):
     owner: Annotated[str | None, SettingKey("owner", values.text(64))] = None
     #: [node] If not root, run everyone's jobs as this account, as `--trust-all` does.
     trust_all: Annotated[bool, SettingKey("trust_all", values.boolean)] = False
-    #: [node] `false` enforces `--mem` by polling, even where cgroups are available.
+    #: [node] `false` makes no cgroups: jobs are only pinned, and `--mem` is polled.
     cgroups: Annotated[bool, SettingKey("cgroups", values.boolean)] = True
     #: [node] The GPU memory from which an outside process keeps jobs off its GPU.
     foreign_gpu_mem_mib: Annotated[int, SettingKey("foreign_gpu_mem", values.size_mib)] = 600

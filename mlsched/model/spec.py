@@ -102,6 +102,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     batch_range: tuple[int, int] | None = None
     graph: tuple[TaskSpec, ...] = ()
     launcher: str | None = None
+    #: The container image, and the folders that it sees beside the job's own.
+    image: str | None = None
+    mounts: tuple[str, ...] = ()
     tolerance: float | None = None
     #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
@@ -136,7 +139,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def driver_name(self) -> str:
-        return self.driver or self.launcher or ("script" if self.script else "plain")
+        implied = "container" if self.image else "script" if self.script else "plain"
+        return self.driver or self.launcher or implied
 
     @property
     def task_count(self) -> int:

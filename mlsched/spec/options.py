@@ -12,6 +12,11 @@ from mlsched.spec.arrays import parse_axes, parse_selection
 from mlsched.spec.graph import MAX_TASKS, parse_tasks
 
 _SECRET = ("env", "webhook")
+#: A host, a path, a tag and a digest.
+_IMAGE = re.compile(
+    r"(\w[\w.-]*(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]{0,254}(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
 
 
 class Option(NamedTuple):
@@ -69,6 +74,23 @@ def _webhook(value: object) -> str:
     except ValueError:  # whose message may quote a password
         raise ValueError("the URL's host or port is not valid") from None
     return url
+
+
+def _image(value: object) -> str:
+    name = values.text(4096)(value).strip().removeprefix("docker://")
+    if name.endswith(".sif") or (len(name) < 600 and _IMAGE.fullmatch(name)):
+        return name
+    raise ValueError("expected an image's name, such as pytorch/pytorch:latest, or a .sif file")
+
+
+def _mounts(value: object) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    if len(given) > 100:
+        raise ValueError("expected at most 100 folders")
+    paths = tuple(values.text(4096)(path).rstrip("/") for path in given)
+    if not all(re.fullmatch(r"/[^:\n]+", path) for path in paths):
+        raise ValueError("expected a folder's full path; it has the same path in the container")
+    return paths
 
 
 _Span = int | str | tuple[int, int]
@@ -142,6 +164,13 @@ class JobOptions(TypedDict, total=False):
             "|".join(LAUNCHERS),
             "make the workers MPI ranks, or a Spark cluster for the command",
         ),
+    ]
+    image: Annotated[
+        str | _Path, Option(_image, "REF", "run it in this container image, or .sif file")
+    ]
+    mount: Annotated[
+        str | _Path | Sequence[str | _Path],
+        Option(_mounts, "DIR", "show this folder in the container; may be repeated", "mounts"),
     ]
     tolerance: Annotated[
         float,

@@ -70,6 +70,10 @@ def validate(spec: JobSpec) -> None:
         raise BadInput("a batch script has from 1 to 100000 tasks")
     if spec.script and (spec.launcher or spec.graph or spec.servers or spec.is_elastic):
         raise BadInput("a batch script cannot go with --launcher, --servers, `tasks` or ranges")
+    if spec.image and (spec.script or spec.launcher or spec.driver):
+        raise BadInput("--image is for a command, and not for a batch script or --launcher")
+    if spec.mounts and not spec.image:
+        raise BadInput("--mount needs --image; without a container, a job sees every folder")
     if spec.launcher:
         _validate_launcher(spec)
     if spec.driver and spec.driver not in DRIVERS:

@@ -19,9 +19,9 @@ class _Parsed(Exception):
 
 
 def invocations(script):
-    """The arguments of each `mlsched` in shell commands, or in a systemd unit."""
+    """The arguments of each `mlsched` in shell commands."""
     for command in commands(script):
-        command = re.sub(r'^ExecStart=|"(?=\$\()|(?<=\))"', "", command.replace("\\\n", ""))
+        command = re.sub(r'"(?=\$\()|(?<=\))"', "", command.replace("\\\n", ""))
         words = shlex.shlex(command, posix=True, punctuation_chars=True)
         words.whitespace_split = True
         for _, part in groupby(words, key=lambda word: word in ("&&", "|", ";", "(", ")")):

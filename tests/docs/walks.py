@@ -16,16 +16,15 @@ POLICIES, LEARNING = "docs/policies.md", "docs/policies/learning.md"
 SIMULATION, SERVING, PACKING = "docs/simulation.md", "docs/serving.md", "docs/serving/packing.md"
 
 INSTALLS = "installs packages; tests/live/test_installed.py does that with the wheel"
-DOCKER = "needs a Docker engine; tests/live/test_compose.py runs the services without one"
-SYSTEMD = "needs systemd"
+DOCKER = "needs a Docker engine; tests/machines has one"
 SPARK = "needs Spark and Java; tests/slow/test_spark.py runs such a job where they are"
 
 NOT_RUN = [
     NotRun(README, "make demo", "`make test` runs this test; Start's walk has the demo"),
     NotRun(START, "pip install", INSTALLS),
     NotRun(DISTRIBUTED, "--launcher spark", SPARK),
-    NotRun(SHARING, "mlsched.service", SYSTEMD),
-    NotRun(SHARING, "mlsched-node.service", SYSTEMD),
+    NotRun(SHARING, "mlsched install", "needs systemd; tests/machines runs it"),
+    NotRun("docs/jobs/containers.md", "--image", DOCKER),
     NotRun(COMPOSE, "docker compose up", DOCKER),
     NotRun(COMPOSE, "docker compose exec", DOCKER),
     NotRun(POLICIES, "learning  =", "a formula"),

@@ -36,7 +36,7 @@ def _cards():
     for path in Path(os.environ["FAKE_NVML"]).parent.glob("context-*.json"):
         context = json.loads(path.read_text())
         if context["state"] != "CHECKPOINTED" and Path(f"/proc/{context['pid']}/exe").exists():
-            cards[0].setdefault("processes", []).append(context)
+            cards[context.get("card", 0)].setdefault("processes", []).append(context)
     return cards
 
 
@@ -66,6 +66,10 @@ def nvmlSystemGetCudaDriverVersion():
     return _cards()[0].get("cuda", 12040)
 
 
+def nvmlSystemGetDriverVersion():
+    return "570.00" if nvmlSystemGetCudaDriverVersion() >= 12080 else "550.00"
+
+
 def nvmlDeviceGetCount():
     return len(_cards())
 
@@ -79,6 +83,12 @@ def nvmlDeviceGetHandleByIndex(index):
 
 def nvmlDeviceGetUUID(handle):
     return _device(handle)["uuid"]
+
+
+def nvmlDeviceGetMinorNumber(handle):
+    if "minor" not in _device(handle):  # as under WSL
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+    return _device(handle)["minor"]
 
 
 def nvmlDeviceGetName(handle):

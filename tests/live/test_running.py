@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -152,7 +153,7 @@ def test_show_has_the_last_lines_and_the_usage(cluster):
 
 @pytest.mark.parametrize("enforcement", ["cgroup", "polling"])
 def test_a_memory_limit_ends_a_greedy_job_and_spares_one_that_shares(make_cluster, enforcement):
-    if enforcement == "cgroup" and not cgroups.find_parent():
+    if enforcement == "cgroup" and "memory" not in cgroups.find_parents(Path("/proc/self/cgroup")):
         pytest.skip("this account may not make cgroups")
     cluster = make_cluster().up(f"--set=cgroups={enforcement == 'cgroup'}")
     hold = "import os, time; held = b'x' * ({} << 20); os.fork(); os.fork(); time.sleep({})"

@@ -92,6 +92,14 @@ def test_a_silent_node_keeps_its_jobs_and_gets_no_more():
     assert waiting.state is State.RUNNING
 
 
+def test_a_node_that_dies_as_the_clock_is_set_back_is_still_missed():
+    story = Scenario(node_spec(), node_timeout_seconds=20)
+    (node := story.state.node_infos["n1"].node).seen_at += 86400
+    story.after(1)
+    story.after(21)
+    assert node.state is NodeState.UNREACHABLE
+
+
 def test_a_pause_ends_by_itself():
     story = Scenario()
     story.send(events.Paused(30), "")

@@ -15,7 +15,7 @@ from mlsched.model.job import Reason, State
 from mlsched.model.node import NodeState
 from mlsched.model.plan import Obstacle
 from mlsched.model.settings import KEYS
-from mlsched.registry import PLACEMENTS, POLICIES
+from mlsched.registry import PLACEMENTS, POLICIES, SUBCOMMANDS
 from mlsched.serving import catalogue
 from mlsched.serving.gateway import app
 from mlsched.serving.planning import file as plan_file
@@ -52,7 +52,7 @@ def test_commands_and_their_arguments(monkeypatch):
 
     monkeypatch.setattr(Parser, "parse_known_intermixed_args", stop)
     found = {}
-    for command in [*COMMANDS, "policy train"]:
+    for command in [*COMMANDS, *map(" ".join, SUBCOMMANDS)]:
         with pytest.raises(Declared) as declared:
             main(command.split())
         found[command] = {entry for each in declared.value.args[0] for entry in entries_of(each)}

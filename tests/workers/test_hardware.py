@@ -6,6 +6,7 @@ from mlsched.local.cpus import read_cpus
 from mlsched.model.node import CpuSlot, GpuSlot
 from mlsched_workers.hardware import cgroups
 from mlsched_workers.hardware.devices import Share, divide
+from mlsched_workers.supervisor import memory_nodes
 
 CPUS = [CpuSlot(core + 4 * thread, core) for core in range(4) for thread in range(2)]
 GPUS = [GpuSlot(i, f"GPU-{i}", "card", 16_000) for i in range(2)]
@@ -50,14 +51,43 @@ def test_gpus_can_be_declared_where_nvml_shows_none():
     assert ([gpu.cuda_name for gpu in part.gpus], part.oversubscribed) == (["0", "1"], True)
 
 
-@pytest.mark.parametrize("delegated", [True, False])
-def test_cgroup_v2_is_touched_only_where_it_was_delegated(tmp_path, monkeypatch, delegated):
-    unit = tmp_path / "system.slice/mlsched.service"
-    write(unit / "cgroup.procs", f"{os.getpid()}\n")
-    write(tmp_path / "membership", "0::/system.slice/mlsched.service\n")
-    monkeypatch.setattr(cgroups, "_is_delegated", lambda path: delegated)
-    assert cgroups.find_parent(tmp_path, tmp_path / "membership") == (unit if delegated else None)
-    written = {str(p.relative_to(unit)): p.read_text() for p in unit.rglob("cgroup.*")}
-    del written["cgroup.procs"]
-    moved = {"mlsched-daemons/cgroup.procs": str(os.getpid()), "cgroup.subtree_control": "+memory"}
-    assert written == (moved if delegated else {})
+@pytest.mark.parametrize(
+    ("own", "is_delegated", "is_used"),
+    [
+        ("mlsched-jobs-1.scope", False, True),
+        ("session-1.scope", False, False),
+        ("run-1.scope", True, True),
+        ("node.service", True, False),  # systemd could not restart it
+        ("node.service/mlsched-daemons", True, True),
+    ],
+)
+def test_cgroup_v2_is_touched_only_where_systemd_allows_it(
+    tmp_path, monkeypatch, own, is_delegated, is_used
+):
+    unit = tmp_path / own.removesuffix("/mlsched-daemons")
+    write(unit / "cgroup.type", "domain")
+    write(unit / "cgroup.procs", "123")
+    write(tmp_path / "membership", f"0::/{own}\n")
+    monkeypatch.setattr(cgroups, "_has_systemd", lambda: True)
+    monkeypatch.setattr(cgroups, "_works", lambda *_: True)
+    monkeypatch.setattr(os, "getxattr", lambda *_: b"%d" % is_delegated)
+    parents = cgroups.find_parents(tmp_path / "membership", tmp_path)
+    assert parents.get("memory") == (unit if is_used else None)
+    assert (unit / "mlsched-daemons/cgroup.procs").exists() == is_used
+
+
+def test_a_task_keeps_to_its_memory_nodes_only_while_they_have_room(tmp_path, monkeypatch):
+    def describe(node, cpus, free_gib):
+        sizes = {"MemTotal": 64, "MemFree": free_gib, "Active(file)": 0, "Inactive(file)": 4}
+        lines = (f"Node {node} {name}: {gib << 20} kB\n" for name, gib in sizes.items())
+        write(tmp_path / f"node{node}/meminfo", "".join(lines))
+        write(tmp_path / f"node{node}/cpulist", f"{cpus}\n")
+
+    monkeypatch.setattr(memory_nodes, "NODES", str(tmp_path))
+    for node, cpus in enumerate(("0-3,8", "4-7", "")):
+        describe(node, cpus, 40)
+    choose, nodes = memory_nodes.MemoryNodes.choose, {0, 1, 2}
+    assert (chosen := choose([8], nodes, 0)).allowed == {0, 2}
+    assert choose([3, 4], nodes, 0) is choose([0], nodes, 30 << 30) is None
+    describe(0, "0-3,8", 10)
+    assert chosen.are_short()

@@ -47,13 +47,13 @@ def task_environment(
     library: Path,
 ) -> dict[str, str]:
     """Merge, in rising precedence: inherited variables, defaults, `--env`, the scheduler's."""
-    assignment, gpus, workdir, redis_host = task
+    assignment, _, workdir, redis_host, _ = task
     explicit = dict(
         zip(submitted.explicit, task.spec.fill(submitted.explicit.values()), strict=True)
     )
     explicit |= driver.variables(task)
     variables = inheritable(node_variables) if task.spec.node_env else dict(submitted.inherited)
-    variables |= driver.defaults(task)
+    variables = driver.inherited(task, variables) | driver.defaults(task)
     variables |= _thread_variables(driver.threads(task), submitted.inherited | explicit)
     variables["PYTHONUNBUFFERED"] = "1"
     defaults, gang = gang_variables(assignment, redis_host)
@@ -76,7 +76,6 @@ def task_environment(
         "PWD": workdir,
         "PYTHONPATH": python_path(variables.get("PYTHONPATH"), library, workdir),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.cuda_name for gpu in gpus),
         "MLSCHED_JOB_ID": ids.split_task_key(assignment.key)[0],
         "MLSCHED_NODE": node,
         "MLSCHED_ATTEMPT": str(assignment.attempt),

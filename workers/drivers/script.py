@@ -38,7 +38,7 @@ def cores_per_task(assignment: Assignment, script: BatchScript) -> int:
 
 
 def _variables(task: TaskContext, script: BatchScript) -> dict[str, str]:
-    assignment, gpus, workdir, redis_host = task
+    assignment, gpus, workdir, redis_host, _ = task
     spec, host = assignment.spec, socket.gethostname()
     job, _, rank = ids.split_task_key(assignment.key)
     number, job_number = assignment.slurm_ids or first_slurm_ids(job)

@@ -1,44 +1,99 @@
-"""Finding a cgroup below which this node may make its own, to enforce memory limits."""
+"""Finding the cgroups below which this node may make one for each task.
+
+Under systemd, supervisors and jobs get a scope of their own, away from the node's unit. systemd
+before 254 cannot restart a unit that has cgroups with limits below it.
+"""
 
 import os
+import pwd
+import shutil
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ..supervisor.isolation import Cgroup
+from ..supervisor.cgroup import Cgroup
 
 ROOT = Path("/sys/fs/cgroup")
 #: Version 2 allows no processes in a cgroup whose children have limits, so ours move here.
 _DAEMONS = "mlsched-daemons"
+_CONTROLLERS = ("cpuset", "memory", "pids")
+_SCOPE = {
+    "Description": "mlsched jobs",
+    "Delegate": "yes",
+    "TasksMax": "infinity",
+    # Jobs ignore this signal. On it, their supervisors stop them in order before a shutdown.
+    "KillSignal": "SIGURG",
+    "After": "network.target remote-fs.target docker.service",
+}
 
 
-def find_parent(root: Path = ROOT, membership: Path = Path("/proc/self/cgroup")) -> Path | None:
-    """Return a usable parent cgroup within the node's own, so that its limits bind jobs too."""
+def _has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def scope_command() -> list[str]:
+    """Return the words that run a command in a new scope, or none if there is to be no scope."""
+    if not (_has_systemd() and (program := shutil.which("systemd-run"))):
+        return []
+    words = [program, "--quiet", "--scope", "--collect", "--slice=mlsched.slice"]
+    words += [f"--unit=mlsched-jobs-{uuid.uuid4().hex[:8]}"]
+    words += [f"--property={name}={value}" for name, value in _SCOPE.items()]
+    if not (uid := os.geteuid()):
+        return words
+    # Unless the user lingers, their scopes are killed when they log out.
+    with suppress(KeyError):
+        if Path("/var/lib/systemd/linger", pwd.getpwuid(uid).pw_name).exists():
+            return ["env", f"XDG_RUNTIME_DIR=/run/user/{uid}", *words, "--user"]
+    return []
+
+
+def find_parents(membership: Path, root: Path = ROOT) -> dict[str, Path]:
+    """Return a parent for each controller that works, within the cgroups of one process."""
     with suppress(OSError, KeyError):
         lines = (line.split(":", 2) for line in membership.read_text().splitlines())
         own = {name: path.lstrip("/") for _, names, path in lines for name in names.split(",")}
-        parent = root / "memory" / own["memory"] if "memory" in own else _prepare_v2(root / own[""])
-        probe = parent / f"mlsched-probe-{os.getpid()}"
-        Cgroup([], 1 << 30, str(probe)).close()
-        return parent
-    return None
+        found = {
+            name: root / name / own[name] for name in (*_CONTROLLERS, "devices") if name in own
+        }
+        found = found or _prepare_v2(root / own[""])
+        return {name: parent for name, parent in found.items() if _works(name, parent)}
+    return {}
 
 
-def _prepare_v2(own: Path) -> Path:
+def _works(controller: str, parent: Path) -> bool:
+    with suppress(OSError):
+        probe = {controller: str(parent / f"mlsched-probe-{uuid.uuid4().hex}")}
+        denied = [os.stat(os.devnull).st_rdev] if controller == "devices" else []
+        Cgroup(list(os.sched_getaffinity(0)), 1 << 30, probe, denied).close()
+        return True
+    return False
+
+
+def _prepare_v2(own: Path) -> dict[str, Path]:
     parent = own.parent if own.name == _DAEMONS else own
-    if not _is_delegated(parent):
+    if _has_systemd() and not _is_ours(parent, is_in_subgroup=own != parent):
         raise PermissionError("systemd has not delegated this cgroup")
-    (parent / _DAEMONS).mkdir(exist_ok=True)
-    for pid in (parent / "cgroup.procs").read_text().split():
-        with suppress(ProcessLookupError):
-            (parent / _DAEMONS / "cgroup.procs").write_text(pid)
-    (parent / "cgroup.subtree_control").write_text("+memory")
-    return parent
+    if (parent / "cgroup.type").exists():  # all but the machine's root have it
+        (parent / _DAEMONS).mkdir(exist_ok=True)
+        for pid in (parent / "cgroup.procs").read_text().split():
+            with suppress(ProcessLookupError):
+                (parent / _DAEMONS / "cgroup.procs").write_text(pid)
+    usable = ["freezer", "devices"]
+    for name in _CONTROLLERS:
+        with suppress(OSError):
+            (parent / "cgroup.subtree_control").write_text(f"+{name}")
+            usable.append(name)
+    return dict.fromkeys(usable, parent)
 
 
-def _is_delegated(path: Path) -> bool:
+def _is_ours(unit: Path, is_in_subgroup: bool) -> bool:
+    """Whether systemd has delegated the unit, and will start no process at its top."""
+    if unit.name.startswith("mlsched-jobs-"):
+        return True
     for attribute in ("user.delegate", "trusted.delegate"):
         with suppress(OSError):
-            return os.getxattr(path, attribute) == b"1"
+            is_safe = is_in_subgroup or unit.suffix == ".scope"
+            return is_safe and os.getxattr(unit, attribute) == b"1"
     return False
 
 

@@ -9,7 +9,7 @@ import psutil
 from msgspec.structs import replace
 
 from mlsched.model.job import Usage
-from mlsched.model.node import GpuReading, NodeSpec, Reading
+from mlsched.model.node import GpuReading, GpuSlot, NodeSpec, Reading
 
 from ..supervisor import process_tree
 from . import contention
@@ -29,6 +29,15 @@ class Watched(NamedTuple):
     gpu_mem_mib: int | None = None
     #: The CPU time of earlier tasks that the same supervisor ran.
     cpu_seconds_before: float = 0.0
+    #: The first process of its container, which need not descend from the supervisor.
+    container_pid: int | None = None
+
+    def pids(self) -> list[int]:
+        if not self.supervisor:
+            return []
+        top = self.container_pid
+        inside = [top, *process_tree.descendants(top)] if top else []
+        return list(dict.fromkeys([*process_tree.descendants(self.supervisor), *inside]))
 
 
 class Monitor:
@@ -46,12 +55,20 @@ class Monitor:
         #: Each task's CPU seconds at the last measurement, and when that was.
         self._before: dict[str, tuple[float, float]] = {}
         self._footprints: dict[str, process_tree.Footprint] = {}
+        self._used_gpus: dict[str, list[GpuSlot]] = {}
 
     def measure(self, tasks: Sequence[Watched]) -> Reading:
         # The GPUs first: a process that they list is then either found below, or has ended.
-        samples = {uuid: self._nvml.sample(uuid) for uuid in self._gpus}
-        pids = {
-            t.key: process_tree.descendants(t.supervisor) if t.supervisor else [] for t in tasks
+        every = {*self._gpus, *(gpu.uuid for gpu in self._nvml.gpus)}
+        samples = {uuid: self._nvml.sample(uuid) for uuid in every}
+        pids = {task.key: task.pids() for task in tasks}
+        self._used_gpus = {
+            key: [
+                gpu
+                for gpu in self._nvml.gpus
+                if any(each.pid in own for each in samples[gpu.uuid].processes)
+            ]
+            for key, own in pids.items()
         }
         gpus: dict[str, GpuReading] = {}
         gpu_mem: dict[str, dict[str, int]] = {task.key: {} for task in tasks}
@@ -116,6 +133,10 @@ class Monitor:
             if task.gpu_mem_mib and used > task.gpu_mem_mib and is_shared and is_known:
                 return used
         return None
+
+    def gpus_used_by(self, key: str) -> list[GpuSlot]:
+        """The machine's GPUs on which the last measurement is sure that it saw the task."""
+        return self._used_gpus[key] if self._used_gpus[key] and sees_host_pids() else []
 
     def is_on_gpu(self, key: str) -> bool:
         """Whether the last measurement found a process of the task on a GPU."""

@@ -106,6 +106,8 @@ class Nvml:
         #: Why GPUs, or some of them, cannot be seen.
         self.problem: str | None = None
         self.lacks_driver = False
+        #: By UUID. The numbers in their names are not in the order of the bus.
+        self.device_files: dict[str, Path] = {}
         self._handles: dict[str, Any] = {}
         self._xid_events: dict[str, Any] = {}
         self._faults: dict[str, str] = {}
@@ -120,7 +122,7 @@ class Nvml:
             try:
                 slices = _mig_slices(card)
                 for handle in [card] if slices is None else slices:
-                    self._add(index, handle, _numa(bus_id))
+                    self._add(index, card, handle, _numa(bus_id))
             except pynvml.NVMLError as error:
                 self.problem = f"GPU {index}: {error}"
 
@@ -136,11 +138,13 @@ class Nvml:
             cards.append((_text(bus_id or ""), card))
         return sorted(cards, key=lambda entry: entry[0].lower())
 
-    def _add(self, index: int, handle: Any, numa: int | None) -> None:
+    def _add(self, index: int, card: Any, handle: Any, numa: int | None) -> None:
         uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
         name = _text(pynvml.nvmlDeviceGetName(handle))
         self.gpus.append(GpuSlot(index, uuid, name, _memory(handle)[0], numa))
         self._handles[uuid] = handle
+        if (minor := _optional(lambda: pynvml.nvmlDeviceGetMinorNumber(card))) is not None:
+            self.device_files[uuid] = Path(f"/dev/nvidia{minor}")
 
     def expect(self, earlier: list[GpuSlot]) -> None:
         """While NVML fails, keep listing the GPUs seen earlier, since jobs may be on them."""

@@ -16,7 +16,7 @@ from .variables import CONTROL_VARIABLE
 #: Variables that each worker sets for itself, whatever values the script gave them.
 _OWN = (
     *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", CONTROL_VARIABLE, "MLSCHED_CHECKPOINT_DIR"),
-    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR"),
+    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR", "TMPDIR"),
     *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
 

@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 
 from . import process_tree
 from .folder import write_control
@@ -23,8 +24,10 @@ _POLITE = ("preempted", "resized", "target_unreachable", "time_limit")
 
 
 class Ending:
-    def __init__(self, control: str, leader: int, listeners: Listeners) -> None:
-        self._control, self._listeners = control, listeners
+    def __init__(
+        self, control: str, leader: int, listeners: Listeners, kill: Callable[[], None]
+    ) -> None:
+        self._control, self._listeners, self._kill = control, listeners, kill
         self._leader: int | None = leader
         self._term_at = self._kill_at = math.inf
         self._signalled: set[int] = set()
@@ -81,10 +84,13 @@ class Ending:
         has_trap = any(each.handles_sigterm for each in roles.shells)
         failing = [*(roles.commands if has_trap else ()), *self._listeners_below(roles)]
         if failing:
-            write_control(self._control, "interrupted", " ".join(map(str, failing)))
+            known_as = map(str, map(process_tree.inner_pid, failing))
+            write_control(self._control, "interrupted", " ".join(known_as))
 
     def _listeners_below(self, roles: ProcessRoles) -> list[int]:
-        listeners = self._listeners.pids() or []
+        known_as = self._listeners.pids() or []
+        ours = process_tree.descendants(os.getpid()) if known_as else []
+        listeners = [pid for pid in ours if process_tree.inner_pid(pid) in known_as]
         others = (each.pid for each in roles.programs if each.pid not in listeners)
         return [
             pid for parent in others for pid in process_tree.descendants(parent) if pid in listeners
@@ -113,7 +119,7 @@ class Ending:
         now = time.monotonic()
         if now >= self._kill_at:
             self.forced = self.forced or self._leader is not None
-            process_tree.send(process_tree.descendants(os.getpid()), signal.SIGKILL)
+            self._kill()
             return
         if now >= self._term_at and self._leader and not self._roles:
             self._pause_shells(self._leader)

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import socket
+import sys
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ def _receive(line: socket.socket) -> _Request | None:
 def serve() -> None:
     """Each request on standard input is a task's folder, with the task's lock attached."""
     requests = socket.socket(fileno=os.dup(0))
+    if "--greet" in sys.argv:
+        requests.send(b"+")
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     offers, offering = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nothing need be reaped

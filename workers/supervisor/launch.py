@@ -1,7 +1,19 @@
 """What a node tells a supervisor to run, and the two errors of a launch that fails."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
+
+
+class ContainerOrder(TypedDict):
+    name: str
+    image: str
+    #: The programs to try, and their own environment.
+    engines: list[str]
+    variables: dict[str, str]
+    is_apptainer: bool
+    #: The folders that the container sees, at the same paths.
+    mounts: list[str]
+    gpus: list[str]
 
 
 class Launch(NamedTuple):
@@ -20,7 +32,12 @@ class Launch(NamedTuple):
     tree: str | None
     cpus: list[int]
     mem_mib: int | None
-    cgroup: str | None
+    #: By controller, the cgroup to make.
+    cgroups: dict[str, str]
+    #: By name, such as `stack`, each soft and hard limit.
+    limits: dict[str, tuple[int, int]]
+    #: The name of the attempt's temporary folders.
+    scratch: str
     time_seconds: float | None
     grace_seconds: float
     metric: str
@@ -29,6 +46,13 @@ class Launch(NamedTuple):
     log_limit_bytes: int
     #: The named pipe that wakes the node when the task has news.
     wake_pipe: str
+    #: Where to try to make its TMPDIR. Empty if the job has set its own.
+    tmp_parents: Sequence[str] = ()
+    #: Whether the node may give it a private /dev/shm.
+    may_mount: bool = False
+    #: The device numbers of the GPUs that it was not given.
+    denied_devices: Sequence[int] = ()
+    container: ContainerOrder | None = None
     #: Whether other tasks may be using the job's folder at the same time.
     has_peers: bool = False
     #: The size of the task's terminal, if it has one: `ROWS COLUMNS`.

@@ -12,6 +12,27 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 BOOT_ID = read_bytes("/proc/sys/kernel/random/boot_id").decode().strip()
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+#: By an engine's client, the first process of its container, and that one's birth.
+_grafts: dict[int, tuple[int, str | None]] = {}
+
+
+def graft(client: int, first: int) -> None:
+    """Count a container's processes as descendants of the client that is attached to it."""
+    _grafts[client] = first, birth(first)
+
+
+def grafted(client: int) -> list[int]:
+    first, born = _grafts.get(client, (0, None))
+    return [first] if born and birth(first) == born else []
+
+
+def is_graft(pid: int) -> bool:
+    """Whether the process is such a client, or its container's first."""
+    return any(pid in (client, first) for client, (first, _) in _grafts.items())
+
+
+def forget_grafts() -> None:
+    _grafts.clear()
 
 
 def adopt_orphans() -> None:
@@ -40,7 +61,8 @@ def _all_children() -> dict[int, list[int]]:
 
 
 def children(parent: int) -> list[int]:
-    return _listed_children(parent) if _KERNEL_LISTS_CHILDREN else _all_children().get(parent, [])
+    own = _listed_children(parent) if _KERNEL_LISTS_CHILDREN else _all_children().get(parent, [])
+    return own + grafted(parent)
 
 
 def descendants(ancestor: int) -> list[int]:
@@ -48,11 +70,24 @@ def descendants(ancestor: int) -> list[int]:
     found = [ancestor]
     for pid in found:
         found += _listed_children(pid) if table is None else table.get(pid, [])
-    return found[1:]
+        found += grafted(pid)
+    return list(dict.fromkeys(found[1:]))  # Podman's containers are reached in two ways
 
 
 def status(pid: int) -> bytes:
     return _read(f"/proc/{pid}/status")
+
+
+def inner_pid(pid: int) -> int:
+    """The pid by which a process knows itself, which differs in a container."""
+    pids = status(pid).partition(b"NSpid:")[2].partition(b"\n")[0].split()
+    return int(pids[-1]) if pids else pid
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """Sum their CPU time, with that of the children that they have reaped."""
+    fields = (_read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15] for pid in pids)
+    return sum(int(ticks) for own in fields for ticks in own) / os.sysconf("SC_CLK_TCK")
 
 
 def threads(pid: int) -> list[int]:

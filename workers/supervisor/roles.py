@@ -21,11 +21,12 @@ _LAUNCHERS = {
     *("accelerate.commands.launch", "deepspeed.launcher.launch", "fabric", "horovodrun"),
     *("mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy"),
     *("uv", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv"),
-    *("timeout", "time", "flock", "launchers"),
+    *("timeout", "time", "flock", "apptainer", "launchers"),
 }
 _UTILITIES = {
     *("sleep", "tee", "cat", "grep", "sed", "awk"),
     *("gawk", "mawk", "tr", "tail", "yes", "ts"),
+    *("squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"),  # Apptainer's file systems
 }
 #: Their runtimes catch SIGTERM whatever the program does.
 _ALWAYS_CATCH = {"java", "node", "julia"}
@@ -52,7 +53,7 @@ class Process(NamedTuple):
 
     @property
     def is_wrapper(self) -> bool:
-        return self.name in _SHELLS or self.name in _LAUNCHERS
+        return self.name in _SHELLS or self.name in _LAUNCHERS or process_tree.is_graft(self.pid)
 
     @property
     def is_utility(self) -> bool:
@@ -70,6 +71,7 @@ def look_up(pid: int) -> Process | None:
     if status[b"State"][:1] in b"ZX":
         return None
     name = os.path.basename(words[0]).lstrip("-")
+    name = "apptainer" if words[0].startswith("Apptainer runtime parent") else name
     if name.startswith("python"):
         name = next((os.path.basename(word) for word in words[1:] if word[:1] != "-"), name)
         name = name if name in _LAUNCHERS else "python"

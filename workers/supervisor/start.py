@@ -2,28 +2,41 @@
 
 import errno
 import os
+import resource
 import shutil
 import subprocess
 
 from .account import Account, acting_as
 from .isolation import Isolation
 from .launch import Launch, LaunchFailed, NodeFault
+from .scratch import Scratch
 from .terminal import take_control
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def start(
-    launch: Launch, output: int, isolation: Isolation, inherited: tuple[int, ...]
+    launch: Launch, output: int, isolation: Isolation, scratch: Scratch, inherited: tuple[int, ...]
 ) -> subprocess.Popen[bytes]:
     account = Account(*launch.account) if launch.account else None
+    limits = {
+        getattr(resource, f"RLIMIT_{n.upper()}"): (s, h) for n, (s, h) in launch.limits.items()
+    }
+    limits = {kind: pair for kind, pair in limits.items() if pair != resource.getrlimit(kind)}
+    mounts_shm = launch.may_mount and scratch.shm
 
     def prepare() -> None:
         if launch.terminal:
             take_control()
         isolation.enter()
+        if mounts_shm:
+            scratch.enter()
         if account:
             account.become()
+        for kind, pair in limits.items():
+            resource.setrlimit(kind, pair)
+
+    must_prepare = isolation.must_be_entered or account or launch.terminal or mounts_shm or limits
 
     # Not Popen's `cwd`, which would be entered with root's rights.
     with acting_as(account):
@@ -40,7 +53,7 @@ def start(
             pass_fds=inherited,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
-            preexec_fn=prepare if isolation.cgroup or account or launch.terminal else None,
+            preexec_fn=prepare if must_prepare else None,
         )
     except OSError as error:
         if error.errno in _EXHAUSTED and error.filename is None:
@@ -48,7 +61,7 @@ def start(
         with acting_as(account):
             raise _diagnose(launch, error) from None
     except subprocess.SubprocessError:
-        raise NodeFault("cannot enter a job's cgroup or account") from None
+        raise NodeFault("cannot enter a job's cgroup, mounts or account") from None
     except ValueError as error:
         raise LaunchFailed(f"cannot start the command: {error}") from None
     finally:

@@ -17,6 +17,7 @@ from .curves.parser import LogParser
 from .curves.recorder import Recorder
 from .curves.scanner import Scanner
 from .early_stop import EARLY_STOPS, EarlyStops
+from .enclosure import enclose
 from .ending import KILL_AFTER_SECONDS, Ending
 from .fence import Fence
 from .folder import (
@@ -31,10 +32,11 @@ from .folder import (
     write_control,
     write_json,
 )
-from .isolation import isolate
+from .isolation import Isolation
 from .launch import Launch, LaunchFailed, NodeFault
 from .listeners import Listeners
 from .log_files import LogWriter
+from .scratch import Scratch, candidates
 from .start import start
 from .suspension import Suspension
 from .terminal import Terminal
@@ -48,6 +50,8 @@ _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
 _REMEMBERED_BYTES = 32 * 1024
 _REMEMBERED_PIDS = 1000
 _SHORT_JOB_SECONDS = 0.02
+#: The second is how systemd announces a shutdown to the scope of the node's jobs.
+_SHUTDOWN_SIGNALS = {signal.SIGTERM, signal.SIGURG}
 
 
 def supervise(path: str) -> bool:
@@ -57,8 +61,16 @@ def supervise(path: str) -> bool:
     del fields["format"]
     launch = Launch(**fields)
     os.unlink(folder.launch)
-    terms = {"submitted_at": launch.submitted_at, "control": launch.control_dir}
-    if not claim(folder, {**terms, "boot": process_tree.BOOT_ID}):
+    terms = {
+        "submitted_at": launch.submitted_at,
+        "boot": process_tree.BOOT_ID,
+        # What the node must clean up if this process is killed.
+        "control": launch.control_dir,
+        "cgroups": list(set(launch.cgroups.values())),
+        "scratch": candidates(launch),
+        "container": launch.container,
+    }
+    if not claim(folder, terms):
         return False
     workspace, fence = Workspace(launch, folder.snapshot), Fence(launch, folder.key)
     result = _Supervisor(launch, folder, fence).run(workspace)
@@ -93,7 +105,7 @@ class _Supervisor:
         self._scanner = Scanner(
             LogParser(launch.metric, launch.metric_regex, launch.last_step), self._warn
         )
-        self._isolation = isolate(launch)
+        self._isolation, self._scratch = Isolation(launch.cpus, 0), Scratch(launch)
         self._last_output = b""
         self._received_bytes = 0
         self._early_order: dict[str, Any] | None = None
@@ -108,30 +120,44 @@ class _Supervisor:
         self._cpu_seconds_before, self._peak_kib = _reaped_cpu_seconds(), 0
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
+        result = self._launch_command(workspace)
+        if result is None:
+            self._begin()
+            self._watch()
+            result = self._result()
+        self._isolation.close()
+        self._scratch.close()
+        return result
+
+    def _launch_command(self, workspace: Workspace) -> dict[str, Any] | None:
+        """Start the command. Returns the task's result if it does not start."""
+        launch, scratch = self._launch, self._scratch
         try:
             self._isolation.pin()
+            self._isolation, image = enclose(launch, self._folder.path)
             workspace.enter()
             self._open_pipes()
-            if not self._fence.enter(self._is_called_off):
-                self._isolation.close()
+            has_image = not image or image.fetch(self._is_called_off)
+            if not (has_image and self._fence.enter(self._is_called_off)):
                 return {"at": time.time(), "reason": "declined"}
             workspace.prepare()
+            scratch.make(with_shm=launch.may_mount or image is self._isolation)
+            launch = launch._replace(env=scratch.add_variables(launch.env))
+            launch = image.wrap(launch, scratch) if image else launch
             self._process = start(
-                self._launch, self._output_sink, self._isolation, self._fence.locks
+                launch, self._output_sink, self._isolation, scratch, self._fence.locks
             )
         except (LaunchFailed, NodeFault, OSError) as error:
-            self._isolation.close()
             result = {"at": time.time(), "reason": "declined", "message": str(error)}
             if isinstance(error, LaunchFailed):
                 result |= {"reason": "launch_failed", "exit_code": error.exit_code}
             return result
-        self._begin()
-        self._watch()
-        return self._result()
+        return None
 
     def _is_called_off(self, wait_seconds: float) -> bool:
-        """Wait for a stop. Before the task starts, any command or signal can only be one."""
-        return bool(select.select([self._commands, self._signals], [], [], wait_seconds)[0])
+        """Wait for a stop. Before the task starts, any command can only be one."""
+        ready = select.select([self._commands, self._signals], [], [], wait_seconds)[0]
+        return self._commands in ready or bool(set(_read(self._signals)) - {signal.SIGCHLD})
 
     def _open_pipes(self) -> None:
         launch, folder = self._launch, self._folder
@@ -147,7 +173,7 @@ class _Supervisor:
         self._commands, self._partial_command = open_pipe(folder.commands), b""
         self._signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, *_SHUTDOWN_SIGNALS):
             signal.signal(number, lambda *_: None)
         # Our own write end stays open, so the pipe never ends, whatever the job closes.
         self._terminal = terminal = Terminal(launch.terminal) if launch.terminal else None
@@ -162,10 +188,11 @@ class _Supervisor:
 
     def _begin(self) -> None:
         launch, pid = self._launch, self._process.pid
-        self._began = time.monotonic()
+        self._began, at, born = time.monotonic(), time.time(), process_tree.birth(pid)
+        container_pid = self._isolation.follow(pid)
         self._listeners = listeners = Listeners(launch.control_dir)
         self._suspension = Suspension(self._isolation, listeners)
-        self._ending = Ending(launch.control_dir, pid, listeners)
+        self._ending = Ending(launch.control_dir, pid, listeners, self._isolation.kill)
         self._early = EarlyStops(pid, listeners, Checkpoints(launch), self._recorder)
         self._pids[pid] = None
         site = {
@@ -176,12 +203,13 @@ class _Supervisor:
             "suspends": launch.may_suspend,
         }
         self._started = {
-            "at": time.time(),
+            "at": at,
             "supervisor": os.getpid(),
-            "birth": process_tree.birth(pid),
+            "birth": born,
+            "container_pid": container_pid,
+            "site": site,
+            "cpu_seconds_before": self._cpu_seconds_before,
         }
-        self._started |= {"cgroup": self._isolation.cgroup, "site": site}
-        self._started["cpu_seconds_before"] = self._cpu_seconds_before
         self._record_start()
 
     def _record_start(self) -> None:
@@ -206,7 +234,8 @@ class _Supervisor:
         launch = self._launch
         if launch.takes_announcements:
             readers[self._announcements] = self._take_announcements
-        poll_seconds = 0.2 if launch.mem_mib or launch.time_seconds or launch.has_rule else 1.0
+        has_limits = launch.mem_mib or launch.time_seconds or launch.has_rule
+        poll_seconds = 0.2 if has_limits or self._isolation.is_urgent else 1.0
         poll_at = self._began + 0.2
         record_at = self._began + _SHORT_JOB_SECONDS
         while self._reap():
@@ -302,6 +331,7 @@ class _Supervisor:
                 self._early.request(cause, grace_seconds, self._early_order)
         else:
             self._early.drop()
+            self._scratch.watch(self._isolation.pids())
             if self._suspension.gpu_pid:  # it cannot save, as others may have its GPU
                 grace_seconds = min(grace_seconds, KILL_AFTER_SECONDS)
             if grace_seconds:
@@ -338,7 +368,7 @@ class _Supervisor:
                     self._stop(cause, grace_seconds)
 
     def _take_signals(self, numbers: bytes) -> None:
-        if signal.SIGTERM in numbers:
+        if _SHUTDOWN_SIGNALS.intersection(numbers):
             self._stop("node_lost", self._launch.grace_seconds)
 
     def _warn(self, message: str) -> None:
@@ -350,6 +380,7 @@ class _Supervisor:
             self._stop("node_lost", 0)
         pids = self._isolation.pids()
         self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
+        self._scratch.watch(pids)
         if self._isolation.exceeded(pids):
             self._stop("out_of_memory", 0)
         limit = self._launch.time_seconds
@@ -357,14 +388,14 @@ class _Supervisor:
             self._stop("time_limit", self._launch.grace_seconds)
 
     def _result(self) -> dict[str, Any]:
-        status = self._status or 0
+        self._isolation.note_end(status := self._status or 0)
         reason, message = judge(
             status, self._ending, self._early, self._isolation, self._launch, self._last_output
         )
         if self._suspension.is_broken:
             reason = "node_lost"
             message = f"its GPU state was lost in a suspension: {self._suspension.problem}"
-        self._isolation.close()
+        cpu_seconds = _reaped_cpu_seconds() - self._cpu_seconds_before
         return {
             "at": self._ended_at,
             "run_seconds": self._run_seconds,
@@ -372,7 +403,7 @@ class _Supervisor:
             "reason": reason,
             "message": message,
             "exit_code": status if status >= 0 else 128 - status,
-            "cpu_seconds": round(_reaped_cpu_seconds() - self._cpu_seconds_before, 3),
+            "cpu_seconds": round(max(cpu_seconds, self._isolation.outside_cpu_seconds), 3),
             "mem_mib": max(self._isolation.peak_bytes >> 20, self._peak_kib >> 10),
             "pids": list(self._pids),
         }

@@ -39,6 +39,8 @@ class Suspension:
         self._seconds_before = self._retry_at = 0.0
         #: The processes that we froze, parents first. Those that the job had stopped stay so.
         self._frozen: list[int] = []
+        #: Whether the cgroup's freezer holds them too, so that a stray SIGCONT cannot wake one.
+        self._is_held = False
         #: The process whose GPU memory is in host memory.
         self.gpu_pid: int | None = None
 
@@ -67,8 +69,9 @@ class Suspension:
                 self.answered, self.problem, self._refusal = number, self._refusal, ""
             except _Refused as failure:
                 self.problem, self._retry_at = str(failure), time.monotonic() + _RETRY_SECONDS
-        if self.is_active:
+        if self.is_active and not self._is_held:
             self._freeze()
+            self._is_held = self._isolation.freeze()
 
     def _suspend(self) -> None:
         if self.is_active:
@@ -99,6 +102,7 @@ class Suspension:
     def _resume(self) -> None:
         if not self.is_active:
             return
+        self._let_go()
         try:
             self._isolation.move(self._order["cpus"])
         except OSError as error:
@@ -150,9 +154,14 @@ class Suspension:
         states = process_tree.states(pid)
         return bool(states & {b"R", b"S"}) or (b"D" in states and pid not in self._frozen)
 
+    def _let_go(self) -> None:
+        self._isolation.thaw()
+        self._is_held = False
+
     def thaw(self) -> None:
         """Let the processes run, with or without their GPU memory."""
         if self.is_active:
+            self._let_go()
             if not self.gpu_pid:
                 self._isolation.restore_limit()
             ours = set(self._isolation.pids())

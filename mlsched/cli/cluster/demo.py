@@ -1,11 +1,8 @@
 """`demo`: real training on a throw-away cluster."""
 
-import signal
 import sys
-import tempfile
 import time
 from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlsched.api import output
@@ -15,9 +12,7 @@ from mlsched.cli.extras import need, need_linux
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.errors import MlschedError
-from mlsched.local import control
-from mlsched.local.home import Home
-from mlsched.local.shutdown import shut_down
+from mlsched.local.throw_away import throw_away_cluster
 from mlsched.local.up_options import UpOptions
 from mlsched.model.job import Job, State
 
@@ -48,21 +43,9 @@ def demo(parser: Parser) -> int:
     need_linux()
     need("the demo", "torch", "sklearn", "rich")
     began = time.monotonic()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="mlsched-demo-") as folder:
-        home = Home(Path(folder))
-        say(
-            f"starting two nodes of one core each, to train {len(_JOBS)} models on handwritten "
-            "digits"
-        )
-        manager = control.start(home, _OPTIONS, say, to_files=True, detach=False)
-        try:
-            results = _train(Session((home.read("running") or {})["url"]))
-        finally:
-            shut_down(home, cancel=True, say=say)
-            if manager:
-                manager.wait()
+    say(f"starting two nodes of one core each, to train {len(_JOBS)} models on handwritten digits")
+    with throw_away_cluster(_OPTIONS, say) as url:
+        results = _train(Session(url))
     _summarise(results, time.monotonic() - began, arguments.json)
     return int(any(result["state"] != State.SUCCEEDED for result in results))
 

@@ -8,15 +8,16 @@ from importlib.util import find_spec
 
 from mlsched.api import admin
 from mlsched.api.session import Session
-from mlsched.cli.extras import INSTALL
+from mlsched.cli.cluster import enforcement
+from mlsched.cli.extras import INSTALL, need_linux
 from mlsched.cli.parser import Parser
-from mlsched.cli.terminal import print_json, print_table
+from mlsched.cli.terminal import print_json, print_table, say
 from mlsched.errors import MlschedError
 from mlsched.local import control, redis_server
 from mlsched.local.config import load_settings
 from mlsched.local.finding import given_url
 from mlsched.local.home import Home
-from mlsched.local.roles import node_findings
+from mlsched.local.roles import gpu_findings, node_findings
 from mlsched.model import wording
 from mlsched.model.node import Finding, NodeState
 from mlsched.model.urls import public_url
@@ -25,9 +26,18 @@ _FULL_DISK_MIB, _LOW_DISK_MIB = 100, 1024
 
 
 def doctor(parser: Parser) -> int:
+    parser.add_argument(
+        "--gpu",
+        action="store_true",
+        help="run trial jobs on up to two idle GPUs, for a few minutes",
+    )
     arguments = parser.read()
     home, url = Home.find(), given_url(arguments.url)
-    findings = [*_machine(home, needs_server=url is None), *_cluster(home, url)]
+    if arguments.gpu:
+        need_linux()
+        findings = gpu_findings(say)
+    else:
+        findings = [*_machine(home, needs_server=url is None), *_cluster(home, url)]
     if arguments.json:
         print_json([finding._asdict() for finding in findings])
     else:
@@ -106,5 +116,8 @@ def _cluster(home: Home, url: str | None) -> Iterator[Finding]:
             yield Finding(
                 f"node {name}", "problem", trouble, f"look at its log on {node.spec.host}"
             )
+    yield from enforcement.findings(
+        node.spec for node in cluster.nodes.values() if node.state is NodeState.UP
+    )
     if not cluster.nodes:
         yield Finding("nodes", "note", "none has joined", "start one with `mlsched node`")

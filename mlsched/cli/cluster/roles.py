@@ -1,6 +1,7 @@
 """`scheduler`, `node`, `flower` and `web`: one role in the foreground."""
 
 import re
+from argparse import Namespace
 from pathlib import Path
 
 from mlsched.cli.cluster.up import add_node_options, overrides
@@ -42,7 +43,7 @@ def _share(value: object) -> tuple[int, int]:
     return int(match[1]) - 1, int(match[2])
 
 
-def node(parser: Parser) -> None:
+def add_own_node_options(parser: Parser) -> None:
     parser.add_argument("--name", help="the node's name (default: its credential's or host's)")
     add_node_options(parser)
     parser.add_argument(
@@ -66,16 +67,24 @@ def node(parser: Parser) -> None:
         help="divide the machine with the other replicas of this home, and number the name",
     )
     _add_daemon_options(parser)
-    arguments = parser.read(json=False)
-    need_linux()
+
+
+def read_node_options(arguments: Namespace) -> roles.NodeOptions:
     try:
         labels = values.pairs(arguments.label)
     except ValueError as error:
         raise BadInput(f"--label: {error}") from None
     name = arguments.name and ids.check_name(arguments.name, "node")
-    options = roles.NodeOptions(
+    return roles.NodeOptions(
         name, arguments.cpus, arguments.gpus, labels, arguments.share, arguments.replica
     )
+
+
+def node(parser: Parser) -> None:
+    add_own_node_options(parser)
+    arguments = parser.read(json=False)
+    need_linux()
+    options = read_node_options(arguments)
     settings = load_settings(Home.find(), overrides(arguments))
     roles.run_node(find_url(arguments.url), settings, options, arguments.health_file)
 

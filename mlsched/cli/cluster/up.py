@@ -53,8 +53,7 @@ def add_node_options(parser: Parser) -> None:
     )
 
 
-def up(parser: Parser) -> int:
-    parser.add_argument("-d", "--detach", action="store_true", help="return once jobs can run")
+def add_up_options(parser: Parser) -> None:
     parser.add_argument(
         "--nodes",
         type=checked(values.whole(0, 64)),
@@ -73,9 +72,10 @@ def up(parser: Parser) -> int:
     parser.add_argument("--flower", action="store_true", help="start Flower too, on loopback")
     parser.add_argument("--web", action="store_true", help="start the dashboard too, on loopback")
     parser.add_settings()
-    arguments = parser.read()
-    need_linux()
-    home, host = Home.find(), host_name()
+
+
+def read_up_options(arguments: Namespace, home: Home) -> UpOptions:
+    host = host_name()
     options = UpOptions(
         nodes=tuple(host if n == 1 else f"{host}-{n}" for n in range(1, arguments.nodes + 1)),
         cpus=arguments.cpus,
@@ -88,9 +88,17 @@ def up(parser: Parser) -> int:
     )
     if options.listen and options.url:
         raise BadInput("--listen is for the Redis that `up` starts, and MLSCHED_URL names another")
-    options = replace(options, own_tls=listening.needs_own_tls(home, options, arguments.no_tls))
+    return replace(options, own_tls=listening.needs_own_tls(home, options, arguments.no_tls))
+
+
+def up(parser: Parser) -> int:
+    parser.add_argument("-d", "--detach", action="store_true", help="return once jobs can run")
+    add_up_options(parser)
+    arguments = parser.read()
+    need_linux()
+    options = read_up_options(arguments, home := Home.find())
     manager = control.start(home, options, say, to_files=arguments.detach, detach=arguments.detach)
-    _announce(
+    announce(
         home,
         options,
         "mlsched is up" if manager else "mlsched was up already",
@@ -106,10 +114,8 @@ def up(parser: Parser) -> int:
     return 1 if status else 0
 
 
-def _announce(
-    home: Home, options: UpOptions, headline: str, as_json: bool, *, invite: bool
-) -> None:
-    session = Session(options.url)
+def announce(home: Home, options: UpOptions, headline: str, as_json: bool, *, invite: bool) -> None:
+    session = Session(options.url or (control.running(home) or {}).get("url"))
     about = _describe(session, home)
     say(f"{headline}, with its data in {home.path}")
     for name, node in session.overview().nodes.items():
@@ -128,7 +134,7 @@ def _announce(
     if as_json:
         print_json(about)
     elif invite and "JOURNAL_STREAM" in os.environ and not sys.stdout.isatty():
-        say("  it is kept out of the journal; repeat this `mlsched up` in a terminal to see it")
+        say("  it is kept out of the journal; repeat the command in a terminal to see it")
     elif invite:
         print(about["join_command"])
     sys.stdout.flush()
@@ -148,7 +154,7 @@ def down(parser: Parser) -> None:
 def restart(parser: Parser) -> None:
     arguments = parser.read(url=False)
     home = Home.find()
-    _announce(
+    announce(
         home, control.restart(home, say), "mlsched has restarted", arguments.json, invite=False
     )
 

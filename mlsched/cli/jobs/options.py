@@ -15,7 +15,7 @@ from mlsched.errors import BadInput
 from mlsched.model import ids, values
 from mlsched.spec.options import OPTIONS, flag
 
-_REPEATED = ("env", "require", "after", "sweep")
+_REPEATED = ("env", "require", "after", "sweep", "mount")
 _SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
 _FLAG_HINTS = {
     "--gres": "--gpus",
@@ -23,6 +23,8 @@ _FLAG_HINTS = {
     "--job-name": "--name",
     "--cpus-per-task": "--cpus",
     "--nodes": "--workers",
+    "--container-image": "--image",
+    "--volume": "--mount",
     "--chdir": "--cwd",
     "--pty": "`mlsched run --pty`",
 }

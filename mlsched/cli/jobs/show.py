@@ -61,6 +61,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "note", "its node is unreachable; it may well be running" if view["unreachable"] else None
     yield "exit code", job.exit_code
     yield "command", shorten(shlex.join(view["command"]), 2000)
+    yield "image", view["image"]
     yield "slurm id", job.slurm_id if job.spec.script else None
     if (tree := job.spec.tree) and tree.commit:
         yield "commit", tree.commit + f", with the edits in {DIFF_FILE}" * tree.has_edits

@@ -98,6 +98,8 @@ def set_drained(state: ClusterState, name: str, reason: str | None) -> None:
 def check(state: ClusterState, now: float, watching_since: float) -> None:
     """Handle silent nodes. Time in which no scheduler was listening does not count as silence."""
     for node_info in state.node_infos.values():
+        if node_info.node.seen_at > now + state.settings.node_timeout_seconds:
+            node_info.node.seen_at = now  # the clock has been set back
         silence = now - max(node_info.node.seen_at, watching_since)
         if silence <= state.settings.node_timeout_seconds:
             continue

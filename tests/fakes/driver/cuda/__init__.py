@@ -1,6 +1,6 @@
 """CUDA's driver on a machine without GPUs: the real `cuda-bindings`, with a few calls replaced.
 
-Each process's context is a file beside FAKE_NVML's, on the first card. The checkpoint calls keep
+Each process's context is a file beside FAKE_NVML's. The checkpoint calls keep
 their documented states and errors. `faults.json` there names calls that are to fail.
 """
 
@@ -9,6 +9,8 @@ import mmap
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from uuid import UUID
 
 sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent.parent]
 del sys.modules["cuda"]
@@ -75,6 +77,24 @@ def _await_unlock():
         os.sched_yield()
 
 
+def _visible():
+    """The position and the UUID of each card in CUDA_VISIBLE_DEVICES."""
+    cards = enumerate(json.loads(Path(os.environ["FAKE_NVML"]).read_text()))
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+    return [(n, card["uuid"]) for n, card in cards if {str(n), card["uuid"]} & set(names)]
+
+
+@_call
+def cuDeviceGetCount():
+    return [len(_visible())]
+
+
+@_call
+def cuDeviceGetUuid(device):
+    assert len(driver.CUuuid().bytes) == 16
+    return [SimpleNamespace(bytes=UUID(_visible()[0][1].removeprefix("GPU-")).bytes)]
+
+
 @_call
 def cuInit(flags):
     _is_ready.append(True)
@@ -87,7 +107,7 @@ def cuDeviceGet(ordinal):
 
 @_call
 def cuDevicePrimaryCtxRetain(device):
-    _write({"pid": os.getpid(), "mib": 700, "state": "RUNNING"})
+    _write({"pid": os.getpid(), "mib": 700, "state": "RUNNING", "card": _visible()[0][0]})
     _map_unified(1 << 21)
     return [driver.CUcontext(1)]
 
@@ -99,6 +119,7 @@ def cuCtxSetCurrent(context):
 
 @_call
 def cuMemAlloc(size):
+    _write((context := _read(os.getpid())) | {"mib": context["mib"] + (size >> 20)})
     return [driver.CUdeviceptr(len(_memory) + 1)]
 
 

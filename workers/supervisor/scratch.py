@@ -1,0 +1,151 @@
+"""An attempt's own TMPDIR and /dev/shm. Its tasks on one machine share them, as NCCL needs."""
+
+import fcntl
+import os
+import shutil
+import stat
+from contextlib import suppress
+
+from . import mounts
+from .account import Account, acting_as
+from .launch import Launch
+from .shm_leftovers import SHM, Leftovers
+
+PREFIX = "mlsched-"
+#: What is in /dev/shm before a job, and is a folder or at least this large, is taken for its data.
+_DATA_BYTES, _MOST_SHOWN = 1 << 20, 100
+
+
+def _open_folder(path: str) -> int:
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+
+
+def _join(path: str) -> int:
+    """Make a folder or find it, and return a descriptor that holds a shared lock on it."""
+    while True:
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        try:
+            folder = _open_folder(path)
+        except FileNotFoundError:
+            continue
+        if (found := os.fstat(folder)).st_uid != os.geteuid():
+            os.close(folder)
+            raise PermissionError(f"{path} belongs to someone else")
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(folder, fcntl.LOCK_SH)
+        with suppress(FileNotFoundError):  # another task may just have removed it
+            if os.path.samestat(found, os.lstat(path)):
+                return folder
+        os.close(folder)
+
+
+def remove_unless_used(path: str) -> None:
+    with suppress(OSError):
+        folder = _open_folder(path)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            except OSError:
+                pass
+            shutil.rmtree(path, ignore_errors=True)
+            if os.geteuid() and os.path.lexists(path):  # the job has left read-only folders
+                for parent, names, _ in os.walk(path):
+                    for each in (os.path.join(parent, name) for name in names):
+                        if not os.path.islink(each):
+                            os.chmod(each, 0o700)
+                shutil.rmtree(path)
+        finally:
+            os.close(folder)
+
+
+def candidates(launch: Launch) -> list[str]:
+    """Every folder that the task may make, for whoever cleans up after a killed supervisor."""
+    return [f"{parent}/{launch.scratch}" for parent in (*launch.tmp_parents, SHM)]
+
+
+class Scratch:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._account = Account(*launch.account) if launch.account else None
+        self._joined: list[tuple[str, int, Account | None]] = []
+        self._leftovers: Leftovers | None = None
+        self.tmp: str | None = None
+        #: The folder that the task sees as /dev/shm.
+        self.shm: str | None = None
+
+    def _make(self, parent: str, account: Account | None) -> str | None:
+        with suppress(OSError), acting_as(account):
+            path = f"{parent}/{self._launch.scratch}"
+            self._joined.append((path, _join(path), account))
+            return path
+        return None
+
+    def make(self, with_shm: bool) -> None:
+        """The job can do without either, so a failure leaves it the machine's."""
+        made = (self._make(parent, self._account) for parent in self._launch.tmp_parents)
+        self.tmp = next(filter(None, made), None)
+        if with_shm and (outer := self._make(SHM, None)):
+            with suppress(OSError):
+                os.makedirs(f"{outer}/shm", exist_ok=True)
+                os.chmod(f"{outer}/shm", 0o1777)
+                self.shm = f"{outer}/shm"
+        if not self.shm:
+            self._leftovers = Leftovers()
+
+    def add_variables(self, variables: dict[str, str]) -> dict[str, str]:
+        if not self.tmp:
+            return variables
+        # torch.compile's cache stays where it would be, so that later jobs need not compile again.
+        user = variables.get("LOGNAME") or variables.get("USER")
+        cache = f"{os.path.dirname(self.tmp)}/torchinductor_{user}"
+        kept = {"TORCHINDUCTOR_CACHE_DIR": cache} if user and not self._launch.container else {}
+        return kept | variables | {"TMPDIR": self.tmp}
+
+    def enter(self) -> None:
+        """Called in the job's first process: put the attempt's folder in the place of /dev/shm."""
+        if self.shm:
+            mounts.enter_own_namespace()
+            for name in self._data():
+                with suppress(OSError):
+                    self._show(name, f"{self.shm}/{name}")
+            mounts.bind(self.shm, SHM)
+
+    def _data(self) -> list[str]:
+        sizes = {}
+        with os.scandir(SHM) as entries, acting_as(self._account):
+            for entry in (each for each in entries if not each.name.startswith(PREFIX)):
+                with suppress(OSError):
+                    found = entry.stat(follow_symlinks=False)
+                    if os.access(entry, os.R_OK, effective_ids=True):
+                        sizes[entry.name] = (
+                            1 << 60 if stat.S_ISDIR(found.st_mode) else found.st_size
+                        )
+        large = (name for name, size in sizes.items() if size >= _DATA_BYTES)
+        return sorted(large, key=sizes.__getitem__, reverse=True)[:_MOST_SHOWN]
+
+    def _show(self, name: str, target: str) -> None:
+        """Users can write to both folders, so no link may be followed in either."""
+        source = os.open(f"{SHM}/{name}", os.O_PATH | os.O_NOFOLLOW)
+        kind = stat.S_IFMT(os.fstat(source).st_mode)
+        with suppress(FileExistsError):
+            os.mkdir(target) if kind == stat.S_IFDIR else os.mknod(target)
+        place = os.open(target, os.O_PATH | os.O_NOFOLLOW)
+        if kind == stat.S_IFMT(os.fstat(place).st_mode) != stat.S_IFLNK:
+            mounts.bind(mounts.path_of(source), mounts.path_of(place))
+        os.close(source)
+        os.close(place)
+
+    def watch(self, pids: list[int]) -> None:
+        if self._leftovers:
+            self._leftovers.note(pids)
+
+    def close(self) -> None:
+        for path, lock, account in self._joined:
+            os.close(lock)
+            with acting_as(account):
+                remove_unless_used(path)
+        if self._leftovers:
+            self._leftovers.remove()
