@@ -6,7 +6,7 @@ TRAINERS := .venv-trainers
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trainers pytest lint docs bench results constraints
+.PHONY: demo test test-trainers test-machines pytest lint docs bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -16,6 +16,11 @@ test: $(VENV)/installed
 
 test-trainers: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/pytest -n 2 --dist worksteal tests/trainers
+
+# Needs root, QEMU and mmdebstrap. SCENARIOS may name a file or a test.
+SCENARIOS ?= tests/machines
+test-machines: $(VENV)/installed
+	$(BIN)/pytest -v $(SCENARIOS)
 
 pytest: $(VENV)/installed
 	$(BIN)/pytest -n 4 --dist worksteal
