@@ -59,7 +59,7 @@ def scratch_name(cluster: str, assignment: Assignment) -> str:
 
 def tmp_parents(inherited: str | None) -> list[str]:
     """Where the task's TMPDIR may go. That of a job which submitted it may soon be gone."""
-    own = re.sub(rf"/{PREFIX}[0-9a-f]{{10}}/?$", "", inherited or "")
+    own = re.sub(rf"/{PREFIX}[0-9a-f]{{10}}/?$", "", os.path.normpath(inherited or ""))
     return list(dict.fromkeys([own, "/tmp"])) if os.path.isabs(own) else ["/tmp"]
 
 

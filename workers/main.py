@@ -156,6 +156,7 @@ def _describe(
         is_root=os.geteuid() == 0,
         trust_all=settings.trust_all,
         owner=settings.owner,
+        knows_images=True,
         **devices._asdict(),
     )
 

@@ -4,6 +4,8 @@ import os
 import signal
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
+from typing import Any
 
 import psutil
 
@@ -45,6 +47,13 @@ def _find(folder: TaskFolder, control: str, cgroups: list[str]) -> set[psutil.Pr
     return found
 
 
+def _tidy(claim: dict[str, Any]) -> None:
+    if (order := claim.get("container")) and not order["is_apptainer"]:
+        container.remove(order, order["engines"])
+    for path in claim.get("scratch", ()):
+        scratch.remove_unless_used(path)
+
+
 def end_orphans(folder: TaskFolder) -> bool:
     """Kill the task's remaining processes. Returns True once there are none."""
     if not (control := (claim := read_json(folder.claimed) or {}).get("control")):
@@ -57,12 +66,11 @@ def end_orphans(folder: TaskFolder) -> bool:
         with suppress(psutil.Error):
             process.kill()
     if not remaining:
-        if (order := claim.get("container")) and not order["is_apptainer"]:
-            container.remove(order, order["engines"])
         cgroup.remove(cgroups)
         remove_control(control)
-        for path in claim.get("scratch", ()):
-            scratch.remove_unless_used(path)
+        # An engine or a large folder can take minutes, in which the node must not fall silent.
+        (tidying := Thread(target=_tidy, args=(claim,), daemon=True)).start()
+        tidying.join(1)
         with suppress(OSError):
             os.unlink(folder.snapshot)
     return not remaining

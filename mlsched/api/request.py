@@ -74,9 +74,8 @@ def with_blobs(
     if earlier and not (node_env or "node_env" in options):
         environment = earlier._replace(explicit=environment.explicit)
     elif not node_env:
-        # Another system's limits, such as macOS's 256 files, would make no sense on a node.
-        limits = {n: soft for n, (soft, _) in own_limits().items() if sys.platform == "linux"}
-        environment = Environment(inheritable(os.environ), environment.explicit, _umask(), limits)
+        inherited = inheritable(os.environ)
+        environment = Environment(inherited, environment.explicit, _umask(), _soft_limits())
     if options.get("snapshot", cluster.settings.snapshot and not earlier):
         from pathlib import Path
 
@@ -101,6 +100,15 @@ def with_blobs(
         spec = replace(spec, preemptible=True)
     spec = replace(spec, node_env=node_env, environment_blob=add(encoded))
     return spec, {digest: blobs.get(digest, b"") for digest in spec.blobs}
+
+
+def _soft_limits() -> dict[str, int]:
+    """Leave out what a login machine imposes to protect itself, and another system's limits."""
+    return {
+        name: soft
+        for name, (soft, hard) in own_limits().items()
+        if sys.platform == "linux" and (soft != hard or name not in ("as", "cpu", "data", "nproc"))
+    }
 
 
 def _umask() -> int | None:

@@ -70,6 +70,8 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     suspends_gpus: bool = False
     #: What the kernel enforces for it: the names of cgroup controllers, and `shm`.
     enforces: tuple[str, ...] = ()
+    #: False for a node of an older release, which would run a job with an image outside it.
+    knows_images: bool = False
 
     @cached_property
     def slices(self) -> int:

@@ -83,6 +83,8 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     fitting = [
         node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
     ]
+    if not fitting and spec.image and not any(node.knows_images for node in nodes):
+        return "--image needs a later mlsched on the nodes; upgrade and restart them"
     if not fitting:
         wanted = " ".join(f"{label}={value}" for label, value in spec.require.items())
         present = {f"{k}={v}" for n in nodes for k, v in {"node": n.name, **n.labels}.items()}

@@ -12,7 +12,7 @@ from mlsched_workers import confinement
 from mlsched_workers.hardware import cgroups
 from mlsched_workers.supervisor.cgroup import Cgroup
 from mlsched_workers.supervisor.shm_leftovers import Leftovers
-from tests.cluster import gate, printed, reaches, until
+from tests.cluster import MLSCHED, gate, printed, python, reaches, until
 from tests.gpus import Cards, card
 
 needs_mounts = pytest.mark.skipif(not confinement.may_mount(), reason="needs root")
@@ -103,6 +103,21 @@ def test_the_tasks_of_an_attempt_share_their_scratch_until_the_last_ends(cluster
     assert job.logs(task=1).split() == ["0", "1"]
 
 
+def test_tmpdir_may_be_in_memory_and_of_any_depth(cluster, monkeypatch):
+    monkeypatch.setenv("TMPDIR", "/dev/shm")
+    script = "import os; os.chdir(top := os.environ['TMPDIR']); print(top)\n"
+    script += "for _ in range(1100): os.mkdir('a'); os.chdir('a')"
+    folder = Path(reaches(cluster.submit(python(script)), "succeeded").logs().strip())
+    assert (folder.parent, folder.exists()) == (Path("/dev/shm"), False)
+
+
+def test_srun_keeps_the_tmpdir_that_a_script_exports(cluster, tmp_path):
+    (script := tmp_path / "job.sbatch").write_text(
+        f"#!/bin/sh\n#SBATCH -N 2\nexport TMPDIR={tmp_path}\nsrun printenv TMPDIR\n"
+    )
+    assert cluster.run("run", script, cwd=tmp_path).stdout.split() == [str(tmp_path)] * 2
+
+
 @needs_mounts
 def test_dev_shm_is_private(cluster, shm):
     first = cluster.submit(["sh", "-c", f"touch {shm}; echo made; sleep 600"])
@@ -135,9 +150,16 @@ def test_without_privileges_only_what_the_task_wrote_and_nobody_uses_is_removed(
 
 
 def test_the_submitters_soft_limits_carry_over(cluster):
-    limited = ("sh", "-c", 'ulimit -Ss 4096; ulimit -Sn 300; exec "$@"', "-", *cluster._program)
+    limited = ("sh", "-c", 'ulimit -Ss 4096; ulimit -Sn 300; exec "$@"', "-", *MLSCHED)
     done = cluster.run("run", "--", "sh", "-c", "ulimit -Ss; ulimit -Sn", program=limited)
     assert done.stdout.split() == ["4096", "300"]
+
+
+def test_a_login_machines_own_limit_on_cpu_time_does_not(cluster):
+    for flag, expected in (("-t", "unlimited"), ("-St", "900")):
+        limited = ("sh", "-c", f'ulimit {flag} 900; exec "$@"', "-", *MLSCHED)
+        done = cluster.run("run", "--", "sh", "-c", "ulimit -St", program=limited)
+        assert done.stdout.strip() == expected
 
 
 def test_limits_stay_within_the_nodes_and_locked_memory_is_never_lowered():

@@ -50,6 +50,6 @@ def boot(tmp_path_factory):
         finally:
             for guest in made:
                 guest.power_off()
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # ssh removes its sockets meanwhile
 
     return guests

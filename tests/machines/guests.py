@@ -70,12 +70,12 @@ class Guest:
             for node, cpus in enumerate(("0-1", "2-3")):
                 words += f" -object memory-backend-ram,id=m{node},size=2G"
                 words += f" -numa node,memdev=m{node},cpus={cpus}"
-        words += " -device nvme,id=disks,serial=disks"
-        for number, disk in enumerate(("root", "opt"), start=1):
+        # The kernel has NVMe built in, and so needs no initial RAM disk.
+        for disk, device in (("root", "nvme,serial=root"), ("opt", "virtio-blk-pci")):
             words += f" -drive file={self._file(disk)}.qcow2,if=none,id={disk}"
-            words += f" -device nvme-ns,drive={disk},nsid={number}"
-        doors = (f"hostfwd=tcp:127.0.0.1:{own}-:{port}" for port, own in self.ports.items())
-        words += f" -netdev user,id=host,restrict=on,{','.join(doors)}"
+            words += f" -device {device},drive={disk}"
+        forwards = (f"hostfwd=tcp:127.0.0.1:{own}-:{port}" for port, own in self.ports.items())
+        words += f" -netdev user,id=host,restrict=on,{','.join(forwards)}"
         words += " -device virtio-net-pci,netdev=host,mac=52:54:00:12:34:56,romfile="
         words += f" -netdev dgram,id=lan,local.type=unix,local.path={self._switch.port(self.name)}"
         words += f",remote.type=unix,remote.path={self._switch.path}"
@@ -98,7 +98,8 @@ class Guest:
 
     def await_boot(self):
         def answers():
-            assert self._qemu.poll() is None, self._file("console.log").read_text()
+            console = self._file("console.log").read_text(errors="replace")
+            assert (self._qemu.poll(), "Kernel panic" in console) == (None, False), console
             return self.succeeds("true")
 
         eventually(answers)

@@ -26,7 +26,7 @@ MACHINE = (
 )
 NETWORK = "[Match]\nMACAddress=52:54:00:12:34:56\n[Network]\nAddress=10.0.2.15/24\n"
 FILES = {
-    "etc/fstab": "/dev/nvme0n2 /opt ext4 defaults 0 0\n",
+    "etc/fstab": "/dev/vda /opt ext4 defaults 0 0\n",
     "etc/hostname": "",  # the kernel's command line names each guest
     "etc/hosts": "127.0.0.1 localhost\n10.1.0.1 head\n10.1.0.2 node2\n10.1.0.3 node3\n",
     "etc/resolv.conf": "",

@@ -61,7 +61,7 @@ def test_torchrun_spans_machines_that_share_no_files(machines):
     head.write("project/reduce.py", ALL_REDUCE, "ann")
     options = "--workers 3 --snapshot --cwd project"
     job = head.run(f"mlsched submit {options} -- /srv/torch/bin/torchrun reduce.py", "ann")
-    head.reaches(job, "succeeded")
+    head.run(f"mlsched wait {job}", seconds=2400)  # importing torch takes minutes here
     assert all(f"sum 6 on {guest.name}" in logs_of_all(head, job, 3) for guest in machines)
 
 

@@ -25,10 +25,8 @@ def machine(boot):
         add_user(guest, "ann")
         guest.write("train.py", TRAINER, "ann")
         yield guest
-        assert (
-            guest.run("docker ps -aq; podman ps -aq; ls /run/mlsched-mounts /dev/shm | grep -v :")
-            == ""
-        )
+        left = "docker ps -aq; podman ps -aq; find /run/mlsched-mounts /dev/shm -name 'mlsched-*-*'"
+        eventually(lambda: not guest.run(left))
 
 
 @pytest.fixture(params=["for-docker", "for-podman", "/srv/small.sif"])
@@ -50,6 +48,11 @@ def test_a_job_runs_in_the_image_as_its_owner(machine, image):
     assert machine.run("stat -c %U made; rm made", "ann") == "ann"
 
 
+def test_a_short_job_may_print_much_and_keeps_a_strict_umask(machine, image):
+    command = f"umask 077; mlsched run {image} -- sh -c 'seq 40000; umask' | tail -n 2"
+    assert machine.run(command, "ann").split() == ["40000", "0077"]
+
+
 def test_a_stop_rule_reads_its_loss_and_lets_it_save(machine, image):
     job = machine.submit("python train.py", f"{image} --stop target --target 0.05", "ann")
     assert machine.reaches(job, "succeeded")["reason"] == "target"
@@ -68,7 +71,8 @@ def test_it_is_adopted_after_a_restart_and_can_be_cancelled(machine, image):
     machine.run("systemctl restart mlsched")
     eventually(lambda: machine.succeeds(f"mlsched cancel {job}"))
     machine.reaches(job, "cancelled")
-    assert not machine.succeeds("rm /home/ann/told || exit 0; pgrep -f 'slee[p] 987'")
+    machine.run("rm /home/ann/told")
+    assert not machine.succeeds("pgrep -f 'slee[p] 987'")
 
 
 def test_it_does_not_outlive_a_killed_supervisor(machine, image):

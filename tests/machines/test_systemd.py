@@ -83,7 +83,7 @@ def test_a_job_that_ends_while_the_units_are_stopped_is_recorded(machine):
 def test_a_bad_url_installs_nothing(machine):
     before = machine.run("cat /etc/mlsched-node.env")
     refused = machine.attempt("MLSCHED_URL=redis://join:no@127.0.0.1:6380 mlsched install node")
-    assert (refused.returncode, "password" in refused.stderr) == (3, True), refused.stderr
+    assert (refused.returncode, "credentials" in refused.stderr) == (3, True), refused.stderr
     assert machine.run("cat /etc/mlsched-node.env; systemctl -q is-active mlsched-node") == before
     assert machine.run("stat -c %a /etc/mlsched-node.env") == "600"
 
@@ -107,7 +107,7 @@ def test_a_job_keeps_its_shared_memory_when_its_owner_logs_out(machine):
     add_user(machine, "ann")
     script = "touch /dev/shm/a; until [ -e gate ]; do sleep 1; done; ls /dev/shm/a; ulimit -l"
     job = machine.submit(script, user="ann")
-    eventually(lambda: machine.succeeds("ls /dev/shm/mlsched-*/shm/a"))
+    eventually(lambda: machine.succeeds("ls /dev/shm/mlsched-*-shm/shm/a"))
     machine.run("loginctl terminate-user ann")
     eventually(lambda: not machine.succeeds("loginctl show-user ann"))
     machine.run("touch /home/ann/gate")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from .variables import CONTROL_VARIABLE
 #: Variables that each worker sets for itself, whatever values the script gave them.
 _OWN = (
     *("CUDA_VISIBLE_DEVICES", "MLSCHED_NODE", CONTROL_VARIABLE, "MLSCHED_CHECKPOINT_DIR"),
-    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR", "TMPDIR"),
+    *("SLURM_NODEID", "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_TMPDIR"),
     *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
 
@@ -93,6 +94,8 @@ def _run(link: rendezvous.Link, running: list[subprocess.Popen[bytes]]) -> None:
             send(descriptor, data.decode("latin-1"))
 
     common = order["env"] | {name: os.environ[name] for name in _OWN if name in os.environ}
+    if "TMPDIR" in os.environ and re.search(r"/mlsched-[0-9a-f]{10}$", common.get("TMPDIR", "")):
+        common["TMPDIR"] = os.environ["TMPDIR"]  # the script has left it to the scheduler
     # With a snapshot, each node has the job's folder in a place of its own.
     is_home = order["cwd"] == order["env"].get("SLURM_SUBMIT_DIR") and not os.path.isdir(
         order["cwd"]

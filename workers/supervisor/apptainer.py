@@ -1,24 +1,32 @@
 """A task under Apptainer. It has no daemon, so the task is confined like any other."""
 
 import os
+import re
 from collections.abc import Callable
 
-from .engines import Engine, mount_flags, with_python_path
+from .account import Account
+from .engines import Engine, folders_to_mount, mount_flags, with_python_path
 from .launch import ContainerOrder, Launch, LaunchFailed
 from .scratch import Scratch
+
+_FOR_IT = re.compile(r"HOME|APPTAINER_.*|(?i:\w+_proxy)")
 
 
 class Apptainer:
     def __init__(self, launch: Launch, order: ContainerOrder) -> None:
-        self._launch, self._order = launch, order
-        own = {name: value for name, value in launch.env.items() if name.startswith("APPTAINER_")}
-        home = {"HOME": launch.env.get("HOME", "/")}
-        self._engine = Engine(order["engines"][0], order["variables"] | home | own)
+        self._order = order
+        self._account = Account(*launch.account) if launch.account else None
+        # It runs as the job's owner, who must get nothing of the node's own environment.
+        own = {name: value for name, value in launch.env.items() if _FOR_IT.fullmatch(name)}
+        # conda-forge's build has its helpers beside it.
+        beside = os.path.dirname(os.path.realpath(program := order["engines"][0]))
+        own["PATH"] = os.pathsep.join((order["variables"].get("PATH", os.defpath), beside))
+        self._engine = Engine(program, own)
         self._exec = ["--quiet", "exec", "--cleanenv", "--no-eval"]
 
     def fetch(self, is_called_off: Callable[[float], bool]) -> bool:
         """Run the image once as the owner, which downloads it if need be."""
-        ids = dict(zip(("user", "group", "extra_groups"), self._launch.account or (), strict=False))
+        ids = dict(zip(("user", "group", "extra_groups"), self._account or (), strict=False))
         ask = [*self._exec, self._order["image"], "sh", "-c", 'printf %s "$PYTHONPATH"']
         if not (asked := self._engine.run_long(ask, is_called_off, **ids)):
             return False
@@ -30,7 +38,7 @@ class Apptainer:
 
     def wrap(self, launch: Launch, scratch: Scratch) -> Launch:
         flags = [*self._exec, "--pwd", launch.workdir, *["--nv"] * bool(self._order["gpus"])]
-        for path in dict.fromkeys(filter(None, [*self._order["mounts"], scratch.tmp])):
+        for path in folders_to_mount(self._order, scratch.tmp, self._account):
             flags += mount_flags(path, path)
         inside = with_python_path(launch.env, self._python_path)
         passed = {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}

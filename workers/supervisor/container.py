@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from . import mounts, process_tree
 from .account import Account, acting_as
 from .cgroup import MOST_PIDS
-from .engines import Engine, csv_fields, find_image, mount_flags, with_python_path
+from .engines import Engine, csv_fields, find_image, folders_to_mount, mount_flags, with_python_path
 from .folder import read_bytes
 from .isolation import Isolation, counter
 from .launch import ContainerOrder, Launch, LaunchFailed
@@ -17,6 +18,7 @@ from .scratch import Scratch
 
 #: Where root shows the engine the folders that it has opened with the owner's rights.
 _STAGE = "/run/mlsched-mounts"
+_START_SECONDS, _DOCKERS_UMASK = 300, 0o022
 
 
 def _unstage(name: str) -> None:
@@ -37,8 +39,6 @@ def remove(order: ContainerOrder, engines: list[str]) -> None:
 
 
 class Container(Isolation):
-    has_hard_limit = True
-
     def __init__(self, launch: Launch, order: ContainerOrder, folder: str) -> None:
         super().__init__(launch.cpus, (launch.mem_mib or 0) << 20)
         self._order, self._name, self._folder = order, order["name"], folder
@@ -50,7 +50,9 @@ class Container(Isolation):
         if not (found := find_image(self._order, self._folder, is_called_off)):
             return False
         self._engine, described = found
+        self.has_hard_limit = not self._engine.is_rootless
         self._image, variables = described["Id"], described["Config"].get("Env") or ()
+        self._entry_point = described["Config"].get("Entrypoint") or []
         self._image_variables = dict(each.partition("=")[::2] for each in variables)
         return True
 
@@ -62,10 +64,15 @@ class Container(Isolation):
         flags += [*self._limits(engine), *["--interactive", "--tty"] * bool(launch.terminal)]
         if engine.is_podman and launch.umask is not None:
             flags.append(f"--umask={launch.umask:04o}")
+        elif (launch.umask or 0) & ~_DOCKERS_UMASK:  # the outputs are not for others to read
+            flags.append("--entrypoint=/bin/sh")
+            script = f'umask {launch.umask:o} && exec "$@"'
+            launch = launch._replace(
+                command=["-c", script, "-", *self._entry_point, *launch.command]
+            )
         limits = (item for item in launch.limits.items() if item[0] != "as")  # engines lack it
         flags += [f"--ulimit={name}={soft}:{hard}" for name, (soft, hard) in limits]
-        folders = dict.fromkeys(filter(None, [*self._order["mounts"], scratch.tmp]))
-        for number, path in enumerate(folders):
+        for number, path in enumerate(folders_to_mount(self._order, scratch.tmp, self._account)):
             flags += mount_flags(self._stage(path, number), path)
         if scratch.shm:
             flags += mount_flags(scratch.shm, "/dev/shm")
@@ -77,6 +84,7 @@ class Container(Isolation):
         )
         if made.returncode:
             raise LaunchFailed(f"{engine.name} cannot make its container: {engine.complaint(made)}")
+        self._id = made.stdout.decode().strip()
         command = [engine.program, "start", "--attach", *["--interactive"] * bool(launch.terminal)]
         return launch._replace(
             command=[*command, self._name],
@@ -97,11 +105,12 @@ class Container(Isolation):
         return [*flags, *(f"--group-add={group}" for group in groups)]
 
     def _limits(self, engine: Engine) -> list[str]:
-        flags = [f"--pids-limit={MOST_PIDS}"]
-        if not engine.is_rootless:  # systemd gives users no cpuset, but affinity is inherited
-            flags.append(f"--cpuset-cpus={','.join(map(str, sorted(set(self._cpus))))}")
-        if self._limit_bytes:
-            flags += [f"--memory={self._limit_bytes}", f"--memory-swap={self._limit_bytes}"]
+        flags = []
+        if not engine.is_rootless:  # which may have no cgroup; it inherits affinity, and is polled
+            cpus = ",".join(map(str, sorted(set(self._cpus))))
+            flags += [f"--pids-limit={MOST_PIDS}", f"--cpuset-cpus={cpus}"]
+            if self._limit_bytes:
+                flags += [f"--memory={self._limit_bytes}", f"--memory-swap={self._limit_bytes}"]
         if gpus := self._order["gpus"]:
             by_cdi = [f"--device=nvidia.com/gpu={uuid}" for uuid in gpus]
             by_hook = ["--gpus", csv_fields(f"device={','.join(gpus)}")]
@@ -126,26 +135,32 @@ class Container(Isolation):
         finally:
             os.close(folder)
 
-    def _state(self) -> dict[str, int]:
+    def _state(self) -> dict[str, Any]:
         assert self._engine
         found = self._engine.run("container", "inspect", self._name)
         return {} if found.returncode else dict(json.loads(found.stdout)[0]["State"])
 
     def follow(self, client: int) -> int | None:
         """Wait until the container runs, and count its processes as the client's children."""
-        while not (pid := self._state().get("Pid")):
-            if os.waitid(os.P_PID, client, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        give_up = time.monotonic() + _START_SECONDS
+        while (state := self._state()).get("Status") in ("configured", "created", "initialized"):
+            has_exited = os.waitid(os.P_PID, client, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if has_exited or time.monotonic() > give_up:
                 return None
             time.sleep(0.05)
+        pid, cgroups = int(state.get("Pid", 0)), ""
+        with suppress(OSError):
+            cgroups = os.fsdecode(read_bytes(f"/proc/{pid}/cgroup"))
+        # The pid of an engine on another machine, or outside our container, is not ours.
+        if not (self._id in cgroups or pid in process_tree.descendants(os.getpid())):
+            return None
         self._client = client
         process_tree.graft(client, pid)
-        with suppress(OSError):
-            for line in os.fsdecode(read_bytes(f"/proc/{pid}/cgroup")).splitlines():
-                _, names, path = line.split(":", 2)
-                where = f"memory{path}/memory.oom_control" if names else f"{path}/memory.events"
-                if names in ("", "memory") and os.path.exists(f"/sys/fs/cgroup/{where}"):
-                    self._memory_events = f"/sys/fs/cgroup/{where}"
-        self.has_hard_limit = bool(self._memory_events)
+        for _, names, path in (line.split(":", 2) for line in cgroups.splitlines()):
+            where = f"memory{path}/memory.oom_control" if names else f"{path}/memory.events"
+            if names in ("", "memory") and os.path.exists(f"/sys/fs/cgroup/{where}"):
+                self._memory_events = f"/sys/fs/cgroup/{where}"
+        self.has_hard_limit &= bool(self._memory_events)
         return pid
 
     def exceeded(self, pids: list[int]) -> bool:
@@ -153,14 +168,14 @@ class Container(Isolation):
             pids = [*top, *process_tree.descendants(*top)]
             used = process_tree.cpu_seconds(pids)
             self.outside_cpu_seconds = max(self.outside_cpu_seconds, used)
-        self._was_killed |= counter(self._memory_events, "oom_kill") > 0
+        self._was_killed |= self.has_hard_limit and counter(self._memory_events, "oom_kill") > 0
         return super().exceeded(pids)
 
     def killed_for_memory(self) -> bool:
         return bool(self._limit_bytes) and self._was_killed
 
     def note_end(self, status: int) -> None:
-        if status and self._limit_bytes:
+        if status and self._limit_bytes and self.has_hard_limit:
             # Podman does not always notice.
             was_killed = status == 137 and self.machine_killed()
             self._was_killed |= was_killed or bool(self._state().get("OOMKilled"))

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .account import Account, acting_as
 from .launch import ContainerOrder, LaunchFailed
 
 _ANSWER_SECONDS = 300
@@ -105,3 +106,12 @@ def csv_fields(*fields: str) -> str:
 
 def mount_flags(source: str, target: str) -> list[str]:
     return ["--mount", csv_fields("type=bind", f"source={source}", f"destination={target}")]
+
+
+def folders_to_mount(order: ContainerOrder, tmp: str | None, account: Account | None) -> list[str]:
+    """Leave out a home that is missing, and each folder that is already within another."""
+    with acting_as(account):
+        paths = [*filter(os.path.isdir, order["home"]), *order["mounts"], *filter(None, [tmp])]
+        plain = {path for path in paths if os.path.realpath(path) == path and os.path.isdir(path)}
+    outer = tuple(f"{path}/" for path in plain)
+    return [p for p in dict.fromkeys(paths) if not (p in plain and p.startswith(outer))]

@@ -13,6 +13,8 @@ class ContainerOrder(TypedDict):
     is_apptainer: bool
     #: The folders that the container sees, at the same paths.
     mounts: list[str]
+    #: The owner's home folder, if it is to be one of them.
+    home: list[str]
     gpus: list[str]
 
 

@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-import shutil
 import stat
+import subprocess
 from contextlib import suppress
 
 from . import mounts
@@ -40,6 +40,17 @@ def _join(path: str) -> int:
         os.close(folder)
 
 
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.rmdir(f"{path}/shm")
+    try:
+        os.rmdir(path)
+    except OSError:  # unlike `shutil.rmtree`, `rm` manages any depth, and keeps out of mounts
+        if os.geteuid():
+            subprocess.run(["chmod", "-R", "u+rwX", path], stderr=subprocess.DEVNULL)
+        subprocess.run(["rm", "-rf", "--one-file-system", path], stderr=subprocess.DEVNULL)
+
+
 def remove_unless_used(path: str) -> None:
     with suppress(OSError):
         folder = _open_folder(path)
@@ -50,20 +61,14 @@ def remove_unless_used(path: str) -> None:
                 return
             except OSError:
                 pass
-            shutil.rmtree(path, ignore_errors=True)
-            if os.geteuid() and os.path.lexists(path):  # the job has left read-only folders
-                for parent, names, _ in os.walk(path):
-                    for each in (os.path.join(parent, name) for name in names):
-                        if not os.path.islink(each):
-                            os.chmod(each, 0o700)
-                shutil.rmtree(path)
+            _remove(path)
         finally:
             os.close(folder)
 
 
 def candidates(launch: Launch) -> list[str]:
     """Every folder that the task may make, for whoever cleans up after a killed supervisor."""
-    return [f"{parent}/{launch.scratch}" for parent in (*launch.tmp_parents, SHM)]
+    return [*(f"{p}/{launch.scratch}" for p in launch.tmp_parents), f"{SHM}/{launch.scratch}-shm"]
 
 
 class Scratch:
@@ -76,18 +81,17 @@ class Scratch:
         #: The folder that the task sees as /dev/shm.
         self.shm: str | None = None
 
-    def _make(self, parent: str, account: Account | None) -> str | None:
+    def _make(self, path: str, account: Account | None) -> str | None:
         with suppress(OSError), acting_as(account):
-            path = f"{parent}/{self._launch.scratch}"
             self._joined.append((path, _join(path), account))
             return path
         return None
 
     def make(self, with_shm: bool) -> None:
         """The job can do without either, so a failure leaves it the machine's."""
-        made = (self._make(parent, self._account) for parent in self._launch.tmp_parents)
-        self.tmp = next(filter(None, made), None)
-        if with_shm and (outer := self._make(SHM, None)):
+        *tmps, for_shm = candidates(self._launch)
+        self.tmp = next(filter(None, (self._make(path, self._account) for path in tmps)), None)
+        if with_shm and (outer := self._make(for_shm, None)):
             with suppress(OSError):
                 os.makedirs(f"{outer}/shm", exist_ok=True)
                 os.chmod(f"{outer}/shm", 0o1777)
@@ -116,7 +120,9 @@ class Scratch:
     def _data(self) -> list[str]:
         sizes = {}
         with os.scandir(SHM) as entries, acting_as(self._account):
-            for entry in (each for each in entries if not each.name.startswith(PREFIX)):
+            for entry in (
+                e for e in entries if e.path == self.tmp or not e.name.startswith(PREFIX)
+            ):
                 with suppress(OSError):
                     found = entry.stat(follow_symlinks=False)
                     if os.access(entry, os.R_OK, effective_ids=True):

@@ -9,13 +9,13 @@ from mlsched.cli.cluster.up import add_up_options, announce, overrides, read_up_
 from mlsched.cli.parser import Parser, run_command
 from mlsched.cli.terminal import say
 from mlsched.errors import BadInput
-from mlsched.local import control, systemd
+from mlsched.local import control, listening, systemd
 from mlsched.local.config import load_settings
 from mlsched.local.finding import given_url
 from mlsched.local.locks import is_locked
 from mlsched.registry import SUBCOMMANDS
 
-_LISTEN = "--listen=0.0.0.0:6380"
+_LISTEN = "0.0.0.0:6380"
 
 
 def install(parser: Parser) -> int:
@@ -30,12 +30,12 @@ def install(parser: Parser) -> int:
 
 def head(parser: Parser) -> None:
     add_up_options(parser)
-    url = given_url(None)
-    if not (url or any(word.startswith("--listen") for word in parser.arguments)):
-        parser.arguments.append(_LISTEN)
-    parser.set_defaults(url=None)
     arguments = parser.read(url=False, json=False)
     systemd.require()
+    arguments.url = url = given_url(None) or systemd.earlier_url(systemd.HEAD)
+    if not (url or arguments.listen):
+        parser.arguments.append(f"--listen={_LISTEN}")
+        arguments.listen = listening.parse(_LISTEN)
     home = systemd.home_of(systemd.HEAD)
     options = read_up_options(arguments, home)
     load_settings(home, options.overrides)

@@ -51,6 +51,8 @@ def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
 
 def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
     """Why the node could not run the task even when empty."""
+    if spec.image and not node.knows_images:
+        return Obstacle.LABEL
     if spec.require:
         labels = {"node": node.name, **node.labels}
         if any(labels.get(label) != value for label, value in spec.require.items()):
