@@ -20,7 +20,7 @@ test-trainers: $(VENV)/installed $(TRAINERS)/installed
 # Needs root, QEMU and mmdebstrap. SCENARIOS may name a file or a test.
 SCENARIOS ?= tests/machines
 test-machines: $(VENV)/installed
-	$(BIN)/pytest -v $(SCENARIOS)
+	$(BIN)/pytest -v -s $(SCENARIOS)
 
 pytest: $(VENV)/installed
 	$(BIN)/pytest -n 4 --dist worksteal

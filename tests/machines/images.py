@@ -123,6 +123,10 @@ def _dependencies():
     return tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
+def _make_disk(folder, disk, size):
+    run("mke2fs", "-q", "-t", "ext4", "-d", folder, disk, size, stdout=subprocess.DEVNULL)
+
+
 def _build_root(image, folder):
     root = folder / "root"
     bootstrap(image.suite, f"{MACHINE} {image.packages}", root)
@@ -141,7 +145,7 @@ def _build_root(image, folder):
         """,
     )
     shutil.copy(next(root.glob("boot/vmlinuz-*")), folder / "kernel")
-    run("mke2fs", "-q", "-t", "ext4", "-d", root, folder / "root.img", image.size)
+    _make_disk(root, folder / "root.img", image.size)
     (root / "var/tmp/needs.txt").write_text("\n".join(_dependencies()))
     chroot(
         root, "python3 -m venv /opt/mlsched; /opt/mlsched/bin/pip install -qr /var/tmp/needs.txt"
@@ -204,7 +208,7 @@ def product_disk(name, scratch):
         copy_project(root / "opt/src")
         build_wheel(root / "opt/src", root / "opt/wheels")
         chroot(root, "/opt/mlsched/bin/pip install -q --no-deps --force-reinstall /opt/wheels/*")
-        run("mke2fs", "-q", "-t", "ext4", "-d", root / "opt", disk, "1G")
+        _make_disk(root / "opt", disk, "1G")
     return disk
 
 

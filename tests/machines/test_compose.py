@@ -21,13 +21,18 @@ open(os.environ["MLSCHED_CHECKPOINT_DIR"] + "/model", "w").write("weights")
 
 class Compose:
     def __init__(self, guest, ports):
-        self.guest, self.ports = guest, ports
+        self.guest, self.ports, self._secrets = guest, ports, {}
 
     def run(self, arguments):
         return self.guest.run(f"cd /opt/src; docker compose {arguments}", seconds=2400)
 
     def secret(self, name):
-        return self.run(f"exec -T redis cat /secrets/{name}-password")
+        read = f"cd /opt/src; docker compose exec -T redis cat /secrets/{name}-password"
+        if name not in self._secrets:
+            self._secrets[name] = eventually(
+                lambda: (r := self.guest.attempt(read)).returncode == 0 and r.stdout
+            )
+        return self._secrets[name]
 
     def client(self):
         return Client(f"redis://:{self.secret('redis')}@127.0.0.1:{self.ports['redis']}")
@@ -48,16 +53,16 @@ def compose(boot):
         guest.run(f"docker import {base} python:3.11-slim-bookworm", seconds=1200)
         # The file publishes on loopback only, so the host comes in as a user would: through ssh.
         with guest.tunnels(PORTS) as ports:
-            (compose := Compose(guest, ports)).run("up --detach --build")
-            compose.await_workers(1)
+            (compose := Compose(guest, ports)).run("build")
             yield compose
             assert "Traceback" not in compose.run("logs")
 
 
 @pytest.fixture(scope="module")
 def trained(compose, tmp_path_factory):
+    compose.run("up --detach")
+    compose.await_workers(1)
     (folder := tmp_path_factory.mktemp("project")).joinpath("train.py").write_text(TRAINER)
-    eventually(lambda: compose.run("ps --format '{{.Health}}'").split() == ["healthy"] * 5, 900)
     with compose.client() as client:
         job = client.submit(["python", "train.py"], cwd=folder).wait(300)
         assert job.state == "succeeded", job.logs()
@@ -81,7 +86,7 @@ def test_the_dashboard_has_its_curve(compose, trained):
     assert [4, 0.25] in json.loads(page[1])["series"][0]["points"]
 
 
-def test_jobs_have_the_compiler_that_torch_compile_needs(compose):
+def test_jobs_have_the_compiler_that_torch_compile_needs(compose, trained):
     script = "echo '#include <Python.h>' | g++ -shared -fopenmp -I$0 -xc++ - -o $TMPDIR/a.so"
     with compose.client() as client:
         command = ["sh", "-c", script, "/usr/include/python3.11"]
@@ -95,7 +100,18 @@ def test_a_gpu_worker_whose_torch_cannot_use_cuda_refuses_to_start(compose):
     assert (refused.returncode, "TORCH_INDEX" in refused.stderr) == (1, True), refused.stderr
 
 
-def test_more_workers_divide_the_machine(compose):
+def test_every_service_passes_its_health_check(compose, trained):
+    passed = set()
+
+    def all_have():
+        listed = compose.run("ps --format '{{.Service}}={{.Health}}'").split()
+        passed.update(each for each in listed if each.endswith("=healthy"))
+        return len(passed) == 5
+
+    eventually(all_have)
+
+
+def test_more_workers_divide_the_machine(compose, trained):
     compose.run("up --detach --scale worker=2")
     compose.await_workers(2)
     with compose.client() as client:

@@ -68,6 +68,7 @@ def test_no_acknowledged_job_is_lost_and_the_cluster_comes_back_by_itself(boot):
                 guest.power_off()
                 cuts[guest.name] += 1
             load.in_haste.clear()
+            print(f"{cuts.total()} cuts, {len(load.acknowledged)} jobs", flush=True)
             for guest in victims:
                 guest.power_on()
         eventually(lambda: works_again(url))

@@ -100,6 +100,13 @@ def test_a_node_that_dies_as_the_clock_is_set_back_is_still_missed():
     assert node.state is NodeState.UNREACHABLE
 
 
+def test_a_job_keeps_its_length_when_the_clock_is_set_back():
+    story = Scenario()
+    (job := story.submit()).attempt.started_at += 86400
+    story.end(job, run_seconds=300)
+    assert job.run_seconds(0) == 300
+
+
 def test_a_pause_ends_by_itself():
     story = Scenario()
     story.send(events.Paused(30), "")

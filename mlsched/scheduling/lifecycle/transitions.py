@@ -44,6 +44,7 @@ _STATE_AFTER = {
     Reason.RESIZED: State.QUEUED,
     Reason.DECLINED: State.QUEUED,
 }
+_CLOCK_JUMP_SECONDS = 60.0
 
 
 def move(state: ClusterState, job: Job, to: State) -> None:
@@ -296,6 +297,8 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
         length = max(0.0, outcome.run_seconds)
         if attempt.started_at is None:  # the news of its start was lost
             attempt.started_at = max(attempt.placed_at, at - length)
+        if at < attempt.started_at - _CLOCK_JUMP_SECONDS:  # a clock has jumped meanwhile
+            at = attempt.started_at + min(length, attempt.started_at - at)
         at = min(at, attempt.started_at + length)
     return max(at, attempt.started_at or attempt.placed_at)
 
