@@ -204,4 +204,4 @@ class Guest:
         return self.run(f"mlsched run {options} -- sh -c {shlex.quote(script)}", user)
 
     def journal(self):
-        return self.run("journalctl --no-pager --unit 'mlsched*'")
+        return self.run("journalctl --no-pager --unit mlsched --unit mlsched-node")
