@@ -170,7 +170,7 @@ class Launcher:
             workdir=workdir,
             checkpoint_dir=checkpoint_dir,
             tree=str(tree) if spec.tree else None,
-            cpus=list(assignment.cpus),
+            cpus=list(assignment.granted_cpus or assignment.cpus),
             mem_mib=spec.mem_mib,
             cgroups={c: str(p / name) for c, p in self._fork_server.cgroup_parents.items()},
             denied_devices=denied or (),

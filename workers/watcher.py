@@ -18,7 +18,14 @@ from .drivers import driver_of
 from .hardware.monitor import Watched
 from .reports import read_reports
 from .supervisor import log_files
-from .supervisor.folder import EARLY_ORDER, SUSPENSION_ORDER, TaskFolder, read_json, send_line
+from .supervisor.folder import (
+    CORES,
+    EARLY_ORDER,
+    SUSPENSION_ORDER,
+    TaskFolder,
+    read_json,
+    send_line,
+)
 
 _METRICS_AT_ONCE, _LATEST_BYTES = 256 * 1024, 16 * 1024
 
@@ -101,8 +108,14 @@ class TaskWatcher:
         """Pass on to the supervisor what has changed in the assignment, such as a stop."""
         if self.started and not self.result and self._instructed != self.assignment:
             files = driver_of(self.assignment.spec).control_files(self.assignment)
-            for name, text in files.items() - self._controls_sent.items():
-                if send_line(self.folder.commands, json.dumps([name, text])):
+            if (
+                cores := self.assignment.granted_cpus
+            ):  # first, so that it may use what it is told of
+                files = {CORES: json.dumps(cores), **files}
+            for name, text in files.items():
+                if self._controls_sent.get(name) != text:
+                    if not send_line(self.folder.commands, json.dumps([name, text])):
+                        break
                     self._controls_sent[name] = text
             if files.items() <= self._controls_sent.items():
                 self._instructed = self.assignment

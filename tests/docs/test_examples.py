@@ -68,7 +68,7 @@ def test_commands_in_the_prose_exist_with_their_options(page):
         "URL=$(mlsched serve wnd --slo 25)",
         'eval "$(mlsched completion csh)"',
         "MLSCHED_URL=redis://head mlsched node --set colour=red",
-        "ExecStart=/opt/bin/mlsched policy train dl2 --fast",
+        "/opt/bin/mlsched policy train dl2 --fast",
     ],
 )
 def test_a_wrong_command_line_would_be_noticed(line):

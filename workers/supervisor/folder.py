@@ -13,6 +13,8 @@ FORMAT = 1
 EARLY_ORDER = "early-order"
 #: The command that suspends or resumes the task.
 SUSPENSION_ORDER = "suspension-order"
+#: The command that gives a persistent task the cores that it has now.
+CORES = "cores"
 
 
 class TaskFolder:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
 
@@ -45,15 +46,24 @@ class Isolation:
 
     def move(self, cpus: list[int]) -> None:
         """Pin every thread to other cores. One that chose its own gets their counterparts."""
+        counterparts = dict(zip(self._cpus, cycle(cpus)))
+        self._repin(
+            cpus, lambda own: {counterparts[c] for c in own} if own < counterparts.keys() else set()
+        )
+
+    def resize(self, cpus: list[int]) -> None:
+        """Give more cores or fewer to a task that pins its own threads."""
+        self._repin(cpus, lambda own: own.intersection(cpus))
+
+    def _repin(self, cpus: list[int], choose: Callable[[set[int]], set[int]]) -> None:
+        """The masks are read first, since a new cpuset may overwrite them."""
         if cpus == self._cpus:
             return
-        counterparts, masks = dict(zip(self._cpus, cycle(cpus))), {}
+        masks = {}
         for pid in [os.getpid(), *self.pids()]:
             for thread in process_tree.threads(pid):
                 with suppress(ProcessLookupError):
-                    own = os.sched_getaffinity(thread)
-                    chose = own < counterparts.keys()
-                    masks[thread] = [counterparts[cpu] for cpu in own] if chose else cpus
+                    masks[thread] = choose(os.sched_getaffinity(thread)) or cpus
         self._allow(cpus)
         for thread, mask in masks.items():
             with suppress(ProcessLookupError):

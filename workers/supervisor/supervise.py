@@ -21,6 +21,7 @@ from .enclosure import enclose
 from .ending import KILL_AFTER_SECONDS, Ending
 from .fence import Fence
 from .folder import (
+    CORES,
     EARLY_ORDER,
     SUSPENSION_ORDER,
     TaskFolder,
@@ -362,6 +363,9 @@ class _Supervisor:
                     self._suspension.take(order)
                     self._follow_suspension()
                     self._write_notes()
+                case [name, str(text)] if name == CORES:
+                    with suppress(OSError):
+                        self._isolation.resize(json.loads(text))
                 case [name, str(text)]:
                     write_control(self._launch.control_dir, name, text)
                 case [cause, grace_seconds]:
