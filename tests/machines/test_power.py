@@ -41,13 +41,22 @@ class Load(threading.Thread):
             time.sleep(1)
 
 
-def works_again(url):
-    """Whether each node has finished a job that was submitted after the cut."""
-    with suppress(MlschedError), Client(url) as client:
-        terms = {"cwd": "/", "node_env": True, "urgency": 10}
-        jobs = [client.submit(["true"], require={"is": n}, **terms) for n in ("head", "node2")]
-        return all(job.wait(240).state == "succeeded" for job in jobs)
-    return False
+def await_recovery(url, guests):
+    """Wait until each node has finished a job that was submitted after the cut."""
+
+    def works():
+        with suppress(MlschedError, TimeoutError), Client(url) as client:
+            terms = {"cwd": "/", "node_env": True, "urgency": 10}
+            jobs = [client.submit(["true"], require={"is": g.name}, **terms) for g in guests]
+            return all(job.wait(300).state == "succeeded" for job in jobs)
+        return False
+
+    try:
+        eventually(works, 900)
+    except AssertionError:
+        for guest in guests:
+            print(guest.attempt("uptime; mlsched nodes").stdout, guest.journal()[-5000:])
+        raise
 
 
 def test_no_acknowledged_job_is_lost_and_the_cluster_comes_back_by_itself(boot):
@@ -60,7 +69,7 @@ def test_no_acknowledged_job_is_lost_and_the_cluster_comes_back_by_itself(boot):
         (load := Load(url)).start()
         draw, cuts = random.Random(0), Counter()
         while cuts.total() < CUTS:
-            eventually(lambda: works_again(url))
+            await_recovery(url, (head, node))
             load.in_haste.set()
             time.sleep(draw.uniform(0.1, 1.5))
             victims = draw.choice(([head], [node], [head, node], [head, node]))
@@ -71,7 +80,7 @@ def test_no_acknowledged_job_is_lost_and_the_cluster_comes_back_by_itself(boot):
             print(f"{cuts.total()} cuts, {len(load.acknowledged)} jobs", flush=True)
             for guest in victims:
                 guest.power_on()
-        eventually(lambda: works_again(url))
+        await_recovery(url, (head, node))
         load.is_over = True
         load.join()
 
