@@ -55,7 +55,7 @@ def oracle(curve: Curve) -> int:
     return next(n for n, loss in enumerate(curve.losses, 1) if loss <= best + 0.01 * abs(best))
 
 
-def backoff(curve: Curve, epochs: int = 10) -> int:
+def patience(curve: Curve, epochs: int = 10) -> int:
     losses = curve.losses
     tired = (n for n in range(1, len(losses)) if n - 1 - losses.index(min(losses[:n])) >= epochs)
     return next(tired, len(losses))
@@ -94,8 +94,8 @@ RULES = {
     "`converged`": after_the_one_before,
     "No history": each(lambda curve: replay(curve, "converged", Family())[0]),
     "No history or `--steps`": each(lambda c: replay(c, "converged", Family(), False)[0]),
-    "Patience 10": each(backoff),
-    "Patience 20": each(lambda curve: backoff(curve, 20)),
+    "Patience 10": each(patience),
+    "Patience 20": each(lambda curve: patience(curve, 20)),
     "MLFS, literally": each(literal_mlfs),
 }
 

@@ -34,7 +34,7 @@ class Model(pl.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), learning_rate(self.run, 0.02), momentum=0.5)
         # No epoch can meet this threshold, so each one lowers the rate.
-        plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.999, backoff=0, threshold=0.99)
+        plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.999, patience=0, threshold=0.99)
         by_loss = {"scheduler": plateau, "monitor": "val_loss"}
         return [optimizer], [{"scheduler": schedulers.ExponentialLR(optimizer, 0.95)}, by_loss]
 
