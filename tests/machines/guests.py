@@ -199,9 +199,9 @@ class Guest:
     def logs(self, job, user="root"):
         return self.attempt(f"mlsched logs {job}", user).stdout
 
-    def output(self, script, options="", user="root"):
+    def output(self, script, options="", user="root", **terms):
         """Run a shell script as a job, and return what it printed."""
-        return self.run(f"mlsched run {options} -- sh -c {shlex.quote(script)}", user)
+        return self.run(f"mlsched run {options} -- sh -c {shlex.quote(script)}", user, **terms)
 
     def journal(self):
         return self.run("journalctl --no-pager --unit mlsched --unit mlsched-node")

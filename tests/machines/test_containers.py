@@ -106,6 +106,7 @@ def test_a_laptops_user_needs_no_root(machine, engine):
     machine.run(f"podman {IMPORT} for-podman" * (engine == "podman"), name)
     machine.run("mlsched up --detach", name)
     script = 'touch made; id -u; nproc; echo "${PYTHONPATH##*:}"'
-    printed = machine.output(script, f"--image for-{engine} --mem 200M", name)
+    # Rootless Podman takes minutes to make its first container here.
+    printed = machine.output(script, f"--image for-{engine} --mem 200M", name, seconds=1200)
     assert printed.split() == [machine.run("stat -c %u made", name), "1", "/of-image"]
     machine.run("mlsched down", name)
