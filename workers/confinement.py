@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mlsched.model.environment import own_limits
+from mlsched.model.ids import attempt_of
 from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
 from mlsched.seams import TaskContext
@@ -21,10 +22,6 @@ def may_mount() -> bool:
     """Try it in a thread, whose mounts end with it."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(mounts.enter_own_namespace).exception() is None
-
-
-def attempt_of(task_key: str) -> str:
-    return task_key.rpartition(".")[0]
 
 
 def attempt_gpus(task_key: str, assignments: Iterable[Assignment]) -> set[str]:

@@ -108,9 +108,8 @@ class TaskWatcher:
         """Pass on to the supervisor what has changed in the assignment, such as a stop."""
         if self.started and not self.result and self._instructed != self.assignment:
             files = driver_of(self.assignment.spec).control_files(self.assignment)
-            if (
-                cores := self.assignment.granted_cpus
-            ):  # first, so that it may use what it is told of
+            # The cores go first, so that the task can use those that its files name.
+            if cores := self.assignment.granted_cpus:
                 files = {CORES: json.dumps(cores), **files}
             for name, text in files.items():
                 if self._controls_sent.get(name) != text:

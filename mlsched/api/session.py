@@ -185,7 +185,7 @@ class Session:
         return records.family(self.connection, job.family)
 
     def may_act_for(self, user: str) -> bool:
-        """Whether this session may act for `user`. Redis enforces it; this gives clear errors."""
+        """Whether the credential may act for `user`. Redis enforces it; this gives clear errors."""
         if user == self.user or self.connection.username is None:
             return True
         member = self.overview(max_age_seconds=10).roster.members.get(self.user)

@@ -46,8 +46,12 @@ RemoveIPC=no
 """
 
 
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
 def require() -> None:
-    if not os.path.isdir("/run/systemd/system"):
+    if not has_systemd():
         raise BadInput("this machine does not run systemd; use `mlsched up` or `mlsched node`")
     if os.geteuid():
         raise BadInput("only root can install a unit; repeat the command with sudo")

@@ -56,6 +56,11 @@ def task_key(job: str, placement: int, task: int) -> str:
     return f"{job}.{placement}.{task}"
 
 
+def attempt_of(task_key: str) -> str:
+    """The part of the key that the tasks of one attempt have in common."""
+    return task_key.rpartition(".")[0]
+
+
 def split_task_key(key: str) -> tuple[str, int, int]:
     job, placement, task = key.rsplit(".", 2)
     return job, int(placement), int(task)

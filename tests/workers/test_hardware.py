@@ -68,7 +68,7 @@ def test_cgroup_v2_is_touched_only_where_systemd_allows_it(
     write(unit / "cgroup.type", "domain")
     write(unit / "cgroup.procs", "123")
     write(tmp_path / "membership", f"0::/{own}\n")
-    monkeypatch.setattr(cgroups, "_has_systemd", lambda: True)
+    monkeypatch.setattr(cgroups, "has_systemd", lambda: True)
     monkeypatch.setattr(cgroups, "_works", lambda *_: True)
     monkeypatch.setattr(os, "getxattr", lambda *_: b"%d" % is_delegated)
     parents = cgroups.find_parents(tmp_path / "membership", tmp_path)

@@ -11,6 +11,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from mlsched.local.systemd import has_systemd
+
 from ..supervisor.cgroup import Cgroup
 
 ROOT = Path("/sys/fs/cgroup")
@@ -27,13 +29,9 @@ _SCOPE = {
 }
 
 
-def _has_systemd() -> bool:
-    return os.path.isdir("/run/systemd/system")
-
-
 def scope_command() -> list[str]:
     """Return the words that run a command in a new scope, or none if there is to be no scope."""
-    if not (_has_systemd() and (program := shutil.which("systemd-run"))):
+    if not (has_systemd() and (program := shutil.which("systemd-run"))):
         return []
     words = [program, "--quiet", "--scope", "--collect", "--slice=mlsched.slice"]
     words += [f"--unit=mlsched-jobs-{uuid.uuid4().hex[:8]}"]
@@ -71,7 +69,7 @@ def _works(controller: str, parent: Path) -> bool:
 
 def _prepare_v2(own: Path) -> dict[str, Path]:
     parent = own.parent if own.name == _DAEMONS else own
-    if _has_systemd() and not _is_ours(parent, is_in_subgroup=own != parent):
+    if has_systemd() and not _is_ours(parent, is_in_subgroup=own != parent):
         raise PermissionError("systemd has not delegated this cgroup")
     if (parent / "cgroup.type").exists():  # all but the machine's root have it
         (parent / _DAEMONS).mkdir(exist_ok=True)

@@ -21,16 +21,13 @@ from mlsched.local.home import write_private
 from mlsched.model import wording
 from mlsched.model.cache import CacheDomain, CacheProfile
 from mlsched.model.events import NodeEvent, Profiled
+from mlsched.model.ids import attempt_of
 from mlsched.model.job import Assignment
 from mlsched.model.node import Finding, NodeSpec, Reading
 from mlsched.model.settings import Settings
 from mlsched.seams import NodePlugin, RunningTask
 
 log = structlog.get_logger()
-
-
-def _attempt(key: str) -> str:
-    return key.rpartition(".")[0]
 
 
 def _findings() -> Iterator[Finding]:
@@ -139,7 +136,7 @@ class CachePlugin(NodePlugin):
             self._wanted = assignments
             for key in [key for key in self._profilers if not self._is_profiled(key)]:
                 self._profilers.pop(key).cancelled.set()
-                self._sampled.pop(_attempt(key), None)
+                self._sampled.pop(attempt_of(key), None)
                 self._profiles.pop(key, None)
             self._apply()
 
@@ -147,7 +144,7 @@ class CachePlugin(NodePlugin):
         return key in self._wanted and self._wanted[key].profile and not self._wanted[key].stop
 
     def _cpus(self, attempt: str) -> frozenset[int]:
-        tasks = (each for key, each in self._wanted.items() if _attempt(key) == attempt)
+        tasks = (each for key, each in self._wanted.items() if attempt_of(key) == attempt)
         return frozenset(cpu for each in tasks for cpu in each.cpus)
 
     def _apply(self) -> None:
@@ -155,11 +152,11 @@ class CachePlugin(NodePlugin):
             return
         partitions = {}
         for key, assignment in sorted(self._wanted.items()):
-            sampled = self._sampled.get(attempt := _attempt(key))
+            sampled = self._sampled.get(attempt := attempt_of(key))
             booked = {s.domain: s.ways for s in assignment.caches if s.ways and not s.alone}
             if ways := sampled or booked:
                 partitions[attempt] = Partition(self._cpus(attempt), ways, exact=bool(sampled))
-        wanted = partitions, any(_attempt(key) not in partitions for key in self._wanted)
+        wanted = partitions, any(attempt_of(key) not in partitions for key in self._wanted)
         if (
             self.problem
             or self._applied is None
@@ -179,7 +176,7 @@ class CachePlugin(NodePlugin):
             return [Profiled(key, profile) for key, profile in self._profiles.items()]
 
     def _begin(self, key: str, running: Mapping[str, RunningTask]) -> None:
-        attempt, cpus, cores = _attempt(key), self._cpus(_attempt(key)), self._cores()
+        attempt, cpus, cores = attempt_of(key), self._cpus(attempt_of(key)), self._cores()
         counts = Counter(index for index in cores for cpu in cores[index] if cpu in cpus)
         if not counts:
             self._profiles[key] = CacheProfile()
@@ -187,7 +184,7 @@ class CachePlugin(NodePlugin):
         index, count = counts.most_common(1)[0]
         domains = {d.id: d for d in self._domains if d.id in counts}
         busy = {cpu for each in self._wanted.values() for cpu in each.cpus}
-        tasks = [task for other, task in running.items() if _attempt(other) == attempt]
+        tasks = [task for other, task in running.items() if attempt_of(other) == attempt]
         partitions = self._partitions
 
         def limit(ways: int) -> bool:
@@ -220,5 +217,5 @@ class CachePlugin(NodePlugin):
             with self._lock:
                 if not profiler.cancelled.is_set():
                     self._profiles[key] = profile
-                    self._sampled.pop(_attempt(key), None)
+                    self._sampled.pop(attempt_of(key), None)
                     self._apply()
