@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TRAINERS := .venv-trainers
+CLIENTS := .venv-clients
 
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trainers test-machines pytest lint docs bench results constraints
+.PHONY: demo test test-trainers test-slurm record-slurm test-machines pytest lint docs bench results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -16,6 +17,13 @@ test: $(VENV)/installed
 
 test-trainers: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/pytest -n 2 --dist worksteal tests/trainers
+
+test-slurm: $(VENV)/installed $(CLIENTS)/installed
+	$(BIN)/pytest -n 4 --dist worksteal tests/slurm
+
+# Needs root, and Debian's slurm-wlm, slurmdbd and mariadb-server. CASES may be parts of names.
+record-slurm: $(VENV)/installed
+	$(BIN)/python -m tests.slurm.record $(CASES)
 
 # Needs root, QEMU and mmdebstrap. SCENARIOS may name a file or a test.
 SCENARIOS ?= tests/machines
@@ -40,6 +48,7 @@ docs: $(VENV)/installed
 bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/peers/measure.py hyperqueue celery slurm mlsched
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/slurm_commands.py
 	$(BIN)/python benchmarks/flood.py
 	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/chaos.py
@@ -75,6 +84,11 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(TRAINERS)/installed: tests/trainers/requirements.txt
 	$(PYTHON) -m venv $(TRAINERS)
 	$(TRAINERS)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+$(CLIENTS)/installed: tests/slurm/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 # Records what is installed now. To move a pin, upgrade the package in the environment first.

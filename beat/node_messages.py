@@ -17,7 +17,7 @@ def _task_for(assignment: Assignment) -> str | None:
     if not assignment.started:
         return celery_app.LAUNCH
     is_awaited = assignment.spec.persistent or assignment.suspension != assignment.notes.suspension
-    return celery_app.UPDATE if is_awaited else None
+    return celery_app.UPDATE if is_awaited or assignment.signals else None
 
 
 def send_assignments(outbox: Outbox, changes: Changes) -> None:
@@ -41,3 +41,6 @@ def forward_requests(outbox: Outbox, batch: Batch, state: ClusterState) -> None:
                 in_use = {job.folder for job in state.jobs.values()} if names else set()
                 delete = [name for name in names if name not in in_use] if names else None
                 outbox.send_task(celery_app.JOB_FOLDERS, node_queue(node), user, token, delete)
+            case events.AttachRequested(node, task, token) if node in state.node_infos:
+                if ids.owns_task(user, task):
+                    outbox.send_task(celery_app.ATTACH, node_queue(node), task, token)

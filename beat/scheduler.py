@@ -30,6 +30,7 @@ from mlsched.store.leader import LeaderStore, NotLeader
 from .garbage import Garbage
 from .node_messages import forward_requests, send_assignments
 from .periodic import PeriodicWork
+from .relayed import TaskRequests
 
 log = structlog.get_logger()
 
@@ -48,7 +49,7 @@ class Scheduler:
         self._settings = settings
         self._deciding = threading.Lock()
         self._periodic = PeriodicWork(store, self._now, lambda: self._inbox.has_events())
-        self._garbage = Garbage()
+        self._garbage, self._task_requests = Garbage(), TaskRequests(store.connection)
         self._stats = SchedulerStats()
         self._clock_offset = 0.0
         self._renewed_at = 0.0
@@ -159,6 +160,8 @@ class Scheduler:
             return event
         unknown = (job for job in event.spec.after[:1000] if not known_state(cluster.state, job))
         found = {job: state for job in unknown if (state := self._stored_state(job))}
+        ended = [job for job in event.spec.counterparts if job not in cluster.state.jobs]
+        found |= {job.id: job.state for job in records.load_records(self._store.connection, ended)}
         return replace(event, earlier=found)
 
     def _stored_state(self, job_id: str) -> State | None:
@@ -181,6 +184,7 @@ class Scheduler:
         self._store.renew({"effort": stats, "pace": intervals})
         self._read_clock()
         self._periodic.check_nodes_if_due()
+        self._task_requests.withdraw_readers_if_due(self._now())
 
     def _handle(self, cluster: Cluster, batch: Batch) -> Cluster:
         while failed := self._apply(cluster, batch):
@@ -204,6 +208,10 @@ class Scheduler:
                     members.enrol(self._store.connection, envelope.event)
                 elif isinstance(envelope.event, events.PolicyChosen):
                     self._choose_policy(cluster, envelope.event)
+                elif isinstance(asked := envelope.event, events.Relayed | events.ReaderRequested):
+                    node = envelope.sender
+                    answer = self._task_requests.carry_out(cluster, asked, node, self._now())
+                    batch.answers[node, asked.token] = answer
                 else:
                     event = self._with_earlier_jobs(cluster, envelope.event)
                     # A sender can choose its entry's id, and so claim a time in the future.

@@ -171,6 +171,10 @@ COMMANDS = {
     "install": ("cli.cluster.install", "have systemd run a head or a node, now and at each boot"),
     "flower": ("cli.cluster.roles", "run Flower in the foreground"),
     "web": ("cli.cluster.roles", "run the dashboard in the foreground"),
+    "slurm-commands": (
+        "cli.cluster.slurm_commands",
+        "write sbatch, squeue and the rest to a folder",
+    ),
     "completion": ("cli.completion", "print the script that completes commands in a shell"),
 }
 #: The same for subcommands that have a parser of their own.

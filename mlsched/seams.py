@@ -41,6 +41,8 @@ class Driver:
 
     #: Whether its tasks survive being frozen for hours.
     may_suspend = True
+    #: What runs a further client's command inside a task, given a token. Empty if nothing may.
+    attach_command: Sequence[str] = ()
 
     def command(self, task: TaskContext) -> list[str]:
         spec = task.spec
@@ -61,6 +63,14 @@ class Driver:
     def threads(self, task: TaskContext) -> int:
         """The default of OMP_NUM_THREADS and similar variables."""
         return len(task.assignment.cpus)
+
+    def files(self, task: TaskContext, variables: dict[str, str]) -> dict[str, str]:
+        """Files that the task finds in its control folder. It may move variables into them."""
+        return {}
+
+    def hosts(self, task: TaskContext) -> dict[str, str]:
+        """Addresses by name, which the task should be able to look up."""
+        return {}
 
     def control_files(self, assignment: Assignment) -> dict[str, str]:
         """Files in the running task's control folder, by name. They are rewritten on a change."""

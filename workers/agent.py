@@ -1,5 +1,6 @@
 """Connects a node to the store, its disk and its supervisors. `reconciler.py` decides."""
 
+import json
 import os
 import select
 import threading
@@ -24,7 +25,6 @@ from .confinement import attempt_gpus
 from .disk import NodeDisk
 from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
-from .keyboard import pass_keystrokes
 from .launcher import Launcher, NotLaunched
 from .orphans import end_orphans, wake_supervisor
 from .reconciler import (
@@ -46,7 +46,7 @@ from .reconciler import (
     Watching,
 )
 from .supervisor import log_files
-from .supervisor.folder import TaskFolder, open_pipe, read_json, send_line
+from .supervisor.folder import ATTACH, TaskFolder, open_pipe, read_json, send_line
 from .supervisor.process_tree import BOOT_ID
 from .watcher import TaskWatcher, request_stop
 
@@ -205,6 +205,10 @@ class NodeAgent:
         request = events.OutputRequested(self._node.name, task, kind, offset)
         output.put_chunk(self._store.connection, request, piece)
 
+    def attach(self, task: str, token: str) -> None:
+        if (watcher := self._watchers.get(task)) and watcher.started:
+            send_line(watcher.folder.commands, json.dumps([ATTACH, token]))
+
     def leave(self) -> None:
         with suppress(Displaced, Unreachable):
             self.reconcile()
@@ -273,10 +277,6 @@ class NodeAgent:
         watcher.instruct()
         if result:
             send_line(self._disk.wake_pipe, task.key)
-        elif task.spec.pty:
-            threading.Thread(
-                target=pass_keystrokes, args=(watcher, self._store), daemon=True
-            ).start()
 
     def _gpu_terms(self, task: Assignment) -> dict[str, Any]:
         """What a supervisor needs to know of the task's GPUs, to suspend or resume it."""

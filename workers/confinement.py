@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from mlsched.seams import TaskContext
 
 from .supervisor import mounts
 from .supervisor.process_tree import BOOT_ID
-from .supervisor.scratch import PREFIX
+from .supervisor.scratch import PREFIX, without_scratch
 
 
 def may_mount() -> bool:
@@ -56,7 +55,7 @@ def scratch_name(cluster: str, assignment: Assignment) -> str:
 
 def tmp_parents(inherited: str | None) -> list[str]:
     """Where the task's TMPDIR may go. That of a job which submitted it may soon be gone."""
-    own = re.sub(rf"/{PREFIX}[0-9a-f]{{10}}/?$", "", os.path.normpath(inherited or ""))
+    own = without_scratch(os.path.normpath(inherited or ""))
     return list(dict.fromkeys([own, "/tmp"])) if os.path.isabs(own) else ["/tmp"]
 
 

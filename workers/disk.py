@@ -1,6 +1,6 @@
 """A node's folders.
 
-    nodes/NAME/                 its lock, and the pipe on which supervisors wake it
+    nodes/NAME/                 its lock, and the pipe and the socket on which supervisors reach it
     nodes/NAME/CLUSTER/locks/   one file for each task whose end the scheduler has yet to confirm
     nodes/NAME/CLUSTER/tasks/   one folder for each task: its log, metrics and result
     STORAGE/CLUSTER/JOB/        the job's checkpoints and snapshot
@@ -42,7 +42,7 @@ class NodeDisk:
     def __init__(self, home: Home, name: str, cluster: str, settings: Settings) -> None:
         folder = home.node_folder(name)
         self.cluster = cluster
-        self.wake_pipe = str(folder / "wake")
+        self.wake_pipe, self.job_socket = str(folder / "wake"), str(folder / "jobs")
         self.tasks = folder / cluster / "tasks"
         self._locks = folder / cluster / "locks"
         self._storage = home.storage(settings) / cluster

@@ -9,9 +9,12 @@ from pathlib import Path
 
 from .hardware import cgroups
 
-# The last argument only names the process in `ps`.
-_CODE = "import sys; sys.path.append(sys.argv[1]); from supervisor.forker import serve; serve()"
-_COMMAND = [sys.executable, "-I", "-S", "-c", _CODE, str(Path(__file__).parent)]
+_HERE = Path(__file__).parent
+_CODE = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    f"from {_HERE.name}.supervisor.forker import serve; serve()"
+)
+_COMMAND = [sys.executable, "-I", "-S", "-c", _CODE, str(_HERE.parent)]
 _SCOPE_SECONDS = 60
 
 
@@ -42,6 +45,7 @@ class ForkServer:
         self._requests.setblocking(False)  # a frozen server must not freeze the node
         with theirs:
             self._process = subprocess.Popen(
+                # The last argument only names the process in `ps`.
                 [*prefix, *_COMMAND, *["--greet"] * bool(prefix), "mlsched-supervisor"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,

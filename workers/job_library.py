@@ -46,7 +46,7 @@ def install(folder: Path) -> Path:
 
 def python_path(own: str | None, library: Path, workdir: str) -> str:
     """Append the library. Prepend it if the job has a `sitecustomize`, as only one is run."""
-    entries = own.split(os.pathsep) if own else []
+    entries = [each for each in own.split(os.pathsep) if each != str(library)] if own else []
     ours = [] if os.pathsep in str(library) else [str(library)]
     names = ("sitecustomize.py", "sitecustomize")
     has_own = any(

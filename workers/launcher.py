@@ -142,6 +142,7 @@ class Launcher:
             control_dir=control_dir,
             library=library,
         )
+        control_files = driver.files(task, env)
         container = order_container(
             task, name, env, [workdir, str(job_folder), control_dir, str(library)]
         )
@@ -150,9 +151,16 @@ class Launcher:
         env["CUDA_VISIBLE_DEVICES"] = confinement.visible_devices(task, is_filtered)
         given = node_variables if spec.node_env else submitted.inherited
         tmp_parents = confinement.tmp_parents(given.get("TMPDIR"))
+        warning = spec.script.warning if spec.script and not task.rank else None
         return Launch(
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
+            takes_input=spec.takes_input and not task.rank,
+            node_socket=self._disk.job_socket,
+            files=control_files,
+            hosts=driver.hosts(task),
+            attach_command=driver.attach_command,
+            warning=(warning[0].number, warning[0].target, warning[1]) if warning else None,
             has_rule=spec.has_rule,
             is_preemptible=spec.preemptible,
             may_suspend=driver.may_suspend,

@@ -19,7 +19,7 @@ from mlsched.local.finding import host_name
 from mlsched.local.home import Home
 from mlsched.local.roles import NodeOptions
 from mlsched.model import urls
-from mlsched.model.node import GpuSlot, NodeSpec
+from mlsched.model.node import NODE_REVISION, GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
 from mlsched.registry import NODE_PLUGINS
 from mlsched.store import members
@@ -36,6 +36,7 @@ from .hardware.devices import Devices, Share, divide
 from .hardware.gpu_suspension import GpuSuspension
 from .hardware.monitor import Monitor
 from .hardware.nvml import Nvml, visible
+from .job_connections import JobConnections
 from .job_folders import JobFolders
 from .launcher import Launcher
 from .log_cleanup import LogCleanup
@@ -92,6 +93,7 @@ def run(url: str, settings: Settings, options: NodeOptions, health_file: Path | 
     tasks = NodeTasks(app, queue, agent, after_monitor, start_afresh)
     add_task(app, JOB_FOLDERS, JobFolders(disk, store).handle)
     log.info("node starting", name=name, cpus=len(node.cpus), gpus=len(node.gpus))
+    daemon.spawn("job connections", JobConnections(disk.job_socket, store).run)
     daemon.spawn("watchers", watch_tasks)
     daemon.spawn("celery", lambda: run_worker(app, f"node@{name}", queue, threads=2))
     daemon.spawn("timer", tasks.run_timer)
@@ -156,7 +158,7 @@ def _describe(
         is_root=os.geteuid() == 0,
         trust_all=settings.trust_all,
         owner=settings.owner,
-        knows_images=True,
+        revision=NODE_REVISION,
         **devices._asdict(),
     )
 

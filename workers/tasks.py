@@ -35,6 +35,7 @@ class NodeTasks:
             celery_app.add_task(app, name, self._act_on)
         celery_app.add_task(app, celery_app.MONITOR, self._monitor)
         celery_app.add_task(app, celery_app.FETCH_OUTPUT, agent.fetch_output)
+        celery_app.add_task(app, celery_app.ATTACH, agent.attach)
 
     def _act_on(self, job: str, task_keys: list[str]) -> None:
         """Reconcile the named tasks. A message may be late or repeated, so the store decides."""

@@ -21,7 +21,9 @@ from .supervisor import log_files
 from .supervisor.folder import (
     CORES,
     EARLY_ORDER,
+    SIGNALS,
     SUSPENSION_ORDER,
+    TIME_LIMIT,
     TaskFolder,
     read_json,
     send_line,
@@ -56,6 +58,8 @@ class TaskWatcher:
         self._notes = self._notes_published = assignment.notes
         self._controls_sent: dict[str, str] = {}
         self._instructed: Assignment | None = None
+        #: The time limit that the supervisor was launched with, or -1 if that is not known.
+        self._first_limit = assignment.spec.time_seconds if is_new else -1
         self._shipped: dict[events.OutputKind, int] | None = (
             {"log": 0, "metrics": 0} if is_new else None
         )
@@ -111,6 +115,13 @@ class TaskWatcher:
             # The cores go first, so that the task can use those that its files name.
             if cores := self.assignment.granted_cpus:
                 files = {CORES: json.dumps(cores), **files}
+            if (
+                self.assignment.spec.time_seconds != self._first_limit
+                or TIME_LIMIT in self._controls_sent
+            ):
+                files[TIME_LIMIT] = json.dumps(self.assignment.spec.time_seconds)
+            if signals := self.assignment.signals:
+                files[SIGNALS] = msgspec.json.encode(signals).decode()
             for name, text in files.items():
                 if self._controls_sent.get(name) != text:
                     if not send_line(self.folder.commands, json.dumps([name, text])):
@@ -221,6 +232,7 @@ class TaskWatcher:
             ),
             log_bytes=shipped["log"],
             metrics_bytes=shipped["metrics"],
+            signal=result.get("signal", 0),
         )
         return events.TaskEnded(self.assignment.key, time.time() - result["at"], outcome)
 

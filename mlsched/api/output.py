@@ -1,4 +1,4 @@
-"""Reading a job's log and metrics from Redis and from nodes, and typing into its terminal."""
+"""Reading a job's log and metrics from Redis and from nodes."""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
@@ -12,8 +12,7 @@ from mlsched.errors import BadInput
 from mlsched.model import ids, metrics, wording
 from mlsched.model.events import OutputKind, OutputRequested
 from mlsched.model.job import Job, State, Task
-from mlsched.model.messages import Input
-from mlsched.store import keystrokes, output
+from mlsched.store import output
 from mlsched.store.connection import Connection
 
 _FOLLOW_MS = 100
@@ -168,8 +167,3 @@ def _point(report: dict[str, float | None], metric: str) -> dict[str, Any]:
     if training := metrics.forms(metric, report)[0]:
         point[metric] = report.pop(training) if training == metric.lower() else report[training]
     return point | report
-
-
-def send_keys(session: Session, task: Task, given: Input) -> bool:
-    """Send input to a task's terminal. False if its node is not listening."""
-    return keystrokes.send(session.connection, task.allocation.node, task.key, given)

@@ -1,6 +1,7 @@
 """Getting a submission ready: its spec, and the environment and snapshot that go with it."""
 
 import hmac
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -11,7 +12,13 @@ from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import values
-from mlsched.model.environment import SECRET_VARIABLE, Environment, inheritable, own_limits
+from mlsched.model.environment import (
+    SCRIPT_VARIABLE,
+    SECRET_VARIABLE,
+    Environment,
+    inheritable,
+    own_limits,
+)
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec, Snapshot
 from mlsched.spec import arrays
@@ -39,12 +46,16 @@ def working_folder(options: Mapping[str, Any]) -> str:
         raise BadInput(f"the working folder's name: {error}") from None
 
 
-def prepare(command: object, given: Mapping[str, object], **fields: Any) -> Request:
+def prepare(
+    command: object, given: Mapping[str, object], script_text: str | None = None, **fields: Any
+) -> Request:
     """Check the options and build the spec. `fields` are spec fields that have no option.
 
     A deadline is settled at submission, by the cluster's clock.
     """
     cwd = working_folder(options := parse_options(given))
+    if script_text is not None:  # after the checks of `--env`, whose limits it may pass
+        options["env"] = options.get("env", {}) | {SCRIPT_VARIABLE: script_text}
     if not options.keys() & {"array", "sweep", "samples", "sweep_seed"}:
         return Request(build_spec(command, options, cwd, 0.0, **fields), options)
     array = arrays.build_array(options)
@@ -91,11 +102,13 @@ def with_blobs(
         )
     elif "snapshot" in options:
         spec = replace(spec, tree=None)
-    if len(encoded := environment.encode()) > MAX_ENVIRONMENT_BYTES:
+    encoded, script = environment.encode(), environment.explicit.get(SCRIPT_VARIABLE)
+    if len(encoded) - (len(json.dumps(script)) if script else 0) > MAX_ENVIRONMENT_BYTES:
         raise BadInput(
             f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
         )
-    may_default = not (earlier or spec.pty or spec.driver or "preemptible" in options)
+    is_attached = spec.pty or (spec.script and spec.script.is_attached)
+    may_default = not (earlier or is_attached or spec.driver or "preemptible" in options)
     if may_default and cluster.settings.preemptible:
         spec = replace(spec, preemptible=True)
     spec = replace(spec, node_env=node_env, environment_blob=add(encoded))

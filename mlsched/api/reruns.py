@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from mlsched.api.edits import edited_since
 from mlsched.api.request import Request, with_blobs, working_folder
 from mlsched.api.session import Session
-from mlsched.api.updates import await_scheduler
 from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.model import ids
 from mlsched.model.arrays import Array
@@ -52,7 +51,7 @@ class Rerun:
 
     def submit(self, earlier: Sequence[Job]) -> Iterator[tuple[Job, Job]]:
         """Yield each job with its rerun, in the order in which the originals were submitted."""
-        await_scheduler(self._session, self._session.user)  # one may have been cancelled just now
+        self._session.await_scheduler(self._session.user)  # one may have been cancelled just now
         jobs = sorted({job.id: job for job in earlier}.values(), key=_first_number)
         if len(jobs) > 1 and "key" in self._options:
             raise BadInput("a --key is for one job, so rerun them one at a time")
@@ -88,9 +87,14 @@ class Rerun:
             raise BadInput(
                 f"{job.id} was rejected, or its end is not recorded yet; submit it again"
             )
+        if spec.script and spec.script.is_attached:
+            raise BadInput(f"{job.id} was started by {spec.script.origin}; run that again")
+        if spec.takes_input:
+            self._tell(f"the rerun does not get the standard input that {job.id} had")
         spec = replace(
             spec.shaped(spec.least), key=None, hold=False, element=None, resumes_from=None
         )
+        spec = replace(spec, begin_at=None, takes_input=False)
         spec = replace(spec, repeats=_original(job), expands=_array(job, jobs))
         if spec.expands:
             spec = replace(spec, name=job.spec.name)
@@ -200,4 +204,5 @@ def _array(whole: Job, jobs: list[Job]) -> Array | None:
         points=tuple(tuple(e.parameters.values()) for e in elements if names),
         rerun_of=ids.array_of(whole.id),
         extent=elements[0].extent,
+        step=elements[0].step,
     )

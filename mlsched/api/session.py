@@ -3,7 +3,7 @@
 import getpass
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
@@ -14,14 +14,14 @@ from mlsched.errors import BadInput, NotAllowed, UnknownJob
 from mlsched.local.finding import find_url
 from mlsched.model import events, ids, wording
 from mlsched.model.family import Family
-from mlsched.model.job import Job, State, first_slurm_ids
+from mlsched.model.job import Job, State
 from mlsched.model.members import Role
 from mlsched.model.node import NodeState
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec
 from mlsched.model.submission import as_job
 from mlsched.scheduling.reasons import impossible
-from mlsched.store import records, requests, tables
+from mlsched.store import listing, records, requests, tables
 from mlsched.store.connection import connect, server_seconds
 from mlsched.store.summaries import JobSummary
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mlsched.api.request import Request
 
 T = TypeVar("T")
+_ANSWER_SECONDS = 10.0
 
 
 def _login_name() -> str:
@@ -80,34 +81,65 @@ class Session:
     def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes], owner: str = "") -> Job:
         """Store a job without the checks of `submit`. An admin may name another `owner`."""
         limits = self.overview(max_age_seconds=60).settings
-        number = requests.submit(self.connection, user := owner or self.user, spec, blobs, limits)
-        return as_job(events.Submitted(number, spec), user, time.time())
+        user = owner or self.user
+        number, slurm_id = requests.submit(self.connection, user, spec, blobs, limits)
+        return as_job(events.Submitted(number, spec, slurm_id), user, time.time())
+
+    def change(self, changes: Sequence[events.JobChange]) -> None:
+        """Store the requests, and wait until the scheduler, if it is running, has read them."""
+        requests.change(self.connection, changes)
+        for user in {ids.owner(each.job) for each in changes}:
+            self.await_scheduler(user)
+
+    def await_scheduler(self, user: str) -> None:
+        """Wait until the scheduler, if it is running, has read all that the user has sent."""
+        give_up, backoff = time.monotonic() + _ANSWER_SECONDS, Backoff()
+        sent = requests.last_unread(self.connection, user)
+        while sent and time.monotonic() < give_up and self.overview(1.0).scheduler_running:
+            backoff.pause()
+            sent = sent if requests.is_unread(self.connection, user, sent) else None
 
     def resolve_after(self, spec: JobSpec) -> JobSpec:
         """Expand the ids in `after`, and drop ended jobs. BadInput if one can never be met."""
         jobs = {given: self._load_earlier(given) for given in spec.after}
         conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
         spec = replace(spec, conditions=conditions)
+        follows = tuple(dict.fromkeys(job.id for job in jobs.values()))
+        # Pipelines for Slurm count on `sbatch` succeeding, however quickly an earlier job failed.
+        if spec.after_any or (spec.script and spec.script.origin != "submit"):
+            return replace(spec, after=follows, follows=follows)
         for job in jobs.values():
+            if job.spec.expands and conditions.get(job.id) == "same_index":
+                continue
             if job.state.finished and (why := spec.unmet(job.id, job.state is State.SUCCEEDED)):
                 raise BadInput(f"{why}, so a job that waits for that would never run")
-        pending = dict.fromkeys(job.id for job in jobs.values() if not job.state.finished)
-        follows = dict.fromkeys(job.id for job in jobs.values())
-        return replace(spec, after=tuple(pending), follows=tuple(follows))
+        pending = dict.fromkeys(
+            job.id
+            for job in jobs.values()
+            if not job.state.finished or conditions.get(job.id) == "same_index"
+        )
+        return replace(spec, after=tuple(pending), follows=follows)
 
     def _load_earlier(self, given: str) -> Job:
         if not given.startswith(ids.SLURM_MARK):
             return self.load(given)
-        number, dot, index = given.removeprefix(ids.SLURM_MARK).partition(".")
-        for everything in (False, True):
-            # Jobs stored without a cluster-wide Slurm id may share one. The user's own go first.
-            for job in sorted(self.jobs(everything), key=lambda job: job.user != self.user):
-                whole, own = map(str, job.slurm_ids or first_slurm_ids(job.id))
-                if number in (whole, own):
-                    return self.load(
-                        (ids.array_of(job.id) if number == whole else job.id) + dot + index
-                    )
-        raise UnknownJob(f"no job has the slurm_id {wording.excerpt(number)}; `show` gives a job's")
+        text, dot, index = given.removeprefix(ids.SLURM_MARK).partition(".")
+        if not (text.isdecimal() and (jobs := self.numbered([int(text)]).get(int(text)))):
+            raise UnknownJob(
+                f"no job has the slurm_id {wording.excerpt(text)}; `show` gives a job's"
+            )
+        is_whole = listing.numbers_of(jobs[0])[0] == int(text)
+        return self.load((ids.array_of(jobs[0].id) if is_whole else jobs[0].id) + dot + index)
+
+    def numbered(self, slurm_ids: Collection[int]) -> dict[int, list[Job]]:
+        """For each `slurm_id` that is known: its job, or all the jobs of its array."""
+        return listing.find(self.connection, self.user, slurm_ids)
+
+    def select(
+        self, ended_since: float | None, is_wanted: Callable[[str], bool] | None = None
+    ) -> list[Job]:
+        """The unfinished jobs, and those that have ended since then, of the wanted owners."""
+        return listing.select(self.connection, self.user, ended_since, is_wanted)
 
     def check_feasible(self, spec: JobSpec) -> Overview:
         """Raise BadInput if no node could run the job. Only a fresh overview can refuse it."""
@@ -176,7 +208,7 @@ class Session:
 
     def configure(self, job_id: str, changes: dict[str, str], **expected: str) -> None:
         """Change the settings of a job's driver, if those that are `expected` still hold."""
-        requests.amend(self.connection, events.Configured(job_id, changes, expected))
+        requests.configure(self.connection, events.Configured(job_id, changes, expected))
 
     def families(self) -> dict[str, Family]:
         return records.families(self.connection)
@@ -209,7 +241,7 @@ class Session:
         if job.state.finished:
             return job
         self.require_own(job, "cancel it")
-        requests.cancel(self.connection, job.id)
+        requests.change(self.connection, [events.CancelRequested(job.id)])
         return self.load(job.id)
 
     def cancel_all(self, given_ids: Sequence[object]) -> list[tuple[Job, Job]]:

@@ -13,9 +13,7 @@ from mlsched.model import events
 from mlsched.model.job import Job
 from mlsched.spec.building import deadline_at
 from mlsched.spec.options import parse_options
-from mlsched.store import requests
 
-_ANSWER_SECONDS = 10.0
 #: Copying out the memory of large GPUs takes a while.
 _SUSPENSION_SECONDS = 180.0
 
@@ -44,10 +42,7 @@ def amend(
             raise BadInput(
                 f"{job.id} is {job.state}; only a queued job can be held, but `pause` suspends one"
             )
-    for job in jobs:
-        requests.amend(session.connection, replace(events.Amended(job.id), **fields))
-    for user in {job.user for job in jobs}:
-        await_scheduler(session, user)
+    session.change([replace(events.Amended(job.id), **fields) for job in jobs])
     return [session.load(job.id) for job in jobs]
 
 
@@ -71,12 +66,3 @@ def why_not_paused(job: Job) -> str | None:
         return f"{job.id} is not suspended yet; it will be when its node answers"
     cause = job.attempt.refusal[1] if job.attempt.refusal else "the scheduler has not answered"
     return f"{job.id} cannot be suspended, and runs on: {cause}"
-
-
-def await_scheduler(session: Session, user: str) -> None:
-    """Wait until the scheduler, if it is running, has read all that the user has sent."""
-    give_up, backoff = time.monotonic() + _ANSWER_SECONDS, Backoff()
-    sent = requests.last_unread(session.connection, user)
-    while sent and time.monotonic() < give_up and session.overview(1.0).scheduler_running:
-        backoff.pause()
-        sent = sent if requests.is_unread(session.connection, user, sent) else None

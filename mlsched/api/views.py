@@ -40,6 +40,8 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
         return f"after {', '.join(job.awaits[:10])}"
     if job.not_before:
         soon = wording.duration(job.not_before - cluster.now)
+        if not job.attempts or job.attempts[-1].stop is Reason.REQUEUED:
+            return f"may begin in {soon}"
         return f"retry {job.retries_used} of {job.spec.retries} in {soon}, after: {job.message}"
     if not job.job_class and job.spec.element and (limit := job.spec.element.limit):
         return f"its array runs at most {limit} at once"

@@ -17,7 +17,7 @@ from mlsched.registry import COMMANDS
 
 
 def _usage() -> str:
-    lines = [f"  {name:<11} {summary}" for name, (_, summary) in COMMANDS.items()]
+    lines = [f"  {name:<14} {summary}" for name, (_, summary) in COMMANDS.items()]
     return "\n".join(
         [
             "usage: mlsched COMMAND [options]",

@@ -73,5 +73,5 @@ def checked(parse: Callable[[object], T]) -> Callable[[str], T]:
 
 def run_command(parser: Parser, module: str) -> int:
     """Call the function that has the command's name, and return its exit status."""
-    command = getattr(import_module(f"mlsched.{module}"), parser.prog.split()[-1])
+    command = getattr(import_module(f"mlsched.{module}"), parser.prog.split()[-1].replace("-", "_"))
     return int(command(parser) or 0)

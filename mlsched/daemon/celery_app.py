@@ -24,6 +24,7 @@ UPDATE = "mlsched.node.update"
 MONITOR = "mlsched.node.monitor"
 JOB_FOLDERS = "mlsched.node.job_folders"
 FETCH_OUTPUT = "mlsched.node.fetch_output"
+ATTACH = "mlsched.node.attach"
 
 #: Task events, which are for Flower, wait this long for others to be sent with.
 _GATHERING_SECONDS = 0.25

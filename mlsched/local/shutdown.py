@@ -60,9 +60,8 @@ def _clear(connection: Connection, cancel: bool, say: Callable[[str], None]) -> 
         named = paused or job_ids
         shown = ", ".join(named[:5]) + (", ..." if len(named) > 5 else "")
         raise MlschedError(f"jobs are {state} ({shown}); {step}, or use `mlsched down --cancel`")
-    for job_id in job_ids:
-        requests.cancel(connection, job_id)
     if job_ids:
+        requests.change(connection, map(events.CancelRequested, job_ids))
         say(f"cancelling {', '.join(job_ids)}")
 
     def within_reach() -> bool:

@@ -1,6 +1,7 @@
 """Many jobs from one submission: arrays, and sweeps, whose jobs each get their own values."""
 
 import re
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ class Array(Struct, frozen=True, omit_defaults=True):
     rerun_of: str | None = None
     #: The original array's extent, so that a job which takes shard I of N gets the same shard.
     extent: tuple[int, int, int] | None = None
+    step: int = 1
 
 
 class Element(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +36,8 @@ class Element(Struct, frozen=True, omit_defaults=True):
     parameters: dict[str, str] = {}
     #: The lowest and highest index of the array, and its size.
     extent: tuple[int, int, int] = (0, 0, 0)
+    #: The distance between its indices, if that is even.
+    step: int = 1
 
     def fill(self, text: str) -> str:
         return _BLANK.sub(lambda blank: self.parameters.get(blank[1], blank[0]), text)
@@ -61,8 +65,10 @@ def blanks(text: str) -> set[str]:
 def elements(array: Array, only: int | None = None) -> list[Element]:
     indices = array.indices
     extent = array.extent or (min(indices, default=0), max(indices, default=0), len(indices))
+    gaps = {later - earlier for earlier, later in pairwise(indices)}
+    step = array.step if array.extent or len(gaps) != 1 else gaps.pop()
     return [
-        Element(index, array.limit, dict(zip(array.names, point, strict=False)), extent)
+        Element(index, array.limit, dict(zip(array.names, point, strict=False)), extent, step)
         for index, point in zip(indices, array.points or [()] * len(indices), strict=False)
         if only in (None, index)
     ]

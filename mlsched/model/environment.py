@@ -12,7 +12,7 @@ _NOT_INHERITED = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|(CROSS_RANK|CROSS_SIZE|LOCAL_SIZE)"
     r"|ROLE_NAME|MASTER_(ADDR|PORT)|TF_CONFIG"
     r"|(PET|TORCHELASTIC|SLURMD?|OMPI_COMM_WORLD|PMI|PMIX)_.*|GOMP_CPU_AFFINITY|OLDPWD|_"
-    r"|BASH_FUNC_(srun|scontrol)%%"
+    r"|BASH_FUNC_command_not_found_handle%%"
 )
 
 #: The shared secret of a launcher's tasks, or of a plan's jobs. The client generates it.

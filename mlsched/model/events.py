@@ -7,15 +7,18 @@ from msgspec import Meta, Struct, field
 from mlsched.model.cache import CacheProfile
 from mlsched.model.job import Outcome, Site, State
 from mlsched.model.members import Member
-from mlsched.model.messages import Notes
+from mlsched.model.messages import Notes, Signal
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.model.progress import Doubt
 from mlsched.model.shares import Quota
 from mlsched.model.spec import JobSpec
+from mlsched.model.values import MAX_SECONDS
 
 OutputKind = Literal["log", "metrics"]
 
 MOST_FOLDERS = 1000
+Token = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -40,6 +43,19 @@ class SubmittedUnreadable(_Event, frozen=True):
 
 class CancelRequested(_Event, frozen=True):
     job: str
+    uid: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+
+
+class RequeueRequested(_Event, frozen=True):
+    """Stops a running job or array, and puts it back in the queue."""
+
+    job: str
+    hold: bool = False
+
+
+class SignalRequested(_Event, frozen=True):
+    job: str
+    signal: Signal
 
 
 class Amended(_Event, frozen=True):
@@ -52,6 +68,9 @@ class Amended(_Event, frozen=True):
     urgency: Annotated[int, Meta(ge=1, le=10)] | None = None
     #: 0 takes the deadline away.
     deadline_at: Annotated[float, Meta(ge=0, lt=1e12)] | None = None
+    #: 0 takes the limit away.
+    time_seconds: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
+    name: Annotated[str, Meta(pattern=r"^[^\x00]{1,200}\Z")] | None = None
 
 
 class Configured(_Event, frozen=True):
@@ -76,8 +95,46 @@ class FoldersRequested(_Event, frozen=True):
     """A client wants to know what its owner's jobs have left on a node, or to have some deleted."""
 
     node: str
-    token: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+    token: Token
     delete: Annotated[tuple[str, ...], Meta(max_length=MOST_FOLDERS)] = ()
+
+
+class AttachRequested(_Event, frozen=True):
+    """A client wants to run a command inside a running task."""
+
+    node: str
+    task: str
+    token: Token
+
+
+JobChange = CancelRequested | Amended | RequeueRequested | SignalRequested
+
+
+class Relayed(_Event, frozen=True):
+    """What a running task asks for in its owner's name: changes to jobs, or a new job."""
+
+    task: str
+    #: Names the answer, and makes a repeated submission harmless.
+    token: Token
+    changes: tuple[JobChange, ...] = ()
+    spec: JobSpec | None = None
+    blobs: dict[str, bytes] = {}
+
+
+class ReaderRequested(_Event, frozen=True):
+    """A running task wants to read the queue, which its node's own credential may not."""
+
+    task: str
+    token: Token
+    password_sha256: Sha256
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """The scheduler's reply to a task: the new job's numbers, or why nothing was done."""
+
+    number: int = 0
+    slurm_id: int = 0
+    error: str | None = None
 
 
 class NodeJoined(_Event, frozen=True):
@@ -204,17 +261,24 @@ class EnrolRequested(_Event, frozen=True):
     """A new node, holding the join credential, asks for one of its own."""
 
     node: str
-    password_sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    password_sha256: Sha256
 
 
-UserRequest = CancelRequested | Amended | Configured | OutputRequested | FoldersRequested
+UserRequest = JobChange | Configured | OutputRequested | FoldersRequested | AttachRequested
 UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
-NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent
+NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent | Relayed | ReaderRequested
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
 #: These events neither free nor request resources, so they trigger no scheduling pass.
-CALM_EVENTS = (Reported, TaskStarted, NodeMeasured, OutputRequested, FoldersRequested)
+CALM_EVENTS = (
+    Reported,
+    TaskStarted,
+    NodeMeasured,
+    OutputRequested,
+    FoldersRequested,
+    AttachRequested,
+)
 
 
 class Envelope(NamedTuple):

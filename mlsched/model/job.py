@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from mlsched.model.cache import CacheShare
-from mlsched.model.messages import Announcement, EarlyStop, Notes
+from mlsched.model.messages import Announcement, EarlyStop, Notes, Signal
 from mlsched.model.progress import Progress
 from mlsched.model.spec import JobSpec, Shape
 
@@ -40,6 +40,7 @@ class Reason(StrEnum):
     CANCELLED = "cancelled"
     PREEMPTED = "preempted"
     RESIZED = "resized"
+    REQUEUED = "requeued"
     #: For a task of a gang: another task has failed, or the workers no longer need this server.
     PEER_FAILED = "peer_failed"
     WORKERS_DONE = "workers_done"
@@ -101,6 +102,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     usage: Usage = field(default_factory=Usage)
     log_bytes: int = 0
     metrics_bytes: int = 0
+    #: The signal that ended the command, if one did.
+    signal: int = 0
 
 
 class Site(Struct, frozen=True):
@@ -186,6 +189,8 @@ class Attempt(Struct, omit_defaults=True):
     resumptions: int = 0
     #: When and why a suspension last failed.
     refusal: tuple[float, str] | None = None
+    #: The latest signals that its owner has sent, by serial number.
+    signals: dict[int, Signal] = {}
 
     @property
     def is_frozen(self) -> bool:
@@ -273,7 +278,7 @@ class Job(Struct, omit_defaults=True):
     retries_used: int = 0
     #: Attempts that went down with their node, and that used up no retry.
     losses: int = 0
-    #: The end of the backoff before a retry.
+    #: The end of the backoff before a retry, or the time at which the job asked to begin.
     not_before: float | None = None
     #: The job class, while the job is queued. The reason for waiting is stored per class.
     job_class: str | None = field(default=None, name="lane")
@@ -287,6 +292,8 @@ class Job(Struct, omit_defaults=True):
     rungs: int = 0
     #: The cluster-wide numbers of the submission and of the job. They differ in an array.
     slurm_ids: tuple[int, int] | None = None
+    #: The Unix user id that `scancel` gave.
+    cancelled_by: int | None = None
 
     @property
     def folder(self) -> str:
@@ -392,3 +399,6 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     slurm_ids: tuple[int, int] | None = None
     #: Abandoned placements that may still be running, each with whether it shares this storage.
     replaces: tuple[tuple[int, bool], ...] = ()
+    signals: dict[int, Signal] = {}
+    #: For a batch script: each worker's node, that node's address, and the cores booked there.
+    hosts: tuple[tuple[str, str, int], ...] = ()

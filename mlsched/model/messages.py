@@ -6,8 +6,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MOST_DETAILS = 8
-#: The most keystrokes in one message. Encoded, they still fit an atomic write to a pipe.
-MAX_KEYS = 600
 
 
 class Evidence(StrEnum):
@@ -60,5 +58,7 @@ class EarlyStop(Struct, frozen=True):
     may_force: bool
 
 
-#: Keys are bytes read as Latin-1, and a size is `ROWS COLUMNS`. Either is also a sign of life.
-Input = tuple[Literal["keys", "size"], str]
+class Signal(Struct, frozen=True, array_like=True):
+    number: Annotated[int, Meta(ge=1, le=64)]
+    #: In a batch script's job: the tasks of its steps, the script's own process, or all processes.
+    target: Literal["steps", "script", "all"] = "steps"

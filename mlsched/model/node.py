@@ -1,5 +1,7 @@
 """A node: what it offers, and what it last measured."""
 
+import re
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -8,6 +10,10 @@ from msgspec import Struct, field
 
 from mlsched.model.cache import CacheDomain
 from mlsched.model.job import Allocation, Usage
+
+NODE_REVISION = 1
+#: The Slurm partition that has every node.
+MAIN_PARTITION = "main"
 
 
 class CpuSlot(Struct, frozen=True, array_like=True):
@@ -70,8 +76,40 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
     suspends_gpus: bool = False
     #: What the kernel enforces for it: the names of cgroup controllers, and `shm`.
     enforces: tuple[str, ...] = ()
-    #: False for a node of an older release, which would run a job with an image outside it.
-    knows_images: bool = False
+    #: 0 for a node of the first release, which would pass over what it does not know of a job.
+    revision: int = 0
+
+    @cached_property
+    def partitions_named(self) -> list[str]:
+        """The Slurm partitions that it is in."""
+        named = self.labels.get("partition", "").split(",")
+        return list(dict.fromkeys([MAIN_PARTITION, *filter(None, named)]))
+
+    @cached_property
+    def features(self) -> list[str]:
+        """For Slurm's constraints: its labels' values, or the name of one that only says yes."""
+        labels = (each for each in self.labels.items() if each[0] != "partition")
+        values = (k if v.lower() in ("", "1", "yes", "true") else v for k, v in labels)
+        return list(dict.fromkeys(word for value in values for word in value.split(",") if word))
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        """What a selector can ask for. A GPU's type is a word that all its GPUs' names have."""
+        names = (set(re.findall("[a-z0-9]+", gpu.name.lower())) for gpu in self.gpus)
+        return frozenset(
+            [
+                f"node={self.name}",
+                *(f"partition={name}" for name in self.partitions_named),
+                *(f"feature={name}" for name in self.features),
+                *(f"gpu={word}" for word in (set.intersection(*names) if self.gpus else ())),
+            ]
+        )
+
+    def matches(self, selector: Iterable[Iterable[str]]) -> bool:
+        return all(
+            any((tag.removeprefix("!") in self.tags) != (tag[:1] == "!") for tag in group)
+            for group in selector
+        )
 
     @cached_property
     def slices(self) -> int:

@@ -7,12 +7,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mlsched.model import arrays, ids
+from mlsched.model.messages import Signal
 from mlsched.model.shares import Amount
 
 #: The whole spec, encoded.
 MAX_SPEC_BYTES = 1024 * 1024
 #: The file in a snapshot that holds its diff from its commit. It stays beside the outputs.
 DIFF_FILE = "mlsched-snapshot.diff"
+#: How a dependency must turn out, if not by succeeding. With `same_index`, each job of an array
+#: waits for the success of its counterpart in the other array.
+Condition = Literal["any", "failure", "start", "same_index"]
+MOST_COUNTERPARTS = 10
 
 
 class Snapshot(Struct, frozen=True):
@@ -60,6 +65,18 @@ class BatchScript(Struct, frozen=True, omit_defaults=True):
     append: bool = False
     #: Whether the script says how many tasks it has. Slurm sets SLURM_NTASKS only then.
     counts_tasks: bool = True
+    input: str | None = None
+    #: The command that submitted it. `srun` and `salloc` stay attached, and send what is to run.
+    origin: Literal["submit", "sbatch", "srun", "salloc"] = "submit"
+    #: The signal that warns of the time limit, and how many seconds earlier.
+    warning: tuple[Signal, float] | None = None
+    may_requeue: bool = True
+    #: Slurm's options that are only passed on or displayed, by their long names.
+    given: dict[str, str] = {}
+
+    @property
+    def is_attached(self) -> bool:
+        return self.origin in ("srun", "salloc")
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):
@@ -76,6 +93,12 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     mem_mib: int | None = None
     time_seconds: float | None = None
     require: dict[str, str] = {}
+    #: A node must have one of the `NodeSpec.tags` in each group. `!TAG` is the lack of one.
+    selector: tuple[tuple[str, ...], ...] = ()
+    #: Whether each worker needs a node of its own, and whether it takes all that the node has.
+    apart: bool = False
+    exclusive: bool = False
+    begin_at: float | None = None
     preemptible: bool = False
     grace_seconds: float | None = None
     retries: int = 0
@@ -108,7 +131,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     tolerance: float | None = None
     #: The jobs that must end first: by succeeding, unless `conditions` says otherwise.
     after: tuple[str, ...] = ()
-    conditions: dict[str, Literal["any", "failure"]] = {}
+    conditions: dict[str, Condition] = {}
+    #: Whether one of them is enough.
+    after_any: bool = False
     #: The jobs of `after`, plus the dependencies that had already ended at submission.
     follows: tuple[str, ...] = ()
     hold: bool = False
@@ -118,6 +143,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     script: BatchScript | None = None
     #: The terminal's size, as `ROWS COLUMNS`, if the job has a terminal.
     pty: str | None = None
+    #: Whether its client sends the first task's standard input.
+    takes_input: bool = False
     #: Kept out of the public record.
     webhook: str | None = None
     #: Whether it is known beforehand to keep its work when it is preempted.
@@ -143,6 +170,27 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
         return self.driver or self.launcher or implied
 
     @property
+    def node_revision(self) -> int:
+        """The least `NodeSpec.revision` that runs it as asked."""
+        script = self.script
+        is_new = script and (script.origin != "submit" or script.warning or script.input)
+        return int(bool(self.image or self.pty or self.takes_input or is_new))
+
+    @property
+    def node_needs(self) -> tuple[object, ...]:
+        """Everything but amounts that makes it choose among nodes. Empty if nothing does."""
+        needs = (self.selector, self.node_revision, self.exclusive, self.apart)
+        return (*sorted(self.require.items()), *(needs if any(needs) else ()))
+
+    @property
+    def may_requeue(self) -> bool:
+        """Whether its owner may have it stopped and started again."""
+        if self.pty or self.persistent:
+            return False
+        script = self.script
+        return script.may_requeue and not script.is_attached if script else self.may_run_again
+
+    @property
     def task_count(self) -> int:
         return self.workers + self.servers
 
@@ -164,6 +212,13 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     def job_count(self) -> int:
         return len(self.expands.indices) if self.expands else 1
 
+    @property
+    def counterparts(self) -> list[str]:
+        """For an array's submission: the jobs of other arrays that its own may each wait for."""
+        others = [each for each in self.after if self.conditions.get(each) == "same_index"]
+        indices = self.expands.indices[: arrays.MAX_JOBS] if self.expands else ()
+        return [ids.element_id(each, i) for each in others[:MOST_COUNTERPARTS] for i in indices]
+
     def fill(self, words: Iterable[str]) -> list[str]:
         """Replace the `{NAME}` placeholders in `words` with this job's sweep values."""
         return list(map(self.element.fill, words) if self.element else words)
@@ -171,7 +226,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     def unmet(self, earlier: str, succeeded: bool) -> str | None:
         """Why the job can never run, given how its dependency `earlier` ended; None if it can."""
         condition = self.conditions.get(earlier)
-        if condition == "any" or succeeded == (condition is None):
+        if condition in ("any", "start") or succeeded == (condition != "failure"):
             return None
         return f"{earlier} did not {'fail' if succeeded else 'succeed'}"
 

@@ -18,6 +18,7 @@ def as_job(event: Submission, user: str, at: float) -> Job:
     spec = event.spec if isinstance(event, events.Submitted) else unreadable
     job_id = ids.job_id(user, event.number)
     job = Job(job_id, user, event.number, spec, at, State.QUEUED, held=spec.hold)
+    job.not_before = spec.begin_at
     if isinstance(event, events.Submitted) and event.slurm_id:
         job.slurm_ids = (event.slurm_id, event.slurm_id)
     return job
@@ -38,7 +39,7 @@ def expand(whole: Job, only: int | None = None) -> list[Job]:
                 whole.submitted_at,
                 State.QUEUED,
                 held=whole.held,
-                awaits=list(whole.awaits),
+                not_before=whole.not_before,
                 slurm_ids=(first, first + places[element.index]) if first else None,
             )
             for element in arrays.elements(array, only)

@@ -32,7 +32,7 @@ def violations(state: ClusterState) -> Iterator[str]:
             yield f"{job.id} is {job.state}, and (queued, delayed, active) is {places}"
         if queued != (job.attempt is None) or any(a.finished_at is None for a in job.attempts[:-1]):
             yield f"{job.id} is {job.state} with attempts {job.attempts}"
-        unbounded = job.spec.is_restartable or job.spec.persistent
+        unbounded = job.spec.is_restartable or job.spec.persistent or job.spec.script
         if not unbounded and len(job.attempts) + queued > 1 + job.spec.retries:
             yield f"{job.id} runs more often than it allows"
         if job.attempt and len(job.attempt.tasks) != job.spec.task_count:

@@ -4,7 +4,7 @@ from mlsched.model import ids
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.resources.fit import fit, has_peer, permanent_obstacle
+from mlsched.scheduling.resources.fit import fit, has_peer, has_peer_on_node, permanent_obstacle
 from mlsched.scheduling.resources.node_info import NodeInfo
 from mlsched.scheduling.resources.placing import first_fit, obstacles, place, within_quota
 from mlsched.scheduling.state import ClusterState
@@ -66,6 +66,10 @@ def _shortfall(job: Job, task: int, given: Allocation, node_info: NodeInfo) -> s
     if job.attempt:
         is_as_before = given.cpu_slots and fit(job, node_info, task, [*given.cpu_slots]) == given
         return node_info.conflict(given) if is_as_before else "does not get what it had"
+    if has_peer_on_node(job, node_info):
+        return "has two workers on one node"
+    if spec.exclusive:
+        return None if fit(job, node_info, task) == given else "does not get the whole node"
     asked = (
         spec.cpus or max(1, len(given.cpu_slots)),
         spec.gpus_of(task),

@@ -40,7 +40,7 @@ def demand_of(job: Job) -> str:
         job.storage,
         tuple(sorted(job.task_storage.items())),
         spec.is_elastic and spec.ranges,
-        tuple(sorted(spec.require.items())) + ("image",) * bool(spec.image),
+        spec.node_needs,
         job.state is State.SUSPENDED and job.id,
     )
 

@@ -83,13 +83,16 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     fitting = [
         node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
     ]
-    if not fitting and spec.image and not any(node.knows_images for node in nodes):
-        return "--image needs a later mlsched on the nodes; upgrade and restart them"
+    if all(node.revision < spec.node_revision for node in nodes):
+        return "this job needs a later mlsched on the nodes; upgrade and restart them"
+    if not any(node.matches(spec.selector) for node in nodes):
+        groups = (" or ".join(group[:10]).replace("!", "not ") for group in spec.selector[:10])
+        return f"no single node has {', and '.join(groups)}"
     if not fitting:
         wanted = " ".join(f"{label}={value}" for label, value in spec.require.items())
         present = {f"{k}={v}" for n in nodes for k, v in {"node": n.name, **n.labels}.items()}
         return f"job requires {wanted}; the nodes have {', '.join(sorted(present)[:20])}"
-    largest = "the largest node" + (" with that label" if spec.require else "")
+    largest = "the largest node" + (" with that label" if spec.require or spec.selector else "")
     if spec.gpus > (most := max(len(node.gpus) for node in fitting)):
         problem = (
             f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
@@ -144,7 +147,9 @@ def describe_request(spec: JobSpec) -> str:
     if spec.gpus:
         share = f"{wording.size(spec.gpu_mem_mib)} on " if spec.gpu_mem_mib else ""
         parts.append(share + wording.count(spec.gpus, "GPU"))
-    if spec.cpus or not spec.gpus:
+    if spec.exclusive:
+        parts.append("a whole node")
+    elif spec.cpus or not spec.gpus:
         parts.append(wording.count(spec.cpus or 1, "core"))
     if spec.mem_mib:
         parts.append(f"{wording.size(spec.mem_mib)} of memory")

@@ -11,6 +11,7 @@ from mlsched.registry import LAUNCHERS
 from mlsched.spec.arrays import parse_axes, parse_selection
 from mlsched.spec.graph import MAX_TASKS, parse_tasks
 
+REPEATED = ("env", "require", "after", "sweep", "mount")
 _SECRET = ("env", "webhook")
 #: A host, a path, a tag and a digest.
 _IMAGE = re.compile(
@@ -299,3 +300,13 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
             shown = "" if name in _SECRET else f" {wording.excerpt(lone)}"
             raise BadInput(f"{flag(name)}{shown}: {error}") from None
     return parsed
+
+
+def merge_options(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """The later options win. Variables and labels from both are kept."""
+    merged = {**earlier, **later}
+    for name in ("env", "require"):
+        if name in earlier and name in later:
+            both = (parse_options({name: each[name]})[name] for each in (earlier, later))
+            merged[name] = {key: value for pairs in both for key, value in pairs.items()}
+    return merged

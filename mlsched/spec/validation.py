@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values, wording
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import MOST_COUNTERPARTS, JobSpec
 from mlsched.registry import DRIVERS
 from mlsched.spec import mpirun
 from mlsched.spec.arrays import check_array
@@ -52,6 +52,12 @@ def validate(spec: JobSpec) -> None:
     parse_options({name: getattr(spec, field) for name, field in FIELDS.items()})
     if spec.deadline_at is not None and not 0 < spec.deadline_at < 1e12:
         raise BadInput("--deadline is out of range")
+    if spec.begin_at is not None and not 0 < spec.begin_at < 1e12:
+        raise BadInput("--begin is out of range")
+    if spec.exclusive and spec.gpu_mem_mib:
+        raise BadInput("--exclusive takes whole GPUs, so it cannot go with --gpu-mem")
+    if list(spec.conditions.values()).count("same_index") > MOST_COUNTERPARTS:
+        raise BadInput(f"aftercorr takes at most {MOST_COUNTERPARTS} arrays")
     if not all(re.fullmatch(r"\w{0,64}", digest) for digest in spec.blobs):
         raise BadInput("the environment or the snapshot has an invalid name")
     if spec.stop == "target" and spec.target is None:
@@ -65,6 +71,10 @@ def validate(spec: JobSpec) -> None:
         raise BadInput(
             "--pty is for one run of one command: not for arrays, --workers, batch scripts, "
             "--preemptible or --retries"
+        )
+    if spec.script and spec.script.is_attached and (spec.expands or again):
+        raise BadInput(
+            f"{spec.script.origin} runs its command once: no arrays, retries or preemption"
         )
     if spec.script and not 1 <= spec.script.tasks <= 100_000:
         raise BadInput("a batch script has from 1 to 100000 tasks")

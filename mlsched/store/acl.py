@@ -11,6 +11,8 @@ from mlsched.store import keys
 
 _SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami +role +wait"
 _ANYONE = "*"
+READER_PREFIX = "reader+"
+PUBLIC_READS = "hget hmget hgetall hexists smembers sismember zrange lrange exists"
 
 
 def password_hash(password: str) -> str:
@@ -24,13 +26,17 @@ def _allow(commands: str, *patterns: str) -> str:
     )
 
 
+def _public() -> list[str]:
+    return [
+        _allow(PUBLIC_READS, "mlsched:public:*"),
+        _allow("smembers sismember", keys.cancels(_ANYONE)),
+    ]
+
+
 def _user(name: str) -> list[str]:
     own = f"mlsched:user:{name}:"
     return [
-        _allow(
-            "hget hmget hgetall hexists smembers sismember zrange lrange exists", "mlsched:public:*"
-        ),
-        _allow("smembers sismember", keys.cancels(_ANYONE)),
+        *_public(),
         # A script runs with its caller's rights, so this opens nothing by itself.
         _allow("eval", own + "*"),
         _allow("xadd xrange xrevrange xlen", keys.user_events(name)),
@@ -51,6 +57,7 @@ def _node(name: str) -> list[str]:
     queue = keys.node_queue(name)
     return [
         _allow("hget hmget hexists sismember", keys.CLUSTER, keys.NODES, keys.STREAMS),
+        _allow("get", keys.answer(name, "*")),
         _allow("eval", f"mlsched:node:{name}:*"),
         _allow("xadd xlen", keys.node_events(name), keys.node_reports(name)),
         _allow("get set del", keys.node_claim(name)),
@@ -91,6 +98,16 @@ def rules(name: str, role: Role, hashed_password: str) -> list[str]:
         return [*login, "~*", "&*", "+@all"]
     selectors = {Role.USER: _user, Role.NODE: _node, Role.JOIN: _join}[role](name)
     return [*login, "resetchannels", *_SESSION.split(), f"(+publish &{keys.NOTIFY})", *selectors]
+
+
+def reader_name(node: str) -> str:
+    """No user or node can have such a name."""
+    return f"{READER_PREFIX}{node}"
+
+
+def reader_rules(hashed_password: str) -> list[str]:
+    """For a credential that reads what every user may, and does nothing else."""
+    return ["on", f"#{hashed_password}", "resetchannels", *_SESSION.split(), *_public()]
 
 
 def first_acl_file(password: str) -> str:

@@ -33,6 +33,8 @@ class Batch:
     positions: dict[str, bytes] = field(default_factory=dict)
     #: A description of each entry that could not be used.
     set_aside: list[str] = field(default_factory=list)
+    #: The replies to what tasks have asked, by node and token.
+    answers: dict[tuple[str, str], events.Answer] = field(default_factory=dict)
 
     @property
     def is_calm(self) -> bool:

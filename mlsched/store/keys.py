@@ -29,6 +29,8 @@ QUOTAS = "mlsched:public:quotas"
 USE = "mlsched:public:use"
 #: The last `slurm_id` that was given out. Users may only raise it.
 SLURM_ID = "mlsched:public:slurm-id"
+#: The ids of jobs and arrays, each scored by its `slurm_id`.
+SLURM_IDS = "mlsched:public:slurm-ids"
 SET_ASIDE = "mlsched:public:set-aside"
 
 LEADER = "mlsched:core:leader"
@@ -121,6 +123,10 @@ def node_claim(node: str) -> str:
     return f"mlsched:node:{node}:claim"
 
 
+def answer(node: str, token: str) -> str:
+    return f"mlsched:node:{node}:answer:{token}"
+
+
 def assigned(node: str) -> str:
     return f"mlsched:assigned:{node}"
 
@@ -133,8 +139,12 @@ def output(node: str, task: str, kind: str) -> str:
     return f"mlsched:out:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}/{kind}"
 
 
-def keystrokes(node: str, task: str) -> str:
-    return f"mlsched:in:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}"
+def attachment_input(node: str, task: str, token: str) -> str:
+    return f"mlsched:in:{ids.owner(ids.split_task_key(task)[0])}@{node}/{task}/{token}"
+
+
+def attachment_output(node: str, task: str, token: str) -> str:
+    return output(node, task, f"attached/{token}")
 
 
 def output_chunk(node: str, task: str, kind: str, offset: int) -> str:

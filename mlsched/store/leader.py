@@ -23,6 +23,7 @@ from mlsched.store.retention import Retention
 
 LEASE_MS = 5000
 _SET_ASIDE_KEPT = 100
+_ANSWER_SECONDS = 3600
 
 # LEADER never expires. It names the last scheduler to take the lease, and counts its commits. So
 # one that merely stalled carries on; one that was replaced can write nothing; and a commit that
@@ -188,6 +189,9 @@ class LeaderStore:
             raise Unreachable("the store does not hold the last commit")
 
     def _record_commands(self, changes: Changes) -> Iterator[Command]:
+        new = (job for job in changes.jobs.values() if job.id not in self._unfinished)
+        numbers = {ids.array_of(job.id): job.slurm_ids[0] for job in new if job.slurm_ids}
+        yield from (("ZADD", keys.SLURM_IDS, number, name) for name, number in numbers.items())
         for job in changes.jobs.values():
             yield from self._job_commands(job)
         for name, array in changes.arrays.items():
@@ -252,6 +256,8 @@ def _consume_commands(batch: Batch, changes: Changes) -> Iterator[Command]:
             event.job in changes.jobs or event.job in changes.arrays
         ):
             yield ("SREM", keys.cancels(sender), event.job)
+    for (node, token), answer in batch.answers.items():
+        yield ("SET", keys.answer(node, token), msgspec.json.encode(answer), "EX", _ANSWER_SECONDS)
     if batch.set_aside:
         yield ("LPUSH", keys.SET_ASIDE, *batch.set_aside[-_SET_ASIDE_KEPT:])
         yield ("LTRIM", keys.SET_ASIDE, 0, _SET_ASIDE_KEPT - 1)

@@ -45,7 +45,19 @@ def _apply(connection: Connection, credentials: dict[str, _Credential]) -> None:
 def reapply(connection: Connection) -> None:
     stored = as_dict(connection.call("HGETALL", keys.CREDENTIALS))
     if stored:
+        withdraw_readers(connection)
         _apply(connection, {n: msgspec.json.decode(c, type=_Credential) for n, c in stored.items()})
+
+
+def lend_reader(connection: Connection, node: str, password_sha256: str) -> None:
+    rules = acl.reader_rules(password_sha256)
+    connection.call("ACL", "SETUSER", acl.reader_name(node), "reset", *rules)
+
+
+def withdraw_readers(connection: Connection) -> None:
+    names = connection.call("ACL", "USERS")
+    if readers := [name for name in names if name.startswith(acl.READER_PREFIX.encode())]:
+        connection.call("ACL", "DELUSER", *readers)
 
 
 def is_member(connection: Connection, name: str) -> bool:
@@ -111,7 +123,7 @@ def remove(connection: Connection, name: str) -> None:
             *streams.append(keys.ADMIN_EVENTS, events.MemberChanged(name, None)),
         ]
     )
-    _apply(connection, {name: _Credential()})
+    _apply(connection, dict.fromkeys((name, acl.reader_name(name)), _Credential()))
 
 
 def name_is_free(connection: Connection, name: str) -> bool:

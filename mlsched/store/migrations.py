@@ -16,6 +16,7 @@ from mlsched.store.connection import Command, Connection, check_format
 
 #: For each old format, a function that returns the commands to upgrade it to the next.
 STEPS: dict[int, Callable[[Connection], Iterable[Command]]] = {}
+_JOB = json.Decoder(Job)
 
 
 def upgrade(connection: Connection) -> None:
@@ -67,4 +68,4 @@ def _as_config(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def decode_job(raw: bytes) -> Job:
-    return json.decode(upgrade_record(raw), type=Job)
+    return _JOB.decode(upgrade_record(raw))

@@ -130,8 +130,8 @@ def _stored_or_pending(
         )
     except NotAllowed:
         return connection.call("HGET", key, job_id), None
-    pending = _pending(user, [entry for entry in entries if number.encode() in entry[1]])
-    return raw, next((job for job in pending if job.id == whole), None)
+    unread = pending(user, [entry for entry in entries if number.encode() in entry[1]])
+    return raw, next((job for job in unread if job.id == whole), None)
 
 
 def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list[Job]] | None:
@@ -146,7 +146,7 @@ def read_array(connection: Connection, array_id: str) -> tuple[ArrayRecord, list
         jobs = submission.expand(whole)
     else:
         return None
-    return (record, _with_cancels(jobs, cancels)) if jobs else None
+    return (record, with_cancels(jobs, cancels)) if jobs else None
 
 
 def array_records(connection: Connection, array_ids: Collection[str]) -> dict[str, ArrayRecord]:
@@ -175,7 +175,7 @@ def read_jobs(
     jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
     unknown = [job_id for job_id in finished if job_id not in known]
     jobs.update((job.id, job) for job in load_jobs(connection, [*unfinished, *unknown]))
-    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+    return sorted(with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 
 def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | JobSummary]:
@@ -185,7 +185,7 @@ def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job |
     for page in _pages(connection, unfinished):
         jobs |= {job.id: job for job in summaries.decode(page)}
     jobs |= {job.id: job for job in load_jobs(connection, finished)}
-    return sorted(_with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+    return sorted(with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 
 def _index(
@@ -202,11 +202,11 @@ def _index(
             ("SMEMBERS", keys.cancels(user)),
         ]
     )
-    pending = [job for array in _pending(user, entries) for job in submission.expand(array)]
-    return pending, unfinished, list(map(bytes.decode, finished)), cancels
+    unread = [job for array in pending(user, entries) for job in submission.expand(array)]
+    return unread, unfinished, list(map(bytes.decode, finished)), cancels
 
 
-def _with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Listed | Job]:
+def with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Listed | Job]:
     asked = {raw_id.decode(errors="replace") for raw_id in cancels}
     return [
         _as_cancelled(summaries.whole(job))
@@ -229,13 +229,18 @@ def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Jo
     return jobs
 
 
+def load_records(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
+    """Like `load_jobs`, without the points of their curves."""
+    return [decode_job(raw) for page in _pages(connection, job_ids) for raw in page]
+
+
 def _pages(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[list[bytes]]:
     for start in range(0, len(job_ids), PAGE):
         page = connection.call("HMGET", keys.JOBS, *job_ids[start : start + PAGE])
         yield list(filter(None, page))
 
 
-def _pending(user: str, entries: Iterable[Any]) -> list[Job]:
+def pending(user: str, entries: Iterable[Any]) -> list[Job]:
     jobs = []
     for entry_id, fields in entries:
         with suppress(ValueError):

@@ -1,7 +1,7 @@
 """What clients write. None of it needs the scheduler to be running."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -16,6 +16,8 @@ from mlsched.store.connection import Command, Connection, NoAnswer
 #: Smaller blobs always travel with the submission; larger ones only if Redis lacks them.
 _INLINE_BYTES = 64 * 1024
 _TOKEN_SECONDS = 120
+#: A scheduler that fails before its commit leaves the request to the next, whenever that comes.
+_RELAYED_TOKEN_SECONDS = 7 * 86400
 
 # KEYS: stream, counter, token or key, bytes stored, blobs...
 # ARGV: user, spec, the token's life, the queue limit, the upload limit, the number of jobs if it is
@@ -28,20 +30,20 @@ _SUBMIT = (
 local earlier = redis.call('GET', KEYS[3])
 if earlier then
   redis.call('PUBLISH', '{keys.NOTIFY}', KEYS[1])  -- replicas get this too, so it can be waited for
-  return {{'known', tonumber(earlier)}}
+  return {{'known', tonumber(earlier), 0}}
 end
 local tally = redis.call('HGET', '{keys.COUNTERS}', ARGV[1])
 local unfinished = redis.call('XLEN', KEYS[1]) + (tally and cjson.decode(tally).unfinished or 0)
-if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0}} end
+if unfinished >= tonumber(ARGV[4]) then return {{'queue', 0, 0}} end
 local new, size = {{}}, 0
 for i = 5, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then
-    if ARGV[i + 2] == '' then return {{'missing', 0}} end
+    if ARGV[i + 2] == '' then return {{'missing', 0, 0}} end
     new[KEYS[i]], size = ARGV[i + 2], size + #ARGV[i + 2]
   end
 end
 if size > 0 and size + (redis.call('GET', KEYS[4]) or 0) > tonumber(ARGV[5]) then
-  return {{'upload', 0}}
+  return {{'upload', 0, 0}}
 end
 local slurm_id = redis.call('INCR', '{keys.SLURM_ID}')
 for _ = 1, tonumber(ARGV[6]) do redis.call('INCR', '{keys.SLURM_ID}') end
@@ -54,7 +56,7 @@ redis.call('XADD', KEYS[1], '*', 'v', '{keys.FORMAT}', 'number', number, 'spec',
 redis.call('PUBLISH', '{keys.NOTIFY}', KEYS[1])
 if ARGV[3] == '0' then redis.call('SET', KEYS[3], number)
 else redis.call('SET', KEYS[3], number, 'EX', ARGV[3]) end
-return {{'queued', number}}
+return {{'queued', number, slurm_id}}
 """
 )
 
@@ -69,36 +71,44 @@ def number_for_key(connection: Connection, user: str, key: str) -> int | None:
 
 
 def submit(
-    connection: Connection, user: str, spec: JobSpec, blobs: Mapping[str, bytes], limits: Settings
-) -> int:
-    """Queue a job and return its number. When this returns, the submission is on disk."""
+    connection: Connection,
+    user: str,
+    spec: JobSpec,
+    blobs: Mapping[str, bytes],
+    limits: Settings,
+    relayed_token: str | None = None,
+) -> tuple[int, int]:
+    """Queue a job, and return its number and `slurm_id` once the submission is on disk.
+
+    The `slurm_id` is 0 if the submission had been stored before.
+    """
     if len(encoded := msgspec.json.encode(spec)) > MAX_SPEC_BYTES:
         raise BadInput(f"the job's options are larger than the limit of {MAX_SPEC_BYTES >> 20}M")
     token = (
         keys.submission_key(user, spec.key)
         if spec.key
-        else keys.submission_token(user, os.urandom(16).hex())
+        else keys.submission_token(user, relayed_token or os.urandom(16).hex())
     )
     key_names = [keys.user_events(user), keys.job_counter(user), token, keys.blob_bytes(user)]
     key_names += (keys.blob(user, digest) for digest in blobs)
     arguments = (
         user,
         encoded,
-        0 if spec.key else _TOKEN_SECONDS,
+        0 if spec.key else _RELAYED_TOKEN_SECONDS if relayed_token else _TOKEN_SECONDS,
         limits.queue_limit - (spec.job_count - 1),
         limits.upload_limit_mib << 20,
         spec.job_count if spec.expands else 0,
     )
 
-    def send() -> tuple[bytes, int]:
+    def send() -> tuple[bytes, int, int]:
         small = [blob if len(blob) <= _INLINE_BYTES else b"" for blob in blobs.values()]
         script: Command = ("EVAL", _SUBMIT, len(key_names), *key_names, *arguments)
-        ((answer, number),) = connection.durably([(*script, *small)])
+        ((answer, number, slurm_id),) = connection.durably([(*script, *small)])
         if answer == b"missing":
-            ((answer, number),) = connection.durably([(*script, *blobs.values())])
-        return answer, number
+            ((answer, number, slurm_id),) = connection.durably([(*script, *blobs.values())])
+        return answer, number, slurm_id
 
-    answer, number = _twice(send)
+    answer, number, slurm_id = _twice(send)
     if answer == b"queue":
         raise BadInput(
             f"you would have more unfinished jobs than the queue_limit of {limits.queue_limit}"
@@ -110,7 +120,7 @@ def submit(
             f"your snapshots and environments would pass the upload_limit of "
             f"{wording.size(limits.upload_limit_mib)}; they are freed a minute after their jobs end"
         )
-    return number
+    return number, slurm_id
 
 
 def read_blob(connection: Connection, user: str, digest: str) -> bytes | None:
@@ -118,7 +128,7 @@ def read_blob(connection: Connection, user: str, digest: str) -> bytes | None:
     return content
 
 
-def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
+def _twice(send: Callable[[], tuple[bytes, int, int]]) -> tuple[bytes, int, int]:
     """Send, and retry once in case the connection was stale. A timeout is not retried."""
     try:
         try:
@@ -135,14 +145,18 @@ def _twice(send: Callable[[], tuple[bytes, int]]) -> tuple[bytes, int]:
         ) from None
 
 
-def cancel(connection: Connection, job: str) -> None:
-    """Request a cancel. Nodes check the set before a launch, so a queued job never starts."""
-    user = ids.owner(job)
-    entry = streams.append(keys.user_events(user), events.CancelRequested(job))
-    connection.durably([("SADD", keys.cancels(user), job), *entry])
+def change(connection: Connection, changes: Iterable[events.JobChange]) -> None:
+    """Store the requests at once. Nodes check the set of cancels, so a queued job never starts."""
+    commands: list[Command] = []
+    for event in changes:
+        user = ids.owner(event.job)
+        if isinstance(event, events.CancelRequested):
+            commands.append(("SADD", keys.cancels(user), event.job))
+        commands += streams.append(keys.user_events(user), event)
+    connection.durably(commands)
 
 
-def amend(connection: Connection, event: events.Amended | events.Configured) -> None:
+def configure(connection: Connection, event: events.Configured) -> None:
     connection.atomically(streams.append(keys.user_events(ids.owner(event.job)), event))
 
 

@@ -113,6 +113,7 @@ class Retention:
                 if array.finished_at is None or array.finished_at > (job.finished_at or 0):
                     continue
                 yield ("HDEL", keys.ARRAYS, name)
+            yield ("ZREM", keys.SLURM_IDS, name)
             if job.spec.key:
                 yield ("DEL", keys.submission_key(job.user, job.spec.key))
 

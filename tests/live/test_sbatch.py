@@ -29,12 +29,12 @@ EXPECTED = {
     "task_per_gpu": (
         [f"{rank}/4 node {rank // 2} local {rank % 2} unset" for rank in range(4)],
         ["slurm-{n}.out"],
-        ["--signal"],
+        [],
     ),
     "launcher_per_node": (["2 nodes, head 0", "devices 2"], [], ["--partition", "--constraint"]),
     "python_script": (["cifar10 2 first --second"], [], []),
     "parallel_steps": (["3 tasks", "fold a", "fold b", "fold c"], ["steps.txt"], ["--qos"]),
-    "chain": (["finished", "step, 0 restarts"], [], ["a100", "--requeue", "--mem=1T"]),
+    "chain": (["finished", "step, 0 restarts"], [], ["a100", "--mem=1T"]),
     "other_folder": (["1 GPU"], ["../*-eval.log"], ["lscratch"]),
 }
 
@@ -104,7 +104,7 @@ def test_a_remote_tasks_failure_is_sruns_and_can_end_the_rest(lab, tmp_path):
     job, _ = submit(
         lab, tmp_path, f"#!/bin/bash\n#SBATCH --nodes=2\n{command}\necho got $?\nsrun nope\n"
     )
-    assert job.wait(60).exit_code == 127
+    assert job.wait(60).exit_code == 2
     assert "nope" in printed(job, "got 3")
 
 

@@ -78,6 +78,21 @@ def test_a_batch_script_runs_a_step_on_each_machine(machines):
     assert sorted(printed.split()) == ["head", "node2", "node3"]
 
 
+def test_slurms_commands_work_between_machines_and_inside_a_job(machines):
+    node3 = machines[2]
+    node3.run("mlsched slurm-commands bin", "ann")
+    script = (
+        "echo $(hostname) $(id -un) $(cat) $(getent hosts $(scontrol show hostnames | head -n 1))"
+    )
+    printed = node3.run(f"echo in | bin/srun -w head,node2 sh -c '{script}'", "ann")
+    assert sorted(printed.splitlines()) == [
+        f"{name} ann in 10.1.0.1 head" for name in ("head", "node2")
+    ]
+    inner = "sbatch -W -w node3 -o out --wrap 'id -un'"
+    node3.run(f'bin/sbatch -W -w node2 --wrap "{inner}"', "ann")
+    assert node3.run("cat out", "ann") == "ann"
+
+
 def test_each_user_runs_as_their_account_and_cannot_touch_the_others_job(machines):
     head, node2, _ = machines
     job = gated(node2, "own", "--require is=node2 --env TOKEN=secret", "ann")

@@ -53,6 +53,10 @@ def test_a_short_job_may_print_much_and_keeps_a_strict_umask(machine, image):
     assert machine.run(command, "ann").split() == ["40000", "0077"]
 
 
+def test_it_gets_the_input_of_run(machine, image):
+    assert machine.run(f"seq 30000 | mlsched run {image} -- wc -l", "ann") == "30000"
+
+
 def test_a_stop_rule_reads_its_loss_and_lets_it_save(machine, image):
     job = machine.submit("python train.py", f"{image} --stop target --target 0.05", "ann")
     assert machine.reaches(job, "succeeded")["reason"] == "target"

@@ -84,8 +84,6 @@ def test_a_trace_as_people_save_it_gives_the_clean_result(name, samples, capsys)
         ("tiresias.csv", "3,3,", "Total,3,", "line 5: this looks like a row of totals"),
         ("philly.csv", "2030-01-13", "2030-13-01", "line 4: timestamp is"),
         ("alibaba.csv", "100,1200", "100,150", "line 3: deletion_time is before scheduled_time"),
-        ("sacct.txt", "00:10:00", "ten", "line 4: Elapsed is 'ten'"),
-        ("sacct.txt", "|COMPLETED|cpu=2,mem=500M,node=1", "", "line 5: 8 cells, and 10 columns"),
         ("sacct.txt", "Submit", "Partition", "also needs Submit; make it with: sacct"),
         ("gavel.trace", "1000", "many", "line 1: total_steps is 'many'"),
         ("gavel.trace", "Gan", "Vae", "line 3: simulation_throughputs.json has no job type 'Vae'"),
@@ -98,6 +96,23 @@ def test_a_bad_row_is_named_by_its_line(name, old, new, message, samples, capsys
     path = samples / name
     path.write_text(path.read_text().replace(old, new))
     assert message in command(capsys, path, "--cluster=1x4", status=2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "note"),
+    [
+        ("00:10:00", "-0:00:16", "1 unreadable row, as on line 4: Elapsed is '-0:00:16'"),
+        ("|COMPLETED|cpu=2,mem=500M,node=1", "", "1 unreadable row, as on line 5: 8 cells"),
+        ("|sweep|", "|two\nor three\nlines|", None),
+        ("|sweep|", "|a gap\n\n|", None),
+    ],
+)
+def test_an_odd_row_of_sacct_is_left_out_and_named(old, new, note, samples):
+    (path := samples / "sacct.txt").write_text(path.read_text().replace(old, new))
+    trace = read_trace(path)
+    assert len(trace.jobs) == 3 - bool(note)
+    named = [each for each in trace.notes if "unreadable" in each]
+    assert [note in each for each in named] == [True] * bool(note)
 
 
 @pytest.mark.parametrize(

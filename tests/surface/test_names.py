@@ -20,12 +20,14 @@ from mlsched.serving import catalogue
 from mlsched.serving.gateway import app
 from mlsched.serving.planning import file as plan_file
 from mlsched.sim.setup import POOL
-from mlsched.slurm import translating
+from mlsched.slurm import flags
 from mlsched.spec import graph
 from mlsched.spec.options import OPTIONS, flag
 from mlsched.web.server import routes
 from tests.surface import listing
 from tests.surface.listing import LISTED, ROOT, check, check_all
+
+ABOUT_ITSELF = ("help", "usage", "verbose", "version")
 
 
 def sources():
@@ -94,7 +96,9 @@ def test_a_job_option_has_one_name_as_a_flag_a_key_and_a_keyword():
         "keys of a plan's device": plan_file._DEVICE,
         "keys of a plan's model": plan_file._MODEL,
         "keys of a plan's profile": plan_file._POINT,
-        "sbatch directives": [f"--{name}" for name in translating._NAMES],
+        "sbatch directives": [
+            f"--{name}" for name in flags.honoured("sbatch") if name not in ABOUT_ITSELF
+        ],
     }.items(),
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -155,6 +155,7 @@ def see_operations(witness, folder):
     run("Credential", "user", "add", "ann")
     run("User", "user", "list")
     run("Removal", "user", "remove", "ann")
+    run("Commands", "slurm-commands", folder / "bin")
     run("Backup", "backup", folder / "backup")
     return node
 

@@ -1,5 +1,7 @@
 """Each kind of script runs to its end, stops early with a model, and survives a preemption."""
 
+import shlex
+
 import pytest
 
 from tests.trainers.trainings import Training, from_one_to, series, succeeds
@@ -60,3 +62,20 @@ def test_a_loop_that_has_written_a_checkpoint_is_stopped_and_leaves_it_whole(one
     job = succeeds(one_core.submit(script, cwd=training.folder, stop="target", target=0.3))
     assert (job.reason, job.exit_code) == ("target", 0)
     assert job.logs().endswith("['weight', 'bias']\n")
+
+
+@pytest.mark.parametrize("hooks", ["on", "off"])
+def test_lightning_requeues_itself_on_a_signal_and_resumes(one_core, tmp_path, hooks):
+    (training := Training("lightning", tmp_path / "run")).hold()
+    command = shlex.join(training.command("--hold=0:14"))
+    script = f"#!/bin/bash\n#SBATCH --time=30 --signal=SIGUSR1@90\nsrun {command}\n"
+    (training.folder / "job.sh").write_text(script)
+    one_core.run("slurm-commands", tmp_path)
+    terms = {"cwd": training.folder, "env": {"MLSCHED_HOOKS": hooks}}
+    number = one_core.run("--parsable", "job.sh", program=[tmp_path / "sbatch"], **terms).stdout
+    training.holds(job := one_core.client.job(1))
+    one_core.run("--signal=USR1", number.strip(), program=[tmp_path / "scancel"])
+    training.release_once_asked(one_core, job)
+    assert succeeds(job).attempts == 2
+    assert "auto-requeue signal" in job.logs()
+    assert training.steps() == [*from_one_to(14), *range(14, 31)]  # the signal came within step 14

@@ -1,18 +1,11 @@
-"""Supervisors and launchers cannot import mlsched, so they spell some of its names again."""
+"""Supervisors cannot import the records, which need msgspec, so they spell some names again."""
 
 import signal
 
-from mlsched.model import environment, job, messages, metrics, progress, spec
+from mlsched.model import job, messages, metrics, progress, spec
 from mlsched.runtime import reporting, startup
-from mlsched_workers.launchers import variables
 from mlsched_workers.supervisor import early_stop, snapshot
 from mlsched_workers.supervisor.curves import marks
-
-
-def test_a_launcher_reads_the_variables_that_clients_and_nodes_set():
-    assert variables.SECRET_VARIABLE == environment.SECRET_VARIABLE
-    assert variables.SCRIPT_VARIABLE == environment.SCRIPT_VARIABLE
-    assert variables.CONTROL_VARIABLE == reporting.CONTROL_VARIABLE
 
 
 def test_a_supervisor_knows_the_schedulers_early_stops():

@@ -11,7 +11,8 @@ from mlsched_workers.tasks import NodeTasks
 
 def node(check_everything):
     app, restarts = Celery(broker="memory://", set_as_current=False), []
-    agent = SimpleNamespace(check_everything=check_everything, monitor=list, fetch_output=list)
+    others = dict.fromkeys(("monitor", "fetch_output", "attach"), list)
+    agent = SimpleNamespace(check_everything=check_everything, **others)
     return NodeTasks(app, "n1", agent, list, restarts.append), app, restarts
 
 

@@ -1,114 +1,156 @@
-"""Slurm batch scripts: the variables that they expect, and the names of their output files."""
+"""Slurm's jobs: the variables that they expect, and what `launchers/slurm.py` is told of them."""
 
 import json
-import re
+import math
 import socket
-from itertools import groupby
+from contextlib import suppress
 
 from mlsched.model import ids
 from mlsched.model.addresses import LOOPBACK
-from mlsched.model.job import Assignment, first_slurm_ids
+from mlsched.model.environment import SCRIPT_VARIABLE
+from mlsched.model.job import first_slurm_ids
+from mlsched.model.node import MAIN_PARTITION
 from mlsched.model.spec import BatchScript
 from mlsched.seams import Driver, TaskContext
+from mlsched.slurm import filenames, hostlist, programs, values
+from mlsched.slurm.selectors import CLUSTER_NAME
 
 from ..launchers.local import PROGRAM
-from ..launchers.steps import spread
-from ..launchers.variables import FILES_VARIABLE
+from ..launchers.steps.allocation import Job, Worker
 from .gang import hosts_of
 
-#: Slurm's value for the array index of a job that is in no array.
-_NO_INDEX = "4294967294"
+#: The options that Slurm repeats in variables, as they were given.
+_REPEATED = ("ntasks-per-node", "ntasks-per-gpu", "cpus-per-gpu", "gpus", "gpus-per-node")
 
 
 class ScriptDriver(Driver):
+    attach_command = (*PROGRAM, "attach")
+
     def command(self, task: TaskContext) -> list[str]:
         return [*PROGRAM, "slurm", *super().command(task)]
 
     def defaults(self, task: TaskContext) -> dict[str, str]:
-        return _variables(task, task.spec.script or BatchScript())
+        script, workers = _script(task), _workers(task)
+        given = _of_job(task, script, workers) | _of_options(task, script) | _of_array(task)
+        if script.origin == "submit":  # these too, whatever the script asks for
+            given |= {"CPUS_PER_TASK": _cores_per_task(task)}
+            given |= {"NTASKS_PER_NODE": workers[0].tasks if script.counts_tasks else None}
+            given |= {"GPUS": task.spec.total_gpus or None, "GPUS_PER_NODE": task.spec.gpus or None}
+            given |= {"MEM_PER_NODE": task.spec.mem_mib}
+        variables = {f"SLURM_{name}": str(v) for name, v in given.items() if v is not None}
+        variables["SLURMD_NODENAME"] = workers[task.rank].node
+        return variables | ({} if script.is_attached else {"ENVIRONMENT": "BATCH"})
 
     def threads(self, task: TaskContext) -> int:
-        per_task = cores_per_task(task.assignment, task.spec.script or BatchScript())
-        return min(super().threads(task), per_task)
+        return min(super().threads(task), _cores_per_task(task))
+
+    def files(self, task: TaskContext, variables: dict[str, str]) -> dict[str, str]:
+        script, element = _script(task), task.spec.element
+
+        def name(pattern: str | None) -> str | None:
+            filled = pattern and filenames.fill(pattern, variables, socket.gethostname())
+            return filled and task.spec.fill([filled])[0]
+
+        usual = "/dev/null" if script.is_attached else filenames.usual(element is not None)
+        job = Job(
+            rank=task.rank,
+            workers=_workers(task),
+            mem_mib=task.spec.mem_mib,
+            cpus_per_task=script.cpus_per_task,
+            gpus_per_task=script.gpus_per_task,
+            has_open_cores=task.spec.cpus is None,
+            given=script.given,
+            is_attached=script.is_attached,
+            input=name(script.input),
+            output=name(script.output or usual) or usual,
+            error=name(script.error),
+            append=script.append or task.assignment.attempt > 1,
+            needs_files=bool(script.output or script.error),
+        )
+        text = variables.pop(SCRIPT_VARIABLE, "")
+        return {programs.JOB_FILE: json.dumps(job), programs.SCRIPT_FILE: "" if task.rank else text}
+
+    def hosts(self, task: TaskContext) -> dict[str, str]:
+        workers, found = _workers(task), {}
+        for worker in workers if [w.host for w in workers] != [socket.gethostname()] else ():
+            with suppress(OSError, UnicodeError):
+                found[worker.host] = str(socket.getaddrinfo(worker.address, None)[0][4][0])
+        return found
 
 
-def cores_per_task(assignment: Assignment, script: BatchScript) -> int:
-    per_node = spread(script.tasks, assignment.spec.workers)[0]
-    return script.cpus_per_task or max(1, len(assignment.cpus) // per_node)
+def _script(task: TaskContext) -> BatchScript:
+    return task.spec.script or BatchScript()
 
 
-def _variables(task: TaskContext, script: BatchScript) -> dict[str, str]:
-    assignment, gpus, workdir, redis_host, _ = task
-    spec, host = assignment.spec, socket.gethostname()
-    job, _, rank = ids.split_task_key(assignment.key)
-    number, job_number = assignment.slurm_ids or first_slurm_ids(job)
-    peers = hosts_of(assignment.peers, redis_host)
-    hosts = [host] if spec.workers == 1 else peers or [LOOPBACK] * spec.workers
-    tasks = spread(script.tasks, spec.workers)
-    given: dict[str, object] = {
-        **dict.fromkeys(("JOB_ID", "JOBID"), job_number),
-        **dict.fromkeys(("JOB_NODELIST", "NODELIST"), ",".join(hosts)),
-        **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), spec.workers),
+def _workers(task: TaskContext) -> list[Worker]:
+    if len(hosts := task.assignment.hosts) != task.spec.workers:
+        raise ValueError("the scheduler did not name the job's nodes; upgrade and restart it")
+    addresses = [LOOPBACK] if len(hosts) == 1 else hosts_of([h[1] for h in hosts], task.redis_host)
+    each, more = divmod(max(_script(task).tasks, len(hosts)), len(hosts))
+    workers: list[Worker] = []
+    for rank, ((node, _, cores), address) in enumerate(zip(hosts, addresses, strict=True)):
+        host = f"{node}-w{rank}" if any(other.node == node for other in workers) else node
+        workers.append(Worker(node, host, address, cores, each + (rank < more)))
+    return workers
+
+
+def _cores_per_task(task: TaskContext) -> int:
+    own = _workers(task)[task.rank]
+    return _script(task).cpus_per_task or max(1, own.cores // own.tasks)
+
+
+def _of_job(task: TaskContext, script: BatchScript, workers: list[Worker]) -> dict[str, object]:
+    assignment, job = task.assignment, ids.split_task_key(task.assignment.key)[0]
+    tasks = [worker.tasks for worker in workers]
+    return {
+        **dict.fromkeys(("JOB_ID", "JOBID"), (assignment.slurm_ids or first_slurm_ids(job))[1]),
+        **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), len(workers)),
         **dict.fromkeys(("NTASKS", "NPROCS"), sum(tasks) if script.counts_tasks else None),
-        **dict.fromkeys(("PROCID", "LOCALID"), 0),
-        "JOB_NAME": spec.name,
+        **dict.fromkeys(("PROCID", "LOCALID", "GTIDS"), 0),
+        "JOB_NAME": task.spec.name,
         "JOB_USER": ids.owner(job),
-        "CLUSTER_NAME": "mlsched",
-        "SUBMIT_DIR": workdir,
-        "NODEID": rank,
-        "NTASKS_PER_NODE": tasks[0] if script.counts_tasks else None,
-        "TASKS_PER_NODE": _runs(tasks),
-        "CPUS_PER_TASK": cores_per_task(assignment, script),
-        "CPUS_ON_NODE": max(spec.cpus or 1, len(assignment.cpus)),
-        "JOB_CPUS_PER_NODE": _runs([spec.cpus or len(assignment.cpus)] * spec.workers),
-        "MEM_PER_NODE": spec.mem_mib,
+        "CLUSTER_NAME": CLUSTER_NAME,
+        "SUBMIT_DIR": task.workdir,
+        "NODEID": task.rank,
+        "TASKS_PER_NODE": hostlist.repeats(tasks),
+        "CPUS_ON_NODE": workers[task.rank].cores,
+        "JOB_CPUS_PER_NODE": hostlist.repeats(worker.cores for worker in workers),
         "RESTART_COUNT": assignment.attempt - 1 or None,
-    }
-    if gpus:
-        given |= dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), spec.gpus)
-        given |= {"GPUS": spec.total_gpus, "GPUS_PER_TASK": script.gpus_per_task}
-        given["JOB_GPUS"] = ",".join(str(gpu.index) for gpu in gpus)
-    if spec.element:
-        names = ("ARRAY_TASK_MIN", "ARRAY_TASK_MAX", "ARRAY_TASK_COUNT")
-        given |= dict(zip(names, spec.element.extent, strict=True))
-        given |= {"ARRAY_JOB_ID": number, "ARRAY_TASK_ID": spec.element.index}
-    variables = {f"SLURM_{name}": str(value) for name, value in given.items() if value is not None}
-    variables["SLURMD_NODENAME"] = host
-    usual = "slurm-%A_%a.out" if spec.element else "slurm-%j.out"
-    fill = spec.element.fill if spec.element else str
-    files = {
-        "output": fill(_file_name(script.output or usual, variables)),
-        "error": script.error and fill(_file_name(script.error, variables)),
-        "append": script.append or assignment.attempt > 1,
-        "required": bool(script.output or script.error),
-    }
-    return variables | {FILES_VARIABLE: json.dumps(files)}
-
-
-def _runs(counts: list[int]) -> str:
-    """Run-length encode the counts as Slurm does: `2(x3),1`."""
-    runs = ((count, len(list(same))) for count, same in groupby(counts))
-    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
-
-
-def _file_name(pattern: str, variables: dict[str, str]) -> str:
-    job = variables["SLURM_JOB_ID"]
-    meanings = {
-        "%": "%",
-        "j": job,
-        "J": job,
-        "n": "0",
-        "t": "0",
-        "s": "batch",
-        "A": variables.get("SLURM_ARRAY_JOB_ID", job),
-        "a": variables.get("SLURM_ARRAY_TASK_ID", _NO_INDEX),
-        "x": variables["SLURM_JOB_NAME"].replace("/", "_"),
-        "u": variables["SLURM_JOB_USER"],
-        "N": variables["SLURMD_NODENAME"].partition(".")[0],
+        "GPUS_ON_NODE": len(task.gpus) or None,
+        "JOB_GPUS": ",".join(str(gpu.index) for gpu in task.gpus) or None,
     }
 
-    def fill(field: re.Match[str]) -> str:
-        text = meanings.get(field[2], field[0])
-        return text.zfill(min(10, int(field[1] or 0))) if text.isdigit() else text
 
-    return re.sub(r"%([0-9]{0,2})(.)", fill, pattern)
+def _of_options(task: TaskContext, script: BatchScript) -> dict[str, object]:
+    given = script.given
+    found: dict[str, object] = {n.upper().replace("-", "_"): given.get(n) for n in _REPEATED}
+    found |= {f"JOB_{name.upper()}": given.get(name) for name in ("account", "qos", "dependency")}
+    for unit in ("cpu", "gpu"):
+        if size := given.get(f"mem-per-{unit}"):
+            found[f"MEM_PER_{unit.upper()}"] = math.ceil(values.size_mib(size) or 0)
+    return found | {
+        "JOB_PARTITION": given.get("partition", "").partition(",")[0] or MAIN_PARTITION,
+        "CPUS_PER_TASK": script.cpus_per_task,
+        "GPUS_PER_TASK": script.gpus_per_task,
+        "MEM_PER_NODE": None
+        if given.keys() & {"mem-per-cpu", "mem-per-gpu"}
+        else task.spec.mem_mib,
+    }
+
+
+def _of_array(task: TaskContext) -> dict[str, object]:
+    if not (element := task.spec.element):
+        return {}
+    job = ids.split_task_key(task.assignment.key)[0]
+    return {
+        **dict(
+            zip(
+                ("ARRAY_TASK_MIN", "ARRAY_TASK_MAX", "ARRAY_TASK_COUNT"),
+                element.extent,
+                strict=True,
+            )
+        ),
+        "ARRAY_JOB_ID": (task.assignment.slurm_ids or first_slurm_ids(job))[0],
+        "ARRAY_TASK_ID": element.index,
+        "ARRAY_TASK_STEP": element.step,
+    }

@@ -5,8 +5,9 @@ import os
 import sys
 
 if __name__ == "__main__":
-    sys.path[0] = os.path.dirname(sys.path[0])
-    module = importlib.import_module(f"launchers.{sys.argv[1]}")
+    packages, node_code = os.path.split(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    sys.path = [path for path in sys.path if path != os.path.dirname(__file__)] + [packages]
+    module = importlib.import_module(f"{node_code}.launchers.{sys.argv[1]}")
     try:
         status = module.main(sys.argv[2:])
     except (OSError, EOFError) as error:

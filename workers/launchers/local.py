@@ -35,11 +35,6 @@ def status_of(process: subprocess.Popen[bytes]) -> int:
     return status if (status := process.wait()) >= 0 else 128 - status
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
 def write_file(path: str, text: str, mode: int) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(os.fsencode(text))

@@ -19,10 +19,11 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from mlsched.runtime.reporting import CONTROL_VARIABLE
+
 from . import local, mpi_sockets, rendezvous
 from .mpi_rank import Rank
 from .mpi_shim import NAME_VARIABLE
-from .variables import CONTROL_VARIABLE
 
 #: The scheduler blames the first task to exit. So when another rank has failed, task 0 waits this
 #: long to be stopped, and the other tasks wait longer.

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+from mlsched.attach.stdio import write_all
+
 from . import local
 from .mpi_shim import DESCRIPTOR_VARIABLE
 
@@ -50,7 +52,7 @@ class Rank:
         while data := os.read(self.process.stdout.fileno(), 65536):
             for sink in reversed(sinks):
                 with suppress(OSError):
-                    local.write_all(sink, data)
+                    write_all(sink, data)
         os.close(sinks[0])
 
     def _watch(self) -> None:

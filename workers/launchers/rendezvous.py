@@ -12,7 +12,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
-from .variables import SECRET_VARIABLE
+from mlsched.model.environment import SECRET_VARIABLE
 
 _MEETING_SECONDS = 120.0
 _MAX_MESSAGE_BYTES = 1 << 22
@@ -40,7 +40,8 @@ class Link:
         #: This end's address, which the other end can reach.
         self.address: str = connected.getsockname()[0]
         connected.settimeout(None)
-        self._connection = Connection(connected.detach())
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection, self._sending = Connection(connected.detach()), threading.Lock()
         steps = [deliver_challenge, answer_challenge]
         for step in steps if challenges_first else reversed(steps):
             step(self._connection, secret)
@@ -50,6 +51,15 @@ class Link:
 
     def receive(self) -> Any:
         return json.loads(self._connection.recv_bytes(_MAX_MESSAGE_BYTES))
+
+    def post(self, kind: bytes, data: bytes = b"") -> None:
+        """Send a message of `attach.channel`, from any thread. If the link is down it is lost."""
+        with self._sending, suppress(OSError):
+            self._connection.send_bytes(kind + data)
+
+    def fetch(self) -> tuple[bytes, bytes]:
+        message = self._connection.recv_bytes(_MAX_MESSAGE_BYTES)
+        return message[:1], message[1:]
 
 
 def family(host: str) -> socket.AddressFamily:

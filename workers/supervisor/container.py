@@ -61,7 +61,8 @@ class Container(Isolation):
         engine, flags = self._engine, ["--name", self._name, "--workdir", launch.workdir]
         assert engine
         flags += ["--init", "--network=host", "--log-driver=none", *self._rights(engine)]
-        flags += [*self._limits(engine), *["--interactive", "--tty"] * bool(launch.terminal)]
+        reading = ["--interactive"] * bool(launch.terminal or launch.takes_input)
+        flags += [*self._limits(engine), *reading, *["--tty"] * bool(launch.terminal)]
         if engine.is_podman and launch.umask is not None:
             flags.append(f"--umask={launch.umask:04o}")
         elif (launch.umask or 0) & ~_DOCKERS_UMASK:  # the outputs are not for others to read
@@ -85,7 +86,8 @@ class Container(Isolation):
         if made.returncode:
             raise LaunchFailed(f"{engine.name} cannot make its container: {engine.complaint(made)}")
         self._id = made.stdout.decode().strip()
-        command = [engine.program, "start", "--attach", *["--interactive"] * bool(launch.terminal)]
+        quietly = ["--log-level=error"] * engine.is_podman  # its warnings would be the job's output
+        command = [engine.program, *quietly, "start", "--attach", *reading]
         return launch._replace(
             command=[*command, self._name],
             env=engine.variables,

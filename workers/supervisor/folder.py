@@ -15,6 +15,8 @@ EARLY_ORDER = "early-order"
 SUSPENSION_ORDER = "suspension-order"
 #: The command that gives a persistent task the cores that it has now.
 CORES = "cores"
+#: The commands that change the time limit, send signals, and attach a further client.
+TIME_LIMIT, SIGNALS, ATTACH = "time-limit", "signals", "attach"
 
 
 class TaskFolder:

@@ -1,6 +1,6 @@
 """What a node tells a supervisor to run, and the two errors of a launch that fails."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 
@@ -59,6 +59,18 @@ class Launch(NamedTuple):
     has_peers: bool = False
     #: The size of the task's terminal, if it has one: `ROWS COLUMNS`.
     terminal: str | None = None
+    #: Whether a client sends its standard input.
+    takes_input: bool = False
+    #: The socket on which the node takes the connections that the job makes to it.
+    node_socket: str = ""
+    #: What to put into the control folder, by name.
+    files: Mapping[str, str] = {}
+    #: Addresses by name, for the job's own /etc/hosts.
+    hosts: Mapping[str, str] = {}
+    #: For a batch script: what a client's further command is run with, given a token.
+    attach_command: Sequence[str] = ()
+    #: The signal that warns of the time limit, its target, and how many seconds earlier.
+    warning: tuple[int, str, float] | None = None
     #: Whether a stop rule may end the job, so that evidence of saving is needed.
     has_rule: bool = False
     #: Whether the scheduler needs to know if the job calls `should_stop`.

@@ -2,12 +2,13 @@
 
 import ctypes
 import os
+import signal
 import time
 from contextlib import suppress
 
 from .folder import read_bytes
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 BOOT_ID = read_bytes("/proc/sys/kernel/random/boot_id").decode().strip()
@@ -38,6 +39,11 @@ def forget_grafts() -> None:
 def adopt_orphans() -> None:
     if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that forked it ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def _read(path: str) -> bytes:

@@ -15,13 +15,13 @@ from .folder import read_bytes
 
 #: These run one command after another.
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "csh", "tcsh", "make", "xargs"}
-#: These start a command, and end when it does. The last is `workers/launchers`.
+#: These start a command, and end when it does. The last two are `workers/launchers`.
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
     *("accelerate.commands.launch", "deepspeed.launcher.launch", "fabric", "horovodrun"),
     *("mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy"),
     *("uv", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv"),
-    *("timeout", "time", "flock", "apptainer", "launchers"),
+    *("timeout", "time", "flock", "apptainer", "srun", "launchers"),
 }
 _UTILITIES = {
     *("sleep", "tee", "cat", "grep", "sed", "awk"),

@@ -2,18 +2,26 @@
 
 import fcntl
 import os
+import re
 import stat
 import subprocess
 from contextlib import suppress
 
 from . import mounts
 from .account import Account, acting_as
+from .folder import read_bytes
 from .launch import Launch
 from .shm_leftovers import SHM, Leftovers
 
 PREFIX = "mlsched-"
+_HOSTS = "/etc/hosts"
 #: What is in /dev/shm before a job, and is a folder or at least this large, is taken for its data.
 _DATA_BYTES, _MOST_SHOWN = 1 << 20, 100
+
+
+def without_scratch(path: str) -> str:
+    """For an attempt's own TMPDIR, the folder that it is in. Any other path stays as it is."""
+    return re.sub(rf"/{PREFIX}[0-9a-f]{{10}}/?$", "", path)
 
 
 def _open_folder(path: str) -> int:
@@ -80,6 +88,7 @@ class Scratch:
         self.tmp: str | None = None
         #: The folder that the task sees as /dev/shm.
         self.shm: str | None = None
+        self._hosts_file: str | None = None
 
     def _make(self, path: str, account: Account | None) -> str | None:
         with suppress(OSError), acting_as(account):
@@ -99,6 +108,17 @@ class Scratch:
         if not self.shm:
             self._leftovers = Leftovers()
 
+    def name_hosts(self, path: str) -> None:
+        """Write the file that the task will see as /etc/hosts, in which its nodes have names."""
+        lines = [f"{address} {name}\n".encode() for name, address in self._launch.hosts.items()]
+        # The first line for a name or an address counts, and loopback is to stay `localhost`.
+        last = [line for line in lines if line.startswith((b"127.", b"::1 "))]
+        with suppress(OSError), open(path, "wb") as file:
+            file.writelines(line for line in lines if line not in last)
+            file.writelines([read_bytes(_HOSTS), b"\n", *last])
+            os.fchmod(file.fileno(), 0o644)
+            self._hosts_file = path
+
     def add_variables(self, variables: dict[str, str]) -> dict[str, str]:
         if not self.tmp:
             return variables
@@ -116,6 +136,9 @@ class Scratch:
                 with suppress(OSError):
                     self._show(name, f"{self.shm}/{name}")
             mounts.bind(self.shm, SHM)
+            if self._hosts_file:
+                with suppress(OSError):
+                    mounts.bind(self._hosts_file, _HOSTS)
 
     def _data(self) -> list[str]:
         sizes = {}

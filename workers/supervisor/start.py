@@ -6,17 +6,23 @@ import resource
 import shutil
 import subprocess
 
+from mlsched.attach.stdio import take_terminal
+
 from .account import Account, acting_as
 from .isolation import Isolation
 from .launch import Launch, LaunchFailed, NodeFault
 from .scratch import Scratch
-from .terminal import take_control
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def start(
-    launch: Launch, output: int, isolation: Isolation, scratch: Scratch, inherited: tuple[int, ...]
+    launch: Launch,
+    source: int,
+    output: int,
+    isolation: Isolation,
+    scratch: Scratch,
+    inherited: tuple[int, ...],
 ) -> subprocess.Popen[bytes]:
     account = Account(*launch.account) if launch.account else None
     limits = {
@@ -27,7 +33,7 @@ def start(
 
     def prepare() -> None:
         if launch.terminal:
-            take_control()
+            take_terminal()
         isolation.enter()
         if mounts_shm:
             scratch.enter()
@@ -41,13 +47,14 @@ def start(
     # Not Popen's `cwd`, which would be entered with root's rights.
     with acting_as(account):
         _enter(launch.workdir)
-    if account:
-        os.fchown(output, account.uid, account.gid)  # so that it can open /dev/stdout
+    if account:  # so that it can open /dev/stdin and /dev/stdout
+        for descriptor in {source, output} - {subprocess.DEVNULL}:
+            os.fchown(descriptor, account.uid, account.gid)
     try:
         return subprocess.Popen(
             launch.command,
             env=launch.env,
-            stdin=output if launch.terminal else subprocess.DEVNULL,
+            stdin=source,
             stdout=output,
             stderr=output,
             pass_fds=inherited,

@@ -1,12 +1,10 @@
 """One task from start to end: run it, collect its output, see it all gone, write the result."""
 
-import fcntl
 import json
 import math
 import os
 import resource
 import select
-import signal
 import time
 from contextlib import suppress
 from typing import Any
@@ -17,42 +15,38 @@ from .curves.parser import LogParser
 from .curves.recorder import Recorder
 from .curves.scanner import Scanner
 from .early_stop import EARLY_STOPS, EarlyStops
-from .enclosure import enclose
 from .ending import KILL_AFTER_SECONDS, Ending
 from .fence import Fence
 from .folder import (
+    ATTACH,
     CORES,
     EARLY_ORDER,
+    SIGNALS,
     SUSPENSION_ORDER,
+    TIME_LIMIT,
     TaskFolder,
     claim,
-    open_pipe,
     read_json,
     remove_control,
     send_line,
     write_control,
     write_json,
 )
-from .isolation import Isolation
 from .launch import Launch, LaunchFailed, NodeFault
 from .listeners import Listeners
 from .log_files import LogWriter
-from .scratch import Scratch, candidates
-from .start import start
+from .scratch import candidates
+from .setup import PIPE_BYTES, READ_BYTES, SHUTDOWN_SIGNALS, Setup, read
+from .signals import Signals
 from .suspension import Suspension
-from .terminal import Terminal
 from .verdict import judge
 from .workspace import Workspace
 
-_READ_BYTES = 64 * 1024
-_PIPE_BYTES = 1024 * 1024
 _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
 #: Enough for a rank's traceback, and what its launcher prints after it.
 _REMEMBERED_BYTES = 32 * 1024
 _REMEMBERED_PIDS = 1000
 _SHORT_JOB_SECONDS = 0.02
-#: The second is how systemd announces a shutdown to the scope of the node's jobs.
-_SHUTDOWN_SIGNALS = {signal.SIGTERM, signal.SIGURG}
 
 
 def supervise(path: str) -> bool:
@@ -92,7 +86,8 @@ def supervise(path: str) -> bool:
     send_line(launch.wake_pipe, folder.key)
     with suppress(OSError):  # the node need not wait for the disk
         os.fsync(os.open(folder.result, os.O_RDONLY))
-    return not (launch.tree or fence.is_looking)  # a snapshot's archive is an open file
+    # A snapshot's archive is an open file, and a client's input has threads.
+    return not (launch.tree or fence.is_looking or launch.terminal or launch.takes_input)
 
 
 class _Supervisor:
@@ -106,13 +101,15 @@ class _Supervisor:
         self._scanner = Scanner(
             LogParser(launch.metric, launch.metric_regex, launch.last_step), self._warn
         )
-        self._isolation, self._scratch = Isolation(launch.cpus, 0), Scratch(launch)
+        self._setup = Setup(launch, folder)
+        #: When a preemption that the job was warned of is to be enforced.
+        self._preempt_at: float | None = None
         self._last_output = b""
         self._received_bytes = 0
         self._early_order: dict[str, Any] | None = None
         self._notes: dict[str, Any] = {}
         self._announcement: str | None = None
-        self._partial_announcement = b""
+        self._partial_announcement = self._partial_command = b""
         self._pids: dict[int, None] = {}
         self._status: int | None = None
         self._ended_at = self._run_seconds = 0.0
@@ -121,71 +118,20 @@ class _Supervisor:
         self._cpu_seconds_before, self._peak_kib = _reaped_cpu_seconds(), 0
 
     def run(self, workspace: Workspace) -> dict[str, Any]:
-        result = self._launch_command(workspace)
-        if result is None:
+        try:
+            process = self._setup.start(workspace, self._fence)
+            result: dict[str, Any] = {"at": time.time(), "reason": "declined"}
+        except (LaunchFailed, NodeFault, OSError) as error:
+            process, result = None, {"at": time.time(), "reason": "declined", "message": str(error)}
+            if isinstance(error, LaunchFailed):
+                result |= {"reason": "launch_failed", "exit_code": error.exit_code}
+        if process:
+            self._process, self._isolation = process, self._setup.isolation
             self._begin()
             self._watch()
             result = self._result()
-        self._isolation.close()
-        self._scratch.close()
+        self._setup.close()
         return result
-
-    def _launch_command(self, workspace: Workspace) -> dict[str, Any] | None:
-        """Start the command. Returns the task's result if it does not start."""
-        launch, scratch = self._launch, self._scratch
-        try:
-            self._isolation.pin()
-            self._isolation, image = enclose(launch, self._folder.path)
-            workspace.enter()
-            self._open_pipes()
-            has_image = not image or image.fetch(self._is_called_off)
-            if not (has_image and self._fence.enter(self._is_called_off)):
-                return {"at": time.time(), "reason": "declined"}
-            workspace.prepare()
-            scratch.make(with_shm=launch.may_mount or image is self._isolation)
-            launch = launch._replace(env=scratch.add_variables(launch.env))
-            launch = image.wrap(launch, scratch) if image else launch
-            self._process = start(
-                launch, self._output_sink, self._isolation, scratch, self._fence.locks
-            )
-        except (LaunchFailed, NodeFault, OSError) as error:
-            result = {"at": time.time(), "reason": "declined", "message": str(error)}
-            if isinstance(error, LaunchFailed):
-                result |= {"reason": "launch_failed", "exit_code": error.exit_code}
-            return result
-        return None
-
-    def _is_called_off(self, wait_seconds: float) -> bool:
-        """Wait for a stop. Before the task starts, any command can only be one."""
-        ready = select.select([self._commands, self._signals], [], [], wait_seconds)[0]
-        return self._commands in ready or bool(set(_read(self._signals)) - {signal.SIGCHLD})
-
-    def _open_pipes(self) -> None:
-        launch, folder = self._launch, self._folder
-        process_tree.adopt_orphans()
-        os.mkdir(launch.control_dir, 0o700)
-        self._reports = self._open_job_pipe("reports")
-        with suppress(OSError):
-            fcntl.fcntl(self._reports, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        if launch.takes_announcements:
-            self._announcements = self._open_job_pipe("announcements")
-        if launch.account:
-            os.chown(launch.control_dir, *launch.account[:2])
-        self._commands, self._partial_command = open_pipe(folder.commands), b""
-        self._signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, *_SHUTDOWN_SIGNALS):
-            signal.signal(number, lambda *_: None)
-        # Our own write end stays open, so the pipe never ends, whatever the job closes.
-        self._terminal = terminal = Terminal(launch.terminal) if launch.terminal else None
-        self._output, self._output_sink = terminal.ends if terminal else os.pipe()
-        os.set_blocking(self._output, False)
-
-    def _open_job_pipe(self, name: str) -> int:
-        pipe = open_pipe(f"{self._launch.control_dir}/{name}")
-        if self._launch.account:
-            os.fchown(pipe, *self._launch.account[:2])
-        return pipe
 
     def _begin(self) -> None:
         launch, pid = self._launch, self._process.pid
@@ -195,6 +141,7 @@ class _Supervisor:
         self._suspension = Suspension(self._isolation, listeners)
         self._ending = Ending(launch.control_dir, pid, listeners, self._isolation.kill)
         self._early = EarlyStops(pid, listeners, Checkpoints(launch), self._recorder)
+        self._signals = Signals(launch, pid)
         self._pids[pid] = None
         site = {
             "pid": pid,
@@ -220,21 +167,23 @@ class _Supervisor:
                 write_json(self._folder.started, self._started)
                 self._start_recorded = True
         # The start of a job that ends at once goes with its end, which saves a commit.
-        is_worth_it = self._terminal or time.monotonic() - self._began >= _SHORT_JOB_SECONDS
+        is_worth_it = self._launch.terminal or time.monotonic() - self._began >= _SHORT_JOB_SECONDS
         if self._start_recorded and is_worth_it and not self._has_woken_node:
             self._has_woken_node = True
             send_line(self._launch.wake_pipe, self._folder.key)
 
     def _watch(self) -> None:
+        launch, setup = self._launch, self._setup
         readers = {
-            self._output: self._take_output,
-            self._reports: self._take_reports,
-            self._commands: self._take_commands,
-            self._signals: self._take_signals,
+            setup.output: self._take_output,
+            setup.reports: self._take_reports,
+            setup.commands: self._take_commands,
+            setup.signals: self._take_signals,
         }
-        launch = self._launch
         if launch.takes_announcements:
-            readers[self._announcements] = self._take_announcements
+            readers[setup.announcements] = self._take_announcements
+        assert setup.node
+        sources = [*readers, setup.node.fileno()]
         has_limits = launch.mem_mib or launch.time_seconds or launch.has_rule
         poll_seconds = 0.2 if has_limits or self._isolation.is_urgent else 1.0
         poll_at = self._began + 0.2
@@ -243,12 +192,12 @@ class _Supervisor:
             self._ending.enforce()
             self._early.enforce()
             busy = self._ending.under_way or self._early.under_way or self._recorder.is_holding
-            if self._terminal and self._terminal.has_pending:
-                self._terminal.type()
-                busy = True
             timeout = 0.05 if busy else max(0.0, min(poll_at, record_at) - time.monotonic())
-            for descriptor in select.select(list(readers), [], [], timeout)[0]:
-                readers[descriptor](_read(descriptor))
+            for descriptor in select.select(sources, [], [], timeout)[0]:
+                if descriptor in readers:
+                    readers[descriptor](read(descriptor))
+                else:
+                    setup.node.pass_on()
             self._recorder.flush()
             if time.monotonic() >= record_at:
                 self._record_start()
@@ -259,10 +208,10 @@ class _Supervisor:
                 self._record_start()
                 self._write_notes()
                 poll_at = time.monotonic() + poll_seconds
-        for descriptor in (self._reports, self._output):
+        for descriptor in (setup.reports, setup.output):
             # Bounded, in case a process that is not ours was handed the pipe.
-            for _ in range(2 * _PIPE_BYTES // _READ_BYTES):
-                if not (data := _read(descriptor)):
+            for _ in range(2 * PIPE_BYTES // READ_BYTES):
+                if not (data := read(descriptor)):
                     break
                 readers[descriptor](data)
         self._recorder.add_printed(self._scanner.finish())
@@ -287,7 +236,7 @@ class _Supervisor:
 
     def _take_output(self, data: bytes) -> None:
         self._log.write(data)
-        if self._terminal:  # someone is waiting to see it
+        if self._launch.terminal:  # someone is waiting to see it
             send_line(self._launch.wake_pipe, self._folder.key)
         self._last_output = (self._last_output + data)[-_REMEMBERED_BYTES:]
         self._received_bytes += len(data)
@@ -299,7 +248,7 @@ class _Supervisor:
 
     def _take_announcements(self, data: bytes) -> None:
         *lines, rest = (self._partial_announcement + data).split(b"\n")
-        self._partial_announcement = rest[:_READ_BYTES]
+        self._partial_announcement = rest[:READ_BYTES]
         if lines:
             self._announcement = lines[-1].decode(errors="replace")
             self._write_notes()
@@ -310,6 +259,8 @@ class _Supervisor:
             return
         if launch.has_rule:
             evidence = self._early.evidence(self._received_bytes)
+            if launch.warning:  # submitit and Lightning then catch SIGTERM only to ignore it
+                evidence = [each for each in evidence if each != "handles_sigterm"]
         elif launch.is_preemptible and self._listeners.are_present:
             evidence = ["asks"]
         known = {
@@ -330,9 +281,13 @@ class _Supervisor:
         if cause in EARLY_STOPS and self._early_order:
             if not self._ending.under_way:
                 self._early.request(cause, grace_seconds, self._early_order)
+        elif cause == "preempted" and self._launch.warning and not self._suspension.is_active:
+            if self._preempt_at is None:  # such a job saves on its own signal, and not on SIGTERM
+                self._preempt_at = time.monotonic() + grace_seconds
+                self._signals.warn()
         else:
             self._early.drop()
-            self._scratch.watch(self._isolation.pids())
+            self._setup.scratch.watch(self._isolation.pids())
             if self._suspension.gpu_pid:  # it cannot save, as others may have its GPU
                 grace_seconds = min(grace_seconds, KILL_AFTER_SECONDS)
             if grace_seconds:
@@ -353,10 +308,13 @@ class _Supervisor:
         *lines, self._partial_command = (self._partial_command + data).split(b"\n")
         for line in lines:
             match json.loads(line):
-                case ["keys", str(text)] if self._terminal:
-                    self._terminal.type(text.encode("latin-1", errors="ignore"))
-                case ["size", str(text)] if self._terminal:
-                    self._terminal.resize(text)
+                case [name, str(text)] if name == SIGNALS:
+                    self._signals.take(json.loads(text))
+                case [name, str(text)] if name == TIME_LIMIT:
+                    self._launch = self._launch._replace(time_seconds=json.loads(text))
+                case [name, str(token)] if name == ATTACH:
+                    if not (self._ending.under_way or self._suspension.is_active):
+                        self._setup.attach(token)
                 case [name, str(text)] if name == EARLY_ORDER:
                     self._early_order = json.loads(text)
                 case [name, dict(order)] if name == SUSPENSION_ORDER:
@@ -372,7 +330,7 @@ class _Supervisor:
                     self._stop(cause, grace_seconds)
 
     def _take_signals(self, numbers: bytes) -> None:
-        if _SHUTDOWN_SIGNALS.intersection(numbers):
+        if SHUTDOWN_SIGNALS.intersection(numbers):
             self._stop("node_lost", self._launch.grace_seconds)
 
     def _warn(self, message: str) -> None:
@@ -384,18 +342,27 @@ class _Supervisor:
             self._stop("node_lost", 0)
         pids = self._isolation.pids()
         self._pids = dict.fromkeys([*self._pids, *pids][-_REMEMBERED_PIDS:])
-        self._scratch.watch(pids)
+        self._setup.scratch.watch(pids)
         if self._isolation.exceeded(pids):
             self._stop("out_of_memory", 0)
-        limit = self._launch.time_seconds
-        if limit and time.monotonic() - self._began - self._suspension.seconds >= limit:
-            self._stop("time_limit", self._launch.grace_seconds)
+        if self._ending.cause is None and self._setup.feed and self._setup.feed.is_cut_off:
+            self._warn("the command that sent the job's input has gone")
+            self._stop("cancelled", self._launch.grace_seconds)
+        if self._preempt_at and time.monotonic() >= self._preempt_at:
+            self._ending.request("preempted", KILL_AFTER_SECONDS)
+        if limit := self._launch.time_seconds:
+            run_seconds = time.monotonic() - self._began - self._suspension.seconds
+            self._signals.warn_if_due(run_seconds, limit)
+            if run_seconds >= limit:
+                self._stop("time_limit", self._launch.grace_seconds)
 
     def _result(self) -> dict[str, Any]:
         self._isolation.note_end(status := self._status or 0)
         reason, message = judge(
             status, self._ending, self._early, self._isolation, self._launch, self._last_output
         )
+        if self._preempt_at and reason in (None, "exit_code"):  # it has saved, and is not done
+            reason, message = "preempted", None
         if self._suspension.is_broken:
             reason = "node_lost"
             message = f"its GPU state was lost in a suspension: {self._suspension.problem}"
@@ -407,6 +374,7 @@ class _Supervisor:
             "reason": reason,
             "message": message,
             "exit_code": status if status >= 0 else 128 - status,
+            "signal": max(0, -status),
             "cpu_seconds": round(max(cpu_seconds, self._isolation.outside_cpu_seconds), 3),
             "mem_mib": max(self._isolation.peak_bytes >> 20, self._peak_kib >> 10),
             "pids": list(self._pids),
@@ -416,10 +384,3 @@ class _Supervisor:
 def _reaped_cpu_seconds() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
-
-
-def _read(descriptor: int) -> bytes:
-    try:
-        return os.read(descriptor, _READ_BYTES)
-    except BlockingIOError:
-        return b""

@@ -43,7 +43,7 @@ def judge(
         )
     asked = ending.forced or ending.heard
     if ending.cause == "time_limit" and asked:
-        return "time_limit", f"ran past its limit of {launch.time_seconds:g}s"
+        return "time_limit", f"ran past its limit of {launch.time_seconds or 0:g}s"
     if ending.cause == "node_lost" and asked:
         return "node_lost", "its node was shutting down, or had been given up"
     if ending.cause and asked:

@@ -5,17 +5,13 @@ import os
 import shlex
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from mlsched.api.request import Request, prepare
 from mlsched.api.session import Session
 from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import say, shorten
 from mlsched.errors import BadInput
-from mlsched.model import ids, values
-from mlsched.spec.options import OPTIONS, flag
+from mlsched.spec.options import OPTIONS, REPEATED, flag, merge_options
 
-_REPEATED = ("env", "require", "after", "sweep", "mount")
 _SCRIPT_SUFFIXES = (".sh", ".sbatch", ".slurm")
 _FLAG_HINTS = {
     "--gres": "--gpus",
@@ -42,7 +38,7 @@ def add_option(parser: Parser, name: str) -> None:
     if option.metavar is None:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     else:
-        action = "append" if name in _REPEATED else "store"
+        action = "append" if name in REPEATED else "store"
         parser.add_argument(flag(name), action=action, metavar=option.metavar, help=text)
 
 
@@ -51,45 +47,37 @@ def read_request(parser: Parser) -> Asked:
     arguments, command = _read_arguments(parser)
     options = {name: given for name in OPTIONS if (given := getattr(arguments, name)) is not None}
     fields: dict[str, Any] = {}
-    words, singleton = arguments.words, False
+    words = arguments.words
     if getattr(arguments, "pty", False):
-        from mlsched.cli.jobs import pty
+        from mlsched.attach.stdio import terminal_size
 
-        fields["pty"] = pty.size()
+        fields["pty"] = terminal_size()
         command = command or (None if words else [os.environ.get("SHELL", "bash")])
-    if words or (command and command[0].endswith(_SCRIPT_SUFFIXES)):
-        from pathlib import Path  # slow to import, and a plain command has no need of it
     if words and _is_job_file(words):
+        from pathlib import Path  # slow to import, and a plain command has no need of it
+
         from mlsched.spec.documents import read_job_file
 
         from_file, file_options = read_job_file(Path(words[0]))
-        command, options = command or from_file, _merge(file_options, options)
+        command, options = command or from_file, merge_options(file_options, options)
         if not command and "tasks" not in options:
             raise BadInput(f"{words[0]}: no `command` to run")
     elif words:
         from mlsched.slurm.reading import is_script
-        from mlsched.slurm.translating import translate
 
-        if not is_script(Path(words[0])):
+        if not is_script(words[0]):
             raise BadInput(
                 "a job file ends in .toml or .yaml, a batch script has #SBATCH lines, and a "
                 f"command goes after --, as in: {parser.prog} -- {shorten(shlex.join(words), 80)}"
             )
-        script_options, script_fields, singleton, notes = translate(Path(words[0]))
-        fields |= script_fields
-        overridden = {f"{name}_per_task": None for name in ("cpus", "gpus") if name in options}
-        fields["script"] = replace(fields["script"], **overridden)
-        command, options = [*words, *(command or ())], _merge(script_options, options)
-        for note in notes:
-            say(f"{words[0]}: {note}")
+        return _script_request(arguments, [*words, *(command or ())], options)
     elif command and command[0].endswith(_SCRIPT_SUFFIXES):
         from mlsched.slurm.reading import is_script
 
-        if is_script(Path(command[0])):
+        if is_script(command[0]):
             say(f"{command[0]}: after -- it is a plain command; drop that to use its #SBATCH lines")
     request = prepare(command, options, **fields)
-    session = Session(arguments.url)
-    return Asked(arguments, session, _after_namesakes(session, request) if singleton else request)
+    return Asked(arguments, Session(arguments.url), request)
 
 
 def _read_arguments(parser: Parser) -> tuple[argparse.Namespace, Any]:
@@ -117,24 +105,20 @@ def _is_job_file(words: list[str]) -> bool:
     return len(words) == 1 and words[0].lower().endswith(SUFFIXES)
 
 
-def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
-    """Merge options, with flags winning. Variables and labels from both sources are kept."""
-    merged = from_file | from_flags
-    for name in ("env", "require"):
-        if name in from_file and name in from_flags:
-            earlier = [f"{key}={value}" for key, value in values.pairs(from_file[name]).items()]
-            merged[name] = earlier + from_flags[name]
-    return merged
+def _script_request(
+    arguments: argparse.Namespace, command: list[str], options: dict[str, Any]
+) -> Asked:
+    from mlsched.slurm import flags, own_options, reading
+    from mlsched.slurm.options import Options
+    from mlsched.slurm.translating import make_request
 
-
-def _after_namesakes(session: Session, request: Request) -> Request:
-    """Make the job wait for the user's other jobs of that name, as Slurm's `singleton` does."""
-    spec = request.spec
-    namesakes = dict.fromkeys(
-        ids.array_of(job.id)
-        for job in session.jobs(everything=False)
-        if (job.user, job.spec.name) == (session.user, spec.name) and not job.state.finished
-    )
-    latest = list(namesakes)[-100:]  # each of them waits for those before it
-    conditions: dict[str, Any] = dict.fromkeys(latest, "any") | spec.conditions
-    return request._replace(spec=replace(spec, after=(*spec.after, *latest), conditions=conditions))
+    if getattr(arguments, "pty", False):
+        raise BadInput("--pty is for a command, and not for a batch script")
+    text, known = reading.read_file(command[0]), (flags.flags_of("sbatch"), own_options.flags())
+    script = reading.parse(text, command[0], *known, is_exact=False)
+    options = merge_options(own_options.of_lines(script.own), options)
+    session, directives = Session(arguments.url), Options(script.directives)
+    request, notes = make_request(session, "submit", directives, command, script.text, options)
+    for note in (*notes, *script.notes):
+        say(note)
+    return Asked(arguments, session, request)

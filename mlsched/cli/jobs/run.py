@@ -4,8 +4,10 @@ import signal
 import sys
 from contextlib import nullcontext, suppress
 
+from msgspec.structs import replace
+
 from mlsched.api.views import job_view
-from mlsched.cli.jobs import pty
+from mlsched.cli.jobs import stdin
 from mlsched.cli.jobs.logs import print_log
 from mlsched.cli.jobs.options import read_request
 from mlsched.cli.jobs.submit import submit_and_say
@@ -20,17 +22,21 @@ def run(parser: Parser) -> int:
         "--pty", action="store_true", help="give the job this terminal, for a shell or a debugger"
     )
     arguments, session, request = read_request(parser)
+    if stdin.has_data() and not (arguments.pty or request.spec.expands):
+        request = request._replace(spec=replace(request.spec, takes_input=True))
     # A job with a terminal is cancelled on hangup, since nobody could attach to it again.
     endings = {signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * arguments.pty}
     for number in endings - {signal.SIGINT}:
         signal.signal(number, signal.default_int_handler)
     # Blocked until the job has an id, so that Ctrl-C never leaves a job behind.
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-    job = submit_and_say(session, request)
+    job, is_new = submit_and_say(session, request)
     stream = sys.stderr if arguments.json else sys.stdout
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, endings)
-        with pty.attached(session, job.id) if arguments.pty else nullcontext():
+        if is_new and job.spec.takes_input:
+            stdin.feed(session, job)
+        with stdin.terminal(session, job.id) if arguments.pty else nullcontext():
             raw = arguments.pty or not stream.isatty()
             print_log(session, job.id, stream, follow=True, raw=raw)
     except (KeyboardInterrupt, OSError) as interruption:

@@ -14,7 +14,7 @@ from mlsched.scheduling.reasons import describe_request
 
 def submit(parser: Parser) -> None:
     arguments, session, request = read_request(parser)
-    job = submit_and_say(session, request)
+    job, _ = submit_and_say(session, request)
     if arguments.json:
         from mlsched.api.views import job_view
 
@@ -23,11 +23,11 @@ def submit(parser: Parser) -> None:
         print(job.id)
 
 
-def submit_and_say(session: Session, request: Request) -> Job:
+def submit_and_say(session: Session, request: Request) -> tuple[Job, bool]:
     job, is_new = session.submit(request)
     if not is_new:
         say(f"{job.id} has this key already, and is {job.state}; nothing new was queued")
-        return job
+        return job, False
     spec, cluster = job.spec, session.overview(max_age_seconds=10)
     rules = {
         "converged": f"stops when {spec.metric} has converged",
@@ -66,4 +66,4 @@ def submit_and_say(session: Session, request: Request) -> Job:
         say("no node is up yet; the job waits for one")
     if not cluster.scheduler_running:
         say("the scheduler is not running; the job is stored, and waits for it")
-    return job
+    return job, True

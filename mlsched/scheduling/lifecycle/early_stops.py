@@ -2,7 +2,7 @@
 
 from mlsched.model.job import EARLY_STOPS, Attempt, Job, Reason, Task
 from mlsched.model.messages import EarlyStop, Evidence, Notes
-from mlsched.scheduling.lifecycle import transitions
+from mlsched.scheduling.lifecycle import assignments, transitions
 from mlsched.scheduling.predict.remaining import total_steps
 from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.state import ClusterState
@@ -49,7 +49,7 @@ def act(state: ClusterState, job: Job, verdict: Reason | None) -> None:
 def handle_notes(state: ClusterState, job: Job, task: Task, notes: Notes) -> None:
     attempt, task.notes = job.attempts[-1], notes
     state.touch_job(job)
-    transitions.assign(state, job, [task])
+    assignments.assign(state, job, [task])
     order = attempt.early_order
     if order and attempt.stop in EARLY_STOPS and notes.passed >= order.number:
         transitions.resume_after_stop(state, job)

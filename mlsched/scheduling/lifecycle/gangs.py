@@ -6,7 +6,7 @@ so a gang that does not come together goes back to the queue as if nothing had h
 
 from mlsched.model.job import Attempt, Job, Outcome, Reason, Task
 from mlsched.model.messages import Evidence
-from mlsched.scheduling.lifecycle import node_health, transitions
+from mlsched.scheduling.lifecycle import assignments, node_health, transitions
 from mlsched.scheduling.state import ClusterState
 
 #: After the barrier, starting may take this many times `gang_timeout`, to unpack snapshots.
@@ -23,7 +23,7 @@ def task_ready(state: ClusterState, job: Job, task: Task) -> None:
             each.ready for each in attempt.tasks
         )
         state.touch_job(job)
-        transitions.assign(state, job, attempt.tasks if not attempt.at_barrier else [task])
+        assignments.assign(state, job, attempt.tasks if not attempt.at_barrier else [task])
 
 
 def check(state: ClusterState, now: float, watching_since: float) -> None:

@@ -10,6 +10,7 @@ from mlsched.model.members import Member
 from mlsched.model.shares import Quota
 from mlsched.registry import PROFILERS
 from mlsched.scheduling.lifecycle import (
+    assignments,
     early_stops,
     gangs,
     history,
@@ -32,7 +33,11 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
         case events.Submitted() | events.SubmittedUnreadable():
             return user_requests.take(state, event, sender, at)
         case events.CancelRequested():
-            user_requests.cancel(state, event.job, sender, at)
+            user_requests.cancel(state, event, sender, at)
+        case events.RequeueRequested():
+            user_requests.requeue(state, event, sender)
+        case events.SignalRequested():
+            user_requests.signal(state, event, sender)
         case events.Amended():
             user_requests.amend(state, event, sender, at)
         case events.Configured():
@@ -106,7 +111,7 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
 def _end_trial(state: ClusterState, job: Job, event: events.Profiled, at: float) -> None:
     """Give the profile to every profiler, as the placement may have changed during the trial."""
     for profiled in PROFILERS.values():
-        transitions.assign(state, job, profiled(state, job, event, at))
+        assignments.assign(state, job, profiled(state, job, event, at))
 
 
 def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -> bool:

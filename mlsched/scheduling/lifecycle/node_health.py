@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mlsched.model import events, ids
 from mlsched.model.job import Allocation, Job, Outcome, Reason, State, Task
 from mlsched.model.node import Node, NodeSpec, NodeState
-from mlsched.scheduling.lifecycle import outcomes, quarantine, transitions
+from mlsched.scheduling.lifecycle import assignments, outcomes, quarantine, transitions
 from mlsched.scheduling.resources.node_info import NodeInfo, is_uniform
 from mlsched.scheduling.state import ClusterState
 
@@ -126,7 +126,7 @@ def _give_up(state: ClusterState, node_info: NodeInfo, job: Job, task: Task, now
     """Abandon a lost task. It may still run, so it keeps its devices until the node kills it."""
     if job.attempts[-1].at_barrier:
         return  # nothing has started, and the gang's own timeout requeues the job
-    assignment = transitions.assignment(state, job, job.attempts[-1], task)
+    assignment = assignments.assignment(state, job, job.attempts[-1], task)
     lost = Outcome(reason=Reason.NODE_LOST, message=f"node {node_info.name} stopped answering")
     transitions.task_ended(state, job, task, lost, now)
     _unpin(state, job)

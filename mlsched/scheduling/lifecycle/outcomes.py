@@ -62,7 +62,7 @@ def judge(job: Job, attempt: Attempt) -> Verdict:
 
 def _reason(attempt: Attempt, seen: Reason | None) -> Reason | None:
     stop = attempt.stop
-    if stop is Reason.DIVERGED:
+    if stop in (Reason.DIVERGED, Reason.REQUEUED):
         return stop
     if seen is not None and stop is Reason.CANCELLED:
         return stop

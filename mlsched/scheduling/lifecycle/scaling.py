@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mlsched.model.job import Job, State, Task
 from mlsched.model.messages import MOST_DETAILS, Announcement
-from mlsched.scheduling.lifecycle import eviction, suspension, transitions
+from mlsched.scheduling.lifecycle import assignments, eviction, suspension, transitions
 from mlsched.scheduling.state import ClusterState
 
 
@@ -50,7 +50,7 @@ def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -
     task.cpus = tuple(sorted({node_info.node.spec.cpus[slot].cpu for slot in slots}))
     transitions.rebook(state, task, replace(task.allocation, cpu_slots=slots))
     state.touch_job(job)
-    transitions.assign(state, job, [task])
+    assignments.assign(state, job, [task])
 
 
 def _clear_a_core(state: ClusterState, node: str, now: float) -> None:

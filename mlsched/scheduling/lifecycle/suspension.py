@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mlsched.model.job import Allocation, Job, Reason, State, Task
-from mlsched.scheduling.lifecycle import eviction, transitions
+from mlsched.scheduling.lifecycle import assignments, eviction, transitions
 from mlsched.scheduling.resources import placing, suspended
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.state import ClusterState
@@ -45,7 +45,7 @@ def suspend(state: ClusterState, job: Job, now: float) -> None:
 def _order(state: ClusterState, job: Job, to: State) -> None:
     job.attempts[-1].suspension += 1
     transitions.move(state, job, to)
-    transitions.assign(state, job, job.attempts[-1].tasks)
+    assignments.assign(state, job, job.attempts[-1].tasks)
 
 
 def _refuse(state: ClusterState, job: Job, problem: str, now: float) -> None:
@@ -83,7 +83,7 @@ def _release_devices(state: ClusterState, job: Job, now: float) -> None:
         node_info = state.node_infos[task.allocation.node]
         transitions.rebook(state, task, suspended.booking(task, node_info))
     transitions.move(state, job, State.SUSPENDED)
-    transitions.assign(state, job, _live(job))
+    assignments.assign(state, job, _live(job))
 
 
 def resume(

@@ -1,7 +1,6 @@
 """The life of a job: every change of its state happens here."""
 
 import heapq
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -10,7 +9,6 @@ from mlsched.model.arrays import ArrayRecord
 from mlsched.model.job import (
     EARLY_STOPS,
     Allocation,
-    Assignment,
     Attempt,
     Job,
     Outcome,
@@ -19,15 +17,12 @@ from mlsched.model.job import (
     State,
     Task,
 )
-from mlsched.model.messages import Announcement
 from mlsched.model.plan import Start
-from mlsched.scheduling.lifecycle import eviction, history, outcomes
+from mlsched.scheduling.lifecycle import dependencies, eviction, history, outcomes
+from mlsched.scheduling.lifecycle.assignments import assign
 from mlsched.scheduling.lifecycle.outcomes import judge, nothing_ran
 from mlsched.scheduling.resources import accounts
 from mlsched.scheduling.state import ClusterState
-
-#: Whoever cancels has no use for a checkpoint, unless the job's own `--grace` says otherwise.
-CANCEL_GRACE_SECONDS = 5.0
 
 _ENDS = {State.SUCCEEDED, State.FAILED, State.CANCELLED}
 _TRANSITIONS = {
@@ -42,9 +37,12 @@ _STATE_AFTER = {
     Reason.CANCELLED: State.CANCELLED,
     Reason.PREEMPTED: State.QUEUED,
     Reason.RESIZED: State.QUEUED,
+    Reason.REQUEUED: State.QUEUED,
     Reason.DECLINED: State.QUEUED,
 }
 _CLOCK_JUMP_SECONDS = 60.0
+#: Keeps a script that always requeues itself from spinning.
+_REQUEUE_SECONDS = 1.0
 
 
 def move(state: ClusterState, job: Job, to: State) -> None:
@@ -62,83 +60,6 @@ def move(state: ClusterState, job: Job, to: State) -> None:
     if to.is_waiting:
         state.enqueue(job)
     state.touch_job(job)
-
-
-def assignment(state: ClusterState, job: Job, attempt: Attempt, task: Task) -> Assignment:
-    grace = job.spec.grace_seconds
-    if grace is None:
-        grace = state.settings.grace_seconds
-        if attempt.stop in (Reason.CANCELLED, Reason.PEER_FAILED):
-            grace = min(grace, CANCEL_GRACE_SECONDS)
-    peers = _addresses(state, attempt) if job.spec.worker_range else []
-    addresses = tuple(dict.fromkeys(peers))[:2]
-    early_order = attempt.early_order if attempt.stop in EARLY_STOPS else None
-    if early_order and task is not attempt.tasks[attempt.reporter or 0]:
-        early_order = replace(early_order, segment=None)
-    return Assignment(
-        key=task.key,
-        spec=job.spec,
-        cpus=task.cpus,
-        gpu_uuids=task.gpu_uuids,
-        grace_seconds=grace,
-        attempt=len(job.attempts),
-        submitted_at=job.submitted_at,
-        account=task.account,
-        on_root_node=task.on_root_node,
-        last_step=job.progress.step or 0,
-        started=task.site is not None,
-        stop=attempt.stop,
-        early_order=early_order,
-        suspension=attempt.suspension,
-        may_save_instead=attempt.is_frozen and not (job.held or eviction.loses_work(job)),
-        notes=task.notes,
-        slurm_ids=job.slurm_ids,
-        replaces=() if task.site else _abandoned_placements(state, job, task),
-        at_barrier=attempt.at_barrier,
-        ready=task.ready,
-        port=attempt.port,
-        addresses=addresses,
-        peers=tuple(peers) if len(addresses) > 1 and len(peers) <= ports.MOST else (),
-        caches=task.allocation.caches,
-        profile=bool(task.allocation.trial),
-        granted_cpus=_granted_cpus(state, task) if job.spec.persistent else (),
-        announced=Announcement(job.port, 0, job.details) if job.spec.persistent else None,
-    )
-
-
-def _abandoned_placements(
-    state: ClusterState, job: Job, task: Task
-) -> tuple[tuple[int, bool], ...]:
-    """The job's abandoned placements that may still run, as no node has confirmed their end."""
-    found = set()
-    for earlier in (each for attempt in job.attempts[:-1] for each in attempt.tasks):
-        if earlier.outcome and earlier.outcome.reason is Reason.NODE_LOST:
-            there = state.node_infos.get(earlier.allocation.node)
-            placement = ids.split_task_key(earlier.key)[1]
-            if not there or earlier.key in there.node.stale:
-                here = state.node_infos[task.allocation.node].node.spec.storage
-                found.add((placement, bool(there and there.node.spec.storage == here)))
-    return tuple(sorted(found))
-
-
-def _granted_cpus(state: ClusterState, task: Task) -> tuple[int, ...]:
-    cpus = state.node_infos[task.allocation.node].node.spec.cpus
-    return tuple(cpus[slot].cpu for slot in task.allocation.cpu_slots)
-
-
-def _addresses(state: ClusterState, attempt: Attempt) -> list[str]:
-    node_infos = (state.node_infos.get(task.allocation.node) for task in attempt.tasks)
-    return [node_info.node.spec.address for node_info in node_infos if node_info]
-
-
-def assign(state: ClusterState, job: Job, tasks: Iterable[Task]) -> None:
-    """Bring up to date what the nodes of these tasks are told to run."""
-    attempt = job.attempts[-1]
-    for task in tasks:
-        if task.outcome is None:
-            state.changes.assignments[task.allocation.node, task.key] = assignment(
-                state, job, attempt, task
-            )
 
 
 def admit(state: ClusterState, job: Job) -> None:
@@ -214,6 +135,8 @@ def task_started(state: ClusterState, job: Job, task: Task, site: Site, at: floa
         move(state, job, State.RUNNING)
     state.touch_job(job)
     assign(state, job, [task])
+    if state.dependants:
+        dependencies.note_start(state, job)
 
 
 def set_batch(state: ClusterState, job: Job, batch: int) -> None:
@@ -230,6 +153,7 @@ def request_stop(state: ClusterState, job: Job, reason: Reason) -> None:
     if (
         attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED, Reason.DECLINED)
         or reason is Reason.CANCELLED
+        or (reason, attempt.stop) == (Reason.REQUEUED, Reason.PEER_FAILED)
     ):
         attempt.stop = reason
         move(state, job, State.STOPPING)
@@ -318,6 +242,8 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
     elif outcomes.may_run_again(job, reason):
         job.not_before = at + outcomes.delay_seconds(job, state.settings)
         job.retries_used += 1
+    elif reason is Reason.REQUEUED:
+        job.not_before = at + _REQUEUE_SECONDS
     elif _STATE_AFTER.get(reason) is not State.QUEUED:
         job.exit_code = exit_code
         finish(state, job, reason, at, message)
@@ -397,12 +323,5 @@ def release_dependants(state: ClusterState, ended: dict[str, State], at: float) 
     """Queue the jobs whose dependencies are met, and fail those, transitively, that cannot run."""
     while ended:
         earlier, end = ended.popitem()
-        for job in filter(None, map(state.jobs.get, state.dependants.pop(earlier, ()))):
-            if problem := job.spec.unmet(earlier, end is State.SUCCEEDED):
-                ended |= _close(state, job, Reason.DEPENDENCY_FAILED, at, problem)
-                continue
-            job.awaits.remove(earlier)
-            state.touch_job(job)
-            if not job.awaits:
-                state.enqueue(job)
-                state.rankings.ask(job.id)
+        for job, problem in dependencies.note_end(state, earlier, end):
+            ended |= _close(state, job, Reason.DEPENDENCY_FAILED, at, problem)

@@ -1,4 +1,4 @@
-"""What users ask for: to submit, cancel, hold, release or change jobs."""
+"""What users ask for: to submit, cancel, hold, release, requeue, signal or change jobs."""
 
 import re
 
@@ -9,10 +9,13 @@ from mlsched.model import events, ids
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.spec import MAX_SPEC_BYTES
 from mlsched.model.submission import Submission, as_job, expand, first_record
-from mlsched.scheduling.lifecycle import suspension, transitions
+from mlsched.scheduling.lifecycle import assignments, dependencies, suspension, transitions
 from mlsched.scheduling.queue import LiveArray
 from mlsched.scheduling.state import ClusterState
 from mlsched.spec.validation import validate
+
+_AMENDED = ("urgency", "deadline_at", "time_seconds", "name")
+_SIGNALS_KEPT = 15
 
 
 def take(state: ClusterState, event: Submission, user: str, at: float) -> list[Job]:
@@ -29,13 +32,15 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> list[J
         job.spec = replace(job.spec, expands=None, element=None)
         transitions.finish(state, job, Reason.REJECTED, at, str(error))
         return []
-    job.awaits = list(ends)
     if array := job.spec.expands:
         record = state.changes.arrays[job.id] = first_record(job.spec, array)
         state.arrays[job.id] = LiveArray(record)
     for each in (jobs := expand(job)):
+        each.awaits = dependencies.awaited(each, ends)
         transitions.admit(state, each)
     transitions.release_dependants(state, {e: end for e, end in ends.items() if end.finished}, at)
+    for earlier in job.spec.conditions:
+        dependencies.release_on_start(state, earlier)
     return [each for each in jobs if not each.state.finished]
 
 
@@ -52,6 +57,9 @@ def _check(state: ClusterState, job: Job, stored: dict[str, State]) -> dict[str,
         ):
             raise BadInput(f"--after {earlier}: there is no such job before it")
         ends[earlier] = end
+    for earlier in job.spec.counterparts:
+        if end := known_state(state, earlier) or stored.get(earlier):
+            ends[earlier] = end
     unfinished, limit = state.counter(job.user).unfinished, state.settings.queue_limit
     if unfinished + job.spec.job_count > limit:
         raise BadInput(f"{job.user} has {unfinished} unfinished jobs; the queue_limit is {limit}")
@@ -74,24 +82,44 @@ def _own(state: ClusterState, given_id: str, user: str) -> list[Job]:
     return [job] if (job := state.jobs.get(given_id)) and job.user == user else []
 
 
-def cancel(state: ClusterState, given_id: str, user: str, at: float) -> None:
-    jobs = _own(state, given_id, user)
-    if jobs and (array := state.arrays.get(given_id)):
-        state.changes.arrays[given_id] = array.record
+def cancel(state: ClusterState, event: events.CancelRequested, user: str, at: float) -> None:
+    jobs = _own(state, event.job, user)
+    if jobs and (array := state.arrays.get(event.job)):
+        state.changes.arrays[event.job] = array.record
     for job in reversed(jobs):
+        job.cancelled_by = event.uid
         if job.state is State.QUEUED:
             transitions.finish(state, job, Reason.CANCELLED, at)
         elif job.attempt:
             transitions.request_stop(state, job, Reason.CANCELLED)
 
 
+def requeue(state: ClusterState, event: events.RequeueRequested, user: str) -> None:
+    for job in _own(state, event.job, user):
+        if job.attempt and job.spec.may_requeue:
+            transitions.request_stop(state, job, Reason.REQUEUED)
+            job.held = job.held or (event.hold and job.attempt.stop is Reason.REQUEUED)
+            state.touch_job(job)
+
+
+def signal(state: ClusterState, event: events.SignalRequested, user: str) -> None:
+    for job in _own(state, event.job, user):
+        if attempt := job.attempt:
+            kept = list(attempt.signals.items())[-_SIGNALS_KEPT:]
+            attempt.signals = dict([*kept, (max(attempt.signals, default=0) + 1, event.signal)])
+            state.touch_job(job)
+            assignments.assign(state, job, attempt.tasks)
+
+
 def amend(state: ClusterState, event: events.Amended, user: str, at: float) -> None:
-    given = {"urgency": event.urgency, "deadline_at": event.deadline_at}
+    given = {name: getattr(event, name) for name in _AMENDED}
     fields = {name: value or None for name, value in given.items() if value is not None}
     for job in _own(state, event.job, user):
         if fields:
             job.spec = replace(job.spec, **fields)
             state.queue.refile(job)
+        if job.attempt and "time_seconds" in fields:
+            assignments.assign(state, job, job.attempt.tasks)
         is_concerned = job.state.is_waiting or event.pauses or job.held
         if event.held is not None and event.held != job.held and is_concerned:
             _hold(state, job, event.held, at)
@@ -121,4 +149,4 @@ def configure(state: ClusterState, event: events.Configured, user: str) -> None:
         job.spec = replace(job.spec, config=config)
         state.touch_job(job)
         if job.attempt:
-            transitions.assign(state, job, job.attempt.tasks)
+            assignments.assign(state, job, job.attempt.tasks)

@@ -149,9 +149,7 @@ class Victims:
                 n in capacity and not permanent_obstacle(job, capacity[n]) for n in nodes
             )
 
-        has_constraints = (
-            spec.require or spec.image or job.storage or not all(capacity.access(job.user))
-        )
+        has_constraints = spec.node_needs or job.storage or not all(capacity.access(job.user))
         count = _SEEDS + spec.task_count
         case = ("seeds", job.job_class if has_constraints else (bool(spec.gpus), count))
         if (known := self._known_seeds.get(case)) is None:

@@ -49,7 +49,7 @@ class _Kinds:
                 len(s.gpus),
                 s.slices,
                 s.mem_mib,
-                s.knows_images,
+                s.revision,
                 *s.labels.items(),
             )
             for one in self._node_infos

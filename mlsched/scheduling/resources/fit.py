@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlsched.model import ids
 from mlsched.model.job import Allocation, Job, State
 from mlsched.model.members import Roster
-from mlsched.model.node import CpuSlot, NodeSpec
+from mlsched.model.node import NODE_REVISION, CpuSlot, NodeSpec
 from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
 from mlsched.scheduling.resources.node_info import NodeInfo
@@ -51,7 +51,9 @@ def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
 
 def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
     """Why the node could not run the task even when empty."""
-    if spec.image and not node.knows_images:
+    if node.revision < NODE_REVISION and node.revision < spec.node_revision:
+        return Obstacle.LABEL
+    if spec.selector and not node.matches(spec.selector):
         return Obstacle.LABEL
     if spec.require:
         labels = {"node": node.name, **node.labels}
@@ -84,6 +86,7 @@ def tasks_that_fit(spec: JobSpec, node: NodeSpec, with_gpus: bool = True) -> int
     """How many of the job's tasks the empty node fits, ignoring GPUs unless `with_gpus`."""
     holds = len(node.cpus) // (spec.cpus or 1)
     holds = min(holds, node.mem_mib // spec.mem_mib) if spec.mem_mib else holds
+    holds = min(holds, 1) if spec.apart or spec.exclusive else holds
     if not (with_gpus and spec.gpus):
         return holds
     return min(holds, len(suitable_gpus(spec, node)) // spec.gpus)
@@ -96,6 +99,12 @@ def has_peer(job: Job, node_info: NodeInfo, slot: int) -> bool:
     return any(ids.split_task_key(key)[:2] == (job.id, 0) for key in node_info.gpu_holders(slot))
 
 
+def has_peer_on_node(job: Job, node_info: NodeInfo) -> bool:
+    """Whether the job's workers must be apart, and another is planned on this node."""
+    planned = f"{job.id}.0."
+    return job.spec.apart and any(key.startswith(planned) for key in node_info.allocations)
+
+
 def fit(
     job: Job, node_info: NodeInfo, task: int = 0, among: list[int] | None = None
 ) -> Allocation | Obstacle:
@@ -105,6 +114,8 @@ def fit(
         return obstacle
     if job.state is _SUSPENDED:
         return _fit_again(job, node_info, task, among)
+    if spec.apart and has_peer_on_node(job, node_info):
+        return Obstacle.PARTIAL
     gpu_slots = _choose_gpus(job, node_info) if spec.gpus_of(task) else ()
     if isinstance(gpu_slots, Obstacle):
         return gpu_slots
@@ -115,7 +126,12 @@ def fit(
         return Obstacle.CPUS
     if spec.mem_mib and spec.mem_mib > node_info.available_mem_mib():
         return Obstacle.MEMORY
-    if node_info.uniform:
+    if spec.exclusive:
+        if len(free) < len(node.cpus):
+            return Obstacle.CPUS
+        usable = tuple(filter(node_info.gpu_usable, suitable_gpus(spec, node)))
+        cpu_slots, gpu_slots = tuple(free), gpu_slots if node.slices else usable
+    elif node_info.uniform:
         cpu_slots = tuple(free[:wanted])
     else:
         near = node.gpus[gpu_slots[0]].numa if gpu_slots else None
@@ -134,11 +150,11 @@ def _fit_again(
     gpu_slots, wanted = before.gpu_slots, max(1, len(before.cpu_slots))
     if not all(node_info.gpu_has_room(slot, before.gpu_mem_mib) for slot in gpu_slots):
         return Obstacle.GPUS
-    is_whole = len(gpu_slots) == job.spec.gpus_of(ids.split_task_key(key)[2])
+    is_whole = len(gpu_slots) >= job.spec.gpus_of(ids.split_task_key(key)[2])
     if not (is_whole and all(map(node_info.gpu_usable, gpu_slots))):
         return Obstacle.FOREIGN_GPU
     free = node_info.free_cpu_slots() if among is None else among
-    if len(free) < (wanted if job.spec.cpus else math.ceil(wanted / 2)):
+    if len(free) < (wanted if job.spec.cpus or job.spec.exclusive else math.ceil(wanted / 2)):
         return Obstacle.CPUS
     cpu_slots = sorted(sorted(free, key=lambda slot: slot not in before.cpu_slots)[:wanted])
     return Allocation(node_info.name, tuple(cpu_slots), gpu_slots, before.gpu_mem_mib)

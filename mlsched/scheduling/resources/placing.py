@@ -81,7 +81,11 @@ def _only_within_quota(job: Job, capacity: Capacity, admits: Admits | None) -> A
 
     def within(found: Allocation) -> bool:
         worth = capacity[found.node].node.spec.cores_for_memory(found.mem_mib)
-        return worth <= capacity.allowances[job.user].cpus and (admits is None or admits(found))
+        left = capacity.allowances[job.user]
+        is_whole_too_much = job.spec.exclusive and (
+            len(found.cpu_slots) > left.cpus or len(found.gpu_slots) > left.gpus
+        )
+        return worth <= left.cpus and not is_whole_too_much and (admits is None or admits(found))
 
     return within
 
@@ -183,7 +187,7 @@ def obstacles(
     counts: Counter[Obstacle] = Counter()
     spec, node_infos = job.spec, list(capacity)
     minds_which = job.storage or job.attempt or spec.gpu_mem_mib or "node" in spec.require
-    if len(node_infos) > _JUDGED_SINGLY and not minds_which:
+    if len(node_infos) > _JUDGED_SINGLY and not (minds_which or spec.selector):
         short, node_infos = capacity.alike(spec.gpus, spec.cpus or 1)
         for example, count in short:
             counts[

@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 
+from mlsched.errors import BadInput
 from mlsched.model import ids, values, wording
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import MAX_CORES, MAX_GPUS, Trace, TraceJob, Work, gang, lasting
@@ -82,35 +83,53 @@ def _run_seconds(row: Row, table: Table) -> float | None:
     return seconds
 
 
+def _job(row: Row, table: Table, job_id: str) -> TraceJob | None:
+    """None for a job with no start or no end."""
+    submitted_at, request = row.date("Submit"), _request(row)
+    seconds = _run_seconds(row, table)
+    if seconds is None or (not seconds and row.text("State").lower().startswith("cancelled")):
+        return None
+    nodes = max(1, request.get("node", 1))
+    if request.get("gpu", 0) % nodes:  # unevenly spread, so a worker for each GPU
+        nodes = request["gpu"]
+    cores, gpus, mem_mib = (math.ceil(request.get(k, 0) / nodes) for k in ("cpu", "gpu", "mem"))
+    if nodes > MAX_TASKS or cores > MAX_CORES or gpus > MAX_GPUS:
+        raise row.fail(f"the limits are {MAX_TASKS} nodes, with {MAX_CORES} cores or GPUs each")
+    limit = row.parse("Timelimit", _duration) if ":" in row.text("Timelimit") else None
+    spec = gang(
+        job_id,
+        row.text("JobName").lower(),
+        nodes,
+        gpus=gpus,
+        cpus=max(1, cores),
+        mem_mib=mem_mib or None,
+        time_seconds=limit if limit and limit <= values.MAX_SECONDS else None,
+    )
+    user = ids.tidy_name(row.text("User", "UID", "Account").lower() or "trace")
+    return TraceJob(job_id, user, submitted_at, spec, Work(lasting(seconds)))
+
+
 def read(table: Table, profiles: Path | None) -> Trace:
-    trace, incomplete = Trace("Slurm", []), 0
-    table.unquoted_column = "JobName"
+    """Years of accounting always hold some odd rows, so those are left out and named."""
+    trace, incomplete, faults = Trace("Slurm", []), 0, list[BadInput]()
+    table.unquoted_column, table.on_bad_row = "JobName", faults.append
     for row in table:
-        if "." in (job_id := row.parse("JobID" if table.has("JobID") else "JobIDRaw", str)):
-            continue  # a step of a job
-        submitted_at, request = row.date("Submit"), _request(row)
-        seconds = _run_seconds(row, table)
-        if seconds is None or (not seconds and row.text("State").lower().startswith("cancelled")):
-            incomplete += 1
-            continue
-        nodes = max(1, request.get("node", 1))
-        if request.get("gpu", 0) % nodes:  # unevenly spread, so a worker for each GPU
-            nodes = request["gpu"]
-        cores, gpus, mem_mib = (math.ceil(request.get(k, 0) / nodes) for k in ("cpu", "gpu", "mem"))
-        if nodes > MAX_TASKS or cores > MAX_CORES or gpus > MAX_GPUS:
-            raise row.fail(f"the limits are {MAX_TASKS} nodes, with {MAX_CORES} cores or GPUs each")
-        limit = row.parse("Timelimit", _duration) if ":" in row.text("Timelimit") else None
-        spec = gang(
-            job_id,
-            row.text("JobName").lower(),
-            nodes,
-            gpus=gpus,
-            cpus=max(1, cores),
-            mem_mib=mem_mib or None,
-            time_seconds=limit if limit and limit <= values.MAX_SECONDS else None,
+        try:
+            if "." in (job_id := row.parse("JobID" if table.has("JobID") else "JobIDRaw", str)):
+                continue  # a step of a job
+            job = _job(row, table, job_id)
+        except BadInput as error:
+            faults.append(error)
+        else:
+            trace.jobs += filter(None, [job])
+            incomplete += job is None
+    if faults and not trace.jobs:
+        raise faults[0]
+    if faults:
+        first = str(faults[0]).removeprefix(f"{table.path}: ")
+        trace.notes.append(
+            f"left out {wording.count(len(faults), 'unreadable row')}, as on {first}"
         )
-        user = ids.tidy_name(row.text("User", "UID", "Account").lower() or "trace")
-        trace.jobs.append(TraceJob(job_id, user, submitted_at, spec, Work(lasting(seconds))))
     if incomplete:
         trace.notes.append(f"left out {wording.count(incomplete, 'job')} with no start or no end")
     if not any(map(table.has, ("AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES"))):

@@ -69,7 +69,7 @@ def head(text: str) -> Iterator[tuple[int, str, list[str]]]:
 
 class Row:
     def __init__(self, table: "Table", line: int, content: list[str]) -> None:
-        self._table, self.line, self._cells = table, line, content
+        self._table, self.line, self.cells = table, line, content
 
     def fail(self, problem: str) -> BadInput:
         return BadInput(f"{self._table.path}: line {self.line}: {problem}")
@@ -80,8 +80,8 @@ class Row:
             index = self._table.index(column)
             if (
                 index is not None
-                and index < len(self._cells)
-                and (text := self._cells[index].strip())
+                and index < len(self.cells)
+                and (text := self.cells[index].strip())
             ):
                 return text
         return ""
@@ -119,6 +119,8 @@ class Table:
         self.path, self.style = path, cells.style_of(text, separator)
         #: For a file without quoting: the column whose text may itself contain a `|`.
         self.unquoted_column: str | None = None
+        #: If it is set, a row of the wrong shape goes to it, and does not end the reading.
+        self.on_bad_row: Callable[[BadInput], object] | None = None
         self._text, self._skip = text, skip
         self._names = [fold(name) for name in names]
         self._indices: dict[str, int | None] = {}
@@ -152,19 +154,41 @@ class Table:
     def __iter__(self) -> Iterator[Row]:
         body = "".join(self._text.split("\n", self._skip)[self._skip :])
         reader, line = split(body, self.style.separator), self._skip + 1
+        start: Row | None = None
         try:
             for content in reader:
                 row = Row(self, line, content)
                 line = self._skip + 1 + reader.line_num  # type: ignore[attr-defined]
-                if self._is_data(content):
-                    whole = self._rejoin(content)
-                    if not whole or "".join(content[len(self._names) :]).strip():
-                        raise row.fail(f"{len(content)} cells, and {len(self._names)} columns")
-                    if content[0].strip(" :").lower() in ("total", "totals", "sum"):
-                        raise row.fail("this looks like a row of totals; remove it")
+                if start and self._continues(start.cells, content):
+                    start.cells[-1:] = [f"{start.cells[-1]} {''.join(content[:1])}", *content[1:]]
+                    row, start = start, None
+                elif start:
+                    self._reject(start)
+                    start = None
+                if not self._is_data(row.cells):
+                    continue
+                if not self._rejoin(row.cells):
+                    start = row
+                elif "".join(row.cells[len(self._names) :]).strip():
+                    self._reject(row)
+                elif row.cells[0].strip(" :").lower() in ("total", "totals", "sum"):
+                    raise row.fail("this looks like a row of totals; remove it")
+                else:
                     yield row
+            if start:
+                self._reject(start)
         except csv.Error as error:
             raise BadInput(f"{self.path}: line {line}: {error}") from None
+
+    def _reject(self, row: Row) -> None:
+        error = row.fail(f"{len(row.cells)} cells, and {len(self._names)} columns")
+        if not self.on_bad_row:
+            raise error
+        self.on_bad_row(error)
+
+    def _continues(self, start: list[str], content: list[str]) -> bool:
+        """Whether a line is the rest of a short row, which a line break in a cell has split."""
+        return len(start) > 1 and len(start) + len(content) - 1 <= len(self._names)
 
     def _rejoin(self, content: list[str]) -> bool:
         """Rejoin a cell that a `|` in it has split. Returns False for a row that is too short."""

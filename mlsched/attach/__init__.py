@@ -1,0 +1,1 @@
+"""Joining a client to a process in its job. It needs only the standard library."""
