@@ -30,7 +30,8 @@ from mlsched.store.leader import LeaderStore, NotLeader
 from .garbage import Garbage
 from .node_messages import forward_requests, send_assignments
 from .periodic import PeriodicWork
-from .relayed import TaskRequests
+from .relayed import Request, TaskRequests
+from .requeues import with_finished
 
 log = structlog.get_logger()
 
@@ -190,6 +191,7 @@ class Scheduler:
         while failed := self._apply(cluster, batch):
             # The failed event may be half applied, so reload and redo the batch without it.
             batch.envelopes.remove(failed)
+            batch.answers.clear()
             cluster = self._load()
         if cluster.is_cut_short or not batch.is_calm:
             cluster.react(self._now())
@@ -208,12 +210,12 @@ class Scheduler:
                     members.enrol(self._store.connection, envelope.event)
                 elif isinstance(envelope.event, events.PolicyChosen):
                     self._choose_policy(cluster, envelope.event)
-                elif isinstance(asked := envelope.event, events.Relayed | events.ReaderRequested):
-                    node = envelope.sender
-                    answer = self._task_requests.carry_out(cluster, asked, node, self._now())
-                    batch.answers[node, asked.token] = answer
+                elif isinstance(asked := envelope.event, Request):
+                    self._task_requests.answer(cluster, batch, asked, envelope.sender, self._now())
                 else:
                     event = self._with_earlier_jobs(cluster, envelope.event)
+                    connection, state = self._store.connection, cluster.state
+                    event = with_finished(connection, state, event, envelope.sender)
                     # A sender can choose its entry's id, and so claim a time in the future.
                     cluster.handle(
                         envelope._replace(event=event, at=min(envelope.at, self._now() + 1))

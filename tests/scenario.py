@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from mlsched.model import events
 from mlsched.model.job import Outcome, Reason, Site, State
 from mlsched.model.messages import Evidence, Notes
-from mlsched.model.node import CpuSlot, GpuSlot, NodeSpec, Reading
+from mlsched.model.node import NODE_REVISION, CpuSlot, GpuSlot, NodeSpec, Reading
 from mlsched.model.settings import Settings
 from mlsched.scheduling.cluster import Cluster
 from mlsched.scheduling.invariants import violations
@@ -25,7 +25,7 @@ def node_spec(name="n1", cpus=1, gpus=0, mem_mib=64_000, gpu_mem_mib=16_384, **f
         tuple(CpuSlot(i, i) for i in range(cpus)) if isinstance(cpus, int) else tuple(cpus),
         mem_mib,
         tuple(GpuSlot(i, f"GPU-{name}-{i}", "card", gpu_mem_mib) for i in range(gpus)),
-        **fields,
+        **{"revision": NODE_REVISION, **fields},
     )
 
 

@@ -6,7 +6,9 @@ import socket
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from mlsched.attach import channel, node_socket
 from mlsched.errors import MlschedError
@@ -55,13 +57,21 @@ class JobConnections:
                     call = link.receive(node_socket.MAX_CALL_BYTES)
                     link.send(self._relay.serve(task, call))
                 if re.fullmatch(b"[0-9a-f]{16}", greeting):
-                    _join(link, attachments.node_end(connection, node, task, greeting.decode()))
+                    line = attachments.node_end(connection, node, task, greeting.decode())
+                    _join(link, line, partial(self._has_started, task))
         finally:
             with self._counting:
                 self._open -= Counter([task])
 
+    def _has_started(self, task: str) -> bool:
+        """Whether the scheduler has recorded the start, before which no client can listen."""
+        assignment = self._store.desired_state([task]).wanted.get(task)
+        return not assignment or assignment.started
 
-def _join(link: node_socket.Frames, line: attachments.Line) -> None:
+
+def _join(
+    link: node_socket.Frames, line: attachments.Line, has_started: Callable[[], bool]
+) -> None:
     """Pass datagrams both ways, until the job's process or Redis goes away."""
     is_over, heard_at = threading.Event(), time.monotonic()
 
@@ -75,7 +85,7 @@ def _join(link: node_socket.Frames, line: attachments.Line) -> None:
     threading.Thread(target=to_job, args=(line.listen(),), daemon=True).start()
     try:
         while not is_over.is_set():
-            if line.send(link.receive(2 * channel.CHUNK_BYTES)):
+            if line.send(link.receive(2 * channel.CHUNK_BYTES)) or not has_started():
                 heard_at = time.monotonic()
             elif time.monotonic() - heard_at > GONE_SECONDS:
                 link.send(channel.GONE)

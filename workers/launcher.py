@@ -10,6 +10,7 @@ from mlsched.model import ports, urls
 from mlsched.model.environment import Environment
 from mlsched.model.ids import split_task_key
 from mlsched.model.job import Assignment, Reason
+from mlsched.model.messages import Signal
 from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings
 from mlsched.seams import TaskContext
@@ -24,6 +25,7 @@ from .drivers.gang import port_is_free
 from .fork_server import ForkServer
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
+from .supervisor.signals import BY_FIRST_WORKER
 from .supervisor.workspace import set_aside
 
 
@@ -151,7 +153,7 @@ class Launcher:
         env["CUDA_VISIBLE_DEVICES"] = confinement.visible_devices(task, is_filtered)
         given = node_variables if spec.node_env else submitted.inherited
         tmp_parents = confinement.tmp_parents(given.get("TMPDIR"))
-        warning = spec.script.warning if spec.script and not task.rank else None
+        warning = spec.script.warning if spec.script else None
         return Launch(
             has_peers=spec.task_count > 1,
             terminal=spec.pty,
@@ -160,7 +162,7 @@ class Launcher:
             files=control_files,
             hosts=driver.hosts(task),
             attach_command=driver.attach_command,
-            warning=(warning[0].number, warning[0].target, warning[1]) if warning else None,
+            warning=warning and _warning_order(*warning, task.rank),
             has_rule=spec.has_rule,
             is_preemptible=spec.preemptible,
             may_suspend=driver.may_suspend,
@@ -195,3 +197,7 @@ class Launcher:
             log_limit_bytes=self._settings.log_limit_mib << 20,
             wake_pipe=self._disk.wake_pipe,
         )
+
+
+def _warning_order(signal: Signal, seconds: float, rank: int) -> tuple[int, str, float]:
+    return signal.number, BY_FIRST_WORKER if rank else signal.target, seconds

@@ -107,8 +107,9 @@ def with_blobs(
         raise BadInput(
             f"the environment is larger than the limit of {MAX_ENVIRONMENT_BYTES >> 20}M"
         )
-    is_attached = spec.pty or (spec.script and spec.script.is_attached)
-    may_default = not (earlier or is_attached or spec.driver or "preemptible" in options)
+    may_default = not (
+        earlier or spec.pty or spec.is_attached or spec.driver or "preemptible" in options
+    )
     if may_default and cluster.settings.preemptible:
         spec = replace(spec, preemptible=True)
     spec = replace(spec, node_env=node_env, environment_blob=add(encoded))

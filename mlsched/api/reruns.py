@@ -87,7 +87,7 @@ class Rerun:
             raise BadInput(
                 f"{job.id} was rejected, or its end is not recorded yet; submit it again"
             )
-        if spec.script and spec.script.is_attached:
+        if spec.script and spec.is_attached:
             raise BadInput(f"{job.id} was started by {spec.script.origin}; run that again")
         if spec.takes_input:
             self._tell(f"the rerun does not get the standard input that {job.id} had")

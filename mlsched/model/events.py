@@ -4,8 +4,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
+from mlsched.model.arrays import MAX_JOBS, ArrayRecord
 from mlsched.model.cache import CacheProfile
-from mlsched.model.job import Outcome, Site, State
+from mlsched.model.job import Job, Outcome, Site, State
 from mlsched.model.members import Member
 from mlsched.model.messages import Notes, Signal
 from mlsched.model.node import NodeSpec, Reading
@@ -51,6 +52,15 @@ class RequeueRequested(_Event, frozen=True):
 
     job: str
     hold: bool = False
+    #: In place of that: those of its jobs that have finished, and are to run again.
+    finished: Annotated[tuple[str, ...], Meta(max_length=MAX_JOBS)] = ()
+
+
+class Revived(_Event, frozen=True):
+    """The scheduler's own sequel to that, with the records that had left its memory."""
+
+    jobs: list[Job]
+    array: ArrayRecord | None
 
 
 class SignalRequested(_Event, frozen=True):
@@ -269,7 +279,7 @@ UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent | Relayed | ReaderRequested
 AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
-Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested
+Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested | Revived
 #: These events neither free nor request resources, so they trigger no scheduling pass.
 CALM_EVENTS = (
     Reported,

@@ -116,6 +116,8 @@ class Site(Struct, frozen=True):
     mem_enforcement: str | None = None
     #: Whether its supervisor takes orders to suspend it.
     suspends: bool = False
+    #: Whether it takes signals, a new time limit and further clients.
+    takes_requests: bool = False
 
 
 class Task(Struct, omit_defaults=True):

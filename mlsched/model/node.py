@@ -101,6 +101,11 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
                 f"node={self.name}",
                 *(f"partition={name}" for name in self.partitions_named),
                 *(f"feature={name}" for name in self.features),
+                *(f"feature={label}={value}" for label, value in self.labels.items()),
+                *(
+                    f"gpu={word}"
+                    for word in re.findall("[a-z0-9]+", self.labels.get("gpu", "").lower())
+                ),
                 *(f"gpu={word}" for word in (set.intersection(*names) if self.gpus else ())),
             ]
         )

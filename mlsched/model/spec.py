@@ -173,7 +173,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     def node_revision(self) -> int:
         """The least `NodeSpec.revision` that runs it as asked."""
         script = self.script
-        is_new = script and (script.origin != "submit" or script.warning or script.input)
+        is_new = bool(script and (script.origin != "submit" or script.warning or script.input))
+        is_new |= any(each in ("start", "same_index") for each in self.conditions.values())
         return int(bool(self.image or self.pty or self.takes_input or is_new))
 
     @property
@@ -181,6 +182,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
         """Everything but amounts that makes it choose among nodes. Empty if nothing does."""
         needs = (self.selector, self.node_revision, self.exclusive, self.apart)
         return (*sorted(self.require.items()), *(needs if any(needs) else ()))
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether it runs only together with the `srun` or `salloc` that submitted it."""
+        return bool(self.script and self.script.is_attached)
 
     @property
     def may_requeue(self) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from mlsched.model import wording
 from mlsched.model.members import Roster
 from mlsched.model.node import NodeSpec
@@ -129,6 +131,9 @@ def _too_many(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
         least.workers <= workers and least.workers + least.servers <= tasks
     ):
         return None
+    if spec.apart:
+        each = describe_request(replace(spec, worker_range=None))
+        return f"job asks for {least.workers} nodes, each with {each}; the cluster has {workers}"
     held = (
         wording.count(workers, "worker")
         if least.workers > workers

@@ -54,5 +54,10 @@ def after_namesakes(session: Session, spec: JobSpec) -> JobSpec:
         ids.array_of(job.id) for job in own if job.spec.name == spec.name and not job.state.finished
     )
     latest = list(namesakes)[-100:]  # each of them waits for those before it
-    conditions: dict[str, Condition] = dict.fromkeys(latest, "any")
-    return replace(spec, after=(*spec.after, *latest), conditions=conditions | spec.conditions)
+    spec = session.resolve_after(spec)
+    # Where the job waits for one of them already, the stricter condition holds.
+    conditions: dict[str, Condition] = {
+        job: "any" for job in latest if job not in spec.after or spec.conditions.get(job) == "start"
+    }
+    after = tuple(dict.fromkeys([*spec.after, *latest]))
+    return replace(spec, after=after, conditions=spec.conditions | conditions)

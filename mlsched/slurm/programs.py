@@ -6,7 +6,7 @@ import sys
 NAMES = ("sbatch", "srun", "salloc", "squeue", "sacct", "scancel", "sinfo", "scontrol")
 MARK = "# Written by mlsched."
 #: The files through which a batch script's launcher learns of its job, in the control folder.
-SCRIPT_FILE, JOB_FILE = "script", "job.json"
+SCRIPT_FILE, JOB_FILE = "slurm_script", "job.json"
 
 
 def text(code: str, flags: str) -> str:

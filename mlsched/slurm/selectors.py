@@ -59,7 +59,11 @@ def select(options: Options, nodes: Sequence[NodeSpec]) -> tuple[Selector, list[
             selector += groups
             continue
         kind = lacking[0][0].partition("=")[0]
-        known = sorted(tag.partition("=")[2] for tag in tags if tag.startswith(f"{kind}="))
+        known = sorted(
+            tag.partition("=")[2]
+            for tag in tags
+            if tag.startswith(f"{kind}=") and tag.count("=") == 1
+        )
         there = f"the cluster has {', '.join(known[:20]) or 'none'}"
         remedy = f"; a node gets one with --label {label}" if label else ""
         part = f"the type {lacking[0][0][4:]}" if kind == "gpu" else ""

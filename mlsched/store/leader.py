@@ -128,6 +128,8 @@ class LeaderStore:
         public = records.overview(self.connection)
         jobs = list(private.whole_unfinished_jobs(self.connection))
         self._unfinished = {job.id for job in jobs}
+        if jobs and not self.connection.call("EXISTS", keys.SLURM_IDS):
+            self._write(list(_index_commands(jobs)), in_step=False)
         self._retention.reset(jobs, as_dict(counters))
         arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}
         return Records(
@@ -189,9 +191,7 @@ class LeaderStore:
             raise Unreachable("the store does not hold the last commit")
 
     def _record_commands(self, changes: Changes) -> Iterator[Command]:
-        new = (job for job in changes.jobs.values() if job.id not in self._unfinished)
-        numbers = {ids.array_of(job.id): job.slurm_ids[0] for job in new if job.slurm_ids}
-        yield from (("ZADD", keys.SLURM_IDS, number, name) for name, number in numbers.items())
+        yield from _index_commands(j for j in changes.jobs.values() if j.id not in self._unfinished)
         for job in changes.jobs.values():
             yield from self._job_commands(job)
         for name, array in changes.arrays.items():
@@ -229,6 +229,7 @@ class LeaderStore:
             self._unfinished.add(job.id)
             yield ("HSET", keys.PRIVATE, job.id, private.encode(job.spec))
             yield ("SADD", keys.UNFINISHED, job.id)
+            yield ("ZREM", keys.FINISHED, job.id)  # if it is requeued after its end
         else:
             self._unfinished.discard(job.id)
             yield ("HDEL", keys.PRIVATE, job.id)
@@ -238,6 +239,11 @@ class LeaderStore:
             yield ("ZADD", keys.FINISHED, job.finished_at, job.id)
             yield ("SREM", keys.cancels(job.user), job.id)
         yield from self._retention.note(job)
+
+
+def _index_commands(jobs: Iterable[Job]) -> Iterator[Command]:
+    numbers = {ids.array_of(job.id): job.slurm_ids[0] for job in jobs if job.slurm_ids}
+    return (("ZADD", keys.SLURM_IDS, number, name) for name, number in numbers.items())
 
 
 def _put(key: str, name: str, record: object) -> Command:

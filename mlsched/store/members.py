@@ -70,6 +70,11 @@ def is_admin(connection: Connection, name: str) -> bool:
     return not stored or msgspec.json.decode(stored, type=_Credential).role is Role.ADMIN
 
 
+def was_removed(connection: Connection, name: str) -> bool:
+    stored = connection.call("HGET", keys.CREDENTIALS, name)
+    return bool(stored) and msgspec.json.decode(stored, type=_Credential).role is None
+
+
 def _is_taken(connection: Connection, name: str) -> bool:
     known = is_member(connection, name) or connection.call("ACL", "GETUSER", name)
     return bool(known) or name == JOIN_USER

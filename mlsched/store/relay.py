@@ -100,16 +100,16 @@ class Relay:
     def _borrow_reader(self, task: str) -> None:
         token = os.urandom(8).hex()
         self._send(events.ReaderRequested(task, token, acl.password_hash(self._password)))
-        _await_answer(partial(self._collect, token), _OUTAGE_SECONDS)
+        _await_answer(partial(self._collect, token), "nothing was done")
         name = acl.reader_name(self._node)
         self._reader = Connection(urls.with_credentials(self._connection.url, name, self._password))
 
 
-def _await_answer(collect: Callable[[], bytes | None], seconds: float) -> events.Answer:
+def _await_answer(collect: Callable[[], bytes | None], outlook: str) -> events.Answer:
     began = time.monotonic()
     while not (raw := collect()):
-        if (waited := time.monotonic() - began) > seconds:
-            raise Unreachable("the scheduler does not answer; it will act when it is back")
+        if (waited := time.monotonic() - began) > _SCHEDULER_SECONDS:
+            raise Unreachable(f"the scheduler does not answer; {outlook}")
         time.sleep(min(1.0, 0.005 + waited / 10))
     if (answer := msgspec.json.decode(raw, type=events.Answer)).error:
         raise BadInput(answer.error)
@@ -133,7 +133,7 @@ class NodeConnection(Connection):
     def ask(self, **request: Any) -> events.Answer:
         """Have the scheduler act in the owner's name. `request` has fields of `Relayed`."""
         self._call(event := events.Relayed("", os.urandom(8).hex(), **request))
-        return _await_answer(lambda: self._call(_Collect(event.token))[0], _SCHEDULER_SECONDS)
+        return _await_answer(lambda: self._call(_Collect(event.token))[0], "it may act later")
 
     def _call(self, call: object) -> list[Any]:
         if len(encoded := msgspec.msgpack.encode(call)) > node_socket.MAX_CALL_BYTES:
@@ -155,3 +155,7 @@ class NodeConnection(Connection):
             if time.monotonic() > give_up:
                 raise Unreachable(reply.outage)
             time.sleep(0.5)
+
+
+def is_answered(connection: Connection, node: str, token: str) -> bool:
+    return bool(connection.call("EXISTS", keys.answer(node, token)))

@@ -6,7 +6,7 @@ import random
 import shlex
 import subprocess
 
-from tests.cluster import MLSCHED, printed, until
+from tests.cluster import MLSCHED, gate, printed, until
 
 RUN = shlex.join([*MLSCHED, "run"])
 
@@ -46,3 +46,20 @@ def test_input_outlasts_restarts_and_never_ends_early_in_silence(make_cluster, t
     assert job.wait(120).state == "cancelled"
     assert job.logs().count("before") == 3
     assert "input has gone" in job.logs()
+
+
+def test_a_job_whose_run_died_in_the_queue_is_not_given_an_empty_input(cluster, tmp_path):
+    (tmp_path / "data").write_text("rows\n")
+    clients = []
+    for command in (["wc", "-l"], gate(tmp_path / "gate")):
+        with (tmp_path / "data").open() as data:
+            run = [*MLSCHED, "run", "--hold", "--", *command]
+            clients.append(subprocess.Popen(run, stdin=data, env=cluster.env, cwd=tmp_path))
+        until(lambda: sum(job.state == "queued" for job in cluster.client.jobs()) == len(clients))
+    for client in clients:
+        client.kill()
+        client.wait()
+    reader, other = (job.release() for job in cluster.client.jobs() if not job.finished_at)
+    assert reader.wait(120).state == "cancelled"
+    (tmp_path / "gate").touch()
+    assert other.wait(60).state == "succeeded"

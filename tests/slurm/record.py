@@ -84,7 +84,7 @@ def real_slurm():
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _configure(root)
         variables = {"SLURM_CONF": str(root / "slurm.conf")}
-        terms = {"env": os.environ | variables, "stderr": subprocess.STDOUT}
+        terms = {"env": os.environ | variables, "stderr": subprocess.STDOUT, "cwd": root}
         log = stack.enter_context(open(root / "log", "w"))
 
         def start(command, ready):

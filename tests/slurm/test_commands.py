@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mlsched.model.urls import credentials
-from tests.cluster import until
+from tests.cluster import printed, reaches, until
 from tests.live.test_terminals import Terminal
 from tests.slurm import comparison
 
@@ -19,6 +19,16 @@ for step in range(1, 10_000):
     if mlsched.should_stop():
         break
     time.sleep(0.05)
+"""
+SAVER = """
+import os, signal, time, mlsched
+mlsched.should_stop()  # so that it is restarted, and not suspended
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+if "SLURM_RESTART_COUNT" not in os.environ:
+    print("ready")
+    signal.sigwait({signal.SIGUSR1})
+    time.sleep(1)
+    print("saved")
 """
 FORGERY = """
 import os
@@ -204,3 +214,35 @@ def test_a_job_acts_as_its_owner_alone_and_holds_no_credential(make_cluster, tmp
     assert "reader+n1" in cluster.redis.acl_users()
     cluster.kill("scheduler")
     until(lambda: "reader+n1" not in cluster.redis.acl_users())
+
+
+def test_a_finished_job_of_an_array_can_be_requeued_and_then_counts(shell):
+    script = """
+        id=$(submit -a 0-1 --wrap 'test $SLURM_ARRAY_TASK_ID = 0 -o -n "$SLURM_RESTART_COUNT"')
+        verdict $id; scontrol requeuehold ${id}_1; squeue -h -j $id -o %t
+        next=$(submit -d afterok:$id --wrap true); scontrol release $id; verdict $id; verdict $next
+    """
+    assert shell(script) == ["COMPLETED|0:0", "FAILED|1:0", "PD", *["COMPLETED|0:0"] * 3]
+
+
+def test_before_a_preemption_every_node_gets_the_jobs_own_signal(make_cluster, tmp_path):
+    eager = ("--set=min_run=1s", "--set=min_run_startups=0")
+    cluster = make_cluster().up("--nodes=2", "--cpus=1", "--gpus=0", *eager)
+    cluster.run("slurm-commands", tmp_path / "bin")
+    (tmp_path / "saver.py").write_text(SAVER)
+    options = ("-N2", "--requeue", "--signal=USR1@60", f"--wrap=srun {sys.executable} saver.py")
+    cluster.run(*options, program=[tmp_path / "bin/sbatch"])
+    assert printed(job := cluster.client.job(1), "ready\nready\n")
+    cluster.submit(["true"], urgency=10).wait(60)
+    assert (job.wait(60).state, job.attempts, job.logs().count("saved")) == ("succeeded", 2, 2)
+
+
+def test_a_removed_users_job_can_change_nothing(make_cluster, tmp_path):
+    cluster = make_cluster(env={"USER": "ann", "LOGNAME": "ann"}).up()
+    waiting = "until [ -e gate ]; do sleep 0.1; done"
+    (tmp_path / "job.sbatch").write_text(f"{waiting}; scancel $SLURM_JOB_ID")
+    job = reaches(cluster.client.job(cluster.run("submit", "job.sbatch").stdout.strip()), "running")
+    cluster.run("user", "add", "ann", "--account=nobody")
+    cluster.run("user", "remove", "ann")
+    (tmp_path / "gate").touch()
+    assert (job.wait(60).state, "has been removed" in job.logs()) == ("failed", True)

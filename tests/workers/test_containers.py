@@ -24,7 +24,7 @@ def test_a_folder_within_another_is_mounted_only_if_it_leads_out(tmp_path):
 
 
 def test_a_node_of_an_older_release_gets_no_job_with_an_image():
-    story = Scenario(node_spec("n1"), node_spec("n2", cpus=1, revision=1))
+    story = Scenario(node_spec("n1", revision=0), node_spec("n2"))
     first, second, plain = story.submit(image="a"), story.submit(image="a"), story.submit()
     assert first.attempt.tasks[0].allocation.node == "n2"
     assert (second.state, plain.state) == (State.QUEUED, State.RUNNING)

@@ -14,9 +14,13 @@ class Feed:
     def __init__(self, sink: InputSink, node: NodeLink, is_terminal: bool) -> None:
         self._sink, self._has_begun = sink, is_terminal
         self._channel = channel.through_node(lambda: node.connect(channel.MAIN.encode()))
-        #: Whether the client has gone, and the job waits for input that will never come.
-        self.is_cut_off = False
+        self._is_abandoned = False
         threading.Thread(target=self._pass_on, args=(is_terminal,), daemon=True).start()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the client has gone midway, and the job has read all that there will be."""
+        return self._is_abandoned and not self._sink.unread_bytes()
 
     def _pass_on(self, is_terminal: bool) -> None:
         with suppress(EOFError):
@@ -29,16 +33,15 @@ class Feed:
                 if not (data or is_terminal):
                     return
                 if not self._has_begun:  # the client leaves its input unread until the job wants it
-                    self._await_reading(below=len(data))
+                    self._await_reading(len(data))
                     self._has_begun = True
                 self._channel.send(channel.TAKEN)
-        if self._has_begun:  # an end of file would pass for the whole input
-            self._await_reading(below=1)
-            self.is_cut_off = True
-        else:
-            self._sink.write(b"")
+        # An end of file would pass for the whole input. One byte shows whether the job wants any.
+        if not self._has_begun:
+            self._sink.write(b"\0")
+        self._is_abandoned = True
 
-    def _await_reading(self, below: int) -> None:
+    def _await_reading(self, written: int) -> None:
         began = time.monotonic()
-        while self._sink.unread_bytes() >= below:
+        while self._sink.unread_bytes() >= written:
             time.sleep(min(0.2, 0.002 + (time.monotonic() - began) / 20))

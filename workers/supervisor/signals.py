@@ -10,6 +10,8 @@ from .roles import read_roles
 
 #: Each `srun` reads signals from a pipe in the control folder: this, and then its pid.
 STEP_PIPE = "step-signals."
+#: The target of a warning on the other workers, whose tasks get it from `srun`.
+BY_FIRST_WORKER = "relayed"
 #: When a job whose whole time limit lies within its warning gets that. Slurm looks this often.
 _LATEST_FIRST_LOOK_SECONDS = 30.0
 
@@ -34,11 +36,15 @@ class Signals:
                 self._warned_of = limit
                 self.warn()
 
-    def warn(self) -> None:
-        if warning := self._launch.warning:
-            self._deliver(warning[0], warning[1])
+    def warn(self) -> bool:
+        """Returns whether the job wants a warning, and had a process to take it."""
+        warning = self._launch.warning
+        return warning is not None and self._deliver(warning[0], warning[1])
 
-    def _deliver(self, number: int, target: str) -> None:
+    def _deliver(self, number: int, target: str) -> bool:
+        sruns: set[int] = set()
+        if target == BY_FIRST_WORKER:
+            return True
         if target == "script":
             pids = [self._leader]
         elif not self._launch.attach_command:  # a plain command is its job's one step
@@ -50,6 +56,7 @@ class Signals:
                 pids += (child for child in process_tree.children(pid) if child not in sruns)
         ours = process_tree.descendants(os.getpid())
         process_tree.send([pid for pid in pids if pid in ours], number)
+        return bool(pids or sruns)
 
     def _tell_steps(self, number: int) -> set[int]:
         """Returns the pids of the `srun`s. The job owns the folder, so no link is followed."""

@@ -47,6 +47,7 @@ _METRICS_LIMIT_BYTES = 256 * 1024 * 1024
 _REMEMBERED_BYTES = 32 * 1024
 _REMEMBERED_PIDS = 1000
 _SHORT_JOB_SECONDS = 0.02
+_INPUT_GONE = "the command that sent the job's input has gone"
 
 
 def supervise(path: str) -> bool:
@@ -149,6 +150,7 @@ class _Supervisor:
             "checkpoint_dir": launch.checkpoint_dir,
             "mem_enforcement": self._isolation.enforcement,
             "suspends": launch.may_suspend,
+            "takes_requests": True,
         }
         self._started = {
             "at": at,
@@ -281,11 +283,7 @@ class _Supervisor:
         if cause in EARLY_STOPS and self._early_order:
             if not self._ending.under_way:
                 self._early.request(cause, grace_seconds, self._early_order)
-        elif cause == "preempted" and self._launch.warning and not self._suspension.is_active:
-            if self._preempt_at is None:  # such a job saves on its own signal, and not on SIGTERM
-                self._preempt_at = time.monotonic() + grace_seconds
-                self._signals.warn()
-        else:
+        elif not (cause == "preempted" and self._warn_of_preemption(grace_seconds)):
             self._early.drop()
             self._setup.scratch.watch(self._isolation.pids())
             if self._suspension.gpu_pid:  # it cannot save, as others may have its GPU
@@ -293,6 +291,12 @@ class _Supervisor:
             if grace_seconds:
                 self._suspension.thaw()
             self._ending.request(cause, grace_seconds)
+
+    def _warn_of_preemption(self, grace_seconds: float) -> bool:
+        """A job that has asked for a warning saves on that signal, and not on SIGTERM."""
+        if not (self._preempt_at or self._suspension.is_active) and self._signals.warn():
+            self._preempt_at = time.monotonic() + grace_seconds
+        return self._preempt_at is not None
 
     def _follow_suspension(self) -> None:
         if not (self._ending.under_way or self._fence.has_paused):
@@ -346,7 +350,7 @@ class _Supervisor:
         if self._isolation.exceeded(pids):
             self._stop("out_of_memory", 0)
         if self._ending.cause is None and self._setup.feed and self._setup.feed.is_cut_off:
-            self._warn("the command that sent the job's input has gone")
+            self._warn(_INPUT_GONE)
             self._stop("cancelled", self._launch.grace_seconds)
         if self._preempt_at and time.monotonic() >= self._preempt_at:
             self._ending.request("preempted", KILL_AFTER_SECONDS)
@@ -361,6 +365,8 @@ class _Supervisor:
         reason, message = judge(
             status, self._ending, self._early, self._isolation, self._launch, self._last_output
         )
+        if reason is None and self._setup.feed and self._setup.feed.is_cut_off:
+            reason, message = "cancelled", _INPUT_GONE
         if self._preempt_at and reason in (None, "exit_code"):  # it has saved, and is not done
             reason, message = "preempted", None
         if self._suspension.is_broken:

@@ -24,9 +24,10 @@ _PEEK_BYTES = 4096
 
 
 def has_data() -> bool:
-    """Whether the input is a pipe or a file, and not a terminal or /dev/null."""
+    """Whether the input is a pipe or a file with content, and not a terminal or /dev/null."""
     with suppress(OSError):
-        return stat.S_ISFIFO(mode := os.fstat(0).st_mode) or stat.S_ISREG(mode)
+        found = os.fstat(0)
+        return stat.S_ISFIFO(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size > 0)
     return False
 
 

@@ -36,6 +36,8 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
             user_requests.cancel(state, event, sender, at)
         case events.RequeueRequested():
             user_requests.requeue(state, event, sender)
+        case events.Revived():
+            return user_requests.revive(state, event)
         case events.SignalRequested():
             user_requests.signal(state, event, sender)
         case events.Amended():

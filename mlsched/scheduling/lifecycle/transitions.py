@@ -278,7 +278,7 @@ def _close(
         job.message = f"{name} was not a finite number several times in a row"
     elif reason is Reason.TARGET_UNREACHABLE:
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
-    elif reason is Reason.TIME_LIMIT and message:
+    elif reason is Reason.TIME_LIMIT and message and not job.spec.is_attached:
         job.message = f"{message}; to go on: mlsched rerun {job.id} --resume --time DURATION"
     elif reason is Reason.HALVED:
         job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"

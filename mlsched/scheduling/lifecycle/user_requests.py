@@ -96,10 +96,29 @@ def cancel(state: ClusterState, event: events.CancelRequested, user: str, at: fl
 
 def requeue(state: ClusterState, event: events.RequeueRequested, user: str) -> None:
     for job in _own(state, event.job, user):
-        if job.attempt and job.spec.may_requeue:
+        nodes = (
+            (state.node_infos.get(t.allocation.node) for t in job.attempt.tasks)
+            if job.attempt
+            else ()
+        )
+        # A node of the first release could not read such an order.
+        if job.attempt and job.spec.may_requeue and all(n and n.node.spec.revision for n in nodes):
             transitions.request_stop(state, job, Reason.REQUEUED)
             job.held = job.held or (event.hold and job.attempt.stop is Reason.REQUEUED)
             state.touch_job(job)
+
+
+def revive(state: ClusterState, event: events.Revived) -> list[Job]:
+    """Put finished jobs of one submission back in the queue, under their old ids."""
+    for job in event.jobs:
+        job.state, job.awaits, job.retries_used = State.QUEUED, [], 0
+        job.reason = job.message = job.exit_code = job.finished_at = job.cancelled_by = None
+        if event.array:
+            array = state.arrays.setdefault(ids.array_of(job.id), LiveArray(event.array))
+            array.record.finished_at, array.record.has_failures = None, event.array.has_failures
+            state.changes.arrays[ids.array_of(job.id)] = array.record
+        transitions.admit(state, job)
+    return event.jobs
 
 
 def signal(state: ClusterState, event: events.SignalRequested, user: str) -> None:

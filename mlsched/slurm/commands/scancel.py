@@ -53,6 +53,7 @@ def run(arguments: list[str]) -> int:
     target: Literal["steps", "script", "all"]
     target = "all" if "full" in options else "script" if is_for_script else "steps"
     if names and number not in (None, signal.SIGKILL):
+        changes.require_current([row.job for row in chosen])
         session.change(
             [events.SignalRequested(name, Signal(number or 0, target)) for name in names]
         )

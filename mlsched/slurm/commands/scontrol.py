@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from mlsched.api.session import Session
 from mlsched.errors import BadInput, MlschedError, UnknownJob
-from mlsched.model import events
+from mlsched.model import events, ids
 from mlsched.model.job import Job, State
 from mlsched.model.values import text
 from mlsched.slurm import changes, console, finding, hostlist, nodes, records, rows, values
@@ -30,7 +31,7 @@ def _meant(word: str, choices: tuple[str, ...], problem: str) -> str:
 
 
 def run(arguments: list[str]) -> None:
-    if not (read := console.read_arguments("scontrol", arguments, _FLAGS, _USAGE)):
+    if not (read := console.read_arguments("scontrol", arguments or ["-h"], _FLAGS, _USAGE)):
         return
     options, (typed, *words) = read[0], read[1] or [""]
     command = _meant(typed, ("show", "ping", "version", "update", *_ON_JOBS), "invalid keyword")
@@ -114,13 +115,21 @@ def _amend(session: Session, jobs: list[Job], **fields: Any) -> None:
 
 
 def _requeue(session: Session, jobs: list[Job], hold: bool = False) -> None:
-    if refusing := next((job for job in jobs if not job.spec.may_requeue), None):
+    if refusing := next(
+        (job for job in jobs if not job.spec.may_requeue or job.reason == "rejected"), None
+    ):
         raise BadInput(f"Requested operation is presently disabled for job {refusing.slurm_id}")
-    if not (running := [job for job in jobs if job.attempt]):
-        if any(job.state is State.QUEUED for job in jobs):
-            raise BadInput(f"Job is pending execution for job {jobs[0].slurm_id}")
-        raise BadInput(f"Job has already finished; run it again with `mlsched rerun {jobs[0].id}`")
-    session.change([events.RequeueRequested(n, hold) for n in changes.targets(session, running)])
+    if all(job.state is State.QUEUED for job in jobs):
+        raise BadInput(f"Job is pending execution for job {jobs[0].slurm_id}")
+    changes.require_own(session, jobs)
+    changes.require_current(jobs)
+    running = changes.targets(session, [job for job in jobs if job.attempt])
+    finished: defaultdict[str, list[str]] = defaultdict(list)
+    for job in (job for job in jobs if job.state.finished):
+        finished[ids.array_of(job.id)].append(job.id)
+    requests = [events.RequeueRequested(name, hold) for name in running]
+    requests += (events.RequeueRequested(name, hold, (*own,)) for name, own in finished.items())
+    session.change(requests)
 
 
 def _suspend(session: Session, jobs: list[Job]) -> None:
@@ -162,6 +171,7 @@ def _update_jobs(session: Session, jobs: list[Job], fields: dict[str, str]) -> N
         raise BadInput("of a job, TimeLimit and JobName can be changed; see `mlsched update` too")
     name, seconds = fields.get("jobname", fields.get("name")), None
     if limit := fields.get("timelimit"):
+        changes.require_current(jobs)
         before = jobs[0].spec.time_seconds
         sign = {"+": 1, "-": -1}.get(limit[0], 0) if limit != "-1" else 0
         seconds = float(values.seconds(limit[abs(sign) :]) or 0)

@@ -13,7 +13,7 @@ from mlsched.attach import channel, stdio
 from mlsched.errors import BadInput
 from mlsched.model.environment import inheritable
 from mlsched.model.job import Job, Task
-from mlsched.slurm import allocating, console, finding, flags, submitting
+from mlsched.slurm import allocating, changes, console, finding, flags, submitting
 from mlsched.slurm.options import Given, Options
 
 #: The options that are the step's, in a job that was made to measure for it.
@@ -57,6 +57,7 @@ def _running(session: Session, job_id: str) -> Job:
     if others or not (job.spec.script and job.attempt and job.holds_devices):
         problem = "not one running job" if job.spec.script else "not a job of Slurm's commands"
         raise BadInput(f"Unable to confirm allocation for job {job_id}: it is {problem}")
+    changes.require_current([job])
     return await_start(session, job.id, lambda _: None)
 
 

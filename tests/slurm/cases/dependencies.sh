@@ -20,3 +20,5 @@ a=$(held); b=$(held); c=$(submit -d "afterok:$a?afterok:$b" --wrap true); scontr
 for i in 1 2 3; do id=$(submit -J single -d singleton --wrap "echo in $i >> log; sleep 0.5; echo out $i >> log"); done; await $id; cat log
 ### bad kind
 refused 'Job dependency problem' sbatch -d whenever:1 --wrap true
+### singleton beside afterok
+a=$(submit -H -J twin --wrap false); b=$(submit -J twin -d afterok:$a,singleton --wrap true); scontrol release $a; await $b; sacct -nXP -o State -j $b

@@ -129,3 +129,5 @@ sbatch --mem=100 --mem-per-cpu=100 --wrap true || echo refused
 await $(submit -o out --wrap="echo 'a  b' \$SLURM_JOB_NAME"); cat out
 ### lower bound of nodes
 job -N 1-2 -n 1 <<< 'show JOB_NUM_NODES'
+### the program named script is not shadowed
+job <<< 'command -v script'

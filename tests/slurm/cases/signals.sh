@@ -39,3 +39,5 @@ await $(submit -o out -J first a.sh 1); cat out; await $(grep -o '[0-9]*$' out);
 other=$(held -J other); job -J self <<< "squeue -h -j \$SLURM_JOB_ID,$other -S j -o '%j %T %u'; scancel $other; scontrol show job \$SLURM_JOB_ID | grep -o 'JobState=[A-Z]*'"; verdict $other
 ### time limit
 id=$(submit -t 0:02 -w n1 -o out --wrap 'exec sleep 200'); await $id; sacct -nXP -o State -j $id; squeue -h -t all -j $id -o '%t %r'; grep -o 'JOB.*' out
+### requeue of a finished job
+id=$(submit --wrap 'echo leg ${SLURM_RESTART_COUNT:-0} >> log'); await $id; scontrol requeue $id; eventually grep -q 'leg 1' log; cat log
