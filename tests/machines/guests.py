@@ -7,6 +7,7 @@ import shlex
 import socket
 import subprocess
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from tests.cluster import free_port, until
@@ -17,8 +18,9 @@ PATIENCE_SECONDS = 300
 #: With fixed addresses, QEMU need not translate Python anew for each process.
 _KERNEL = (
     "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off apparmor=0 nvme_core.io_timeout=300 "
-    "norandmaps systemd.default_device_timeout_sec=300"
+    "norandmaps systemd.default_device_timeout_sec=300 systemd.show_status=yes"
 )
+_KERNEL_SECONDS = 90
 
 
 def eventually(condition, seconds=PATIENCE_SECONDS):
@@ -55,7 +57,7 @@ class Guest:
         self._image, self._cores, self._numa = images.cached(image), cores, numa
         #: For each port of the guest that the host may call, the host's port on loopback.
         self.ports = {port: free_port() for port in (22, *ports)}
-        self._qemu = None
+        self._qemu, self._hangs = None, 0
         for disk, backing in (("root", self._image / "root.img"), ("opt", product)):
             layer = ("-f", "qcow2", "-F", "raw", "-b", backing, self._file(f"{disk}.qcow2"))
             images.run("qemu-img", "create", "-q", *layer)
@@ -85,6 +87,7 @@ class Guest:
     def power_on(self):
         kernel = ("-kernel", self._image / "kernel", "-append")
         with self._file("console.log").open("ab") as console:
+            self._console_start, self._powered_at = console.tell(), time.monotonic()
             self._qemu = subprocess.Popen(
                 [
                     *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio"),
@@ -96,7 +99,21 @@ class Guest:
             )
         return self
 
+    def await_kernel(self):
+        """An emulated kernel now and then hangs before it starts any program. It is then reset."""
+        while b"Welcome to" not in self._file("console.log").read_bytes()[self._console_start :]:
+            assert self._qemu.poll() is None, self._file("console.log").read_text(errors="replace")
+            if time.monotonic() > self._powered_at + _KERNEL_SECONDS:
+                self._hangs += 1
+                print(f"the kernel of {self.name} did not start, and is reset", flush=True)
+                assert self._hangs < 10, self._file("console.log").read_text(errors="replace")
+                self.power_off()
+                self.power_on()
+            time.sleep(0.5)
+
     def await_boot(self):
+        self.await_kernel()
+
         def answers():
             console = self._file("console.log").read_text(errors="replace")
             assert (self._qemu.poll(), "Kernel panic" in console) == (None, False), console

@@ -78,8 +78,8 @@ def test_no_acknowledged_job_is_lost_and_the_cluster_comes_back_by_itself(boot):
                 cuts[guest.name] += 1
             load.in_haste.clear()
             print(f"{cuts.total()} cuts, {len(load.acknowledged)} jobs", flush=True)
-            for guest in victims:
-                guest.power_on()
+            for guest in [guest.power_on() for guest in victims]:
+                guest.await_kernel()
         await_recovery(url, (head, node))
         load.is_over = True
         load.join()
