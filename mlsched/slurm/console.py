@@ -23,7 +23,9 @@ def say(command: str, message: str) -> None:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    if text := "\n".join(map(printable, lines)):
+    if not "".join(lines := list(lines)).isprintable():
+        lines = list(map(printable, lines))
+    if text := "\n".join(lines):
         sys.stdout.buffer.write(f"{text}\n".encode())
 
 

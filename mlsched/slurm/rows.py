@@ -99,13 +99,14 @@ def size(mib: int) -> str:
 
 
 class Row:
-    __slots__ = ("cluster", "indices", "job", "script", "spec", "state")
+    __slots__ = ("cluster", "indices", "job", "partition", "script", "spec", "state")
 
     def __init__(self, job: Job, cluster: Overview) -> None:
         self.job, self.spec, self.cluster = job, job.spec, cluster
         self.script = job.spec.script or _NO_SCRIPT
+        self.partition = self.script.given.get("partition") or MAIN_PARTITION
         self.state = _STATE_OF.get(job.state) or self._failure[0]
-        if job.state is State.STOPPING and not job.attempts[-1].stop:  # it is being suspended
+        if self.state == "COMPLETING" and not job.attempts[-1].stop:  # it is being suspended
             self.state = "RUNNING" if job.attempts[-1].is_frozen else self.state
         #: For the waiting jobs of an array that it stands for, their indices.
         self.indices: list[int] = []
@@ -130,16 +131,12 @@ class Row:
     @property
     def id(self) -> str:
         if not self.spec.element:
-            return str(self.job.slurm_id)
+            return str((self.job.slurm_ids or first_slurm_ids(self.job.id))[1])
         return f"{self.numbers[0]}_{f'[{self.index}]' if self.indices else self.index}"
 
     @property
     def user(self) -> str:
         return finding.login_of(self.job.user, self.cluster)
-
-    @property
-    def partition(self) -> str:
-        return self.script.given.get("partition") or MAIN_PARTITION
 
     @property
     def reason(self) -> str:
@@ -270,9 +267,9 @@ class Row:
 
 
 def rows_of(jobs: Iterable[Job], cluster: Overview, *, joins_arrays: bool) -> list[Row]:
-    """In order of submission."""
+    """In the order of their ids."""
     rows, shared = [], dict[tuple[str, bool], Row]()
-    for job in sorted(jobs, key=lambda job: job.serial):
+    for job in sorted(jobs, key=lambda job: job.slurm_ids or first_slurm_ids(job.id)):
         element = job.spec.element
         if not (joins_arrays and element and job.state is State.QUEUED and not job.attempts):
             rows.append(Row(job, cluster))
@@ -289,6 +286,8 @@ def matching(rows: Iterable[Row], options: Options) -> list[Row]:
         set(options.listed(n)) for n in ("name", "partition", "account")
     )
     nodes = set(options.get("nodelist", hostlist.expand) or ())
+    if not (job_names or partitions or accounts or nodes):
+        return list(rows)
     return [
         row
         for row in rows

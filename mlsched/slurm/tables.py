@@ -58,9 +58,19 @@ class Table(Generic[T]):
             field = self.field(letter)
             rows.sort(key=field.order or _natural(field.value), reverse=sign == "-")
 
-    def lines(self, rows: Sequence[T], has_header: bool) -> list[str]:
+    def lines(
+        self, rows: Sequence[T], has_header: bool, kinds: Sequence[object] = (), alike: str = ""
+    ) -> list[str]:
+        """Rows of one of the `kinds` agree in the fields whose letters are in `alike`."""
+        examples, shared = dict(zip(kinds, rows, strict=False)), list(map(self.field, alike))
+
+        def column(field: Field[T]) -> Iterable[object]:
+            if field not in shared:
+                return map(field.value, rows)
+            return map({kind: field.value(row) for kind, row in examples.items()}.get, kinds)
+
         header = [tuple(field.header for field in self.columns)] * has_header
-        cells = zip(*(map(field.value, rows) for field in self.columns), strict=True)
+        cells = zip(*map(column, self.columns), strict=True)
         return [self._template % each for each in (*header, *cells)]
 
 

@@ -1,4 +1,4 @@
-"""Finding jobs by `slurm_id`, owner or time, and reading no others. Their curves are left out."""
+"""Finding jobs by `slurm_id`, owner or time, and reading no others. Their progress is left out."""
 
 from collections.abc import Callable, Collection, Iterable
 

@@ -230,8 +230,10 @@ def load_jobs(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Jo
 
 
 def load_records(connection: Connection, job_ids: Sequence[bytes | str]) -> list[Job]:
-    """Like `load_jobs`, without the points of their curves."""
-    return [decode_job(raw) for page in _pages(connection, job_ids) for raw in page]
+    """Like `load_jobs`, but of their progress and priority only `priority.value` may be read."""
+    return [
+        job for page in _pages(connection, job_ids) for job in summaries.decode_for_listing(page)
+    ]
 
 
 def _pages(connection: Connection, job_ids: Sequence[bytes | str]) -> Iterator[list[bytes]]:

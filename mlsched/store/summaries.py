@@ -48,3 +48,14 @@ def decode(records: list[bytes]) -> list[JobSummary]:
 
 def whole(job: Job | JobSummary) -> Job:
     return decode_job(job.record) if isinstance(job, JobSummary) else job
+
+
+class _Listed(Job, gc=False):
+    """A record without its progress and the terms of its priority, which take long to decode."""
+
+    progress: Raw = Raw()  # type: ignore[assignment]
+    priority: _Priority = _Priority()  # type: ignore[assignment]
+
+
+def decode_for_listing(records: list[bytes]) -> list[Job]:
+    return list(json.decode(b"[%b]" % b",".join(records), type=list[_Listed]))

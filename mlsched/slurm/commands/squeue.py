@@ -34,6 +34,8 @@ _VARIABLES = {
 _USUAL = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 _STARTS = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+#: The fields in which the waiting jobs of one job class and partition agree.
+_ALIKE = "uUPtTrRNBDM"
 _SHOWN = {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"}
 
 
@@ -163,11 +165,22 @@ def run(arguments: list[str]) -> None:
         table.sort(found, options.text("sort"))
         has_header = "noheader" not in options
         title = [time.ctime()] * (has_header and ("long" in options or "iterate" in options))
-        console.print_lines(title + table.lines(found, has_header))
+        console.print_lines(title + table.lines(found, has_header, _kinds(found), _ALIKE))
         if not (seconds := options.get("iterate", whole(1, 10**9))):
             return
         print(flush=True)
         time.sleep(seconds)
+
+
+def _kinds(found: list[Row]) -> list[object]:
+    firsts = {wait.job for wait in found[0].cluster.waits.values()} if found else set()
+    return [
+        job.id
+        if job.attempts or not job.job_class or job.id in firsts
+        else (job.job_class, row.partition, row.state)
+        for row in found
+        for job in (row.job,)
+    ]
 
 
 def _rows(session: Session, options: Options, job_ids: list[finding.JobId]) -> list[Row]:
