@@ -110,12 +110,14 @@ class Scratch:
 
     def name_hosts(self, path: str) -> None:
         """Write the file that the task will see as /etc/hosts, in which its nodes have names."""
-        lines = [f"{address} {name}\n".encode() for name, address in self._launch.hosts.items()]
-        # The first line for a name or an address counts, and loopback is to stay `localhost`.
-        last = [line for line in lines if line.startswith((b"127.", b"::1 "))]
+        hosts = {name.encode(): address.encode() for name, address in self._launch.hosts.items()}
         with suppress(OSError), open(path, "wb") as file:
-            file.writelines(line for line in lines if line not in last)
-            file.writelines([read_bytes(_HOSTS), b"\n", *last])
+            # Each name gets one address, or `hostname -i` would print several.
+            for line in read_bytes(_HOSTS).splitlines():
+                words = [word for word in line.partition(b"#")[0].split() if word not in hosts]
+                if len(words) > 1:
+                    file.write(b" ".join(words) + b"\n")
+            file.writelines(b"%b %b\n" % (address, name) for name, address in hosts.items())
             os.fchmod(file.fileno(), 0o644)
             self._hosts_file = path
 
