@@ -48,7 +48,7 @@ if __name__ == "__main__":
     with cluster() as folder, Client() as client:
         cli("slurm-commands", str(folder))
         (script := folder / "job.sbatch").write_text("#!/bin/sh\n#SBATCH --hold\ntrue\n")
-        pairs = {
+        pairs: dict[str, Sequence[Sequence[object]]] = {
             "a command": (
                 [folder / "sbatch", "-H", "--wrap=true"],
                 [MLSCHED, "submit", "--hold", "--", "true"],
@@ -64,6 +64,6 @@ if __name__ == "__main__":
             client.submit(["true"], cpus=cores, urgency=1)
         listing = medians_ms([[folder / "squeue"], [MLSCHED, "status"]], folder)
         print("{} jobs: squeue {:.0f} ms, status {:.0f} ms".format(QUEUED, *listing))
-        pollers = [[folder / "squeue"], [folder / "sacct", "-X", "-P"]]
+        pollers: list[list[object]] = [[folder / "squeue"], [folder / "sacct", "-X", "-P"]]
         for polled in ([], pollers) * 2:
             print(f"{'polled' if polled else 'alone'}: {starts(client, folder, polled)}")
