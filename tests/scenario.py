@@ -162,6 +162,7 @@ class Scenario:
         seconds=0.01,
         rank=0,
         saves=True,
+        rate=None,
         **context,
     ):
         """Unless told otherwise, a job with a stop rule has shown that it saves."""
@@ -182,6 +183,7 @@ class Scenario:
                 None,
                 counted,
                 context=events.Context(**context),
+                rate=rate,
             )
             for i in range(len(losses or validation))
         ]

@@ -1,7 +1,7 @@
 """Replaying old logs through the supervisor's parser and the scheduler's stop rules."""
 
 import codecs
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 from mlsched.model import events
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.family import Family
-from mlsched.model.job import Attempt, Job, Reason, State
+from mlsched.model.job import EARLY_STOPS, Attempt, Job, Reason, State
 from mlsched.model.spec import JobSpec
-from mlsched.scheduling.predict import doubts, halving, jumps, stopping
+from mlsched.scheduling.predict import doubts, halving, stopping, traces
 from mlsched.scheduling.predict.progress import absorb
 
 from .reports import read_reports
@@ -22,7 +22,7 @@ from .supervisor.curves.scanner import Scanner
 _READ_BYTES = 64 * 1024
 
 
-def _reports(path: Path, spec: JobSpec, warn: Callable[[str], None]) -> Iterator[events.Reported]:
+def read_log(path: Path, spec: JobSpec, warn: Callable[[str], None]) -> list[events.Reported]:
     written: list[bytes] = []
     recorder = Recorder(written.append, spec.metric, 0, bool(spec.metric_regex))
     parser = LogParser(spec.metric, spec.metric_regex)
@@ -35,7 +35,7 @@ def _reports(path: Path, spec: JobSpec, warn: Callable[[str], None]) -> Iterator
             recorder.flush(hold_seconds=0)
     recorder.add_printed(scanner.finish())
     recorder.finish()
-    return (read_reports("", 0, lines, spec.metric, 0.0) for lines in written)
+    return [read_reports("", 0, lines, spec.metric, 0.0) for lines in written]
 
 
 def replay_logs(
@@ -44,18 +44,24 @@ def replay_logs(
     """Return a row for each log. Later runs learn from a run only up to where it would stop."""
     family, sweep, rows = Family(), ArrayRecord("", ()), []
     for number, path in enumerate(paths):
-        job = Job("", "", number, spec, 0.0, State.RUNNING, attempts=[Attempt(0.0, [])])
-        reports = list(_reports(path, spec, warn))
+        job = Job(str(number), "", number, spec, 0.0, State.RUNNING, attempts=[Attempt(0.0, [])])
+        reports = read_log(path, spec, warn)
         points = 0
         for sample in (sample for report in reports for sample in report.samples):
             absorb(job, job.attempts[0], [sample])
             points += sample.training is not None or sample.validation is not None
             job.reason = stopping.verdict(spec.stop, job, [sample], family)
-            if spec.stop == "halving" and not halving.survives(job, sample, sweep):
-                job.reason = job.reason or Reason.HALVED
+            if spec.stop == "halving" and halving.reaches_rung(job, sample, sweep):
+                standing = halving.standing(job, sweep, to_come=len(paths) - number - 1)
+                if standing is halving.Standing.HOPELESS:
+                    job.reason = job.reason or Reason.HALVED
             if job.reason:
                 break
-        family, progress = jumps.learn(family, job), job.progress
+        progress, has_succeeded = job.progress, job.reason in (None, *EARLY_STOPS)
+        if spec.stop == "halving":
+            halving.leave(job, sweep, has_succeeded)
+        elif has_succeeded:
+            family = traces.learn(family, job)
         is_validation = progress.validation.best is not None
         names = (each.validation_name if is_validation else each.training_name for each in reports)
         rows.append(

@@ -51,6 +51,8 @@ def read_reports(
                 noise_scale=report.get("noise_scale"),
                 loss=None if loss == training else value(report, loss),
                 context=_context(*map(report.get, _CONTEXT), is_test),
+                rate=report.get(marks.RATE),
+                is_rate_fixed=marks.FIXED_RATE in report,
             )
         )
     names = (name and name[:64] for name in (training_name, validation_name))

@@ -48,7 +48,8 @@ def as_one_job(record: ArrayRecord, jobs: Sequence[Job]) -> Job:
 
 
 def _held_seconds(job: Job, now: float) -> list[tuple[Attempt, float]]:
-    return [(a, max(0.0, (a.finished_at or now) - a.placed_at)) for a in job.attempts]
+    spans = ((a, (a.finished_at or now) - a.placed_at) for a in job.attempts)
+    return [(attempt, max(0.0, span - attempt.suspended_seconds(now))) for attempt, span in spans]
 
 
 def has_broken_down(job: Job) -> bool:

@@ -11,8 +11,14 @@ from mlsched.store import use
 
 FIELDS = (
     *("user", "gpu_hours", "core_hours", "running", "queued", "gpus", "cpus", "lead_seconds"),
-    *("quota_gpus", "quota_cpus", "quota_jobs"),
+    *("quota_gpus", "quota_cpus", "quota_jobs", "saved_gpu_hours", "saved_core_hours"),
 )
+_HOURS = {
+    "gpus": "gpu_hours",
+    "cpus": "core_hours",
+    "saved_gpus": "saved_gpu_hours",
+    "saved_cpus": "saved_core_hours",
+}
 
 
 def usage_views(
@@ -29,7 +35,7 @@ def usage_views(
     views = {user: _blank(user, cluster) for user in sorted({*users, *cluster.roster.quotas})}
     for (day, user, kind), amount in seconds:
         if day >= since // DAY_SECONDS:
-            views[user]["gpu_hours" if kind == "gpus" else "core_hours"] += amount / 3600
+            views[user][_HOURS[kind]] += amount / 3600
     for job in unfinished:
         view, held = views[job.user], allocated(job) if job.holds_devices else Amount()
         view["queued"] += job.state.is_waiting
@@ -41,5 +47,5 @@ def usage_views(
 def _blank(user: str, cluster: Overview) -> dict[str, Any]:
     quota = cluster.roster.quotas.get(user, Quota())
     excess = round(cluster.fair_shares.users.get(user, FairShareUsage()).excess, 1)
-    blank = (user, 0.0, 0.0, 0, 0, 0, 0, excess, quota.gpus, quota.cpus, quota.jobs)
+    blank = (user, 0.0, 0.0, 0, 0, 0, 0, excess, quota.gpus, quota.cpus, quota.jobs, 0.0, 0.0)
     return dict(zip(FIELDS, blank, strict=True))

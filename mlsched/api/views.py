@@ -32,6 +32,8 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
         return next((f"cannot go on yet: {problem}" for problem in problems if problem), None)
     if not cluster.scheduler_running:
         return "the scheduler is not running"
+    if job.is_set_aside:
+        return "set aside as doubtful, until the rest of its sweep has had a turn"
     if job.held:
         return f"{'paused' if job.attempt else 'held'} until `mlsched release`"
     if job.spec.expands:
@@ -139,6 +141,8 @@ def stop_withheld(job: Job) -> str | None:
         return f"no stop rule acts: {doubt}"
     if not (verdict := job.attempts[-1].withheld) or job.attempts[-1].is_frozen:
         return None
+    if verdict is Reason.HALVED:  # it is waking, in order to stop
+        return None
     found = "reached its target" if verdict is Reason.TARGET else "converged"
     return f"{found}, and not stopped: nothing shows that it saves"
 
@@ -159,7 +163,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "priority": job.priority.value,
         "urgency": spec.urgency,
         "deadline_at": spec.deadline_at,
-        "held": job.held and not job.state.finished,
+        "held": job.held and not (job.state.finished or job.is_set_aside),
         "attempts": len(job.attempts),
         "submitted_at": job.submitted_at,
         "started_at": job.started_at,
@@ -184,6 +188,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "progress": _share_done(job),
         "remaining_seconds": None if job.state.finished else remaining.seconds_at_own_speed(job),
         "stop_withheld": stop_withheld(job),
+        "saved_seconds": job.saved_seconds,
         "array": spec.element
         and {
             "id": ids.array_of(job.id),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mlsched.api.forecasts import forecast_view
 from mlsched.api.views import stop_withheld, wait_of, waiting_for
 from mlsched.model import wording
 from mlsched.model.family import Family
@@ -9,27 +10,11 @@ from mlsched.model.job import Job, State
 from mlsched.model.overview import Overview
 from mlsched.model.shares import FairShareUsage
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.predict import curves, doubts, phases
-from mlsched.scheduling.predict.forecast import MIN_POINTS, forecast, full_length
+from mlsched.scheduling.predict import doubts
 from mlsched.scheduling.predict.speed import gain
 from mlsched.scheduling.reasons import impossible
 from mlsched.scheduling.resources import suspended
 from mlsched.scheduling.resources.node_info import NodeInfo
-
-
-def _forecast(job: Job) -> dict[str, Any] | None:
-    """Forecast the metric at the job's last step, or without `--steps` at twice its present."""
-    points = curves.as_loss(job.progress.decisive, job.spec.mode)
-    if len(points) < MIN_POINTS or job.state.finished or job.spec.persistent:
-        return None
-    length = full_length(job, len(points)) or 2 * len(points)
-    ahead = forecast(points, length)
-    return {
-        "phase": phases.phase(points).value,
-        "step": round((job.progress.step or 0) * length / len(points)),
-        "value": ahead.value if job.spec.mode == "min" else -ahead.value,
-        "deviation": ahead.doubt,
-    }
 
 
 def _size(job: Job, family: Family) -> dict[str, Any] | None:
@@ -91,7 +76,7 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "terms": job.priority.terms,
         "factors": job.priority.factors,
         "lead_seconds": round(cluster.fair_shares.users.get(job.user, FairShareUsage()).excess, 1),
-        "forecast": _forecast(job),
+        "forecast": forecast_view(job, family),
         "stop_withheld": stop_withheld(job),
         "doubt": doubts.describe(job),
         "size": _size(job, family),

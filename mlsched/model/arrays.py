@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from mlsched.model.progress import Trace
+
 MAX_JOBS = 10_000
 MAX_HALVED_JOBS = 1000
 NAME_PATTERN = r"[A-Za-z_][\w.-]{0,63}"
@@ -52,9 +54,8 @@ class ArrayRecord(Struct, omit_defaults=True):
     rerun_of: str | None = None
     has_failures: bool = False
     finished_at: float | None = None
-    #: For halving: the sorted losses with which jobs came to each rung, and whether they are
-    #: validation losses.
-    rungs: list[list[float]] = []
+    #: For halving: the curves of its better jobs by id, and whether they are validation curves.
+    traces: dict[str, Trace] = {}
     validated: bool = False
 
 

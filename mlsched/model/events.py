@@ -216,6 +216,9 @@ class Sample(Struct, frozen=True, array_like=True):
     #: The training loss, of a job that watches another value.
     loss: float | Literal["nan"] | None = None
     context: Context = Context()
+    #: The latest learning rate, and whether the trainer says that no schedule will lower it.
+    rate: float | None = None
+    is_rate_fixed: bool = False
 
 
 class Reported(_Event, frozen=True):

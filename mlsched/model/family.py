@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from mlsched.model.cache import CacheProfile
+from mlsched.model.progress import Trace
 
 
 class PastRun(Struct, frozen=True, array_like=True):
@@ -38,8 +39,10 @@ class Jump(Struct, frozen=True):
 class Family(Struct, frozen=True, omit_defaults=True):
     #: The latest successful runs.
     runs: tuple[PastRun, ...] = ()
-    #: The jump of each recent complete run that had a curve; None for a run without a jump.
+    #: What format 1 kept of the curves: the jump of each recent complete run, or None.
     jumps: tuple[Jump | None, ...] = ()
+    #: The curves of its recent runs, oldest first.
+    traces: tuple[Trace, ...] = ()
     speeds: tuple[Speed, ...] = ()
     #: The time from a job's start to its first report.
     restart_seconds: float | None = None

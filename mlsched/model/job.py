@@ -61,6 +61,7 @@ class Reason(StrEnum):
 
 #: A job that ends for one of these has succeeded.
 EARLY_STOPS = (Reason.CONVERGED, Reason.TARGET, Reason.HALVED)
+RULE_STOPS = (*EARLY_STOPS, Reason.DIVERGED, Reason.TARGET_UNREACHABLE)
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -292,6 +293,10 @@ class Job(Struct, omit_defaults=True):
     held: bool = False
     #: How many rungs of successive halving it has reached.
     rungs: int = 0
+    #: Whether it is `held` by its sweep, and not by its owner, until the other jobs have run.
+    is_set_aside: bool = False
+    #: About how much longer it would have run, if a stop rule had not ended it.
+    saved_seconds: float | None = None
     #: The cluster-wide numbers of the submission and of the job. They differ in an array.
     slurm_ids: tuple[int, int] | None = None
     #: The Unix user id that `scancel` gave.

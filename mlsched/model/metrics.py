@@ -8,7 +8,10 @@ from typing import Literal
 import msgspec
 
 #: What a supervisor stores with a report, beside its values.
-MARKS = ("_counted", "_segment", "_discards", "_total", "_redone", "_doubt", "_resumed")
+MARKS = (
+    *("_counted", "_segment", "_discards", "_total", "_redone", "_doubt", "_resumed"),
+    *("_rate", "_fixed_rate"),
+)
 #: Marks a report with which a trainer's hook only says how far it has come.
 TICK = "_hook"
 _REPORT = msgspec.json.Decoder(dict[str, float | None])
@@ -27,6 +30,7 @@ _LOWER_IS_BETTER = (
     r"cost|l[12]|b?ce|(cross_)?entropy|crossentropy|kld?|lpips|ece|crps|epe|[af]de|mpjpe|hd95|"
     r"dist(ance)?|regret|latency|(fid|kid|davies_bouldin)_score)($|_)"
 )
+_PROPORTION = re.compile(r"acc|auc|(^|_)(f_?1|m?iou|dice|m?ap|precision|recall|top_?\d+)($|[_@])")
 _LOSS = re.compile(r"loss|(^|_)(nll|ppl|perplexity)($|_)")
 
 
@@ -45,6 +49,12 @@ def natural_mode(metric: str) -> Literal["min", "max"] | None:
 @lru_cache(maxsize=1024)
 def is_loss(metric: str) -> bool:
     return bool(_LOSS.search(_fold(metric)))
+
+
+@lru_cache(maxsize=1024)
+def is_proportion(metric: str) -> bool:
+    """Whether the metric is a score that cannot exceed 1, or 100 as a percentage."""
+    return bool(_PROPORTION.search(_fold(metric)))
 
 
 @lru_cache(maxsize=1024)

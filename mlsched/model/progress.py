@@ -31,15 +31,50 @@ class Curve(Struct, omit_defaults=True):
     #: What the script calls it, and the step of its latest value.
     name: str | None = None
     step: float | None = None
+    #: The step of the first value in `points`.
+    first_step: float | None = None
     #: What the script gives while it has no value, such as `0.0` or `nan`.
     placeholder: str | None = None
     #: Whether the latest value looked like a placeholder.
     is_suspect: bool = False
     is_test: bool = False
+    #: The forecast for these points, once a stop rule has asked for it.
+    chances: list[float] = []
 
     @property
     def value(self) -> float | None:
         return float("nan") if self.non_finite_run else self.last
+
+
+class Schedule(Struct, omit_defaults=True):
+    """What the learning rate has done so far."""
+
+    rate: float
+    peak: float
+    #: The lowest rate since the peak.
+    lowest: float
+    changed_at: float = 0.0
+    #: The step from which it has been too low for a further fall to matter.
+    low_since: float | None = None
+    has_restarted: bool = False
+    #: Whether the trainer says that no schedule will lower it.
+    is_fixed: bool = False
+
+
+class Trace(Struct, frozen=True, omit_defaults=True):
+    """A run's curve as far as it went, kept for judging other runs. Lower is better."""
+
+    #: Evenly spaced, with the last at `step`.
+    points: tuple[float, ...]
+    best: float
+    step: float
+    total: float | None = None
+    #: Whether it ran to its end.
+    is_complete: bool = False
+    #: Which values these are. Only traces of one series can be compared.
+    series: str = ""
+    #: The step of its learning rate's last change, if it gave a rate.
+    rate_changed_at: float | None = None
 
 
 class Progress(Struct, omit_defaults=True):
@@ -51,6 +86,8 @@ class Progress(Struct, omit_defaults=True):
     #: The training run that the curves belong to, such as a fold, and its length if known.
     segment: int = 0
     total_steps: float | None = None
+    #: Whether it gives epochs. If not, a total that was read may be that of one epoch.
+    has_epochs: bool = False
     #: Up to here the steps are being taken for a second time, and stay out of the fits.
     redone_until: float | None = None
     #: Why the log parser is unsure of these curves.
@@ -63,6 +100,7 @@ class Progress(Struct, omit_defaults=True):
     mark: tuple[float, float] | None = None
     work_per_step: float | None = None
     noise_scale: float | None = None
+    schedule: Schedule | None = None
 
     @property
     def decisive(self) -> Curve:

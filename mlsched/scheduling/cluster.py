@@ -18,6 +18,7 @@ from mlsched.scheduling.lifecycle import (
     node_health,
     scaling,
     suspension,
+    sweeps,
     transitions,
 )
 from mlsched.scheduling.plan_checks import check_plan, plain_plan
@@ -127,6 +128,8 @@ class Cluster:
             self._rank(transitions.release_delayed(state, now), now)
         if state.persistent:
             scaling.adjust(state, now)
+        if state.suspended:
+            sweeps.review(state, now)
         if state.suspended and len(state.capacity(now)) < len(state.node_infos):
             suspension.resume_on_closed_nodes(state, now)
         plan, examined = Plan(), list[str]()

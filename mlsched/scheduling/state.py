@@ -40,6 +40,8 @@ class Changes:
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
     #: To be added to the record of use: who held how much, from when until when.
     charges: list[tuple[str, Amount, float, float]] = field(default_factory=list)
+    #: And what stop rules have saved: whose, how much, when, and for how many seconds.
+    savings: list[tuple[str, Amount, float, float]] = field(default_factory=list)
     fair_shares: FairShares | None = None
     #: The jobs whose webhooks are due. For an array, its last job stands in.
     webhooks: list[Job] = field(default_factory=list)

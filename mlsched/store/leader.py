@@ -131,18 +131,20 @@ class LeaderStore:
         if jobs and not self.connection.call("EXISTS", keys.SLURM_IDS):
             self._write(list(_index_commands(jobs)), in_step=False)
         self._retention.reset(jobs, as_dict(counters))
+        known = {
+            name: msgspec.json.decode(raw, type=Family) for name, raw in as_dict(families).items()
+        }
         arrays = {ids.array_of(job.id) for job in jobs if job.spec.element}
         return Records(
             jobs=jobs,
             nodes=list(public.nodes.values()),
             waits=public.waits,
-            families={
-                name: msgspec.json.decode(raw, type=Family)
-                for name, raw in as_dict(families).items()
-            },
+            families=curves.with_traces(self.connection, known),
             counters=by_user,
             roster=public.roster,
-            arrays=records.array_records(self.connection, arrays),
+            arrays=curves.fill_arrays(
+                self.connection, records.array_records(self.connection, arrays)
+            ),
             fair_shares=public.fair_shares,
         )
 
@@ -195,10 +197,10 @@ class LeaderStore:
         for job in changes.jobs.values():
             yield from self._job_commands(job)
         for name, array in changes.arrays.items():
-            yield _put(keys.ARRAYS, name, array)
+            yield from curves.write_array(name, array)
             if array.finished_at is not None:
                 yield ("SREM", keys.cancels(ids.owner(name)), name)
-        yield from use.add(use.total(changes.charges))
+        yield from use.add(use.total(changes.charges) | use.saved(changes.savings))
         yield from map(webhooks.enter, changes.webhooks)
         if changes.fair_shares:
             yield _put(keys.CLUSTER, "standings", changes.fair_shares)
@@ -211,7 +213,7 @@ class LeaderStore:
         for job_class, wait in changes.waits.items():
             yield _put(keys.WAITS, job_class, wait)
         for name, family in changes.families.items():
-            yield _put(keys.FAMILIES, name, family)
+            yield from curves.write_family(name, family)
         if settings := changes.settings:
             yield _put(keys.CLUSTER, "settings", settings)
             yield _put(keys.CLUSTER, "chosen_policy", [settings.policy, self._configured_policy])

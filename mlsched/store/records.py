@@ -72,7 +72,11 @@ def stats(connection: Connection) -> SchedulerStats:
 
 
 def family(connection: Connection, name: str) -> Family:
-    return decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
+    """With its traces, where the credential may read them."""
+    found = decode(connection.call("HGET", keys.FAMILIES, name) or b"{}", type=Family)
+    with suppress(NotAllowed):
+        found = curves.with_traces(connection, {name: found})[name]
+    return found
 
 
 def families(connection: Connection) -> dict[str, Family]:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from mlsched.model.shares import Amount, by_day
+from mlsched.model.shares import DAY_SECONDS, Amount, by_day
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
 
-#: By day, user and `gpus` or `cpus`.
+#: By day, user and kind: `gpus`, `cpus`, `saved_gpus` or `saved_cpus`.
 Seconds = dict[tuple[int, str, str], float]
 
 
@@ -17,6 +17,15 @@ def total(charges: Iterable[tuple[str, Amount, float, float]]) -> Seconds:
         for day, length in by_day(start, end).items():
             for kind, count in ("gpus", held.gpus), ("cpus", held.cpus):
                 seconds[day, user, kind] += count * length
+    return {entry: round(amount, 3) for entry, amount in seconds.items() if amount}
+
+
+def saved(savings: Iterable[tuple[str, Amount, float, float]]) -> Seconds:
+    """What stop rules saved counts on the day of the stop."""
+    seconds: Seconds = defaultdict(float)
+    for user, held, at, length in savings:
+        for kind, count in ("saved_gpus", held.gpus), ("saved_cpus", held.cpus):
+            seconds[int(at // DAY_SECONDS), user, kind] += count * length
     return {entry: round(amount, 3) for entry, amount in seconds.items() if amount}
 
 

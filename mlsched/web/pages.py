@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mlsched import registry
 from mlsched.api import arrays, output, views
+from mlsched.api.forecasts import forecast_text
 from mlsched.api.nodes import node_view, nodes_up
 from mlsched.api.session import Session
 from mlsched.api.usage import usage_views
@@ -131,6 +132,7 @@ def job(request: PageRequest) -> Data:
         return {"array": record.id, "is_array": True}
     why = why_view(record, cluster, session.family(record))
     data = request.row(record) | views.job_view(record, cluster) | {"why": why}
+    data["forecast_text"] = why["forecast"] and forecast_text(record, why["forecast"])
     data |= {"history": views.history_view(record), "sources": term_sources(why["factors"])}
     if not session.may_act_for(record.user):
         return data | {"series": None, "log": None}

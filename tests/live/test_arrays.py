@@ -12,7 +12,7 @@ TRIAL = """
 import sys, time, mlsched
 for step in range(1, 10):
     mlsched.report(step=step, val_loss=float(sys.argv[1]) + 1 / step)
-    while step == 1 and float(sys.argv[1]) > 0 and not mlsched.should_stop():
+    while step == 8 and float(sys.argv[1]) > 0 and not mlsched.should_stop():
         time.sleep(0.02)
     if mlsched.should_stop():
         break
@@ -55,12 +55,11 @@ def test_a_sweep_with_halving_ranks_its_jobs(cluster):
     assert sweep.jobs()[0].name == "x=0"
     assert sweep.wait(60).state == "succeeded"
     table = cluster.run("leaderboard", sweep.id, "--csv").stdout
-    assert [
-        (r["x"], r["tag"], r["reason"], r["step"]) for r in csv.DictReader(io.StringIO(table))
-    ] == [
-        ("0", "'=cmd()", "", "9.0"),
-        ("1", "'=cmd()", "halved", "1.0"),
-        ("2", "'=cmd()", "halved", "1.0"),
+    rows = csv.DictReader(io.StringIO(table))
+    assert [(r["x"], r["tag"], r["reason"], r["step"] == "9.0") for r in rows] == [
+        ("0", "'=cmd()", "", True),
+        ("1", "'=cmd()", "halved", False),
+        ("2", "'=cmd()", "halved", False),
     ]
     assert cluster.json("show", sweep.jobs()[0].id)["command"][-1] == "0"
     with pytest.raises(BadInput, match="is an array"):

@@ -153,3 +153,28 @@ def test_a_bar_gives_the_total_and_so_the_time_left(cluster):
     shown = until(lambda: (s := cluster.json("show", job.id))["step"] == 100 and s)
     assert shown["progress"] == 0.1
     assert shown["remaining_seconds"] > 9
+
+
+def test_a_script_that_reports_its_rate_is_stopped_only_once_that_is_spent(cluster):
+    code = """
+import time, mlsched
+for step in range(1, 1001):
+    mlsched.report(step=step, loss=max(0.5, 3 - step / 2), lr=0.1 if step < 150 else 0.001)
+    time.sleep(0.01)
+    if mlsched.should_stop():
+        break
+"""
+    job = cluster.submit(python(code), stop="converged", steps=1000, family="rates").wait(60)
+    shown = cluster.json("show", job.id)
+    assert (job.reason, 150 < shown["step"] < 1000) == ("converged", True)
+    assert "saved about" in cluster.run("show", job.id).stdout
+    (used,) = cluster.json("usage")
+    assert used["saved_core_hours"] >= shown["saved_seconds"] / 3601 > 0
+    assert "stop rules saved about" in cluster.run("usage").stdout
+
+
+def test_show_says_what_a_rule_would_have_saved(cluster):
+    code = "for n in range(1, 101): print(f'epoch {n}/100 loss {max(0.5, 3 - n / 2)}')"
+    job = cluster.submit(python(code), family="hindsight").wait(60)
+    assert 5 < until(lambda: cluster.json("show", job.id)["hindsight"])["step"] < 80
+    assert "--stop converged would have ended it near step" in cluster.run("show", job.id).stdout

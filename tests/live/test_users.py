@@ -239,6 +239,19 @@ def test_a_user_may_sweep_hold_rerun_and_type_but_not_for_another(lab):
     assert "bob" in lab.run("ann", "usage").stdout
 
 
+def test_the_curves_that_a_family_and_a_sweep_keep_are_their_owners_alone(lab):
+    script = "for loss in 9 8 7.654321 6 5 4; do echo loss $loss; done; sleep $MLSCHED_ARRAY_INDEX"
+    array = lab.submit("bob", script, array="0,600%1", stop="halving", steps=60)
+    first = array.jobs()[0].wait(60)
+    store = lab.cluster.redis
+    assert all("7.65432" not in str(store.hgetall(key)) for key in (keys.FAMILIES, keys.ARRAYS))
+    assert str(store.hgetall(keys.curves("bob"))).count("7.65432,") == 2
+    assert Client(lab.urls["ann"]).job(first.id).why()["forecast"] is None
+    lab.run("ann", "show", first.id)
+    array.cancel().wait(60)
+    assert not store.hexists(keys.curves("bob"), f"array {array.id}")
+
+
 def test_a_removed_user_is_locked_out_for_good(lab):
     url = lab.cluster.run("user", "add", "eve").stdout.strip()
     connected = Client(url)

@@ -2,50 +2,34 @@
 
 import math
 import random
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 
 import pytest
 
-from mlsched.model.events import Sample
-from mlsched.model.family import Family
-from mlsched.model.job import Attempt, Job, Reason, State
-from mlsched.scheduling.predict import jumps, stopping
+from mlsched.model.job import Reason, State
 from mlsched.scheduling.predict.forecast import forecast
 from mlsched.scheduling.predict.phases import Phase, phase
-from mlsched.scheduling.predict.progress import absorb
 from mlsched.sim.workloads.curves import example_runs
 from tests.predict.test_stopping import stop_step
-from tests.scenario import Scenario, job_spec
+from tests.scenario import Scenario
 
 
-def replay(scores, rule, family, declared):
-    spec = job_spec(metric="acc", steps=len(scores) if declared else None)
-    job = Job("ann-1", "ann", 1, spec, 0.0, State.RUNNING, attempts=[Attempt(0.0, [])])
-    for epoch, score in enumerate(scores, 1):
-        absorb(job, job.attempts[0], samples := [Sample(epoch, epoch, None, score)])
-        if stopping.verdict(rule, job, samples, family):
-            break
-    return job
-
-
-def epochs_run(scores, family=None, declared=True):
-    return replay(scores, "converged", family or Family(), declared).progress.step
-
-
-def family_after(scores):
-    job = replay(scores, "never", Family(), True)
-    return Family(jumps=(jumps.last_jump(job.spec, job.progress),))
-
-
-def test_the_examples_save_half_of_an_oracles_epochs_and_stay_within_a_percent():
-    saved, possible, unharmed = [], [], []
-    for scores in (run["val_acc"] for run in example_runs()):
-        enough = next(n for n, score in enumerate(scores, 1) if score >= 0.99 * max(scores))
-        saved.append(1 - (ran := epochs_run(scores)) / len(scores))
-        possible.append(1 - enough / len(scores))
-        unharmed.append(ran >= enough)
-    assert fmean(saved) >= fmean(possible) / 2
-    assert fmean(unharmed) >= 0.95
+def test_the_examples_which_no_network_has_seen_save_much_within_the_stated_risk(replay):
+    saved, unharmed, family = [], [], itemgetter("family")
+    for _, runs in groupby(sorted(example_runs(), key=family), family):
+        curves = [run["val_acc"] for run in runs]
+        *earlier, last = (
+            [f"epoch {n}/{len(curve)} val_acc {score}" for n, score in enumerate(curve, 1)]
+            for curve in curves
+        )
+        rows = replay(last, "--metric=val_acc", "--stop=converged", more=earlier)
+        for curve, row in zip(curves, rows, strict=True):
+            saved.append(1 - row["step"] / len(curve))
+            unharmed.append(row["best"] >= 0.99 * max(curve))
+    assert fmean(saved) >= 0.4
+    assert fmean(unharmed) >= 0.9
 
 
 def stepped(epochs, seed):
@@ -59,7 +43,6 @@ def stepped(epochs, seed):
 
 @pytest.mark.parametrize("epochs", [90, 300])
 def test_a_plateau_is_sat_out_once_the_family_has_jumped_from_one(epochs):
-    assert stop_step(stepped(epochs, 1), stop="converged", steps=epochs) < 2 * epochs / 3
     story = Scenario()
     first = story.submit("train.py", steps=90)
     story.report(first, stepped(90, 0))

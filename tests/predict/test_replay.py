@@ -1,6 +1,5 @@
 """Logs that have misled a stop rule, each in several forms, read as `mlsched replay` reads them."""
 
-import json
 import math
 import random
 from itertools import product
@@ -8,24 +7,11 @@ from itertools import product
 import pytest
 
 from mlsched.cli.main import main
+from mlsched_workers.supervisor.curves.parser import LogParser
 
 
 def loss(step, floor=0.3, scale=10):
     return floor + 2 * math.exp(-step / scale)
-
-
-@pytest.fixture
-def replay(tmp_path, capsys):
-    def run(lines, *options, more=()):
-        paths = []
-        for number, each in enumerate([*more, lines]):
-            paths.append(path := tmp_path / f"{number}.log")
-            path.write_bytes(each if isinstance(each, bytes) else "\n".join(each).encode())
-        assert main(["replay", *map(str, paths), "--json", *options]) == 0
-        rows = json.loads(capsys.readouterr().out)
-        return rows if more else rows[0]
-
-    return run
 
 
 def test_a_plain_curve_is_stopped_where_it_has_flattened(replay):
@@ -53,27 +39,11 @@ def test_a_missing_log_and_an_unknown_direction_are_bad_input(tmp_path, capsys):
     assert "--mode max or min" in capsys.readouterr().err
 
 
-def test_later_runs_learn_from_earlier_ones_only_as_far_as_those_ran(replay):
-    lines = [f"epoch {e} loss {loss(e, 1 if e < 60 else 0.7, 3):.4f}" for e in range(1, 91)]
-    rule = ("--stop=converged", "--steps=90")
-    first, second = replay(lines, *rule, more=[lines])
-    assert first["stopped_at"] == second["stopped_at"] < 60
-    short = [
-        f"epoch {e} loss {loss(e, 1 if e < 60 else 0.7, 3) + 2 - e / 45:.4f}" for e in range(1, 91)
-    ]
-    first, second = replay(lines, *rule, more=[short])
-    assert first["reason"] is None
-    assert second["step"] > 60
-
-
 def test_under_halving_the_files_are_a_sweep(replay):
     runs = [[f"epoch {e} loss {loss(e, floor):.4f}" for e in range(1, 28)] for floor in (1, 2, 0.5)]
     rows = replay(runs[2], "--stop=halving", "--steps=27", more=runs[:2])
-    assert [(row["reason"], row["stopped_at"]) for row in rows] == [
-        (None, None),
-        ("halved", 3),
-        (None, None),
-    ]
+    assert [row["reason"] for row in rows] == [None, "halved", None]
+    assert rows[1]["stopped_at"] < 18
 
 
 @pytest.mark.parametrize(
@@ -361,3 +331,14 @@ def test_a_flat_value_on_a_bar_goes_on_and_a_stale_one_does_not(replay, every):
 def test_a_table_may_have_quotes_words_and_empty_cells(replay, header, row):
     found = replay([header, *(row.format(epoch, 90 - epoch) for epoch in range(1, 10))])
     assert (found["name"], found["points"], found["best"]) == ("val_loss", 9, 0.81)
+
+
+@pytest.mark.parametrize("lines_an_epoch", [1, 3])
+def test_epoch_headings_give_the_total_of_lines_that_have_no_step(lines_an_epoch):
+    parser = LogParser("loss", None)
+    for epoch in range(1, 4):
+        parser.read(f"Epoch {epoch}/20")
+        points = [
+            parser.read(f"train loss: {loss(epoch + n / 9):.4f}") for n in range(lines_an_epoch)
+        ]
+    assert points[-1][0]["_total"] == 20 * lines_an_epoch

@@ -1,4 +1,4 @@
-"""Arrays, halving, holds and changes, in the pure core."""
+"""Arrays, holds and changes, in the pure core."""
 
 import pytest
 from msgspec.structs import replace
@@ -116,55 +116,6 @@ def test_a_forged_array_is_rejected(shape):
 def test_an_array_counts_whole_against_the_queue_limit():
     (job,) = submit_array(Scenario(queue_limit=5), array="0-5")
     assert "queue_limit" in job.message
-
-
-def halving(count, **options):
-    story = Scenario(node_spec(cpus=count))
-    return story, submit_array(story, array=f"0-{count - 1}", stop="halving", steps=27, **options)
-
-
-def test_halving_lets_only_the_best_third_past_each_rung():
-    story, jobs = halving(6)
-    for job, loss in zip(jobs, (3, 4, 2, 5, 6, 2.5), strict=True):
-        story.report(job, validation=[9, 9, loss])
-    assert [job.state is State.STOPPING for job in jobs] == [0, 1, 0, 1, 1, 0]
-    story.obey(jobs[1])
-    assert (jobs[1].state, jobs[1].reason) == (State.SUCCEEDED, Reason.HALVED)
-    story.restart()
-    for index, loss in (2, 1), (0, 2):
-        story.report(story.jobs[f"ann-1.{index}"], validation=[loss] * 6, first_step=4)
-    assert story.jobs["ann-1.2"].state is State.RUNNING
-    assert story.jobs["ann-1.0"].attempt.stop is Reason.HALVED
-
-
-def test_halving_lets_a_third_go_on_where_all_are_level():
-    story, jobs = halving(7)
-    for job in jobs:
-        story.report(job, validation=[1, 1, 1])
-    assert [job.state is State.RUNNING for job in jobs] == [1, 0, 0, 1, 0, 0, 1]
-
-
-def test_halving_compares_at_the_rung_however_many_reports_come_at_once():
-    story, (slow, fast) = halving(2, metric="acc")
-    story.report(slow, validation=[0.1, 0.2, 0.5])
-    story.report(fast, validation=[0.1, 0.2, 0.4, 0.9, 0.9])
-    assert fast.attempt.stop is Reason.HALVED
-
-
-def test_halving_waits_for_validation_values_once_it_has_seen_any():
-    story, (first, second) = halving(2)
-    story.report(first, [0.1] * 3, validation=[1, 1, 1])
-    story.report(second, [5.0] * 4)
-    assert second.state is State.RUNNING
-    story.report(second, validation=[0.5], first_step=5)
-    assert (second.state, second.rungs) == (State.RUNNING, 1)
-
-
-def test_halving_ends_a_diverged_job_and_leaves_it_out_of_the_rungs():
-    story, (broken, sound) = halving(2)
-    story.report(broken, [float("nan")] * 6)
-    story.report(sound, [9.0] * 3)
-    assert (broken.attempt.stop, sound.state) == (Reason.DIVERGED, State.RUNNING)
 
 
 def test_no_job_of_an_array_is_stopped_unless_it_asked():

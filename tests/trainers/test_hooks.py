@@ -75,3 +75,22 @@ def test_it_imports_no_framework_that_the_script_did_not(one_core):
     code = "import sys; print({'torch', 'keras', 'transformers', 'lightning'} & set(sys.modules))"
     job = one_core.submit([PYTHON, "-c", code], preemptible=True)
     assert succeeds(job).logs() == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_fallen"), [("lightning", True), ("transformers", True), ("keras-torch", False)]
+)
+def test_it_gives_the_learning_rate(one_core, training, has_fallen):
+    job = succeeds(training.submit(one_core))
+    schedule = job._record.progress.schedule
+    first = 1e-3 if training.framework == "transformers" else 0.02
+    assert schedule.peak == pytest.approx(first, 0.1)
+    assert (schedule.rate < 0.9 * schedule.peak, schedule.has_restarted) == (has_fallen, False)
+    assert not schedule.is_fixed  # a schedule, or for Keras a callback that might be one
+    assert not any("_rate" in point for point in job.metrics())
+
+
+@pytest.mark.parametrize("kind", ["transformers"])
+def test_a_trainer_that_has_no_schedule_says_so(one_core, training):
+    job = succeeds(training.submit(one_core, "--variant=constant"))
+    assert job._record.progress.schedule.is_fixed

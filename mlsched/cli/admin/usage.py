@@ -63,6 +63,9 @@ def usage(parser: Parser) -> None:
                 for view in views
             ),
         )
+        gpus, cores = (sum(v[f"saved_{kind}_hours"] for v in views) for kind in ("gpu", "core"))
+        if cores:
+            print(f"\nstop rules saved about {gpus:.3f} GPU hours and {cores:.3f} core hours")
     else:
         say("nobody has run a job yet")
 

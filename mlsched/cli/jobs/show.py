@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlsched.api.display import printable
+from mlsched.api.forecasts import hindsight_view
 from mlsched.api.nodes import nodes_up
 from mlsched.api.output import last_lines
 from mlsched.api.session import Session
@@ -33,6 +34,7 @@ def show(parser: Parser) -> None:
     tail = last_lines(session, job, nodes_up(cluster)) if may_read else []
     view: dict[str, Any] = job_view(job, cluster)
     view |= {"history": history_view(job), "log_tail": tail}
+    view["hindsight"] = hindsight_view(job, session.family(job), cluster.now)
     if arguments.json:
         print_json(view)
         return
@@ -80,7 +82,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     if latest := value_text(view):
         best = "" if view["best"] is None else f", best {view['best']:.4g}"
         yield "metric", f"{latest} at step {view['value_step']:.15g}{best}"
-    yield "stop rule", view["stop_withheld"]
+    yield "stop rule", view["stop_withheld"] or _saving(view)
     yield "batch size", job.spec.batch
     yield from driver_rows(view)
     for rank, task in enumerate(view["tasks"]):
@@ -97,6 +99,16 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
         )
         yield "memory limit", task["mem_enforcement"] and f"enforced by {task['mem_enforcement']}"
         yield "usage", _usage(task["usage"]) if task["usage"] and task["pid"] else None
+
+
+def _saving(view: dict[str, Any]) -> str | None:
+    if found := view["hindsight"]:
+        return (
+            f"none; --stop converged would have ended it near step {found['step']} with a best of "
+            f"{found['best']:.4g}, and saved about {wording.duration(found['saved_seconds'])}"
+        )
+    seconds = view["saved_seconds"]
+    return f"saved about {wording.duration(seconds)}" if seconds else None
 
 
 def _cache(cache: dict[str, Any]) -> str:

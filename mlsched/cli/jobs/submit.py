@@ -32,7 +32,7 @@ def submit_and_say(session: Session, request: Request) -> tuple[Job, bool]:
     rules = {
         "converged": f"stops when {spec.metric} has converged",
         "target": f"stops at {spec.metric} {'<=' if spec.mode == 'min' else '>='} {spec.target}",
-        "halving": f"stops at a rung unless its {spec.metric} is in the best third",
+        "halving": f"stops once its {spec.metric} is very unlikely to become the best",
     }
     array = spec.expands
     asked = [

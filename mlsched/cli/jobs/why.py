@@ -3,6 +3,7 @@
 from typing import Any
 
 from mlsched.api.display import printable
+from mlsched.api.forecasts import forecast_text
 from mlsched.api.session import Session
 from mlsched.api.why import term_sources, why_view
 from mlsched.cli.parser import Parser
@@ -48,8 +49,8 @@ def why(parser: Parser) -> None:
             "written no checkpoint; --stop-unsaved would let the rule end it all the same"
         )
     if ahead := view["forecast"]:
-        value = f"{ahead['value']:.4g} +/- {ahead['deviation']:.2g} at step {ahead['step']}"
-        print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast {value}"))
+        print(printable(f"{job.spec.metric} is in its {ahead['phase']} phase; forecast:"))
+        print(*(f"  {printable(line)}" for line in forecast_text(job, ahead)), sep="\n")
     if size := view["size"]:
         print(_size(size))
     if view["model"]:

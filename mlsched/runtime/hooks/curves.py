@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ..reporting import as_numbers, send
 
@@ -14,16 +15,25 @@ _FLUSH_SECONDS = 1.0
 _EVERY_STEP_UNTIL, _SHORTEST_GAP_SECONDS = 1000, 0.05
 
 
+def torch_rate(optimizer: Any) -> object:
+    """The highest of a torch optimizer's learning rates, if it has any."""
+    groups = getattr(optimizer, "param_groups", ())
+    return max((each["lr"] for each in groups if each.get("lr") is not None), default=None)
+
+
 class Reporter:
-    def __init__(self, is_first: bool) -> None:
-        self._is_first = is_first
+    def __init__(self, is_first: bool, read_rate: Callable[[], object]) -> None:
+        self._is_first, self._read_rate = is_first, read_rate
         self._waiting: list[tuple[int, float, Mapping[str, object], Sequence[object], float]] = []
         self._count = 0
         self._added_at = self._flushed_at = 0.0
 
-    def begin(self, step: int, total_steps: float | None, has_resumed: bool) -> None:
+    def begin(
+        self, step: int, total_steps: float | None, has_resumed: bool, is_rate_fixed: bool
+    ) -> None:
         known = total_steps if total_steps and 0 < total_steps < float("inf") else None
-        self.add(step, {"_begins": 1, "_total": known, "_resumed": has_resumed or None})
+        flags = {"_resumed": has_resumed or None, "_fixed_rate": is_rate_fixed or None}
+        self.add(step, {"_begins": 1, "_total": known, **flags})
         self.flush()
 
     @property
@@ -41,6 +51,8 @@ class Reporter:
         """The mean of `losses`, times `scale`, is the `loss` unless the values have their own."""
         self._count, self._added_at = self._count + 1, time.time()
         if self._is_first:
+            if values or losses:
+                values = {**values, "_rate": self._read_rate()}
             self._waiting.append((step, self._added_at, values, losses, scale))
             if self._added_at - self._flushed_at >= _FLUSH_SECONDS:
                 self.flush()

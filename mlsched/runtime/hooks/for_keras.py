@@ -26,6 +26,10 @@ from .safety import guarded
 _REMEDY = "Fit it under a strategy for several workers, such as MultiWorkerMirroredStrategy."
 #: Within an epoch Keras has only a running mean, which is worth giving if the epoch is long.
 _MIDWAY_SECONDS = 10.0
+_LEAVE_THE_RATE = (
+    *("BackupAndRestore", "CSVLogger", "EarlyStopping", "History", "ModelCheckpoint"),
+    *("ProgbarLogger", "TensorBoard", "TerminateOnNaN"),
+)
 
 
 class Hook(keras.callbacks.Callback):  # type: ignore[misc]
@@ -79,8 +83,19 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
                 allows=allows,
                 passes_sigterm_on=has_own_handler(),
             )
-        self._reporter = Reporter(rank == 0)
-        self._reporter.begin(step, steps and epochs * steps, Line.has_resumed)
+        self._reporter = Reporter(
+            rank == 0, lambda: getattr(model.optimizer, "learning_rate", None)
+        )
+        self._reporter.begin(
+            step, steps and epochs * steps, Line.has_resumed, self._is_rate_fixed()
+        )
+
+    def _is_rate_fixed(self) -> bool:
+        """Whether there is no schedule, and no callback that might be one."""
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        return not callable(getattr(optimizer, "_learning_rate", None)) and all(
+            type(each).__name__ in _LEAVE_THE_RATE or safety.is_ours(each) for each in self._others
+        )
 
     def _resume(self, model: Any, path: Path, past_last_epoch: int | None) -> None:
         batches = self._batches

@@ -14,7 +14,7 @@ from ..startup import GROUP_VARIABLE, are_hooks_on
 from ..step_folders import job_folder, newest_first
 from ..threads import share_cores
 from . import lightning_data, safety
-from .curves import Reporter
+from .curves import Reporter, torch_rate
 from .frames import callers_local
 from .groups import Group
 from .lines import Line, Saved, settings_of
@@ -134,8 +134,11 @@ class Hook:
                 save_every=self._save_every,
                 passes_sigterm_on=self._has_own_handler,
             )
-        self._reporter = Reporter(group.is_first)
-        self._reporter.begin(self._step, _total_steps(trainer), Line.has_resumed)
+        self._reporter = Reporter(
+            group.is_first, lambda: torch_rate(next(iter(trainer.optimizers), None))
+        )
+        is_fixed = module.automatic_optimization and not trainer.lr_scheduler_configs
+        self._reporter.begin(self._step, _total_steps(trainer), Line.has_resumed, is_fixed)
         self._epoch_randomness = lightning_data.resume(trainer, self._restored)
 
     @guarded

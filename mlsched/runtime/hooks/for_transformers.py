@@ -16,7 +16,7 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from ..step_folders import job_folder, newest_first
 from . import safety
-from .curves import Reporter
+from .curves import Reporter, torch_rate
 from .frames import callers_local
 from .groups import Group
 from .lines import Line, Saved, settings_of
@@ -26,6 +26,7 @@ from .safety import guarded
 _OUTPUT = "output.json"
 _REMEDY = "Start the script with torchrun, and without GPUs give it use_cpu=True."
 #: The arguments that a search might vary. Others differ by rank, or by attempt.
+_CONSTANT = ("constant", "constant_with_warmup")
 _SETTINGS = (
     *("learning_rate", "weight_decay", "seed", "num_train_epochs", "max_steps", "warmup_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "label_smoothing_factor"),
@@ -102,8 +103,11 @@ class Hook(TrainerCallback):  # type: ignore[misc]
                 save_every=self._save_every,
                 passes_sigterm_on=not self._is_explicit and has_own_handler(),
             )
-        self._reporter = Reporter(group.is_first)
-        self._reporter.begin(step, state.max_steps, Line.has_resumed)
+        self._reporter = Reporter(group.is_first, lambda: torch_rate(trainer.optimizer))
+        is_fixed = args.lr_scheduler_type in _CONSTANT and getattr(
+            trainer, "_created_lr_scheduler", False
+        )
+        self._reporter.begin(step, state.max_steps, Line.has_resumed, is_fixed)
 
     @guarded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

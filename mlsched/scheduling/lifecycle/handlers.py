@@ -18,10 +18,11 @@ from mlsched.scheduling.lifecycle import (
     quarantine,
     scaling,
     suspension,
+    sweeps,
     transitions,
     user_requests,
 )
-from mlsched.scheduling.predict import halving, speed, stopping
+from mlsched.scheduling.predict import speed, stopping
 from mlsched.scheduling.predict.progress import absorb, note_names
 from mlsched.scheduling.state import ClusterState
 
@@ -127,29 +128,16 @@ def _speaks_for_job(attempt: Attempt, task: int, samples: list[events.Sample]) -
     return bool(samples) and task == (attempt.reporter or 0)
 
 
-def _absorb(
-    state: ClusterState, job: Job, samples: list[events.Sample], stoppable: bool
-) -> Reason | None:
-    """Add samples to the job's progress. Halving checks each, to compare jobs at equal steps."""
-    attempt, array = job.attempts[-1], state.array_of(job)
-    if not (array and stoppable and job.spec.stop == "halving"):
-        absorb(job, attempt, samples)
-        return None
-    goes_on, before = True, (job.rungs, array.record.validated)
-    for sample in samples:
-        absorb(job, attempt, [sample])
-        goes_on = goes_on and halving.survives(job, sample, array.record)
-    if (job.rungs, array.record.validated) != before:
-        state.changes.arrays[ids.array_of(job.id)] = array.record
-    return None if goes_on else Reason.HALVED
-
-
 def _handle_reports(state: ClusterState, job: Job, samples: list[events.Sample], at: float) -> None:
     spec, attempt = job.spec, job.attempts[-1]
     if asleep := attempt.suspended_before:
         samples = [replace(sample, seconds=sample.seconds - asleep) for sample in samples]
     stoppable = attempt.stop in (None, Reason.PREEMPTED, Reason.RESIZED)
-    halved = _absorb(state, job, samples, stoppable)
+    halved = None
+    if stoppable and spec.stop == "halving" and (array := state.array_of(job)):
+        halved = sweeps.absorb_and_judge(state, job, array, samples, at)
+    else:
+        absorb(job, attempt, samples)
     state.touch_job(job)
     if state.budget.rankings:
         state.rankings.ask(job.id)

@@ -109,7 +109,7 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
         if silence > state.settings.requeue_after_seconds:
             for job, task in _tasks_on(state, node_info):
                 # A suspended job has saved nothing, so it is worth as long a wait as it has run.
-                is_awaited = job.held or (
+                is_awaited = (job.held and not job.is_set_aside) or (
                     job.state is State.SUSPENDED and silence < job.attempts[-1].run_seconds(now)
                 )
                 if outcomes.may_run_again(job, Reason.NODE_LOST) and not is_awaited:

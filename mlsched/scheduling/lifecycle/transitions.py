@@ -8,6 +8,7 @@ from mlsched.model import ids, ports
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.job import (
     EARLY_STOPS,
+    RULE_STOPS,
     Allocation,
     Attempt,
     Job,
@@ -21,6 +22,7 @@ from mlsched.model.plan import Start
 from mlsched.scheduling.lifecycle import dependencies, eviction, history, outcomes
 from mlsched.scheduling.lifecycle.assignments import assign
 from mlsched.scheduling.lifecycle.outcomes import judge, nothing_ran
+from mlsched.scheduling.predict import halving
 from mlsched.scheduling.resources import accounts
 from mlsched.scheduling.state import ClusterState
 
@@ -229,6 +231,8 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
 
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
+    if job.is_set_aside:
+        job.held = job.is_set_aside = False
     if job.id in state.active:
         state.deactivate(job, at)
     state.ports.difference_update(ports.of(attempt.port, job.spec))
@@ -281,11 +285,13 @@ def _close(
     elif reason is Reason.TIME_LIMIT and message and not job.spec.is_attached:
         job.message = f"{message}; to go on: mlsched rerun {job.id} --resume --time DURATION"
     elif reason is Reason.HALVED:
-        job.message = f"{job.spec.metric} was not in the best third at rung {job.rungs}"
+        job.message = f"{job.spec.metric} was very unlikely to become the best of its sweep"
     last = job.attempts[-1] if job.attempts else None
     if last and last.stopped_for_load and reason and reason in (last.stop, last.early_stop):
         cause = "stopped by its --under-load rule, as the cluster was overloaded"
         job.message = f"{job.message}; {cause}" if job.message else cause
+    if reason in RULE_STOPS:
+        history.note_saving(state, job, at)
     job.not_before = None
     state.rankings.drop(job.id)
     state.lengths.remove(job, at)
@@ -312,9 +318,12 @@ def _leave_array(state: ClusterState, job: Job, at: float) -> dict[str, State]:
     name, record = ids.array_of(job.id), array.record
     if job.state is not State.SUCCEEDED and not record.has_failures:
         record.has_failures, state.changes.arrays[name] = True, record
+    if job.spec.stop == "halving":
+        halving.leave(job, record, job.state is State.SUCCEEDED)
+        state.changes.arrays[name] = record
     if array.unfinished:
         return {}
-    record.finished_at, state.changes.arrays[name] = at, record
+    record.finished_at, record.traces, state.changes.arrays[name] = at, {}, record
     del state.arrays[name]
     return {name: array_state(record)}
 

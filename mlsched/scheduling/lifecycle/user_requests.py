@@ -139,6 +139,8 @@ def amend(state: ClusterState, event: events.Amended, user: str, at: float) -> N
             state.queue.refile(job)
         if job.attempt and "time_seconds" in fields:
             assignments.assign(state, job, job.attempt.tasks)
+        if event.held is not None:
+            job.is_set_aside = False  # its owner has taken over
         is_concerned = job.state.is_waiting or event.pauses or job.held
         if event.held is not None and event.held != job.held and is_concerned:
             _hold(state, job, event.held, at)

@@ -60,12 +60,14 @@ def note(curve: Curve, value: float | Literal["nan"], mode: str, step: float | N
 def add(curve: Curve, value: float | Literal["nan"], mode: str, step: float | None = None) -> None:
     if not note(curve, value, mode, step) or isinstance(value, str):
         return
+    if not curve.points:
+        curve.first_step = step
     curve.pending_sum += value
     curve.pending_count += 1
     if curve.pending_count < curve.stride:
         return
     curve.points.append(curve.pending_sum / curve.stride)
-    curve.pending_sum, curve.pending_count = 0.0, 0
+    curve.pending_sum, curve.pending_count, curve.chances = 0.0, 0, []
     if len(points := curve.points) == MAX_POINTS:
         curve.points = [(a + b) / 2 for a, b in zip(points[::2], points[1::2], strict=True)]
         curve.stride *= 2

@@ -4,7 +4,7 @@ from mlsched.model import metrics
 from mlsched.model.events import Reported, Sample
 from mlsched.model.job import Attempt, Job
 from mlsched.model.progress import Curve, Progress
-from mlsched.scheduling.predict import curves, doubts
+from mlsched.scheduling.predict import curves, doubts, schedules
 
 #: A first report gives a speed if it covers this share of the run. Before, start-up swamps it.
 _FIRST_GUESS = 0.005
@@ -21,12 +21,16 @@ def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> None:
             attempt.withheld = None
         progress = job.progress
         progress.doubt, progress.total_steps = context.doubt, context.total_steps
+        progress.has_epochs |= sample.epoch is not None
         if progress.redone_until is not None and sample.step > progress.redone_until:
             progress.redone_until = None
         keep = curves.note if context.redone or progress.redone_until else curves.add
         if sample.loss is not None:
             progress.loss = progress.loss or Curve(name="loss")
             curves.note(progress.loss, sample.loss, "min", sample.step)
+        if sample.rate is not None and keep is curves.add:
+            progress.schedule = schedules.follow(progress.schedule, sample.rate, sample.step)
+            progress.schedule.is_fixed = sample.is_rate_fixed
         validation = sample.validation
         if validation is not None and context.is_test != progress.validation.is_test:
             if context.is_test and progress.validation.best is not None:

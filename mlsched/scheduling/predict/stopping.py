@@ -1,7 +1,6 @@
 """The stop rules. They apply only to jobs that chose one."""
 
 import math
-from itertools import pairwise
 from statistics import fmean
 from typing import TypeGuard
 
@@ -10,18 +9,21 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job, Reason
 from mlsched.model.progress import Curve, Doubt, Progress
 from mlsched.model.spec import JobSpec
-from mlsched.scheduling.predict import curves, doubts, jumps, phases
-from mlsched.scheduling.predict.forecast import MIN_POINTS, forecast, full_length
-from mlsched.scheduling.predict.phases import Phase
+from mlsched.scheduling.predict import cautions, curves, doubts, jumps, traces
+from mlsched.scheduling.predict.cautions import Caution
+from mlsched.scheduling.predict.outlook import FEWEST_POINTS, Outlook, outlook
+from mlsched.scheduling.predict.plateaus import TOLERANCE
 from mlsched.scheduling.predict.remaining import total_steps
+from mlsched.scheduling.predict.traces import Run
 
 NON_FINITE_LIMIT = 5
-#: No verdict rests on fewer reports, unless the job has declared its steps.
+#: No verdict rests on fewer reports, unless the job's last step is known.
 MIN_POINTS_OPEN_ENDED = 20
-#: A curve has stalled if this much of it, at its end, is no better than what came before.
-STALLED_SHARE = 0.6
-#: A target is out of reach if it is further off than this many times the headroom and its doubt.
-CONFIDENCE = 3.0
+#: The chance of a gain that `converged` accepts: the first times the share of the run that a stop
+#: would save, up to the second. The third is for a run whose end is unknown.
+_RISK_PER_SAVING, _MOST_RISK, _OPEN_ENDED_RISK = 0.4, 0.1, 0.05
+#: A target is given up when the chance of getting even half way to it is below this.
+_TARGET_RISK = 0.005
 _NOISE_POINTS = 20
 
 
@@ -32,7 +34,7 @@ def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reaso
         return None
     if (broken := progress.broken) and broken.non_finite_run >= NON_FINITE_LIMIT:
         return Reason.DIVERGED
-    if (step := progress.step or 0) < spec.min_steps or rule == "halving" or doubts.doubt(job):
+    if (progress.step or 0) < spec.min_steps or rule == "halving" or doubts.doubt(job):
         return None
     curve = progress.decisive
     if rule == "target":
@@ -47,19 +49,33 @@ def verdict(rule: str, job: Job, samples: list[Sample], family: Family) -> Reaso
             return Reason.TARGET
     # A curve that flattened and then turned to NaN has not converged, and one at its last step
     # has nothing left to save.
-    if broken or step < jumps.earliest_stop_step(job, family) or step == total_steps(job):
+    if broken or progress.step == total_steps(job) or not (run := traces.judged_run(job, family)):
         return None
-    points = curves.as_loss(curve, spec.mode)
-    length = full_length(job, len(points))
-    if len(points) < (MIN_POINTS if length else MIN_POINTS_OPEN_ENDED):
+    if len(run.points) < (FEWEST_POINTS if run.total else MIN_POINTS_OPEN_ENDED):
         return None
-    if not length and (total := progress.total_steps) and step > 0:
-        # A total that was read may be that of one epoch, so it never brings the horizon nearer.
-        length = len(points) * total / step if total > 2 * step else None
+    if not curve.chances:
+        curve.chances = list(outlook(run, traces.comparable(family, run)).chances)
     if rule == "converged":
-        return Reason.CONVERGED if converged(points, length) else None
-    target = (spec.target or 0.0) * (1 if spec.mode == "min" else -1)
-    return Reason.TARGET_UNREACHABLE if out_of_reach(points, length, target) else None
+        reason, is_met = Reason.CONVERGED, Outlook(curve.chances).chance(TOLERANCE) < risk(run)
+    else:
+        gap = run.best - (spec.target or 0.0) * (1 if spec.mode == "min" else -1)
+        chance = Outlook(curve.chances).chance(gap / 2 / run.scale)
+        reason, is_met = Reason.TARGET_UNREACHABLE, chance < _TARGET_RISK
+    return reason if is_met and not caution(job, run, family) else None
+
+
+def risk(run: Run) -> float:
+    """A small saving is worth only a small risk."""
+    if run.share is None:
+        return _OPEN_ENDED_RISK
+    return min(_MOST_RISK, _RISK_PER_SAVING * (1 - run.share))
+
+
+def caution(job: Job, run: Run, family: Family) -> Caution | None:
+    earlier = traces.comparable(family, run)
+    if not earlier and (job.progress.step or 0) < jumps.earliest_stop_step(job, family):
+        return Caution.EARLIER_LEAP
+    return cautions.caution(run, earlier, total_steps(job))
 
 
 def _was_taken(value: object, curve: Curve, mode: str) -> TypeGuard[float]:
@@ -80,61 +96,3 @@ def meets_target(spec: JobSpec, progress: Progress, values: list[float]) -> bool
         margin = 2 * curves.noise(recent) * math.sqrt(curve.stride)
         best = min(best + margin, fmean(recent[-5:] or [best]))
     return best <= sign * spec.target
-
-
-def converged(points: list[float], length: float | None) -> bool:
-    """Whether a loss curve, which will have `length` points, is about as good as it will get."""
-    if (phase := phases.phase(points)) is not Phase.FLUCTUATION:
-        return phase is Phase.OVERFITTING
-    least, length = phases.tolerance(points), length or 2 * len(points)
-    if _has_stalled(points, least):
-        return True
-    gain = _gain_at_past_rate(points, length)
-    return gain < least and gain + forecast(points, length).fall / 2 < least
-
-
-def out_of_reach(points: list[float], length: float | None, target: float) -> bool:
-    """Whether the loss will miss the target. With no known end, only a converged curve can."""
-    if len(points) < MIN_POINTS_OPEN_ENDED / 2 or (gap := min(points) - target) <= 0:
-        return False
-    if length is None or length > 4 * len(points):
-        if not converged(points, length):
-            return False
-        length = length or 16 * len(points)
-    gain = _gain_at_past_rate(points, length) + 3 * _scatter(points) + phases.tolerance(points)
-    if gap < CONFIDENCE * gain or (phases.phase(points) is Phase.DROP and not _fell(points)):
-        return False
-    ahead = forecast(points, length)
-    return gap > CONFIDENCE * gain + ahead.fall + CONFIDENCE * ahead.doubt
-
-
-def _fell(points: list[float]) -> bool:
-    return points[0] - min(points) > max(10 * phases.tolerance(points), 10 * _scatter(points))
-
-
-def _scatter(points: list[float]) -> float:
-    """The noise of the latest third. Unlike `curves.noise` it counts spikes, which set bests."""
-    recent = points[-max(5, len(points) // 3 + 1) :]
-    return math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(recent)) / 2)
-
-
-def _gain_at_past_rate(points: list[float], length: float) -> float:
-    """What the best value gains if each doubling of the run brings what the last one did.
-
-    Noise adds to that, since a longer run has more chances of a lucky report.
-    """
-    scatter, doublings = _scatter(points), math.log2(length / len(points))
-    last_doubling = min(points[: len(points) // 2]) - min(points)
-    luck = min(phases.tolerance(points) / 2, 3 * scatter)
-    return (last_doubling + luck) * doublings + scatter / 5
-
-
-def _has_stalled(points: list[float], least: float) -> bool:
-    """Whether the curve's means have stalled. It suits reports noisier than the tolerance."""
-    if len(points) < MIN_POINTS_OPEN_ENDED:
-        return False
-    tail = int(STALLED_SHARE * len(points))
-    smooth = phases.smoothed(points, len(points) // 6)
-    # Noise can hide a slow descent from the lowest means, but less so from longer ones.
-    drift = fmean(points[-tail : -tail // 2]) - fmean(points[-tail // 2 :])
-    return min(smooth[:-tail]) - min(smooth[-tail:]) <= least / 2 and drift <= least

@@ -33,15 +33,15 @@ function axis(values, from, to, most, mayBeLog) {
 export function chart(series, width, forecast) {
   const drawn = series.filter(({ points }) => points.length);
   const all = drawn.flatMap(({ points }) => points);
-  const spread = forecast ? [-1, 0, 1].map((side) => forecast.value + side * forecast.deviation) : [];
+  const spread = forecast ? [forecast.low, forecast.best, forecast.high] : [];
   const floor = all.every(([, value]) => value > 0) ? 0 : -Infinity;
   const ahead = spread.filter((value) => value > floor).map((value) => [forecast.step, value]);
   const [steps, values] = [0, 1].map((place) => [...all, ...ahead].map((point) => point[place]));
   const x = axis(steps, LEFT, width - RIGHT, Math.max(2, Math.floor(width / 110)), false);
   const y = axis(values, HEIGHT - BOTTOM, TOP, 5, true);
   const line = (points) => `M${points.map(([a, b]) => `${x.at(a)},${y.at(b)}`).join("L")}l0,0`;
-  const hasForecast = forecast && forecast.value > floor;
-  const end = hasForecast && [forecast.step, forecast.value];
+  const hasForecast = forecast && forecast.best > floor;
+  const end = hasForecast && [forecast.step, forecast.best];
   const labelled = drawn.filter(({ kind }) => kind !== "faint");
   return [
     h(
@@ -65,7 +65,7 @@ export function chart(series, width, forecast) {
       "p.legend",
       null,
       labelled.map(({ name, kind }) => h(`span.${kind}`, null, name)),
-      hasForecast && h("span.forecast", null, "forecast"),
+      hasForecast && h("span.forecast", null, "forecast of the best"),
       h("span.quiet", null, y.isLog ? "by step, on a log scale" : "by step"),
     ),
   ];

@@ -98,6 +98,8 @@ export function usage(data) {
     ["User", ({ user }) => h("a.id", { href: address("queue", { find: `${user}-` }) }, user), "head"],
     ["GPU-hours", amount("gpu_hours"), "number"],
     ["Core-hours", amount("core_hours"), "number"],
+    ["GPU-hours saved", amount("saved_gpu_hours"), "number"],
+    ["Core-hours saved", amount("saved_core_hours"), "number"],
     ["Running", amount("running"), "number"],
     ["Queued", amount("queued"), "number"],
     ["GPUs", amount("gpus"), "number"],
@@ -109,5 +111,6 @@ export function usage(data) {
     h("div.controls", null, tabs("days", [[1, "today (UTC)"], [7, "7 days"], [30, "30 days"], [0, "ever"]], 30)),
     data.users.length ? table(columns, data.users) : empty("Nobody has run a job yet."),
     h("p.quiet", null, "Lead is what a user had beyond an equal share while others waited, in time of the whole cluster. The lowest goes first."),
+    h("p.quiet", null, "Saved hours are what jobs had left to run when a stop rule ended them."),
   ];
 }

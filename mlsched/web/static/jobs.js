@@ -59,7 +59,7 @@ function latest({ value, value_name }) {
   return value == null && value_name ? "NaN" : number(value);
 }
 
-function curve({ series, why, metric, value, value_name, value_step, best }, width) {
+function curve({ series, why, metric, value, value_name, value_step, best, forecast_text, saved_seconds }, width) {
   const { forecast } = why;
   const lines = (series ?? []).map((each, place) => ({ ...each, kind: place ? "second" : "first" }));
   const nothing = series ? `It has not reported ${metric}.` : "Only its owner and admins see its curve.";
@@ -69,10 +69,8 @@ function curve({ series, why, metric, value, value_name, value_step, best }, wid
     facts({
       Latest: value_name && `${latest({ value, value_name })} at step ${number(value_step)}`,
       Best: number(best),
-      Forecast:
-        forecast &&
-        `${number(forecast.value)} ± ${number(+forecast.deviation?.toPrecision(2))} ` +
-          `at step ${number(forecast.step)}; in its ${forecast.phase} phase`,
+      Forecast: forecast_text?.map((line) => h("div", null, line)),
+      Saved: saved_seconds && `about ${duration(saved_seconds)}, by its stop rule`,
     }),
   );
 }

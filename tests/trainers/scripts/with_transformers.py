@@ -34,6 +34,7 @@ for run, epochs in enumerate(options.epochs):
         num_train_epochs=epochs,
         per_device_train_batch_size=4,
         learning_rate=learning_rate(run, 1e-3),
+        lr_scheduler_type="constant" if "constant" in options.variant else "linear",
         logging_steps=1,
         eval_strategy="epoch",
         save_steps=20,

@@ -59,6 +59,19 @@ _PROSE = {
     *("when", "than", "not", "about", "until", "resumed", "resuming", "loaded", "restored"),
 }
 _GRADIENT = re.compile(r"grad|gnorm|(^|_)norm$")
+#: Such as `train/lr`, `lr-Adam` or `current learning rate`, and not `min_lr` or `lr_decay`.
+RATE_NAME = re.compile(
+    r"(?<![\w/.-])(?<!base )(?<!min )(?<!max )(?<!initial )"
+    r"(?:(?:train|training|optim|optimizer|cur|curr|current|last)[/_.])?"
+    r"(?:lr|learning[ _-]?rate)(?:[/_](?:pg|group)?_?0|-[a-z]+(?:/pg1)?)?",
+    re.IGNORECASE,
+)
+_RATE = re.compile(
+    rf"{RATE_NAME.pattern}(?: of group 0)?(?: (?:is|to|set to|now))?['\"]?(?:\s*[:=]\s*|\s+)"
+    rf"['\"]?(?:\w+\.?\w*\()?\[?(?P<value>{_NUMBER})(?![\w/%])",
+    re.IGNORECASE,
+)
+RATE_CUES = (b"lr ", b"lr:", b"lr=", b"learning")
 #: Source code, as tracebacks and warnings quote it, or the summary that ends a Hugging Face run.
 _NOT_A_RECORD = re.compile(r"^\s+[\w.]+ [-+]?= [^\s,]+\s*$|^\w+ = 0\.?0?\s*$|'train_runtime'")
 
@@ -72,7 +85,6 @@ class Found(NamedTuple):
     qualifier: str = ""
     #: The names of all its numbers, by which one kind of line is told from another.
     form: tuple[str, ...] = ()
-    learning_rate: float | None = None
     has_broken_gradient: bool = False
 
 
@@ -96,6 +108,11 @@ def tidy(line: str) -> str:
     for pattern, replacement in _REWRITES:
         line = pattern.sub(replacement, line)
     return line
+
+
+def learning_rate(line: str) -> float | None:
+    found = _RATE.search(line)
+    return rate if found and 0 <= (rate := number(found["value"])) < math.inf else None
 
 
 def is_sentence(line: str) -> bool:
@@ -167,7 +184,6 @@ def find(line: str, wanted: set[str], positioned: bool, heading: str = "") -> Fo
         label=tuple(word for word in opening if word not in SPLITS and word not in _PLAIN),
         qualifier="" if plain else qualifier,
         form=tuple(others),
-        learning_rate=others.get("lr", others.get("learning_rate")),
         has_broken_gradient=any(
             _GRADIENT.search(name) and not math.isfinite(value) for name, value in others.items()
         ),

@@ -15,11 +15,13 @@ TOTAL = "_total"
 #: The script has gone back to a checkpoint, and has given this step before.
 REDONE = "_redone"
 DOUBT = "_doubt"
+#: The latest learning rate, and a trainer's word that no schedule will lower it.
+RATE, FIXED_RATE = "_rate", "_fixed_rate"
 #: Set by a trainer's hook: its pid (stored only with a point that has no value), that a run begins,
 #: and that the job has resumed its earlier work.
 HOOK, BEGINS, RESUMED = "_hook", "_begins", "_resumed"
 
-MARKS = (COUNTED, SEGMENT, DISCARDS, TOTAL, REDONE, DOUBT, HOOK, BEGINS, RESUMED)
+MARKS = (COUNTED, SEGMENT, DISCARDS, TOTAL, REDONE, DOUBT, RATE, FIXED_RATE, HOOK, BEGINS, RESUMED)
 NOT_VALUES = frozenset(("step", "epoch", "time", *MARKS))
 
 

@@ -13,7 +13,11 @@ from .series import Series
 from .timeline import Timeline
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_CUES = (b"loss", b"epoch", b"%|", b"test", b"val", b"]\t", b"learn:", *runs.CUES)
+_CUES = (
+    *(b"loss", b"epoch", b"%|", b"test", b"val", b"]\t", b"learn:"),
+    *runs.CUES,
+    *line_formats.RATE_CUES,
+)
 
 
 class LogParser:
@@ -40,6 +44,7 @@ class LogParser:
         self._on_bar = BarValues()
         self._validating: Values | None = None
         self._training_points = 0
+        self._rate: float | None = None
 
     def read(self, line: str, redrawn: bool = False) -> list[Values]:
         """The points that the line completes, with `step` and `epoch` where known."""
@@ -53,6 +58,11 @@ class LogParser:
             positioned = position.step is not None or position.epoch is not None
             found = line_formats.find(line, self._wanted, positioned, self._heading)
         self._note_context(line, position, bool(found.values))
+        rate = line_formats.learning_rate(line_formats.squeeze(line))
+        # Before training begins, a rate is one of the settings, and may never be printed again.
+        has_begun = found.values or self._training_points or self._epoch.epoch is not None
+        if rate is not None and has_begun:
+            self._rate = rate
         if not found.values:
             return []
         is_held_out = all(name.startswith(HELD_OUT) for name in found.values)
@@ -78,7 +88,7 @@ class LogParser:
         is_aside = found.values.keys().isdisjoint(values) or (is_held_out and self._training_points)
         if not is_aside:
             self._training_points += not is_held_out
-            return [*done, self._advance(values, found, position, line, is_bar)]
+            return [*done, self._advance(values, found, position, line, is_bar, rate)]
         return [*done, self._placed(values, position)]
 
     def finish(self) -> list[Values]:
@@ -104,11 +114,17 @@ class LogParser:
             self._bar = bar
 
     def _advance(
-        self, values: Values, found: Found, position: Position, line: str, is_bar: bool
+        self,
+        values: Values,
+        found: Found,
+        position: Position,
+        line: str,
+        is_bar: bool,
+        rate: float | None,
     ) -> Values:
         """Advance the timeline by a training point, and return the point with its step."""
         timeline, segment = self._timeline, self._timeline.segment
-        was_search = self._search.has_ended(line, found.form, found.learning_rate)
+        was_search = self._search.has_ended(line, found.form, rate)
         if self._parts.take_change() or was_search:
             timeline.start_segment()
         # Hugging Face prints a dictionary with a fractional epoch, and its step only on its bar.
@@ -120,6 +136,8 @@ class LogParser:
         timeline.advance(counted, found.form, loss, is_bar or counted.step != position.step)
         if timeline.segment != before:
             was_search |= self._search.end()
+        if timeline.segment != segment:
+            self._rate = rate
         if timeline.segment != segment or timeline.level.has_started_over():
             self._has_several_runs |= not was_search
         point = self._placed(values, Position() if is_dictionary else position)
@@ -150,9 +168,10 @@ class LogParser:
         notes = {
             "epoch": self._epoch.epoch,
             marks.SEGMENT: timeline.segment or None,
-            marks.TOTAL: timeline.total if "step" in point else None,
+            marks.TOTAL: timeline.total if "step" in point else timeline.total_lines,
             marks.REDONE: timeline.is_redoing or None,
             marks.DOUBT: self._doubt(),
+            marks.RATE: self._rate,
         }
         return point | {name: float(note) for name, note in notes.items() if note is not None}
 

@@ -18,7 +18,8 @@ from .timeline import Timeline
 _MAX_NAMES = 200
 #: A script often prints a value just before it reports it. The report is the one to keep.
 _HOLD_SECONDS = 0.15
-_FROM_HOOKS = (marks.HOOK, marks.BEGINS, marks.RESUMED, marks.TOTAL)
+_OF_THE_RATE = (marks.RATE, marks.FIXED_RATE)
+_FROM_HOOKS = (marks.HOOK, marks.BEGINS, marks.RESUMED, marks.TOTAL, *_OF_THE_RATE)
 _OF_THE_RUN = (marks.DOUBT, marks.TOTAL)
 
 
@@ -43,6 +44,10 @@ class Recorder:
         self._hook_pid = 0.0
         #: The marks that every point of the current segment gets.
         self._notes: Values = {}
+        #: The marks for the learning rate. A hook's come first, then `report`'s, then printed ones.
+        self._hooked_rate: Values = {}
+        self._reported_rate: float | None = None
+        self._printed_rate: float | None = None
         self._has_points = self._discards = False
         self.segment = 0
         #: When the segment's first value came, and its latest training value.
@@ -77,10 +82,14 @@ class Recorder:
         if begins:
             self._held.clear()
             self._start_segment()
+            self._hooked_rate, self._hook_pid = {}, pid
+        rate = {name: report.pop(name) for name in _OF_THE_RATE if name in report}
+        if pid == self._hook_pid:
+            self._hooked_rate |= rate
         if self._script_leads or self._has_pattern:
             return {}
         if begins:
-            self._hook_leads, self._hook_pid, self._notes = True, pid, {}
+            self._hook_leads, self._notes = True, {}
         if pid != self._hook_pid:  # an earlier training still runs beside the one that is followed
             self._notes[marks.DOUBT] = DoubtCode.SEVERAL_RUNS
             return {}
@@ -92,6 +101,8 @@ class Recorder:
 
     def _from_script(self, report: Values) -> Values:
         self._note(self._reported, report)
+        if (name := next(filter(_is_rate, report), None)) and 0 <= report[name] < math.inf:
+            self._reported_rate = report[name]
         is_ours = any(_quantity(name) in ("loss", self._metric) for name in report)
         if "step" in report and is_ours and not self._script_leads:
             self._script_leads = True
@@ -120,6 +131,7 @@ class Recorder:
 
     def _from_output(self, point: Values) -> Values:
         segment, discards = point.pop(marks.SEGMENT, 0), point.pop(marks.DISCARDS, 0)
+        self._printed_rate = point.pop(marks.RATE, None)
         has_changed, self._printed_segment = segment != self._printed_segment, segment
         if self._hook_leads:  # a trainer prints much that is no point of its curve
             is_lacking = self._metric not in map(_quantity, self._hooked | self._reported)
@@ -164,6 +176,9 @@ class Recorder:
         if not names or not all(name.startswith(line_formats.HELD_OUT) for name in names):
             self.trained_at = point["time"]
         point |= self._notes
+        rate = self._printed_rate if self._reported_rate is None else self._reported_rate
+        if names and (self._hooked_rate or rate is not None):
+            point |= self._hooked_rate or {marks.RATE: rate or 0.0}
         if self.segment:
             point[marks.SEGMENT] = self.segment
         if self._has_points:
@@ -203,3 +218,8 @@ def _base_name(name: str) -> str:
 @lru_cache(1024)
 def _quantity(name: str) -> str:
     return "_".join(word for word in line_formats.words(name) if word not in line_formats.SPLITS)
+
+
+@lru_cache(1024)
+def _is_rate(name: str) -> bool:
+    return bool(line_formats.RATE_NAME.fullmatch(name))

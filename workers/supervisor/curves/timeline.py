@@ -28,6 +28,8 @@ class Timeline:
         self._epoch_length: float | None = None
         self._counts_whole_run = self._has_points = self._went_back = False
         self._asides = 0
+        #: How many lines there have been: in all, before this epoch, and in the one before.
+        self._lines = self._lines_before = self._lines_an_epoch = 0
 
     def start_segment(self) -> None:
         if self._has_points:
@@ -49,6 +51,14 @@ class Timeline:
         if length and self._epochs and last.epoch is not None:
             return self._base + length * (self._epochs - int(last.epoch) + 1)
         return None if self._base or last.epoch is not None else last.total
+
+    @property
+    def total_lines(self) -> float | None:
+        """The last step of a run whose steps only count its lines, under epoch headings."""
+        if not (self._epochs and self._epoch is not None and self._lines_an_epoch):
+            return None
+        to_come = self._lines_an_epoch * (self._epochs - int(self._epoch) + 1)
+        return self._earlier_step + self._lines_before + to_come
 
     def own_step(self, position: Position) -> float:
         """Return the step for a line that does not advance the run, such as a validation."""
@@ -75,6 +85,10 @@ class Timeline:
             return
         if now.step is not None:
             self._take_step(now, form)
+        if now.epoch is not None and self._epoch is not None and int(now.epoch) > int(self._epoch):
+            self._lines_an_epoch = self._lines - self._lines_before
+            self._lines_before = self._lines
+        self._lines += 1
         if now.epoch is not None:
             self._first_epoch = now.epoch if self._first_epoch is None else self._first_epoch
             self._epoch, self._epochs = now.epoch, now.epochs or self._epochs
