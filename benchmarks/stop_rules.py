@@ -143,7 +143,7 @@ def calibration(judge: Judge) -> None:
                 seconds.append(time.process_time() - began)
                 is_inside = ahead.gain(0.95) - 0.001 <= gain <= ahead.gain(0.05) + 0.001
                 rows.append((ahead.chance(TOLERANCE), gain > TOLERANCE, is_inside))
-            earlier = traces.kept((*earlier, player.at(len(curve)).trace(is_complete=True)))
+            earlier = traces.kept((*earlier, player.at(len(curve)).trace(has_ended=True)))
         return 0, 0
 
     judge.each(collect)

@@ -240,7 +240,7 @@ def test_a_user_may_sweep_hold_rerun_and_type_but_not_for_another(lab):
 
 
 def test_the_curves_that_a_family_and_a_sweep_keep_are_their_owners_alone(lab):
-    script = "for loss in 9 8 7.654321 6 5 4; do echo loss $loss; done; sleep $MLSCHED_ARRAY_INDEX"
+    script = "for loss in 9.0 7.654321 6.0; do echo loss $loss; done; sleep $MLSCHED_ARRAY_INDEX"
     array = lab.submit("bob", script, array="0,600%1", stop="halving", steps=60)
     first = array.jobs()[0].wait(60)
     store = lab.cluster.redis

@@ -6,14 +6,16 @@ from itertools import groupby
 from operator import itemgetter
 from statistics import fmean
 
+import msgspec
 import pytest
 
+from mlsched.model.family import Family
 from mlsched.model.job import Reason, State
 from mlsched.scheduling.predict.forecast import forecast
 from mlsched.scheduling.predict.phases import Phase, phase
 from mlsched.sim.workloads.curves import example_runs
 from tests.predict.test_stopping import stop_step
-from tests.scenario import Scenario
+from tests.scenario import Scenario, flattened
 
 
 def test_the_examples_which_no_network_has_seen_save_much_within_the_stated_risk(replay):
@@ -51,6 +53,17 @@ def test_a_plateau_is_sat_out_once_the_family_has_jumped_from_one(epochs):
     for step, loss in enumerate(stepped(epochs, 1)[: 2 * epochs // 3 + 2], 1):
         story.report(job, [loss], first_step=step)
     assert job.state is State.RUNNING
+
+
+def test_a_jump_that_format_1_stored_is_still_waited_for():
+    story = Scenario()
+    job = story.submit("train.py", stop="converged", steps=200)
+    stored = b'{"jumps": [{"metric": "loss", "step": 60, "steps": 100}, null]}'
+    story.state.families[job.family] = msgspec.json.decode(stored, type=Family)
+    story.report(job, flattened(125))
+    assert job.state is State.RUNNING
+    story.report(job, [0.5], first_step=127)
+    assert job.attempt.stop is Reason.CONVERGED
 
 
 @pytest.mark.parametrize("shape", [lambda t: 0.5 + t**-0.5, lambda t: 0.5 + math.exp(-t / 25)])

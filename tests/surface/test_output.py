@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from mlsched.api.forecasts import hindsight_view
 from mlsched.api.nodes import node_view
 from mlsched.api.session import Session
 from mlsched.api.views import job_view
@@ -32,6 +33,7 @@ from mlsched.web import prometheus
 from mlsched.web.cluster_cache import CachedCluster
 from mlsched_beat import webhooks
 from tests.cluster import free_port, reaches, until
+from tests.scenario import flattened
 from tests.surface.listing import LISTED, ROOT, check, check_all, check_json, fields, listed
 
 #: These take a service or torch, so the tests that have one at hand call `check_json`.
@@ -127,8 +129,9 @@ def see_rare_parts(witness, session, job_id):
     sweep = CacheProfile((CachePoint(1, 1, 1),))
     witness.see("Profile", cli._view("a", sweep, Family(profiles=(sweep,)), Settings(), 0))
 
-    job.progress = Progress(Curve([1 / n for n in range(1, 50)], last=0.02), step=49)
+    job.progress = Progress(Curve(flattened(49), last=0.5, best=0.5, step=49), step=49)
     witness.see("Why", why_view(job, cluster, Family()))
+    witness.see("Hindsight", hindsight_view(job, Family(), cluster.now))
     picture = CachedCluster(cluster._replace(nodes={node.spec.name: node}), [job])
     found = {}
     for family in text_string_to_metric_families(prometheus.exposition(session, picture).decode()):

@@ -73,7 +73,7 @@ def of_runs(draws: Generator, family: list[Recording]) -> Iterator[Example]:
                 gain = player.gain(run)
                 yield features.of_a_run(run, history), [gain > each for each in outlook.GAINS]
             if step == cut:
-                earlier = list(kept((*earlier, run.trace(is_complete=cut == length))))
+                earlier = list(kept((*earlier, run.trace(has_ended=cut == length))))
 
 
 def _cut(player: Player, patience: float, earliest: float) -> int:
@@ -121,7 +121,7 @@ def of_sweeps(draws: Generator, family: list[Recording]) -> Iterator[Example]:
             if player.step >= earliest * player.length and draws.random() < strictness:
                 goes_on = standing <= kept_share * draws.uniform(0.5, 1.5)
         if workers > 1 or not goes_on:
-            traces[index] = run.trace(is_complete=player.step == player.length)
+            traces[index] = run.trace(has_ended=player.step == player.length)
         if not goes_on:
             running.remove(index)
             good.discard(index)

@@ -56,17 +56,17 @@ def reaches_rung(job: Job, sample: Sample, array: ArrayRecord) -> bool:
 
 def leave(job: Job, array: ArrayRecord, has_succeeded: bool) -> None:
     """A run that has failed sets no standard for the others."""
-    if not (has_succeeded and _record(job, array, is_complete=job.reason is None)):
+    if not (has_succeeded and _record(job, array, has_ended=job.reason is None)):
         array.traces.pop(job.id, None)
 
 
-def _record(job: Job, array: ArrayRecord, is_complete: bool = False) -> bool:
+def _record(job: Job, array: ArrayRecord, has_ended: bool = False) -> bool:
     """Keep the job's curve for the others to be judged by, unless it cannot be compared."""
     run = run_of(job, _total(job))
     if not run or run.is_training == array.validated or doubts.doubt(job):
         return False
     traces = array.traces
-    traces[job.id] = run.trace(is_complete)
+    traces[job.id] = run.trace(has_ended)
     if len(traces) > _TRACES_KEPT:
         del traces[max(traces, key=lambda name: traces[name].best)]
     return True

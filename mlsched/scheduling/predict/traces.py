@@ -69,7 +69,8 @@ class Run(NamedTuple):
         stretch = trace.total / self.total if trace.total and self.total else 1.0
         return self.step * stretch / trace.step
 
-    def trace(self, is_complete: bool = False) -> Trace:
+    def trace(self, has_ended: bool = False) -> Trace:
+        """`has_ended` if no rule has stopped it, and it runs no more."""
         points, step = self.points, self.step
         if len(points) > MOST_POINTS:
             whole, count = Series(points), MOST_POINTS
@@ -79,7 +80,8 @@ class Run(NamedTuple):
             self.best,
             step,
             self.total,
-            is_complete,
+            # A script may end early by a rule of its own, and a quick trial says little.
+            has_ended and (self.share or 1) > 0.9,
             self.series,
             max(0.0, self.schedule.changed_at - self.origin) if self.schedule else None,
         )
@@ -155,6 +157,4 @@ def learn(family: Family, job: Job) -> Family:
     run = run_of(job, total if total and step <= total else None)
     if not run or len(run.points) < 2 or job.progress.broken or doubts.doubt(job):
         return family
-    # A script may end early by a rule of its own, and a quick trial run says little.
-    is_complete = not job.reason and (run.share or 1) > 0.9
-    return replace(family, traces=kept((*family.traces, run.trace(is_complete))))
+    return replace(family, traces=kept((*family.traces, run.trace(has_ended=not job.reason))))
