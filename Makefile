@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TRAINERS := .venv-trainers
 CLIENTS := .venv-clients
+FITTED := build/forecasts
 
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trainers test-slurm record-slurm test-machines pytest lint docs bench results constraints
+.PHONY: demo test test-trainers test-slurm record-slurm test-machines pytest lint docs bench forecasts results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -63,10 +64,17 @@ bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/merging.py
 	$(BIN)/python benchmarks/plan_live.py
 
-results: $(VENV)/installed
+# The stop rules' networks, and for judging them, one without each source of real curves.
+forecasts: $(FITTED)/runs.done $(FITTED)/sweeps.done
+
+$(FITTED)/%.done: $(VENV)/installed
+	$(BIN)/python -m mlsched.learn.forecasts $* $(MLSCHED_REFERENCE_DATA)/curves $(FITTED)
+	touch $@
+
+results: $(VENV)/installed forecasts
 	$(BIN)/python benchmarks/philly.py
 	$(BIN)/python benchmarks/agreement.py
-	$(BIN)/python benchmarks/stop_rules.py
+	$(BIN)/python benchmarks/stop_rules.py $(FITTED) --plot docs/benchmarks/stop-rules.png
 	$(BIN)/python benchmarks/sizing.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/loss.py

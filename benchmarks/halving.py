@@ -11,8 +11,13 @@ from mlsched import Client
 HERE = Path(__file__).resolve().parent
 PYTHON = os.environ.get("TRAINERS_PYTHON", HERE.parent / ".venv-trainers/bin/python")
 COMMAND = [str(PYTHON), str(HERE / "halving_job.py"), "--lr={lr}", "--schedule={schedule}"]
-SWEEP = {"lr": [3e-6, 1e-5, 3e-5, 1e-4, 2e-4, 5e-4, 1e-3, 3e-3], "schedule": ["linear", "constant"]}
-STEPS = 400
+SWEEP = {"lr": [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3], "schedule": ["linear", "constant"]}
+STEPS = 200
+WAYS: dict[str, dict[str, Any]] = {
+    "In full": {},
+    "`--stop halving`": {"stop": "halving"},
+    "And `--preemptible`": {"stop": "halving", "preemptible": True},
+}
 
 
 def sweep(**options: Any) -> list[dict[str, Any]]:
@@ -23,18 +28,13 @@ def sweep(**options: Any) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    boards = {
-        "In full": sweep(),
-        "`--stop halving`": sweep(stop="halving"),
-        "And `--preemptible`": sweep(stop="halving", preemptible=True),
-    }
-    hours = {name: sum(row["core_hours"] for row in board) for name, board in boards.items()}
-    print("| | Winner | Its eval loss | Steps | Core-hours |\n|---|---|---|---|---|")
-    for name, board in boards.items():
+    print("| | Winner | Its eval loss | Next best | Steps | Core-hours |\n" + "|---" * 6 + "|")
+    for name, options in WAYS.items():
+        board = sweep(**options)
         steps = sum(row["step"] for row in board) / (STEPS * len(board))
-        cost = f"{steps:.0%} | {hours[name]:.3f} ({hours[name] / hours['In full']:.0%})"
-        print(f"| {name} | {board[0]['parameters']} | {board[0]['best']:.4f} | {cost} |")
-    print("The runners-up in full:", *(f"{row['best']:.4f}" for row in boards["In full"][1:4]))
+        found = f"{board[0]['parameters']} | {board[0]['best']:.4f} | {board[1]['best']:.4f}"
+        hours = sum(row["core_hours"] for row in board)
+        print(f"| {name} | {found} | {steps:.0%} | {hours:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ PACKAGES = (
     *("asyncio", "email", "http", "importlib", "logging"),
     *("multiprocessing", "tkinter", "unittest", "urllib", "xml"),
 )
-HELD_OUT = 400
+HELD_OUT = 200
 
 
 def docstrings(package: str) -> list[str]:
@@ -33,28 +33,28 @@ parser.add_argument("--schedule")
 options = parser.parse_args()
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
 data = [
-    {**tokenizer(text, truncation=True, max_length=24), "labels": label}
+    {**tokenizer(text, truncation=True, max_length=20), "labels": label}
     for label, package in enumerate(PACKAGES)
     for text in docstrings(package)
 ]
 random.Random(0).shuffle(data)
 transformers.set_seed(0)
 model = transformers.AutoModelForSequenceClassification.from_pretrained(
-    NAME, num_labels=len(PACKAGES), num_hidden_layers=3
+    NAME, num_labels=len(PACKAGES), num_hidden_layers=2
 )
 model.base_model.embeddings.requires_grad_(False)
 with tempfile.TemporaryDirectory() as folder:
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
-        max_steps=400,
+        max_steps=200,
         per_device_train_batch_size=16,
         per_device_eval_batch_size=100,
         learning_rate=options.lr,
         lr_scheduler_type=options.schedule,
-        warmup_steps=20,
+        warmup_steps=10,
         eval_strategy="steps",
-        eval_steps=25,
+        eval_steps=20,
         save_strategy="no",
     )
     trainer = transformers.Trainer(

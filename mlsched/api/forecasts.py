@@ -51,7 +51,7 @@ def forecast_text(job: Job, ahead: dict[str, Any]) -> list[str]:
     if "converged" in (job.spec.stop, job.spec.under_load):
         lines[-1] += f"; it counts as converged below {_percent(ahead['risk'])}"
     if ahead["caution"] and ahead["gain_chance"] < 0.5:
-        lines.append(f"a plateau is not yet taken for its end: {ahead['caution']}")
+        lines.append(f"but it may yet leap, so no rule stops it now: {ahead['caution']}")
     return lines
 
 
@@ -63,8 +63,10 @@ def _percent(chance: float) -> str:
 
 def hindsight_view(job: Job, family: Family, now: float) -> dict[str, Any] | None:
     """Where `--stop converged` would have ended a job that has no rule, and what that had saved."""
-    if job.spec.has_rule or job.spec.persistent or not (found := hindsight.stop_of(job, family)):
+    if job.spec.has_rule or job.spec.persistent or not hindsight.can_replay(job):
         return None
+    if not (found := hindsight.stop_of(job, family)):
+        return {"step": None, "best": job.progress.best, "saved_seconds": 0.0}
     step, best = found
     later = ((job.progress.step or 0) - step) * (job.progress.seconds_per_step or 0)
     saved = (

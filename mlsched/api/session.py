@@ -128,7 +128,7 @@ class Session:
             raise UnknownJob(
                 f"no job has the slurm_id {wording.excerpt(text)}; `show` gives a job's"
             )
-        is_whole = listing.numbers_of(jobs[0])[0] == int(text)
+        is_whole = jobs[0].slurm_numbers[0] == int(text)
         return self.load((ids.array_of(jobs[0].id) if is_whole else jobs[0].id) + dot + index)
 
     def numbered(self, slurm_ids: Collection[int]) -> dict[int, list[Job]]:

@@ -307,8 +307,13 @@ class Job(Struct, omit_defaults=True):
         return self.spec.folder_of(self.id)
 
     @property
+    def slurm_numbers(self) -> tuple[int, int]:
+        """Its `slurm_ids`, even if it was stored without any."""
+        return self.slurm_ids or first_slurm_ids(self.id)
+
+    @property
     def slurm_id(self) -> int:
-        return (self.slurm_ids or first_slurm_ids(self.id))[1]
+        return self.slurm_numbers[1]
 
     @property
     def serial(self) -> tuple[float, int, int]:

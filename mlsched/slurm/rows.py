@@ -8,7 +8,7 @@ from functools import cache
 
 from mlsched.errors import BadInput
 from mlsched.model import ids
-from mlsched.model.job import Job, Reason, State, Task, Usage, first_slurm_ids
+from mlsched.model.job import Job, Reason, State, Task, Usage
 from mlsched.model.node import MAIN_PARTITION
 from mlsched.model.overview import Overview
 from mlsched.model.spec import BatchScript
@@ -118,7 +118,7 @@ class Row:
     @property
     def numbers(self) -> tuple[int, int]:
         """The id of its array or itself, and its own."""
-        whole, own = self.job.slurm_ids or first_slurm_ids(self.job.id)
+        whole, own = self.job.slurm_numbers
         return whole, whole if self.indices else own
 
     @property
@@ -131,7 +131,7 @@ class Row:
     @property
     def id(self) -> str:
         if not self.spec.element:
-            return str((self.job.slurm_ids or first_slurm_ids(self.job.id))[1])
+            return str(self.job.slurm_id)
         return f"{self.numbers[0]}_{f'[{self.index}]' if self.indices else self.index}"
 
     @property
@@ -269,7 +269,7 @@ class Row:
 def rows_of(jobs: Iterable[Job], cluster: Overview, *, joins_arrays: bool) -> list[Row]:
     """In the order of their ids."""
     rows, shared = [], dict[tuple[str, bool], Row]()
-    for job in sorted(jobs, key=lambda job: job.slurm_ids or first_slurm_ids(job.id)):
+    for job in sorted(jobs, key=lambda job: job.slurm_numbers):
         element = job.spec.element
         if not (joins_arrays and element and job.state is State.QUEUED and not job.attempts):
             rows.append(Row(job, cluster))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 
 from mlsched.model import ids, submission
-from mlsched.model.job import Job, first_slurm_ids
+from mlsched.model.job import Job
 from mlsched.store import keys, records
 from mlsched.store.connection import Connection
 
@@ -35,11 +35,6 @@ def select(
     jobs = {job.id: job for whole in pending for job in submission.expand(whole)}
     jobs |= {job.id: job for job in records.load_records(connection, names)}
     return records.with_cancels(jobs.values(), cancels)
-
-
-def numbers_of(job: Job) -> tuple[int, int]:
-    """The `slurm_id` of the job's submission, and its own."""
-    return job.slurm_ids or first_slurm_ids(job.id)
 
 
 def find(connection: Connection, user: str, numbers: Collection[int]) -> dict[int, list[Job]]:
@@ -78,6 +73,6 @@ def _find_unlisted(connection: Connection, user: str, numbers: list[int]) -> dic
 def _by_number(jobs: Iterable[Job], numbers: Collection[int]) -> dict[int, list[Job]]:
     found: dict[int, list[Job]] = {}
     for job in jobs:
-        for number in set(numbers_of(job)).intersection(numbers):
+        for number in set(job.slurm_numbers).intersection(numbers):
             found.setdefault(number, []).append(job)
     return found

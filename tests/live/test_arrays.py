@@ -17,6 +17,18 @@ for step in range(1, 10):
     if mlsched.should_stop():
         break
 """
+#: The second is a little behind the first. The third is the best, and waits for a file.
+CLOSE_TRIAL = """
+import os, sys, time, mlsched
+index = int(os.environ["MLSCHED_ARRAY_INDEX"])
+while index == 2 and not os.path.exists(sys.argv[1]):
+    time.sleep(0.02)
+for step in range(1, 61):
+    mlsched.report(step=step, val_loss=(1, 1.05, 0.5)[index] + 2 / step)
+    time.sleep(0.1 if index == 1 else 0)
+    if mlsched.should_stop():
+        break
+"""
 
 
 def test_an_array_is_one_id_and_only_its_failures_run_again(cluster, tmp_path):
@@ -64,6 +76,18 @@ def test_a_sweep_with_halving_ranks_its_jobs(cluster):
     assert cluster.json("show", sweep.jobs()[0].id)["command"][-1] == "0"
     with pytest.raises(BadInput, match="is an array"):
         sweep.metrics()
+
+
+def test_a_doubtful_job_of_a_preemptible_sweep_waits_for_the_rest(make_cluster, tmp_path):
+    cluster = make_cluster("--cpus=1")
+    options = {"stop": "halving", "steps": 60, "preemptible": True, "metric": "val_loss"}
+    sweep = cluster.submit([*python(CLOSE_TRIAL), tmp_path / "open"], array="0-2", **options)
+    _, doubtful, last = sweep.jobs()
+    reaches(doubtful, "suspended")
+    reaches(last, "running")
+    (tmp_path / "open").touch()
+    assert sweep.wait(60).state == "succeeded"
+    assert (doubtful.refresh().attempts, last.refresh().reason) == (1, None)
 
 
 def test_arrays_and_holds_outlast_the_scheduler_and_work_without_it(make_cluster, tmp_path):

@@ -176,5 +176,5 @@ for step in range(1, 1001):
 def test_show_says_what_a_rule_would_have_saved(cluster):
     code = "for n in range(1, 101): print(f'epoch {n}/100 loss {max(0.5, 3 - n / 2)}')"
     job = cluster.submit(python(code), family="hindsight").wait(60)
-    assert 5 < until(lambda: cluster.json("show", job.id)["hindsight"])["step"] < 80
+    assert 5 < cluster.json("show", job.id)["hindsight"]["step"] < 80
     assert "--stop converged would have ended it near step" in cluster.run("show", job.id).stdout

@@ -102,7 +102,10 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
 
 
 def _saving(view: dict[str, Any]) -> str | None:
-    if found := view["hindsight"]:
+    if (found := view["hindsight"]) and found["step"] is None:
+        so_far = "" if view["finished_at"] else " so far"
+        return f"none; --stop converged would have saved nothing{so_far}"
+    if found:
         return (
             f"none; --stop converged would have ended it near step {found['step']} with a best of "
             f"{found['best']:.4g}, and saved about {wording.duration(found['saved_seconds'])}"

@@ -9,6 +9,12 @@ from mlsched.scheduling.predict import doubts, schedules, stopping, traces
 from mlsched.scheduling.predict.outlook import FEWEST_POINTS
 
 
+def can_replay(job: Job) -> bool:
+    progress = job.progress
+    is_one_run = not (progress.segment or doubts.doubt(job))
+    return is_one_run and len(progress.decisive.points) > FEWEST_POINTS
+
+
 def stop_of(job: Job, family: Family) -> tuple[float, float] | None:
     """The step at which the rule would have stopped it, and its best value by then.
 
@@ -16,8 +22,7 @@ def stop_of(job: Job, family: Family) -> tuple[float, float] | None:
     now. Of the learning rate it knows only when that was spent.
     """
     progress, curve, spec = job.progress, job.progress.decisive, job.spec
-    whole = traces.run_of(job, None)
-    if not whole or progress.segment or doubts.doubt(job):
+    if not (whole := traces.run_of(job, None)):
         return None
     own = whole.trace().points
     family = replace(family, traces=tuple(t for t in family.traces if t.points != own))

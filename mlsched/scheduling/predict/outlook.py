@@ -32,10 +32,9 @@ class Outlook(NamedTuple):
 
 def outlook(run: Run, earlier: Sequence[Trace]) -> Outlook:
     """To the run's last step, or to an unknown end. `earlier` has its family's traces."""
-    if plateaus.is_final(run, earlier):
-        return Outlook([0.0] * len(GAINS))
-
     from mlsched.scheduling.predict import features, network  # NumPy is loaded only when needed
 
     chances = network.shipped("runs").chances(features.of_a_run(run, earlier))
+    if plateaus.is_final(run, earlier):
+        chances[GAINS.index(plateaus.TOLERANCE)] = 0.0
     return Outlook([round(min(chances[: index + 1]), 4) for index in range(len(chances))])

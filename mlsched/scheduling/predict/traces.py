@@ -90,15 +90,16 @@ class Run(NamedTuple):
 def run_of(job: Job, total: float | None) -> Run | None:
     """The job's decisive curve, up to its latest whole point. `total` is its last step."""
     spec, curve = job.spec, job.progress.decisive
-    if not curve.points or curve.best is None or curve.step is None:
+    step = job.progress.step if curve.step is None else curve.step
+    if not curve.points or curve.best is None or step is None:
         return None
     points, is_training = curves.as_loss(curve, spec.mode), curve is job.progress.training
     whole = len(points) * curve.stride
     reports = whole + curve.pending_count
-    if curve.first_step is None or curve.first_step >= curve.step or reports < 2:
-        gap, origin = max(curve.step, 1e-9) / reports, 0.0
+    if curve.first_step is None or curve.first_step >= step or reports < 2:
+        gap, origin = max(step, 1e-9) / reports, 0.0
     else:
-        gap = (curve.step - curve.first_step) / (reports - 1)
+        gap = (step - curve.first_step) / (reports - 1)
         origin = curve.first_step - gap
     best = min(points)
     # An earlier run of training in this job may hold the best report.
