@@ -1,6 +1,11 @@
-"""A live sweep of Hugging Face fine-tunings, with and without halving: its winner and its cost."""
+"""A live sweep of Hugging Face fine-tunings, with and without halving: its winner and its cost.
+
+The arguments are seeds, for the split of the data and the weights of the new layer.
+"""
 
 import os
+import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +25,23 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-def sweep(**options: Any) -> list[dict[str, Any]]:
+def sweep(seed: str, **options: Any) -> list[dict[str, Any]]:
     with cluster(), Client() as client:
-        array = client.submit(COMMAND, sweep=SWEEP, steps=STEPS, cpus=1, **options).wait()
+        array = client.submit(
+            [*COMMAND, f"--seed={seed}"], sweep=SWEEP, steps=STEPS, **options
+        ).wait()
         assert array.state == "succeeded", array.message
         return array.leaderboard()
 
 
 def main() -> None:
     print("| | Winner | Its eval loss | Next best | Steps | Core-hours |\n" + "|---" * 6 + "|")
-    for name, options in WAYS.items():
-        board = sweep(**options)
+    for seed, (name, options) in product(sys.argv[1:] or ("0", "1"), WAYS.items()):
+        board = sweep(seed, **options)
         steps = sum(row["step"] for row in board) / (STEPS * len(board))
         found = f"{board[0]['parameters']} | {board[0]['best']:.4f} | {board[1]['best']:.4f}"
         hours = sum(row["core_hours"] for row in board)
-        print(f"| {name} | {found} | {steps:.0%} | {hours:.3f} |", flush=True)
+        print(f"| {name}, seed {seed} | {found} | {steps:.0%} | {hours:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def docstrings(package: str) -> list[str]:
 parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float)
 parser.add_argument("--schedule")
+parser.add_argument("--seed", type=int)
 options = parser.parse_args()
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
 data = [
@@ -37,8 +38,8 @@ data = [
     for label, package in enumerate(PACKAGES)
     for text in docstrings(package)
 ]
-random.Random(0).shuffle(data)
-transformers.set_seed(0)
+random.Random(options.seed).shuffle(data)
+transformers.set_seed(options.seed)
 model = transformers.AutoModelForSequenceClassification.from_pretrained(
     NAME, num_labels=len(PACKAGES), num_hidden_layers=2
 )

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from replays import Logs, losses, networks, of_a_sweep, of_runs, oracle
 from sweep_orders import play
 
@@ -208,6 +208,7 @@ def plot(panels: dict[str, tuple[str, list[Score], dict[str, Score]]], path: Pat
         axes.margins(0.2)
         axes.set_xlim(left=-0.01)
         for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
             axis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -79,7 +79,7 @@ def test_a_sweep_with_halving_ranks_its_jobs(cluster):
 
 
 def test_a_doubtful_job_of_a_preemptible_sweep_waits_for_the_rest(make_cluster, tmp_path):
-    cluster = make_cluster("--cpus=1")
+    cluster = make_cluster().up("--cpus=1")
     options = {"stop": "halving", "steps": 60, "preemptible": True, "metric": "val_loss"}
     sweep = cluster.submit([*python(CLOSE_TRIAL), tmp_path / "open"], array="0-2", **options)
     _, doubtful, last = sweep.jobs()

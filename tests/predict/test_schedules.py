@@ -141,3 +141,11 @@ def test_a_target_is_not_given_up_before_the_rate_has_fallen(replay):
 def test_a_log_that_begins_midway_is_not_taken_for_a_long_plateau(replay):
     lines = [f"step {s} val_loss {3 - s / 5000:.4f}" for s in range(5000, 10_001, 5)]
     assert replay(lines, "--stop=converged", "--steps=10000")["step"] > 9800
+
+
+@pytest.mark.parametrize("rate", ["", "lr=0.1"])
+def test_a_total_that_is_only_a_generous_cap_is_not_waited_for(replay, rate):
+    draws = random.Random(0)
+    values = (0.5 + 2 * math.exp(-e / 3) + draws.gauss(0, 0.005) for e in range(1, 1001))
+    lines = [f"epoch {e}/100000 {rate} val_loss={v:.4f}" for e, v in enumerate(values, 1)]
+    assert replay(lines, "--stop=converged")["stopped_at"] < 500

@@ -30,13 +30,15 @@ def caution(run: Run, earlier: Sequence[Trace], total: float | None) -> Caution 
     """`total` is the job's last step, even if that is too unsure for the forecast."""
     now = run.origin + run.step
     share = now / total if total and now <= total else None
+    if plateaus.has_lasted(run, share):
+        return None
     if run.schedule and run.schedule.peak > 0:
         if found := _of_schedule(run, run.schedule, earlier):
-            return None if share is None and plateaus.is_long(run) else found
+            return found
     elif share is not None and share < _PAST_THE_DECAYS and plateaus.falls_steadily(run):
         return Caution.LATE_DECAY
     elif not any(_is_past_the_drops(trace, run) for trace in earlier) and plateaus.has_learnt(run):
-        is_late = plateaus.is_long(run) if share is None else share >= _PAST_THE_DROPS
+        is_late = (share or 0) >= _PAST_THE_DROPS
         is_clear = is_late or plateaus.is_calm(run) or plateaus.is_worse_by(run, 0.1)
         return None if is_clear else Caution.UNKNOWN_SCHEDULE
     is_early = len(run.points) * run.stride < _WARM_UP_REPORTS and (share or 0) < _WARM_UP_SHARE

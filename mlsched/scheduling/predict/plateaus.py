@@ -40,12 +40,19 @@ def is_worse_by(run: Run, share: float) -> bool:
     return min(latest) - min(run.points) > share * run.scale + 3 * curves.noise(run.points)
 
 
-def is_long(run: Run) -> bool:
-    """Whether the latest three quarters of the run have gained nothing, beyond luck."""
-    series = Series(run.points)
-    later = (series.mean(start, end) for start, end in ((0.4, 0.7), (0.7, 1), (0.9, 1)))
-    trend, record = series.mean(0.25, 0.4) - min(later), series.best(0.25) - series.best(1)
-    return trend <= _least(run) and record <= max(_least(run), 4 * _noise(run))
+def has_lasted(run: Run, share: float | None) -> bool:
+    """Whether a plateau has lasted so long that no schedule is likely to end it.
+
+    That is three quarters of a run with no known end. If it has one, and `share` of it is done, the
+    plateau must have begun so early that the total is only a generous cap.
+    """
+    if share is not None and share >= 0.25:
+        return False
+    series, start = Series(run.points), 0.25 if share is None else 0.05
+    windows = ((1.6 * start, 0.7), (0.7, 1), (0.9, 1))
+    trend = series.mean(start, 1.6 * start) - min(series.mean(*window) for window in windows)
+    record = series.best(start) - series.best(1)
+    return trend <= _least(run) and record <= max(_least(run), 4 * _noise(run)) and has_learnt(run)
 
 
 def later_gains(run: Run, earlier: Sequence[Trace], alike: float) -> list[float]:
@@ -57,7 +64,7 @@ def later_gains(run: Run, earlier: Sequence[Trace], alike: float) -> list[float]
 
 
 def is_final(run: Run, earlier: Sequence[Trace]) -> bool:
-    """Whether it has learnt and then stood quite still, or has no known end and a long plateau.
+    """Whether it has learnt and then stood quite still, or on a plateau that has lasted.
 
     The forecast always allows for a later leap, so it would let such a run go on for ever.
     """
@@ -66,6 +73,6 @@ def is_final(run: Run, earlier: Sequence[Trace]) -> bool:
     half = run.points[len(run.points) // 2 :]
     halves_left = max(1, 2 / run.share - 2) if run.share else 4
     is_still = (max(half) - min(half)) * halves_left <= _least(run) / 4 and is_calm(run)
-    if not (is_still or (not run.total and is_long(run))) or not has_learnt(run):
+    if not ((is_still and has_learnt(run)) or has_lasted(run, run.share)):
         return False
     return max(later_gains(run, earlier, alike=0.5), default=0) <= TOLERANCE

@@ -28,7 +28,7 @@ def absorb(job: Job, attempt: Attempt, samples: list[Sample]) -> None:
         if sample.loss is not None:
             progress.loss = progress.loss or Curve(name="loss")
             curves.note(progress.loss, sample.loss, "min", sample.step)
-        if sample.rate is not None and keep is curves.add:
+        if sample.rate is not None and sample.rate >= 0 and keep is curves.add:
             progress.schedule = schedules.follow(progress.schedule, sample.rate, sample.step)
             progress.schedule.is_fixed = sample.is_rate_fixed
         validation = sample.validation

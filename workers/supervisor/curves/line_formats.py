@@ -111,7 +111,8 @@ def tidy(line: str) -> str:
 
 
 def learning_rate(line: str) -> float | None:
-    found = _RATE.search(line)
+    lowered = line.lower()
+    found = ("lr" in lowered or "rate" in lowered) and _RATE.search(squeeze(line))
     return rate if found and 0 <= (rate := number(found["value"])) < math.inf else None
 
 

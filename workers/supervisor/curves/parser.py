@@ -58,7 +58,7 @@ class LogParser:
             positioned = position.step is not None or position.epoch is not None
             found = line_formats.find(line, self._wanted, positioned, self._heading)
         self._note_context(line, position, bool(found.values))
-        rate = line_formats.learning_rate(line_formats.squeeze(line))
+        rate = line_formats.learning_rate(line)
         # Before training begins, a rate is one of the settings, and may never be printed again.
         has_begun = found.values or self._training_points or self._epoch.epoch is not None
         if rate is not None and has_begun:
