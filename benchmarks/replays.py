@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +18,8 @@ from mlsched.learn.forecasts.generated import Values
 from mlsched.learn.forecasts.real import Task
 from mlsched.model.events import Reported
 from mlsched.scheduling.predict import network
-from mlsched_workers import replay
+
+replay = import_module("mlsched_workers.replay")
 
 
 def losses(task: Task, run: int) -> Values:

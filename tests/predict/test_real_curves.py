@@ -2,7 +2,7 @@
 
 import math
 import random
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 from statistics import fmean
 
@@ -13,9 +13,11 @@ from mlsched.model.family import Family
 from mlsched.model.job import Reason, State
 from mlsched.scheduling.predict.forecast import forecast
 from mlsched.scheduling.predict.phases import Phase, phase
+from mlsched.sim.readers.application import Application
 from mlsched.sim.workloads.curves import example_runs
 from tests.predict.test_stopping import stop_step
 from tests.scenario import Scenario, flattened
+from tests.sim.runs import DATA, needs_data
 
 
 def test_the_examples_which_no_network_has_seen_save_much_within_the_stated_risk(replay):
@@ -32,6 +34,16 @@ def test_the_examples_which_no_network_has_seen_save_much_within_the_stated_risk
             unharmed.append(row["best"] >= 0.99 * max(curve))
     assert fmean(saved) >= 0.4
     assert fmean(unharmed) >= 0.9
+
+
+@needs_data
+@pytest.mark.parametrize("declared", [["--steps=90"], []])
+def test_no_imagenet_run_stops_before_its_last_drop(replay, declared):
+    runs = [each.metric for each in Application(DATA / "pollux/traces/imagenet").runs]
+    logs = [[f"epoch {n} val_acc {score}" for n, score in enumerate(run, 1)] for run in runs]
+    for first, second in pairwise(logs):
+        rows = replay(second, "--metric=val_acc", "--stop=converged", *declared, more=[first])
+        assert min(row["step"] for row in rows) > 62
 
 
 def stepped(epochs, seed):

@@ -1,7 +1,6 @@
 """Agreement with published results."""
 
 import csv
-from itertools import permutations
 from statistics import fmean
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from mlsched.sim.readers import read_trace
 from mlsched.sim.readers.application import Application
 from mlsched.sim.workloads import dl2
-from tests.predict.test_real_curves import epochs_run, family_after
 from tests.sim.runs import DATA, jcts, needs_data, run
 
 pytestmark = needs_data
@@ -54,13 +52,6 @@ def test_the_progress_model_gives_the_worked_values(name, shape, batch, split, f
     gain = application.gain(sum(shape) * split[0] * split[1], 0)
     found = (*application.pass_times(shape, split[1]), gain)
     assert found == pytest.approx(figures, rel=1e-4, abs=1e-6)
-
-
-@pytest.mark.parametrize("declared", [True, False])
-def test_with_an_earlier_run_no_imagenet_job_stops_before_its_last_jump(declared):
-    runs = [each.metric for each in Application(DATA / "pollux/traces/imagenet").runs]
-    for curve, earlier in permutations(runs, 2):
-        assert epochs_run(curve, family_after(earlier), declared) > 62
 
 
 def test_the_other_public_files_are_read_whole():

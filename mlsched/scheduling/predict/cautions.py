@@ -11,6 +11,8 @@ from mlsched.scheduling.predict.traces import Run
 _PAST_THE_DROPS = 0.8
 #: A rate that is held steady and decayed at the end has begun its decay by this share.
 _PAST_THE_DECAYS = 0.92
+#: A rate that has yet to fall is waited for, unless the plateau has lasted within this share.
+_BARELY_BEGUN = 0.025
 #: A curve that has not moved may be warming up, for so many reports or this share of the run.
 _WARM_UP_REPORTS, _WARM_UP_SHARE = 50, 1 / 3
 #: An earlier run speaks for this one if their best values were so close at this stage.
@@ -30,7 +32,7 @@ def caution(run: Run, earlier: Sequence[Trace], total: float | None) -> Caution 
     """`total` is the job's last step, even if that is too unsure for the forecast."""
     now = run.origin + run.step
     share = now / total if total and now <= total else None
-    if plateaus.has_lasted(run, share):
+    if plateaus.has_lasted(run, share) and not (run.schedule and (share or 0) >= _BARELY_BEGUN):
         return None
     if run.schedule and run.schedule.peak > 0:
         if found := _of_schedule(run, run.schedule, earlier):
