@@ -76,6 +76,11 @@ def test_of_level_runs_one_goes_to_its_end():
     assert max(run(story, jobs, [[1.0] * STEPS] * 6)) == STEPS
 
 
+def test_a_run_that_stands_still_far_behind_is_stopped():
+    story, jobs = sweep(2, steps=9)
+    assert run(story, jobs, [[1.5] * 9, [2.5] * 9])[1] <= 3
+
+
 def test_no_run_is_stopped_before_min_steps():
     story, jobs = sweep(2, min_steps=30)
     assert run(story, jobs, [curve(0.5), curve(2.9)]) == [STEPS, 30]

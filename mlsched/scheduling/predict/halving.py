@@ -16,7 +16,7 @@ from mlsched.model.job import Job
 from mlsched.model.progress import Trace
 from mlsched.scheduling.predict import doubts
 from mlsched.scheduling.predict.remaining import total_steps
-from mlsched.scheduling.predict.traces import Run, run_of
+from mlsched.scheduling.predict.traces import Run, Series, run_of
 
 #: The first rung is at this share of the run, and each is so much later than the one before.
 _FIRST_RUNG, _SPACING = 0.02, 1.2
@@ -89,6 +89,8 @@ def standing(job: Job, array: ArrayRecord, to_come: int) -> Standing:
         ends = [trace.step for trace in others if trace.is_complete and trace.step > run.step]
         run = run._replace(total=max(ends, default=3 * run.step))
         others = [replace(trace, total=None) for trace in others]
+    if _is_stuck(run, others):
+        return Standing.HOPELESS
 
     from mlsched.scheduling.predict import features, network  # NumPy is loaded only when needed
 
@@ -103,6 +105,15 @@ def _leads(job: Job, run: Run, array: ArrayRecord) -> bool:
     """Of runs that are level, the first to be recorded leads."""
     bests = {name: trace.best for name, trace in array.traces.items()} | {job.id: run.best}
     return min(bests, key=bests.__getitem__) == job.id
+
+
+def _is_stuck(run: Run, others: list[Trace]) -> bool:
+    """Whether it stands quite still, well into its run, far behind what another had by then."""
+    if len(run.points) < 3 or (run.share or 0) < 0.3:
+        return False
+    ahead = min(Series(list(trace.points)).best(run.place_in(trace)) for trace in others)
+    latest, gap = run.points[len(run.points) // 2 - 1 :], run.best - ahead
+    return gap > 0.1 * abs(ahead) and max(latest) - min(latest) <= gap / 1000
 
 
 def _may_yet_validate(run: Run, others: list[Trace]) -> bool:

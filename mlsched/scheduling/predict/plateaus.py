@@ -46,7 +46,10 @@ def has_lasted(run: Run, share: float | None) -> bool:
     That is three quarters of a run with no known end. If it has one, and `share` of it is done, the
     plateau must have begun so early that the total is only a generous cap.
     """
-    if share is not None and share >= 0.25:
+    later = run.points[len(run.points) // 4 :]
+    # At the level of chance, a curve can seem to have learnt by luck alone.
+    is_clear_of_start = run.points[0] - max(later) > 2 * (max(later) - min(later))
+    if share is not None and (share >= 0.25 or not is_clear_of_start):
         return False
     series, start = Series(run.points), 0.25 if share is None else 0.05
     windows = ((1.6 * start, 0.7), (0.7, 1), (0.9, 1))
