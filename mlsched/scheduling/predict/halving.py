@@ -15,7 +15,7 @@ from mlsched.model.events import Sample
 from mlsched.model.job import Job
 from mlsched.model.progress import Trace
 from mlsched.scheduling.predict import doubts
-from mlsched.scheduling.predict.remaining import total_steps
+from mlsched.scheduling.predict.remaining import total_not_passed, total_steps
 from mlsched.scheduling.predict.traces import Run, Series, run_of
 
 #: The first rung is at this share of the run, and each is so much later than the one before.
@@ -62,7 +62,7 @@ def leave(job: Job, array: ArrayRecord, has_succeeded: bool) -> None:
 
 def _record(job: Job, array: ArrayRecord, has_ended: bool = False) -> bool:
     """Keep the job's curve for the others to be judged by, unless it cannot be compared."""
-    run = run_of(job, _total(job))
+    run = run_of(job, total_not_passed(job))
     if not run or run.is_training == array.validated or doubts.doubt(job):
         return False
     traces = array.traces
@@ -72,15 +72,10 @@ def _record(job: Job, array: ArrayRecord, has_ended: bool = False) -> bool:
     return True
 
 
-def _total(job: Job) -> float | None:
-    total = total_steps(job)
-    return total if total and (job.progress.step or 0) <= total else None
-
-
 def standing(job: Job, array: ArrayRecord, to_come: int) -> Standing:
     """`to_come` counts the runs that have yet to get as far. The sweep's leader always goes on."""
     others = [trace for name, trace in array.traces.items() if name != job.id]
-    run = run_of(job, _total(job))
+    run = run_of(job, total_not_passed(job))
     if not (run and others) or job.progress.step == total_steps(job):
         return Standing.PROMISING
     if _leads(job, run, array) or (run.is_training and _may_yet_validate(run, others)):

@@ -37,6 +37,12 @@ def total_steps(job: Job) -> float | None:
     return job.spec.steps or job.progress.total_steps
 
 
+def total_not_passed(job: Job) -> float | None:
+    """Its total steps, unless it has gone past them, which shows them to be wrong."""
+    total = total_steps(job)
+    return total if total and (job.progress.step or 0) <= total else None
+
+
 def share_done(job: Job) -> float | None:
     total, step = total_steps(job), job.progress.step
     return step / total if total and step is not None and 0 <= step <= total else None

@@ -10,6 +10,7 @@ from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.progress import Schedule, Trace
 from mlsched.scheduling.predict import curves, doubts
+from mlsched.scheduling.predict.remaining import total_not_passed
 
 MOST_POINTS = 64
 #: A family keeps its latest traces, and of the older ones those that went furthest.
@@ -129,14 +130,13 @@ def _limit(metric: str, first: float, best: float) -> float | None:
 
 def judged_run(job: Job, family: Family) -> Run | None:
     """The job's run, with its last step where that can be relied on."""
-    progress, step = job.progress, job.progress.step or 0
-    total = job.spec.steps or progress.total_steps
+    progress, step, total = job.progress, job.progress.step or 0, total_not_passed(job)
     if total and not (job.spec.steps or progress.has_epochs or progress.validation.points):
         # It may be the total of one epoch, so it must not bring the end near.
         ends = (trace.step for trace in family.traces if trace.is_complete)
         is_sure = total > 2 * step or any(abs(end - total) < 0.05 * total for end in ends)
         total = total if is_sure else None
-    return run_of(job, total if total and step <= total else None)
+    return run_of(job, total)
 
 
 def comparable(family: Family, run: Run) -> list[Trace]:
@@ -154,8 +154,7 @@ def kept(traces: tuple[Trace, ...]) -> tuple[Trace, ...]:
 
 def learn(family: Family, job: Job) -> Family:
     """Record a succeeded job's curve, as far as it ran."""
-    step, total = job.progress.step or 0, job.spec.steps or job.progress.total_steps
-    run = run_of(job, total if total and step <= total else None)
+    run = run_of(job, total_not_passed(job))
     if not run or len(run.points) < 2 or job.progress.broken or doubts.doubt(job):
         return family
     return replace(family, traces=kept((*family.traces, run.trace(has_ended=not job.reason))))
