@@ -1,71 +1,17 @@
-"""Several people on one cluster, with real ACL users, before and after a restart of Redis."""
+"""What each role may do, with real ACL users, before and after a restart of Redis."""
 
-import os
-import pwd
-import shlex
-import subprocess
-import sys
-import tempfile
 import urllib.request
-from contextlib import closing
-from pathlib import Path
 
 import msgspec
 import psutil
 import pytest
 import redis
 
-from mlsched import BadInput, Client, NotAllowed, Unreachable
+from mlsched import Client, NotAllowed, Unreachable
 from mlsched.model import events, urls
-from mlsched.model.node import Reading
 from mlsched.store import keys
-from mlsched.store.connection import connect
-from mlsched.store.node import NodeStore
-from tests.cluster import LiveCluster, curl, free_port, needs_root, reaches, until
-from tests.scenario import node_spec
-
-ACCOUNTS = {"ann": "nobody", "bob": "daemon"}
-SECRET = "s3cret-of-ann"
-
-
-class Lab:
-    def __init__(self, folder, cluster):
-        self.folder, self.port = folder, free_port()
-        self.cluster = cluster
-        self.spool = f"--set=spool={folder / 'spool'}"
-        up = cluster.json(
-            "up", "--detach", "--nodes=0", "--flower", f"--listen=127.0.0.1:{self.port}"
-        )
-        self.flower_url, self.join_command = up["flower_url"], up["join_command"]
-        self.urls = {"join": shlex.split(self.join_command)[0].removeprefix("MLSCHED_URL=")}
-        for name, account in ACCOUNTS.items():
-            self.urls[name] = cluster.run("user", "add", name, "--account", account).stdout.strip()
-        for name, role in (("boss", "admin"), ("n1", "node"), ("n2", "node")):
-            self.urls[name] = cluster.json("user", "add", name, "--role", role)["url"]
-        self.node = cluster.join(self.urls["n1"], "n1", "--cpus=4", "--trust-all", self.spool)
-        self.anns_job = reaches(
-            self.submit("ann", "echo private; exec sleep 600", env={"TOKEN": SECRET}), "running"
-        )
-        until(self.anns_job.logs)
-
-    def submit(self, user, script, **options):
-        return Client(self.urls[user]).submit(["sh", "-c", script], **{"cwd": "/", **options})
-
-    def run(self, user, *arguments, **options):
-        return self.cluster.run(*arguments, env={"MLSCHED_URL": self.urls[user]}, **options)
-
-    def key(self, pattern):
-        return self.cluster.redis.keys(pattern)[0]
-
-
-@pytest.fixture(scope="module")
-def _lab():
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        with closing(LiveCluster(Path(folder, "home"), cwd="/")) as cluster:
-            yield Lab(Path(folder), cluster)
+from tests.cluster import reaches, until
+from tests.live.lab import SECRET
 
 
 @pytest.fixture(scope="module", params=["at first", "after a restart of Redis"])
@@ -77,11 +23,6 @@ def lab_twice(_lab, request):
         _lab.cluster.kill("redis")
         assert redis.Redis.from_url(_lab.urls["bob"]).ping()
         scheduler.resume()
-    return _lab
-
-
-@pytest.fixture
-def lab(_lab):
     return _lab
 
 
@@ -264,59 +205,6 @@ def test_a_removed_user_is_locked_out_for_good(lab):
         Client(url)
 
 
-def test_the_printed_command_joins_a_node_under_a_credential_of_its_own(lab):
-    env = {**lab.cluster.env, "MLSCHED_HOME": str(lab.folder / "joiner")}
-    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
-    assert "is taken" in lab.run("join", "node", "--name=n1", status=2).stderr
-    before = set(lab.cluster.node_states())
-    for _ in range(2):  # the second time it finds its credential again
-        node = subprocess.Popen(
-            ["sh", "-c", f"exec env {lab.join_command}"], env=env, stderr=subprocess.DEVNULL
-        )
-        try:
-            (name,) = until(
-                lambda: [
-                    n
-                    for n, state in lab.cluster.node_states().items()
-                    if n not in before and state == "up"
-                ]
-            )
-        finally:
-            node.terminate()
-            node.wait()
-        until(lambda name=name: lab.cluster.node_states()[name] == "down")
-    assert {"name": name, "role": "node", "account": None} in lab.cluster.json("user", "list")
-    lab.cluster.run("forget", name)
-
-
-def test_a_node_that_has_joined_outlives_the_join_credential(make_cluster):
-    cluster = make_cluster()
-    joining = cluster.run("up", "--detach", "--nodes=0", f"--listen=127.0.0.1:{free_port()}").stdout
-    url = shlex.split(joining)[0].removeprefix("MLSCHED_URL=")
-    node = cluster.join(url, "far")
-    cluster.run("user", "remove", "join")
-    node.terminate()
-    until(lambda: cluster.node_states() == {"far": "down"} and node.poll() is not None)
-    cluster.join(url, "far")
-    assert (
-        "credentials"
-        in cluster.run("node", "--name=new", env={"MLSCHED_URL": url}, status=3).stderr
-    )
-
-
-@needs_root
-def test_a_task_placed_on_a_node_that_was_not_root_is_not_run_as_root(make_cluster, tmp_path):
-    cluster = make_cluster().up("--nodes=0")
-    url = cluster.run("user", "add", "ann", "--account=nobody").stdout.strip()
-    store = NodeStore(connect(cluster.url), "far")
-    store.register()
-    store.publish([events.NodeJoined(node_spec("far", trust_all=True), Reading())])
-    job = reaches(Client(url).submit(["id", "-un"], cwd="/"), "starting")
-    with tempfile.TemporaryDirectory(dir="/tmp") as spool:
-        cluster.join(cluster.url, "far", f"--set=spool={spool}")
-        assert job.wait(60).logs() == "nobody\n"
-
-
 def test_secrets_are_in_no_log_process_list_or_flower_page(lab):
     follower = lab.cluster.spawn("logs", "-f", lab.anns_job.id, "--url", lab.urls["ann"])
     assert follower.stdout.readline() == "private\n"
@@ -342,82 +230,3 @@ def test_secrets_are_in_no_log_process_list_or_flower_page(lab):
         *(urls.credentials(url)[1] for url in (lab.cluster.url, *lab.urls.values())),
     ):
         assert secret not in visible
-
-
-@needs_root
-def test_a_root_node_runs_each_job_as_its_owners_account(lab):
-    script = 'id -un; id -G; echo x > "$MLSCHED_CHECKPOINT_DIR/state"; echo "$HOME" > /dev/stdout'
-    for user, account in ACCOUNTS.items():
-        entry = pwd.getpwnam(account)
-        job = reaches(lab.submit(user, script, node_env=True), "succeeded")
-        assert job.logs().split() == [account, str(entry.pw_gid), entry.pw_dir]
-        assert os.stat(job.tasks[0]["checkpoint_dir"]).st_uid == entry.pw_uid
-
-
-@needs_root
-def test_such_a_job_can_report_and_use_a_snapshot(lab):
-    (project := lab.folder / "project").mkdir()
-    (project / "train.py").write_text(
-        "import mlsched\nwhile not mlsched.should_stop(): mlsched.report(loss=0.5)\n"
-        "open('model', 'w')"
-    )
-    job = lab.submit(
-        "ann", "/usr/bin/python3 train.py", cwd=project, snapshot=True, stop="target", target=1
-    )
-    assert (reaches(job, "succeeded").exit_code, os.listdir(job.tasks[0]["workdir"])) == (
-        0,
-        ["model"],
-    )
-
-
-@needs_root
-def test_a_job_reaches_neither_its_nodes_credential_nor_anothers_files(lab):
-    anns = lab.anns_job.refresh().tasks[0]
-    (hidden := lab.folder / "closed" / "open").mkdir(parents=True)
-    hidden.parent.chmod(0o700)
-    paths = [f"/proc/{pid}/environ" for pid in (lab.node.pid, anns["pid"], "$PPID")]
-    paths += [
-        lab.folder / "node-n1/identity",
-        lab.folder / "home/admin.json",
-        f"{anns['checkpoint_dir']}/",
-    ]
-    log = lab.submit("bob", f"env; cat {' '.join(map(str, paths))}", node_env=True).wait(60).logs()
-    assert log.count("Permission denied") == len(paths)
-    assert "MLSCHED_URL" not in log
-    assert "cannot enter" in lab.submit("bob", "true", cwd=hidden).wait(60).message
-
-
-@needs_root
-def test_no_job_runs_as_root_once_there_are_users(lab):
-    with pytest.raises(BadInput, match="user add"):
-        lab.cluster.submit(["true"])
-    assert (
-        "no job runs as root"
-        in lab.cluster.run("user", "add", "sly", "--account=root", status=2).stderr
-    )
-    assert "no Unix account boss" in lab.submit("boss", "true").wait(60).message
-
-
-@needs_root
-def test_flower_asks_other_accounts_for_a_login(lab):
-    name, password = urls.credentials(lab.urls["ann"])
-    logins = ((), ("-u", f"{name}:wrong"), ("-u", f"{name}:{password}"))
-    assert [curl(f"{lab.flower_url}/api/tasks", *login, user="nobody") for login in logins] == [
-        "401",
-        "401",
-        "200",
-    ]
-
-
-def test_a_node_that_trusts_all_as_one_account_holds_only_a_nodes_credential(lab, tmp_path):
-    as_anyone = "import os, sys; from mlsched.cli.main import main; os.geteuid = lambda: 1000; "
-    program = (sys.executable, "-c", as_anyone + "sys.exit(main())")
-    for url in (lab.cluster.url, lab.urls["boss"]):
-        env = {"MLSCHED_URL": url, "MLSCHED_HOME": str(tmp_path)}
-        refused = lab.cluster.run("node", "--trust-all", env=env, program=program, status=2)
-        assert "admin's password" in refused.stderr
-
-    with subprocess.Popen(["sh", "-c", "read line", "mlsched.local.keeper"], user=1000, stdin=-1):
-        env["MLSCHED_URL"] = lab.urls["n2"]
-        refused = lab.cluster.run("node", "--trust-all", env=env, program=program, status=2)
-        assert "admin's password" in refused.stderr
