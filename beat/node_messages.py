@@ -5,7 +5,7 @@ from collections import defaultdict
 from mlsched.daemon import celery_app
 from mlsched.daemon.celery_app import Outbox
 from mlsched.model import events, ids
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.scheduling.state import Changes, ClusterState
 from mlsched.store.broker import node_queue
 from mlsched.store.inbox import Batch

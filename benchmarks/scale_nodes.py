@@ -16,7 +16,8 @@ from pathlib import Path
 
 from mlsched.errors import Unreachable
 from mlsched.model import events
-from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import Outcome, Reason, Site, Usage
 from mlsched.model.node import GpuReading, NodeSpec, Reading
 from mlsched.model.stats import MONITOR_SECONDS
 from mlsched.store.broker import node_queue

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from mlsched.model import ids
+from mlsched.model.assignment import Assignment
 from mlsched.model.events import NodeEvent
-from mlsched.model.job import Assignment
 from mlsched.model.node import Finding, GpuSlot, NodeSpec, Reading
 from mlsched.model.settings import Settings
 from mlsched.model.spec import JobSpec

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from mlsched.errors import MlschedError, Unreachable
 from mlsched.model import events
-from mlsched.model.job import Assignment, Outcome, Reason
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import Outcome, Reason
 from mlsched.model.node import NodeSpec, Reading
 from mlsched.model.stats import MONITOR_SECONDS
 from mlsched.seams import NodePlugin

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mlsched.model.assignment import Assignment
 from mlsched.model.environment import own_limits
 from mlsched.model.ids import attempt_of
-from mlsched.model.job import Assignment
 from mlsched.model.node import GpuSlot
 from mlsched.seams import TaskContext
 

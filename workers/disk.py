@@ -20,7 +20,7 @@ from mlsched.errors import BadInput
 from mlsched.local.home import Home, sync_folder
 from mlsched.local.locks import is_locked, try_lock
 from mlsched.model import ids, wording
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.model.settings import Settings
 
 from . import job_library

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from mlsched.model import ports, urls
+from mlsched.model.assignment import Assignment
 from mlsched.model.environment import Environment
 from mlsched.model.ids import split_task_key
-from mlsched.model.job import Assignment, Reason
+from mlsched.model.job import Reason
 from mlsched.model.messages import Signal
 from mlsched.model.node import GpuSlot, NodeSpec
 from mlsched.model.settings import Settings

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 
 
 class OnDisk(Enum):

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from mlsched.model import events
-from mlsched.model.job import Assignment, Outcome, Reason, Site, Usage
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import Outcome, Reason, Site, Usage
 from mlsched.model.messages import Announcement, EarlyStop, Notes
 from mlsched.store.node import NodeStore
 from mlsched.store.output import TAIL_BYTES, Piece

@@ -8,8 +8,9 @@ from itertools import islice
 
 from mlsched.model import ids, ports
 from mlsched.model.arrays import ArrayRecord
+from mlsched.model.assignment import Assignment
 from mlsched.model.family import Family
-from mlsched.model.job import Assignment, Job, State, Task
+from mlsched.model.job import Job, State, Task
 from mlsched.model.members import Roster
 from mlsched.model.node import Node, NodeState
 from mlsched.model.plan import Promise, Wait

@@ -5,7 +5,7 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.model.messages import Announcement
 from mlsched.seams import Driver, TaskContext
 from mlsched.serving.service import (

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from mlsched.model import events, ids
-from mlsched.model.job import Assignment, Reason
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import Reason
 from mlsched.model.stats import ReportIntervals
 from mlsched.store import keys, output, streams
 from mlsched.store.connection import Command, Connection, NoAnswer, as_dict, check_format

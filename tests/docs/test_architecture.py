@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mlsched.cli.parser import Parser
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.seams import TaskContext
 from tests.scenario import Scenario, job_spec, node_spec
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from mlsched.model import events
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.serving.deployment import Rollout
 from mlsched.serving.driver import ServiceDriver
 from mlsched.serving.service import PlanDetails, Service, service_of

@@ -1,6 +1,7 @@
 """What a container gets. `tests/machines` runs the engines."""
 
-from mlsched.model.job import Assignment, State
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import State
 from mlsched.seams import TaskContext
 from mlsched_workers.drivers.container import ContainerDriver
 from mlsched_workers.supervisor.engines import folders_to_mount

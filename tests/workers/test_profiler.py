@@ -11,8 +11,8 @@ from mlsched.cache.node.partitions import Partitions
 from mlsched.cache.node.plugin import CachePlugin
 from mlsched.cache.node.resctrl import Resctrl
 from mlsched.local.cpus import Cache
+from mlsched.model.assignment import Assignment
 from mlsched.model.cache import CacheShare
-from mlsched.model.job import Assignment
 from mlsched.model.settings import Settings
 from tests.cluster import until
 from tests.fakes.resctrl import LAYOUTS, FakeFiles

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from mlsched.model.job import Assignment, Reason
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import Reason
 from mlsched_workers.reconciler import (
     Adopt,
     Answered,

@@ -9,7 +9,7 @@ import psutil
 
 from mlsched.model import ids, ports
 from mlsched.model.addresses import LOOPBACK, is_loopback, with_port
-from mlsched.model.job import Assignment
+from mlsched.model.assignment import Assignment
 from mlsched.runtime.startup import GROUP_VARIABLE
 
 

@@ -19,10 +19,10 @@ from mlsched.cache.node.resctrl import Resctrl, ResctrlFiles
 from mlsched.local.cpus import Cache, read_caches, read_cpus
 from mlsched.local.home import write_private
 from mlsched.model import wording
+from mlsched.model.assignment import Assignment
 from mlsched.model.cache import CacheDomain, CacheProfile
 from mlsched.model.events import NodeEvent, Profiled
 from mlsched.model.ids import attempt_of
-from mlsched.model.job import Assignment
 from mlsched.model.node import Finding, NodeSpec, Reading
 from mlsched.model.settings import Settings
 from mlsched.seams import NodePlugin, RunningTask

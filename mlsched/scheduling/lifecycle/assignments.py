@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from mlsched.model import ids, ports
-from mlsched.model.job import EARLY_STOPS, Assignment, Attempt, Job, Reason, Task
+from mlsched.model.assignment import Assignment
+from mlsched.model.job import EARLY_STOPS, Attempt, Job, Reason, Task
 from mlsched.model.messages import Announcement
 from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.state import ClusterState
