@@ -1,6 +1,7 @@
 """Real jobs on four nodes, while every role is killed and frozen at random, and a node cut off."""
 
 import argparse
+import faulthandler
 import json
 import random
 import signal
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -251,8 +252,9 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
     rng, began = random.Random(seed), time.monotonic()
     plans: dict[str, dict[str, Any]] = {}
     workload = random.Random(seed + 1)
-    with cluster(*UP) as folder:
+    with cluster(*UP) as folder, ExitStack() as stack:
         faults = Faults(folder / "home", rng, longest_freeze)
+        stack.callback(faults.stop_far_node)
         ids: dict[str, str] = {}
         pauses: list[threading.Thread] = []
 
@@ -287,7 +289,6 @@ def run(job_count: int, fault_count: int, seed: int, longest_freeze: float) -> d
         verdict = judge(
             folder, plans, ids, finished_jobs(60 + job_count), faults.done["kill supervisor"]
         )
-        faults.stop_far_node()
     return {
         **verdict,
         "faults": dict(sorted(faults.done.items())),
@@ -302,6 +303,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--longest-freeze", type=float, default=12, metavar="SECONDS")
     arguments = parser.parse_args()
+    faulthandler.dump_traceback_later(120 + 8 * arguments.faults)  # shows where a run hangs
     result = run(arguments.jobs, arguments.faults, arguments.seed, arguments.longest_freeze)
     print(json.dumps(result, indent=2))
     return int(any(result["violations"].values()))

@@ -21,6 +21,7 @@ from mlsched.store.connection import Connection, FormatMismatch, connect
 log = structlog.get_logger()
 
 _PR_SET_DUMPABLE = 4
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def machine_id() -> str:
@@ -81,12 +82,17 @@ class Daemon:
                 self._health_file.touch()
 
     def run_until_stopped(self, farewell: Callable[[], None]) -> NoReturn:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: self._ends.put(0))
         status = self._ends.get()
         leaving = threading.Thread(target=_quietly, args=(farewell,), daemon=True)
         leaving.start()
         leaving.join(timeout=3)
+        # A request to stop must not be lost in the re-execution, whenever it comes.
+        for number in _STOP_SIGNALS if status is None else ():
+            signal.signal(number, signal.SIG_DFL)
+        while status is None and not self._ends.empty():
+            status = 0 if self._ends.get() == 0 else None
         log.info("stopped" if status is not None else "starting afresh")
         if status is None:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -40,13 +40,26 @@ def test_a_short_run_of_chaos_breaks_no_guarantee():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     run = subprocess.run(
         [sys.executable, script, "--jobs=60", "--faults=16", "--seed=1", "--longest-freeze=7"],
-        capture_output=True,
+        stdout=subprocess.PIPE,
         text=True,
     )
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.returncode == 0, run.stdout
     result = json.loads(run.stdout)
     assert result["acknowledged"] >= 60
     assert len(result["faults"]) == 16
+
+
+def test_a_daemon_that_is_told_to_stop_while_it_starts_afresh_stops(tmp_path):
+    (script := tmp_path / "daemon.py").write_text(
+        "import os, sys\n"
+        "from mlsched.daemon.process import Daemon\n"
+        "if os.environ.get('AGAIN'): sys.exit('it started again')\n"
+        "os.environ['AGAIN'] = '1'\n"
+        "(daemon := Daemon(None)).start_afresh()\n"
+        "daemon.run_until_stopped(lambda: os.kill(os.getpid(), 15))\n"
+    )
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode in (0, -15), run.stderr
 
 
 def test_redis_is_killed_under_load_and_no_id_or_job_is_lost(make_cluster, tmp_path):
