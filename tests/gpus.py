@@ -21,15 +21,19 @@ class Cards:
         return self
 
     def fail(self, **errors):
-        (self.path.parent / "faults.json").write_text(json.dumps(errors))
+        self._write("faults.json", errors)
 
     def state_of(self, pid):
         return json.loads((self.path.parent / f"context-{pid}.json").read_text())["state"]
 
     def save(self):
+        self._write(self.path.name, self.cards)
+
+    def _write(self, name, content):
+        """Running jobs read these files, and must never find one half written."""
         draft = self.path.with_suffix(".new")
-        draft.write_text(json.dumps(self.cards))
-        draft.replace(self.path)
+        draft.write_text(json.dumps(content))
+        draft.replace(self.path.with_name(name))
 
     def run_on(self, position, *processes):
         self.cards[position]["processes"] = list(processes)

@@ -166,6 +166,7 @@ class Launcher:
             warning=warning and _warning_order(*warning, task.rank),
             has_rule=spec.has_rule,
             is_preemptible=spec.preemptible,
+            is_resizable=spec.is_resizable,
             may_suspend=driver.may_suspend,
             resumes=spec.resumes_from is not None,
             may_restart=spec.may_run_again,

@@ -29,6 +29,7 @@ from .supervisor.folder import (
     read_json,
     send_line,
 )
+from .supervisor.verdict import GPU_IS_FULL
 
 _METRICS_AT_ONCE, _LATEST_BYTES = 256 * 1024, 16 * 1024
 
@@ -72,7 +73,7 @@ class TaskWatcher:
             self.started or (self.result or {}).get("started") or read_json(self.folder.started)
         )
         spec = self.assignment.spec
-        is_noted = spec.has_rule or spec.persistent or spec.preemptible
+        is_noted = spec.has_rule or spec.persistent or spec.is_restartable
         if (is_noted or self.assignment.suspension) and (notes := read_json(self.folder.notes)):
             said, notes["announcement"] = notes.get("announcement"), self._notes.announcement
             with suppress(ValueError):  # the job wrote it, and it may be nonsense
@@ -234,6 +235,7 @@ class TaskWatcher:
             log_bytes=shipped["log"],
             metrics_bytes=shipped["metrics"],
             signal=result.get("signal", 0),
+            is_gpu_full=message == GPU_IS_FULL,
         )
         return events.TaskEnded(self.assignment.key, time.time() - result["at"], outcome)
 

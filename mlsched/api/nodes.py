@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from mlsched.model.node import GpuReading, Node, NodeState
 from mlsched.model.overview import Overview
+from mlsched.scheduling.resources.gpu_types import GpuTypes, survey
 
 
 def _condition(node: Node, now: float) -> tuple[str, str | None]:
@@ -21,22 +22,30 @@ def nodes_up(cluster: Overview) -> list[str]:
     return [name for name, node in cluster.nodes.items() if node.state is NodeState.UP]
 
 
+def gpu_types(cluster: Overview) -> GpuTypes:
+    return survey((node.spec for node in cluster.nodes.values()), cluster.settings.gpu_weights)
+
+
 def node_views(cluster: Overview) -> list[dict[str, Any]]:
-    return [node_view(node, cluster.now) for node in cluster.nodes.values()]
+    kinds = gpu_types(cluster)
+    return [node_view(node, cluster, kinds) for node in cluster.nodes.values()]
 
 
-def node_view(node: Node, now: float) -> dict[str, Any]:
-    spec, reading = node.spec, node.reading
+def node_view(node: Node, cluster: Overview, kinds: GpuTypes) -> dict[str, Any]:
+    spec, reading, now = node.spec, node.reading, cluster.now
     (state, reason), devices, booked = _condition(node, now), [], asdict(node.booked)
     booked["bandwidth_gb_s"] = booked.pop("bandwidth") / 1000
-    for gpu in {gpu.uuid: gpu for gpu in spec.gpus}.values():
+    cards = {gpu.uuid: (gpu, name) for gpu, name in zip(spec.gpus, spec.gpu_types, strict=True)}
+    for gpu, name in cards.values():
         measured = reading.gpus.get(gpu.uuid, GpuReading())
         closed = node.quarantine(gpu.uuid)
         devices.append(
             {
                 "index": gpu.index,
                 "uuid": gpu.uuid,
-                "name": gpu.name,
+                "name": name,
+                "capability": gpu.capability or None,
+                "weight": kinds[name].weight,
                 "mem_mib": sum(slot.mem_mib for slot in spec.gpus if slot.uuid == gpu.uuid),
                 "used_mib": measured.used_mib,
                 "percent": measured.percent,

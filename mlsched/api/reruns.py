@@ -94,7 +94,7 @@ class Rerun:
         spec = replace(
             spec.shaped(spec.least), key=None, hold=False, element=None, resumes_from=None
         )
-        spec = replace(spec, begin_at=None, takes_input=False)
+        spec = replace(spec, begin_at=None, takes_input=False, least_card_mib=0, worker_counts=())
         spec = replace(spec, repeats=_original(job), expands=_array(job, jobs))
         if spec.expands:
             spec = replace(spec, name=job.spec.name)

@@ -148,7 +148,8 @@ class Session:
             nodes = cluster.nodes.values()
             any_up = any(node.state is NodeState.UP for node in nodes)
             specs = [node.spec for node in nodes]
-            if not (any_up and (problem := impossible(spec, self.user, specs, cluster.roster))):
+            terms = (self.user, specs, cluster.roster, cluster.settings.gpu_weights)
+            if not (any_up and (problem := impossible(spec, *terms))):
                 return cluster
         raise BadInput(problem)
 

@@ -179,6 +179,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "workers": spec.workers,
         "servers": spec.servers,
         "batch": spec.batch,
+        "gpu_type": (job.attempts[-1].gpu_type or None) if tasks else None,
         "metric": spec.metric,
         "step": job.progress.step,
         "value": None if curve.non_finite_run else curve.last,
@@ -260,6 +261,7 @@ def history_view(job: Job) -> list[dict[str, Any]]:
         {
             "nodes": [task.allocation.node for task in attempt.tasks],
             "workers": attempt.workers,
+            "gpu_type": attempt.gpu_type or None,
             "started_at": attempt.started_at,
             "finished_at": attempt.finished_at,
             "reason": attempt.cause and attempt.cause.reason,

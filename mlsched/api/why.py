@@ -3,6 +3,7 @@
 from typing import Any
 
 from mlsched.api.forecasts import forecast_view
+from mlsched.api.nodes import gpu_types
 from mlsched.api.views import stop_withheld, wait_of, waiting_for
 from mlsched.model import wording
 from mlsched.model.family import Family
@@ -11,6 +12,7 @@ from mlsched.model.overview import Overview
 from mlsched.model.shares import FairShareUsage
 from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.predict import doubts
+from mlsched.scheduling.predict.gpu_speeds import estimates
 from mlsched.scheduling.predict.speed import gain
 from mlsched.scheduling.reasons import impossible
 from mlsched.scheduling.resources import suspended
@@ -22,7 +24,8 @@ def _size(job: Job, family: Family) -> dict[str, Any] | None:
     if not (job.attempt and job.spec.worker_range and job.spec.is_resizable):
         return None
     rates: dict[int, float] = {}
-    for speed in sorted(family.speeds, key=lambda speed: speed.workers):
+    on_its_type = (each for each in family.speeds if each.gpu_type in (job.attempt.gpu_type, ""))
+    for speed in sorted(on_its_type, key=lambda speed: speed.workers):
         rate = gain(job, speed.batch) / speed.seconds
         rates[speed.workers] = max(rate, rates.get(speed.workers, 0.0))
     return {
@@ -31,6 +34,18 @@ def _size(job: Job, family: Family) -> dict[str, Any] | None:
         "most": job.spec.worker_range[1],
         "speedups": {str(n): round(rate / rates[min(rates)], 2) for n, rate in rates.items()},
     }
+
+
+def _gpu_speeds(job: Job, family: Family, cluster: Overview) -> list[dict[str, Any]]:
+    """The job's speed on each type of GPU that it may use, against the slowest."""
+    found = estimates(job, family, gpu_types(cluster)) if job.spec.gpus else {}
+    if len(found) < 2 or not any(each.is_measured for each in found.values()):
+        return []
+    slowest = min(each.speed for each in found.values())
+    return [
+        {"gpu_type": name, "speedup": round(each.speed / slowest, 2), "measured": each.is_measured}
+        for name, each in found.items()
+    ]
 
 
 def _giving_way(job: Job, cluster: Overview) -> dict[str, Any]:
@@ -60,7 +75,11 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         waiting
         and nodes
         and not job.attempt
-        and (never := impossible(job.spec, job.user, nodes, cluster.roster))
+        and (
+            never := impossible(
+                job.spec, job.user, nodes, cluster.roster, cluster.settings.gpu_weights
+            )
+        )
     ):
         waiting = f"no node can run it: {never}"
     has_started = job.attempts and job.state is not State.QUEUED
@@ -80,6 +99,7 @@ def why_view(job: Job, cluster: Overview, family: Family) -> dict[str, Any]:
         "stop_withheld": stop_withheld(job),
         "doubt": doubts.describe(job),
         "size": _size(job, family),
+        "gpu_speeds": _gpu_speeds(job, family, cluster),
         **_giving_way(job, cluster),
         "restarts_from_zero": eviction.loses_work(job),
     }

@@ -41,7 +41,7 @@ def _trace(arguments: Namespace) -> Trace:
         return dl2.generate(arguments.jobs, arguments.seed, arguments.profiles)
     if arguments.workload:
         return mlfs.generate(arguments.jobs, arguments.seed, arguments.profiles)
-    return read_trace(arguments.trace, arguments.profiles)
+    return read_trace(arguments.trace, arguments.profiles, arguments.cluster)
 
 
 def train(arguments: Namespace) -> None:

@@ -25,6 +25,9 @@ class Speed(NamedTuple):
     nodes: int
     batch: int | None
     seconds: float
+    #: The type of GPU, and the GPUs of each worker. Format 1 recorded neither.
+    gpu_type: str = ""
+    gpus: int = 0
 
 
 class Jump(Struct, frozen=True):
@@ -46,4 +49,10 @@ class Family(Struct, frozen=True, omit_defaults=True):
     speeds: tuple[Speed, ...] = ()
     #: The time from a job's start to its first report.
     restart_seconds: float | None = None
+    #: As in `Progress`, for an elastic job that has yet to report.
+    work_per_step: float | None = None
+    #: Whether its jobs have to begin at their smallest size, which sets a trainer's batch.
+    starts_small: bool = False
+    #: The memory of the card on which one of its jobs last ran out.
+    outgrown_mib: int = 0
     profiles: tuple[CacheProfile, ...] = field(default=(), name="sweeps")

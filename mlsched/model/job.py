@@ -105,6 +105,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     metrics_bytes: int = 0
     #: The signal that ended the command, if one did.
     signal: int = 0
+    #: Whether the memory that it ran out of was a GPU's.
+    is_gpu_full: bool = False
 
 
 class Site(Struct, frozen=True):
@@ -184,6 +186,12 @@ class Attempt(Struct, omit_defaults=True):
     memory_excess: int = 0
     gpus: float = 0.0
     rebooked_at: float | None = None
+    #: The type of its first GPU, its smallest card's memory, and its cards' mean weight.
+    gpu_type: str = ""
+    card_mib: int = 0
+    gpu_weight: float = 1.0
+    #: The time of an iteration, as last measured.
+    iteration_seconds: float | None = None
     #: The number of the latest order to suspend it (odd) or to let it run (even).
     suspension: int = 0
     #: Since when it has held no devices, and the total and the count of earlier such times.
@@ -279,7 +287,7 @@ class Job(Struct, omit_defaults=True):
     #: How often it has been placed on nodes, declined tries included. Part of each task key.
     placements: int = 0
     retries_used: int = 0
-    #: Attempts that went down with their node, and that used up no retry.
+    #: Attempts that failed through no fault of the job's, and that used up no retry.
     losses: int = 0
     #: The end of the backoff before a retry, or the time at which the job asked to begin.
     not_before: float | None = None
@@ -355,6 +363,10 @@ class Job(Struct, omit_defaults=True):
     def shaped(self, shape: Shape) -> "Job":
         """A copy of the job at another size, for trying placements."""
         return replace(self, spec=self.spec.shaped(shape))
+
+    def on_gpu_type(self, name: str) -> "Job":
+        """A copy of the job that takes only this type of GPU, for trying placements."""
+        return replace(self, spec=replace(self.spec, on_gpu_type=name))
 
     def waited_seconds(self, now: float) -> float:
         """All of its time in the queue: before and between attempts, and suspended."""

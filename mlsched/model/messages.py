@@ -39,6 +39,8 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     #: suspension was refused, or the next order to resume is still being tried.
     suspension: int = 0
     suspension_problem: str = ""
+    #: The only numbers of workers at which its training stays the same, if its trainer says so.
+    worker_counts: tuple[int, ...] = ()
 
     @property
     def is_suspended(self) -> bool:

@@ -1,19 +1,22 @@
 """A node: what it offers, and what it last measured."""
 
-import re
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from mlsched.model import cards
 from mlsched.model.cache import CacheDomain
 from mlsched.model.job import Allocation, Usage
 
 NODE_REVISION = 1
 #: The Slurm partition that has every node.
 MAIN_PARTITION = "main"
+#: The name of a GPU that NVML does not show.
+DECLARED = "declared"
 
 
 class CpuSlot(Struct, frozen=True, array_like=True):
@@ -33,6 +36,8 @@ class GpuSlot(Struct, frozen=True, omit_defaults=True):
     #: 0 when unknown, for a GPU that was declared and that NVML does not show.
     mem_mib: int = 0
     numa: int | None = None
+    #: CUDA's compute capability, such as `8.0`; empty when unknown.
+    capability: str = ""
 
     @property
     def cuda_name(self) -> str:
@@ -94,19 +99,13 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def tags(self) -> frozenset[str]:
-        """What a selector can ask for. A GPU's type is a word that all its GPUs' names have."""
-        names = (set(re.findall("[a-z0-9]+", gpu.name.lower())) for gpu in self.gpus)
+        """What a selector can ask for."""
         return frozenset(
             [
                 f"node={self.name}",
                 *(f"partition={name}" for name in self.partitions_named),
                 *(f"feature={name}" for name in self.features),
                 *(f"feature={label}={value}" for label, value in self.labels.items()),
-                *(
-                    f"gpu={word}"
-                    for word in re.findall("[a-z0-9]+", self.labels.get("gpu", "").lower())
-                ),
-                *(f"gpu={word}" for word in (set.intersection(*names) if self.gpus else ())),
             ]
         )
 
@@ -115,6 +114,30 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True, dict=True):
             any((tag.removeprefix("!") in self.tags) != (tag[:1] == "!") for tag in group)
             for group in selector
         )
+
+    @cached_property
+    def gpu_types(self) -> tuple[str, ...]:
+        """The type of each GPU: NVML's name, or for a declared one the node's label `gpu`."""
+        label = self.labels.get("gpu")
+        return tuple(label if label and gpu.is_declared else gpu.name for gpu in self.gpus)
+
+    @cached_property
+    def has_mixed_gpus(self) -> bool:
+        return len(set(self.gpu_types)) > 1
+
+    def gpu_aliases(self, gpu_type: str) -> tuple[str, ...]:
+        """The names of a type here. The label `gpu` is one, if the node has no other type."""
+        label = self.labels.get("gpu")
+        return (gpu_type, label) if label and not self.has_mixed_gpus else (gpu_type,)
+
+    def is_gpu_type(self, slot: int, wanted: Iterable[str]) -> bool:
+        names = self.gpu_aliases(self.gpu_types[slot])
+        return any(cards.matches(each, name) for each in wanted for name in names)
+
+    def with_only(self, wanted: Iterable[str]) -> "NodeSpec":
+        """The node without its GPUs of other types."""
+        gpus = (gpu for slot, gpu in enumerate(self.gpus) if self.is_gpu_type(slot, wanted))
+        return replace(self, gpus=tuple(gpus))
 
     @cached_property
     def slices(self) -> int:

@@ -15,6 +15,7 @@ class Obstacle(StrEnum):
     LABEL = "label"
     OWNER = "owner"
     TOO_SMALL = "too_small"
+    GPU_TYPE = "gpu_type"
     CHECKPOINT_ELSEWHERE = "checkpoint_elsewhere"
     SUSPENDED_ELSEWHERE = "suspended_elsewhere"
     GPUS = "gpus"
@@ -32,7 +33,7 @@ class Obstacle(StrEnum):
 
 #: Obstacles that remain when other jobs end.
 _FIXED = {
-    *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL),
+    *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL, Obstacle.GPU_TYPE),
     *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.SUSPENDED_ELSEWHERE, Obstacle.FOREIGN_GPU),
 }
 
@@ -89,6 +90,8 @@ class Plan(Struct):
     suspensions: list[str] = []
     #: For preempted jobs that migrate, the node of each task.
     destinations: dict[str, tuple[str, ...]] = {}
+    #: For jobs that are stopped so as to go on on another type of GPU, that type.
+    moves: dict[str, str] = {}
     #: Jobs to stop so that they can start again at another size.
     resizes: list[str] = []
     #: New batch sizes of running jobs, which take no restart.

@@ -26,6 +26,16 @@ def _thresholds(value: object) -> tuple[float, ...]:
     return parsed
 
 
+#: What cards count as, by a part of their names.
+GpuWeights = tuple[tuple[str, float], ...] | None
+
+
+def _gpu_weights(value: object) -> GpuWeights:
+    given = re.split("[,;]", "".join(value.split())) if isinstance(value, str) else value
+    weight = values.between(0.01, 1000)
+    return tuple((name, weight(each)) for name, each in values.pairs(given).items())
+
+
 class Settings(Struct, frozen=True):
     """`make docs` copies each comment into the manual. The brackets say who reads the setting."""
 
@@ -33,8 +43,10 @@ class Settings(Struct, frozen=True):
     policy: Annotated[str, SettingKey("policy", values.text(64))] = "auto"
     #: [scheduler] A placement to use in place of the policy's own.
     placement: Annotated[str | None, SettingKey("placement", values.text(64))] = None
-    #: [scheduler] Whether jobs are moved off overloaded and drained nodes.
+    #: [scheduler] Whether jobs are moved off overloaded and drained nodes, and to other GPUs.
     migration: Annotated[bool, SettingKey("migration", values.boolean)] = True
+    #: [scheduler] What GPUs count as in shares, quotas and usage, as in `a100=4,t4=1`.
+    gpu_weights: Annotated[GpuWeights, SettingKey("gpu_weights", _gpu_weights)] = None
     #: [scheduler] The length of a turn, under policies where jobs take turns.
     turn_seconds: Annotated[float, SettingKey("turn", values.positive_seconds)] = 3600.0
     #: [scheduler and node] How long contention must last before a node is overloaded.

@@ -35,7 +35,7 @@ class Amount(NamedTuple):
 
     def within(self, other: "Amount") -> bool:
         """Whether this amount fits in `other`, in which a negative limit counts as zero."""
-        return all(mine <= max(0, theirs) for mine, theirs in zip(self, other, strict=True))
+        return all(mine <= max(0, theirs) + 1e-6 for mine, theirs in zip(self, other, strict=True))
 
 
 def allowance(quota: Quota, held: Amount) -> Amount:

@@ -90,6 +90,13 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     cpus: int | None = None
     gpus: int = 0
     gpu_mem_mib: int | None = None
+    #: Its GPUs are of one of these types, or with `mix_gpus` of any of them.
+    gpu_types: tuple[str, ...] = ()
+    mix_gpus: bool = False
+    #: The memory that its cards must have, as its earlier attempts have shown.
+    least_card_mib: int = 0
+    #: In a copy for trying placements: the one type to try, by its full name.
+    on_gpu_type: str | None = None
     mem_mib: int | None = None
     time_seconds: float | None = None
     require: dict[str, str] = {}
@@ -123,6 +130,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     worker_range: tuple[int, int] | None = None
     server_range: tuple[int, int] | None = None
     batch_range: tuple[int, int] | None = None
+    #: The only numbers of `worker_range` that will do, once the job has said so.
+    worker_counts: tuple[int, ...] = ()
     graph: tuple[TaskSpec, ...] = ()
     launcher: str | None = None
     #: The container image, and the folders that it sees beside the job's own.
@@ -181,7 +190,14 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     def node_needs(self) -> tuple[object, ...]:
         """Everything but amounts that makes it choose among nodes. Empty if nothing does."""
         needs = (self.selector, self.node_revision, self.exclusive, self.apart)
-        return (*sorted(self.require.items()), *(needs if any(needs) else ()))
+        of_gpus = (self.gpu_types, self.mix_gpus, self.least_card_mib)
+        groups = (each for each in (needs, of_gpus) if any(each))
+        return (*sorted(self.require.items()), *(need for each in groups for need in each))
+
+    @property
+    def card_mib(self) -> int:
+        """The least memory of a card that can run it."""
+        return max(self.gpu_mem_mib or 0, self.least_card_mib)
 
     @property
     def is_attached(self) -> bool:
@@ -277,6 +293,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
             span[0] <= (new or 0) <= span[1] if span else new == old
             for new, old, span in zip(shape, self.shape, self.ranges, strict=True)
         )
+
+    def takes_workers(self, count: int) -> bool:
+        return not self.worker_counts or count in self.worker_counts
 
     def folder_of(self, job_id: str) -> str:
         """The name of the job's folder, which is an earlier job's if it resumes that."""

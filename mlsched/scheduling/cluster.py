@@ -23,6 +23,7 @@ from mlsched.scheduling.lifecycle import (
 )
 from mlsched.scheduling.plan_checks import check_plan, plain_plan
 from mlsched.scheduling.resources import placing
+from mlsched.scheduling.resources.accounts import gpu_weight
 from mlsched.scheduling.state import ClusterState, Records
 from mlsched.scheduling.view import Policy, View
 
@@ -97,6 +98,11 @@ class Cluster:
             len(state.queue.job_classes) * (len(state.node_infos) + len(state.preemptible)) > LARGE
         )
 
+    @property
+    def may_move(self) -> bool:
+        """Whether a running job might be better off on another type of GPU."""
+        return len(self.state.preemptible) > 0 and len(self.state.gpu_types) > 1
+
     def budget(self, classes: Iterable[str] = ()) -> Budget:
         """What a pass may cost at the cluster's present size."""
         return BOUNDED._replace(classes=classes, memo=self._memo) if self.is_large else UNLIMITED
@@ -137,15 +143,16 @@ class Cluster:
             state.queue.new.clear()
         else:
             budget = budget._replace(classes=self._still_queued(budget.classes or (), examined))
-        if state.queue or state.contended or state.draining or state.elastic:
+        if state.queue or state.contended or state.draining or state.elastic or self.may_move:
             self.rank_due(now, budget.rankings)
-            state.accounts.capacity = state.capacity(now).total
+            state.count_capacity(state.capacity(now))
             plan = self._checked_plan(now, budget)
         for job_id in plan.preemptions:
             transitions.request_stop(state, state.jobs[job_id], Reason.PREEMPTED)
         is_kept = state.stopping.__contains__
         state.destinations = {i: to for i, to in state.destinations.items() if is_kept(i)}
         state.destinations |= plan.destinations
+        state.moves = {i: to for i, to in state.moves.items() if is_kept(i)} | plan.moves
         for job_id in plan.suspensions:
             suspension.suspend(state, state.jobs[job_id], now)
         for job_id in plan.resizes:
@@ -179,7 +186,11 @@ class Cluster:
         if (quota := self.state.roster.quotas.get(job.user)) is None:
             return True
         spec = job.spec.shaped(start.shape) if start.shape else job.spec
-        return spec.amount.within(self.state.accounts.allowances([(job.user, quota)])[job.user])
+        state = self.state
+        nodes = ((each, state.node_infos[each.node].node.spec) for each in start.allocations)
+        gpus = sum(gpu_weight(each, node, state.gpu_types) for each, node in nodes)
+        left = state.accounts.allowances([(job.user, quota)])[job.user]
+        return spec.amount._replace(gpus=gpus).within(left)
 
     def _note_who_waits(self) -> None:
         waits = self.state.waits

@@ -4,8 +4,14 @@ from mlsched.model import ids
 from mlsched.model.job import Allocation, Job
 from mlsched.model.plan import Plan, Start, Wait
 from mlsched.scheduling.lifecycle import eviction
-from mlsched.scheduling.resources.fit import fit, has_peer, has_peer_on_node, permanent_obstacle
-from mlsched.scheduling.resources.node_info import NodeInfo
+from mlsched.scheduling.resources.fit import (
+    fit,
+    has_peer,
+    has_peer_on_node,
+    permanent_obstacle,
+    suitable_gpus,
+)
+from mlsched.scheduling.resources.node_info import NodeInfo, type_of
 from mlsched.scheduling.resources.placing import first_fit, obstacles, place, within_quota
 from mlsched.scheduling.state import ClusterState
 from mlsched.scheduling.view import View
@@ -40,11 +46,13 @@ def check_plan(state: ClusterState, plan: Plan, now: float) -> None:
         started.add(start.job)
         job = state.jobs[start.job]
         if start.shape:
-            if not job.spec.allows(start.shape):
+            if not (job.spec.allows(start.shape) and job.spec.takes_workers(start.shape.workers)):
                 raise InvalidPlan(f"gives {start.job} a size that it does not allow")
             job = job.shaped(start.shape)
         if (given := len(start.allocations)) != (count := job.spec.task_count):
             raise InvalidPlan(f"gives {start.job} {given} tasks in place of {count}")
+        if (gpu_type := type_of(start.allocations, state.node_infos)) is not None:
+            job = job if job.spec.mix_gpus or job.spec.exclusive else job.on_gpu_type(gpu_type)
         for index, allocation in enumerate(start.allocations):
             if job.attempt and job.attempt.tasks[index].outcome:
                 continue
@@ -78,6 +86,10 @@ def _shortfall(job: Job, task: int, given: Allocation, node_info: NodeInfo) -> s
     )
     if asked != (len(given.cpu_slots), len(given.gpu_slots), given.gpu_mem_mib, given.mem_mib):
         return "does not get what it asked for"
+    if given.gpu_slots and not set(given.gpu_slots) <= set(
+        suitable_gpus(spec, node_info.node.spec)
+    ):
+        return "takes a GPU that does not suit it"
     if any(has_peer(job, node_info, slot) for slot in given.gpu_slots):
         return "has two ranks on one GPU"
     return node_info.conflict(given)

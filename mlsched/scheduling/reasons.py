@@ -1,6 +1,7 @@
 """Why a job waits or cannot run, in words."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -8,8 +9,10 @@ from mlsched.model import wording
 from mlsched.model.members import Roster
 from mlsched.model.node import NodeSpec
 from mlsched.model.plan import Obstacle, Wait
+from mlsched.model.settings import GpuWeights
 from mlsched.model.shares import Amount, allowance
 from mlsched.model.spec import JobSpec
+from mlsched.scheduling.resources import gpu_types
 from mlsched.scheduling.resources.fit import accepts, mismatch, tasks_that_fit
 
 _OBSTACLES = {
@@ -17,6 +20,7 @@ _OBSTACLES = {
     Obstacle.OWNER: "closed to its owner",
     Obstacle.LABEL: "without the required label",
     Obstacle.TOO_SMALL: "too small for it",
+    Obstacle.GPU_TYPE: "without its type of GPU",
     Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
     Obstacle.SUSPENDED_ELSEWHERE: "without its processes",
     Obstacle.GPUS: "with too few free GPUs",
@@ -54,18 +58,30 @@ def describe_wait(job_id: str, wait: Wait) -> str:
 
 
 def impossible(
-    spec: JobSpec, user: str, all_nodes: Sequence[NodeSpec], roster: Roster
+    spec: JobSpec,
+    user: str,
+    all_nodes: Sequence[NodeSpec],
+    roster: Roster,
+    weights: GpuWeights = None,
 ) -> str | None:
     """Why none of the nodes could ever run the job, with what they do have."""
     quota, least = roster.quotas.get(user), spec.shaped(spec.least).amount
-    if quota and not least.within(allowance(quota, Amount())):
-        return f"job asks for {describe_request(spec)}; the quota of {user} is {quota.describe()}"
+    kinds = gpu_types.survey(all_nodes, weights) if spec.gpus else {}
+    weight = gpu_types.least_weight(spec, kinds)
+    if quota and not least._replace(gpus=weight * least.gpus).within(allowance(quota, Amount())):
+        asked = describe_request(spec) + f", and such a GPU counts as {weight:g}" * (weight != 1)
+        return f"job asks for {asked}; the quota of {user} is {quota.describe()}"
     if quota and quota.cpus is not None and spec.mem_mib and all_nodes:
         least_worth = min(node.cores_for_memory(spec.mem_mib) for node in all_nodes)
         if (worth := least_worth * spec.shaped(spec.least).task_count) > quota.cpus:
             return f"its memory counts as {worth} cores; the quota of {user} is {quota.describe()}"
     if nodes := [node for node in all_nodes if accepts(node, user, roster)]:
-        problem, closed = _too_large(spec, nodes), len(all_nodes) - len(nodes)
+        problem = (
+            _too_large(spec, nodes)
+            if len(kinds) < 2 and not spec.gpu_types
+            else _lacks_types(spec, nodes)
+        )
+        closed = len(all_nodes) - len(nodes)
         return f"{problem} ({closed} more closed to {user})" if problem and closed else problem
     if any(node.is_root for node in all_nodes):
         return (
@@ -78,13 +94,32 @@ def impossible(
     )
 
 
+def describe_gpus(kinds: gpu_types.GpuTypes) -> str:
+    each = (f"{kind.cards} {kind.name or 'unnamed'}" for kind in islice(kinds.values(), 20))
+    return ", ".join(each) or "no GPU"
+
+
+def _lacks_types(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
+    """Like `_too_large`, for a job whose GPUs must be of certain types, or of one."""
+    kinds = gpu_types.survey(nodes)
+    there = f"the cluster has {describe_gpus(kinds)}"
+    if not gpu_types.allowed(replace(spec, gpu_mem_mib=None, least_card_mib=0), kinds):
+        return f"no GPU is of type {' or '.join(map(wording.excerpt, spec.gpu_types))}; {there}"
+    nodes = [node.with_only(spec.gpu_types) for node in nodes] if spec.gpu_types else nodes
+    if problem := _too_large(replace(spec, mix_gpus=True), nodes):
+        return f"{problem}; {there}"
+    if spec.mix_gpus or not all(_too_large(replace(spec, on_gpu_type=k), nodes) for k in kinds):
+        return None
+    remedy = "" if spec.is_elastic else "; --mix-gpus allows several"
+    return f"job asks for {describe_request(spec)}, and no one type has enough; {there}{remedy}"
+
+
 def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
     obstacles = [mismatch(spec, node) for node in nodes]
     if not all(obstacles):
         return _too_many(spec, [n for n in nodes if mismatch(spec, n) is not Obstacle.LABEL])
-    fitting = [
-        node for node, why in zip(nodes, obstacles, strict=True) if why is not Obstacle.LABEL
-    ]
+    ruled_out = (Obstacle.LABEL, Obstacle.GPU_TYPE)
+    fitting = [node for node, why in zip(nodes, obstacles, strict=True) if why not in ruled_out]
     if all(node.revision < spec.node_revision for node in nodes):
         return "this job needs a later mlsched on the nodes; upgrade and restart them"
     if not any(node.matches(spec.selector) for node in nodes):
@@ -95,6 +130,7 @@ def _too_large(spec: JobSpec, nodes: Sequence[NodeSpec]) -> str | None:
         present = {f"{k}={v}" for n in nodes for k, v in {"node": n.name, **n.labels}.items()}
         return f"job requires {wanted}; the nodes have {', '.join(sorted(present)[:20])}"
     largest = "the largest node" + (" with that label" if spec.require or spec.selector else "")
+    largest += " of that type" if spec.gpu_types else ""
     if spec.gpus > (most := max(len(node.gpus) for node in fitting)):
         problem = (
             f"job asks for {wording.count(spec.gpus, 'GPU')} on one node; {largest} has {most}"
@@ -151,7 +187,8 @@ def describe_request(spec: JobSpec) -> str:
     parts = []
     if spec.gpus:
         share = f"{wording.size(spec.gpu_mem_mib)} on " if spec.gpu_mem_mib else ""
-        parts.append(share + wording.count(spec.gpus, "GPU"))
+        kinds = f" of type {' or '.join(spec.gpu_types)}" if spec.gpu_types else ""
+        parts.append(share + wording.count(spec.gpus, "GPU") + kinds)
     if spec.exclusive:
         parts.append("a whole node")
     elif spec.cpus or not spec.gpus:

@@ -24,6 +24,7 @@ from mlsched.scheduling.predict.lengths import Lengths
 from mlsched.scheduling.queue import LiveArray, Queue, RankingSchedule, Running
 from mlsched.scheduling.resources.accounts import Accounts, allocated
 from mlsched.scheduling.resources.capacity import Capacity
+from mlsched.scheduling.resources.gpu_types import GpuTypes, survey
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 
@@ -85,6 +86,8 @@ class ClusterState:
         self.long_waits = LongWaits(self.accounts)
         #: For each job that is migrating, the node that each of its tasks is to get.
         self.destinations: dict[str, tuple[str, ...]] = {}
+        #: For each job that is moving to another type of GPU, that type.
+        self.moves: dict[str, str] = {}
         #: The largest job that has had a reservation, until it starts.
         self.reserved_for: str | None = None
         self.reserved_since = 0.0
@@ -116,6 +119,7 @@ class ClusterState:
         #: The drained nodes that still have tasks.
         self.draining: set[str] = set()
         self._capacity: Capacity | None = None
+        self._gpu_types: GpuTypes | None = None
         #: When `_capacity` was built, and when time alone will make it outdated.
         self._capacity_span = (0.0, 0.0)
         #: A heap of (time, id) for the jobs that wait to be retried.
@@ -148,7 +152,20 @@ class ClusterState:
                         self.node_infos[task.allocation.node].book(task.key, task.allocation)
         for node_info in self.node_infos.values():
             self._classify(node_info)
-        self.accounts.capacity = Capacity(self.node_infos.values()).total
+        self.count_capacity(Capacity(self.node_infos.values(), self.gpu_types))
+
+    @property
+    def gpu_types(self) -> GpuTypes:
+        """Of all known nodes, so that weights stay the same while one is down."""
+        if self._gpu_types is None:
+            specs = (node_info.node.spec for node_info in self.node_infos.values())
+            self._gpu_types = survey(specs, self.settings.gpu_weights)
+        return self._gpu_types
+
+    def count_capacity(self, capacity: Capacity) -> None:
+        """Tell the accounts what shares are shares of."""
+        self.accounts.capacity = capacity.total
+        self.accounts.mean_gpu_weight = capacity.mean_gpu_weight
 
     def array_of(self, job: Job) -> LiveArray | None:
         return self.arrays.get(ids.array_of(job.id)) if job.spec.element else None
@@ -242,11 +259,11 @@ class ClusterState:
 
     def forget_capacity(self) -> None:
         """Drop the cached capacity after a change to a node's hardware or access rules."""
-        self._capacity = None
+        self._capacity = self._gpu_types = None
 
     def drop_node(self, name: str) -> None:
         del self.node_infos[name]
-        self.changes.nodes[name] = self._capacity = None
+        self.changes.nodes[name] = self._capacity = self._gpu_types = None
         for names in (self.contended, self.with_stale, self.draining):
             names.discard(name)
 
@@ -264,7 +281,9 @@ class ClusterState:
         """The nodes that take jobs. Book only in a copy."""
         if self._capacity is None or now >= self._capacity_span[1]:
             node_infos, timeout = self.node_infos.values(), self.settings.node_timeout_seconds
-            self._capacity = Capacity(one for one in node_infos if self.takes_jobs(one.node, now))
+            self._capacity = Capacity(
+                (one for one in node_infos if self.takes_jobs(one.node, now)), self.gpu_types
+            )
             changes = [one.node.seen_at + timeout for one in self._capacity]
             changes += (one.node.rests_until for one in node_infos if one.node.rests_until > now)
             self._capacity_span = (now, min(changes, default=math.inf))

@@ -1,17 +1,19 @@
 """What a policy sees, and what it must provide."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from mlsched.model.family import Family
-from mlsched.model.job import Job, Priority
+from mlsched.model.job import Allocation, Job, Priority
 from mlsched.model.plan import Plan, Promise
 from mlsched.model.settings import Settings
 from mlsched.model.spec import Shape
 from mlsched.scheduling.budget import UNLIMITED, Budget
-from mlsched.scheduling.lifecycle import eviction
+from mlsched.scheduling.lifecycle import eviction, gpu_memory
 from mlsched.scheduling.predict.remaining import (
     limit_seconds,
     remaining_seconds,
@@ -20,7 +22,8 @@ from mlsched.scheduling.predict.remaining import (
 from mlsched.scheduling.predict.survival import Outlook
 from mlsched.scheduling.resources import suspended
 from mlsched.scheduling.resources.capacity import Capacity
-from mlsched.scheduling.resources.node_info import NodeInfo
+from mlsched.scheduling.resources.gpu_types import GpuTypes
+from mlsched.scheduling.resources.node_info import NodeInfo, type_of
 from mlsched.scheduling.state import ClusterState
 
 _NO_HISTORY = Family()
@@ -56,6 +59,13 @@ class View:
         return capacity
 
     @property
+    def gpu_types(self) -> GpuTypes:
+        return self._state.gpu_types
+
+    def gpu_type_of(self, allocations: Iterable[Allocation]) -> str | None:
+        return type_of(allocations, self._state.node_infos)
+
+    @property
     def queue_length(self) -> int:
         return len(self._state.queue)
 
@@ -73,12 +83,15 @@ class View:
         return [state.node_infos[name] for name in sorted(state.contended | state.draining)]
 
     def after_saving(self, job: Job, shape: Shape) -> Job:
-        """A copy of the job at `shape`, tied to the storage on which its tasks will save."""
+        """A copy of the job at `shape`, tied to its tasks' storage and to cards that hold it."""
         later = job.shaped(shape)
         if job.attempt:
             node_infos = (self._state.node_infos.get(t.allocation.node) for t in job.attempt.tasks)
             storages = {rank: one.node.spec.storage for rank, one in enumerate(node_infos) if one}
             later.storage, later.task_storage = storages.pop(0, None), job.task_storage | storages
+            if len(self.gpu_types) > 1:
+                used = gpu_memory.used_mib(job.attempt, self._state.node_infos)
+                later.spec = replace(later.spec, least_card_mib=max(used, job.spec.least_card_mib))
         return later
 
     def elastic(self) -> Collection[Job]:
@@ -144,6 +157,11 @@ class View:
     def weakest(self, user: str | None = None) -> Iterator[Job]:
         """The preemptible jobs that hold resources, from the lowest priority up."""
         return self._state.preemptible.weakest_first(user)
+
+    def in_rotation(self, most: int) -> list[Job]:
+        """Some of the preemptible jobs that hold resources, and others a second later."""
+        start = int(self.now) % max(1, math.ceil(len(self._state.preemptible) / most)) * most
+        return list(islice(self.weakest(), start, start + most))
 
     def stopping(self) -> list[Job]:
         return list(self._state.stopping.values())
@@ -220,6 +238,11 @@ class View:
         """The jobs that have just stopped to migrate, with the node of each task."""
         state = self._state
         return [(state.jobs[i], to) for i, to in state.destinations.items() if i in state.queue]
+
+    def moving(self) -> list[tuple[Job, str]]:
+        """The jobs that have stopped to move to another type of GPU, with that type."""
+        state = self._state
+        return [(state.jobs[i], to) for i, to in state.moves.items() if i in state.queue]
 
     def may_preempt(self, job: Job) -> bool:
         if (may := self._may_preempt.get(job.id)) is None:

@@ -7,6 +7,7 @@ import gc
 import heapq
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from statistics import median
 
@@ -25,6 +26,7 @@ from mlsched.scheduling.policies.base import make_policy
 from mlsched.scheduling.policies.srtf import Srtf
 from mlsched.scheduling.state import Records
 from mlsched.sim.execution import DIGITS, Execution
+from mlsched.sim.gpu_types import step_time_on
 from mlsched.sim.memory import Memory
 from mlsched.sim.network import Network
 from mlsched.sim.results import Result, ResultRecorder
@@ -70,6 +72,11 @@ class Simulation:
         records = Records(families=_profiles(setup.earlier, self._now) if setup.earlier else {})
         self._cluster = Cluster(setup.settings, self._policy, records, self._now, explains=False)
         self._state = self._cluster.state
+        self._state.lengths.is_pooled = not setup.is_cold
+        #: Whether a job's speed depends on which of the cluster's GPUs it gets.
+        self._types_matter = len(
+            {name for node in setup.nodes for name in node.gpu_types}
+        ) > 1 and any(job.work.by_gpu_type for job in setup.jobs)
         self._gpus_per_node = max(1, *(len(node.gpus) for node in setup.nodes))
         self.ideal_step_times = [self._ideal_step_time(job, job.spec) for job in setup.jobs]
         usual = median(sum(step_time.epoch_seconds) for step_time in self.ideal_step_times)
@@ -84,9 +91,10 @@ class Simulation:
         #: The jobs with reports that have not been delivered, because nothing needed them yet.
         self._unheard: dict[str, None] = {}
         self._pass_at = math.inf
-        #: The batch size that each running job has been told, and when a job last started.
+        #: The batch size that each running job has been told, and when a job last changed.
         self._batches: dict[str, int | None] = {}
         self._changed_at = self._now
+        self.finished_at: dict[str, float] = {}
 
     @property
     def result(self) -> Result:
@@ -95,6 +103,9 @@ class Simulation:
 
     def underway(self) -> Iterable[Execution]:
         return self._executions.values()
+
+    def share_left(self, job_id: str) -> float:
+        return 1 - self._executions[job_id].share_done(self._now)
 
     @property
     def families(self) -> dict[str, Family]:
@@ -108,11 +119,19 @@ class Simulation:
         return traced.work.step_time(spec.shape, packed(spec, self._gpus_per_node))
 
     def _step_time(self, job: Job) -> StepTime:
-        traced = self._executions[job.id].traced
-        if self.setup.pooled:
-            return self._ideal_step_time(traced, job.spec)._replace(remote_mb=())
-        nodes = [task.allocation.node for task in job.attempts[-1].tasks]
-        return traced.work.step_time(job.spec.shape, nodes)
+        """A job on several types of GPU goes at the pace of the slowest."""
+        work, tasks = self._executions[job.id].traced.work, job.attempts[-1].tasks
+        pooled, types = self.setup.pooled, {job.attempts[-1].gpu_type}
+        nodes = (
+            packed(job.spec, self._gpus_per_node) if pooled else [t.allocation.node for t in tasks]
+        )
+        for held in (task.allocation for task in tasks) if job.spec.mix_gpus else ():
+            types.update(
+                self._state.node_infos[held.node].node.spec.gpu_types[s] for s in held.gpu_slots
+            )
+        each = (step_time_on(work, name)(job.spec.shape, nodes) for name in sorted(types))
+        found = max(each, key=lambda step_time: step_time.epoch_seconds[0])
+        return found._replace(remote_mb=()) if pooled else found
 
     def run(self) -> Result:
         jobs, arrived = self.setup.jobs, 0
@@ -149,7 +168,9 @@ class Simulation:
         traced = self.setup.jobs[index]
         # Numbered across all users, since among equals the lower number goes first.
         job_id = ids.job_id(traced.user, number := index + 1)
-        self._executions[job_id] = Execution(traced, self.ideal_step_times[index])
+        self._executions[job_id] = Execution(
+            traced, self.ideal_step_times[index], traced.spec.is_elastic or self._types_matter
+        )
         self._send(events.Submitted(number, traced.spec), traced.user)
         if job_id not in self._state.jobs:
             raise MlschedError(f"job {traced.name}: {self._state.changes.jobs[job_id].message}")
@@ -202,7 +223,7 @@ class Simulation:
 
     def _decide(self) -> None:
         state, cluster = self._state, self._cluster
-        for job in state.elastic.values():
+        for job in list((state.active if self._types_matter else state.elastic).values()):
             if job.attempt:
                 self._executions[job.id].report_step(self._now)
                 self._deliver(job)
@@ -224,6 +245,7 @@ class Simulation:
                     execution, self._batches[job.id] = self._executions[job.id], job.spec.batch
                     execution.change_step_time(self._step_time(job), self._now)
                     self._await_epoch(job.id, execution)
+                    self._changed_at = self._now
             if not state.stopping:
                 break
             for job in list(state.stopping.values()):
@@ -250,9 +272,11 @@ class Simulation:
                 or not state.active
             ):
                 self._want_pass(soon)
-        if state.elastic:
+        if state.elastic or self._may_move():
             # Passes get rarer while nothing changes.
-            self._want_pass(self._now + max(_ELASTIC_SECONDS, self._now - self._changed_at))
+            self._want_pass(
+                self._now + max(min(self._tick, _ELASTIC_SECONDS), self._now - self._changed_at)
+            )
         if state.contended:
             self._want_pass(max(soon, self._now + state.settings.overload_after_seconds))
 
@@ -265,6 +289,14 @@ class Simulation:
             delay += work.startup_seconds
             for task in tasks:
                 self._send(events.TaskStarted(task.key, 0, _SITE), task.allocation.node)
+        if self.setup.has_free_moves:
+            layout = (
+                job.attempts[-1].gpu_type,
+                sorted(Counter(t.allocation.node for t in tasks).values()),
+            )
+            if (layout, self._now) == (execution.layout, execution.stopped_at):
+                delay = max(0.0, execution.warm_at - self._now)
+            execution.layout = layout
         step_time, self._batches[job.id] = self._step_time(job), job.spec.batch
         self._changed_at = self._now
         execution.start(step_time, self._now, delay, job.attempts[-1].started_at or self._now)
@@ -299,6 +331,7 @@ class Simulation:
         for task in job.attempts[-1].tasks:
             self._send(events.TaskEnded(task.key, 0, outcome), task.allocation.node)
         if job.state.finished:
+            self.finished_at[job.id] = self._now
             self._progress(self._recorder.note_finish(job, self._executions.pop(job.id)))
         elif not job.spec.resumes:
             self._executions[job.id].lose_work()
@@ -307,7 +340,13 @@ class Simulation:
             self._want_pass(self._now)
 
     def _has_choices(self) -> bool:
-        return bool(self._state.queue or self._state.contended or self._state.elastic)
+        return (
+            bool(self._state.queue or self._state.contended or self._state.elastic)
+            or self._may_move()
+        )
+
+    def _may_move(self) -> bool:
+        return self._types_matter and self._cluster.may_move
 
     def _share_network(self) -> None:
         """Send readings after the pass, as happens live, so a migration sees the load behind it."""

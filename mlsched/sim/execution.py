@@ -10,8 +10,13 @@ USABLE = 0.99
 
 
 class Execution:
-    def __init__(self, traced: TraceJob, ideal: StepTime) -> None:
+    def __init__(self, traced: TraceJob, ideal: StepTime, reports_often: bool) -> None:
         self.traced = traced
+        #: Whether it reports its step as it goes, and not only after each epoch.
+        self.reports_often = reports_often
+        #: Its latest type of GPU and GPUs per node, when it stopped, and when it had warmed up.
+        self.layout: object = None
+        self.stopped_at = self.warm_at = 0.0
         #: The step time on the nodes that the job holds, or on ideal ones while it holds none.
         self.step_time = self.ideal = ideal
         self.epoch = 0
@@ -38,7 +43,8 @@ class Execution:
     def start(self, step_time: StepTime, now: float, delay_seconds: float, began: float) -> None:
         """`began` is earlier than `now` for an attempt that was suspended."""
         self.step_time, self._slowdown = step_time, 1.0
-        self._started_at, self._since = began, now + delay_seconds
+        self._started_at = began
+        self._since = self.warm_at = now + delay_seconds
         self._announced = False
 
     def change_step_time(self, step_time: StepTime, now: float) -> None:
@@ -47,15 +53,14 @@ class Execution:
         self.version += 1
 
     def report_step(self, now: float) -> None:
-        """An elastic job reports its step as it goes, not only after each epoch."""
-        if self._since is not None and now >= self._since and not self.done:
+        if self.reports_often and self._since is not None and now >= self._since and not self.done:
             self._announce()
             self._advance(now)
             self.unsent.append(self._sample(now))
 
     def _announce(self) -> None:
-        """Queue the report of an elastic job's first iteration after a start."""
-        if not self._announced and self.traced.spec.is_elastic and self._since is not None:
+        """Queue the report of the first iteration after a start."""
+        if not self._announced and self.reports_often and self._since is not None:
             self.unsent.append(self._sample(self._since))
         self._announced = True
 
@@ -76,7 +81,7 @@ class Execution:
 
     def stop(self, now: float) -> None:
         self._advance(now)
-        self.step_time, self._since = self.ideal, None
+        self.step_time, self._since, self.stopped_at = self.ideal, None, now
         self.version += 1
 
     def lose_work(self) -> None:

@@ -36,6 +36,8 @@ class Finished(NamedTuple):
     #: From its submission to a usable model, and the GPU time that it took after that.
     usable_seconds: float | None
     flat_gpu_seconds: float | None
+    #: The type of GPU on which it ended.
+    gpu_type: str | None
 
 
 class TimeSeries(NamedTuple):
@@ -158,6 +160,7 @@ class ResultRecorder:
             user=job.user,
             usable_seconds=execution.usable_at and round(execution.usable_at - job.submitted_at, 3),
             flat_gpu_seconds=round(flat, 3) if work.accuracy else None,
+            gpu_type=job.attempts[-1].gpu_type or None,
         )
         self._result.jobs.append(finished)
         return len(self._result.jobs)

@@ -48,6 +48,9 @@ class Setup:
     instance: BasePolicy | None = None
     #: The runs from which programs have been profiled.
     earlier: "Setup | None" = None
+    #: Whether no job may learn from another.
+    is_cold: bool = False
+    has_free_moves: bool = False
 
     @property
     def pooled(self) -> bool:
@@ -61,16 +64,19 @@ def prepare(
     placement: str | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
-    round_seconds: float = 0.0,
+    round_seconds: float | None = None,
     restart_seconds: float = 0.0,
     load_control: bool = False,
     adapt_batch: bool = False,
+    is_cold: bool = False,
     instance: BasePolicy | None = None,
 ) -> Setup:
     fields = {**_DEFAULTS, **trace.settings, **(settings or {}), **_FIXED, "policy": policy}
     placement = placement or fields.get("placement") or POLICIES[policy].default_placement
     fields["placement"] = "pack" if placement == POOL else placement
     load_control = load_control or POLICIES[policy].controls_load
+    adapt_batch = adapt_batch or (trace.rules.adapts_batch and POLICIES[policy].sizes)
+    has_types = any(machine.cards for machine in machines)
     chosen = Settings(**fields)
     nodes = [_node(machine, placement == POOL) for machine in machines]
     empty = Capacity(NodeInfo(Node(node, NodeState.UP, 0.0), Roster()) for node in nodes)
@@ -78,8 +84,10 @@ def prepare(
     fits: dict[object, bool] = {}
     jobs: list[TraceJob] = []
     left_out: list[TraceJob] = []
-    for job in sorted(trace.jobs, key=lambda job: job.submitted_at):
+    for number, job in enumerate(sorted(trace.jobs, key=lambda job: job.submitted_at)):
         spec = (adapt_batch and job.work.adaptive) or job.spec
+        spec = replace(spec, family=str(number)) if is_cold else spec
+        spec = replace(spec, gpu_types=()) if spec.gpu_types and not has_types else spec
         if spec.is_elastic and POLICIES[policy].sizes:
             spec = spec.shaped(spec.least)
         elif spec.is_elastic:
@@ -90,7 +98,7 @@ def prepare(
         if not load_control and spec.has_rule:
             spec = replace(spec, stop="never", under_load=None)
         shape = (spec.workers, spec.servers, spec.gpus, spec.cpus, spec.mem_mib, spec.gpu_mem_mib)
-        if (request := (shape, *spec.require.items())) not in fits:
+        if (request := (shape, spec.node_needs)) not in fits:
             trial = Job("trial-1", "trial", 1, spec, 0.0, State.QUEUED)
             way = PLACEMENTS.get(fields["placement"], PLACEMENTS["pack"])(view)
             fits[request] = bool(placing.place(trial, empty.copy(), way))
@@ -103,13 +111,15 @@ def prepare(
         nodes,
         chosen,
         placement,
-        round_seconds,
+        trace.rules.round_seconds if round_seconds is None else round_seconds,
         restart_seconds,
         has_rules,
         left_out,
         instance,
+        is_cold=is_cold,
+        has_free_moves=trace.rules.has_free_moves,
     )
-    if trace.earlier and placement in PROFILERS:
+    if trace.earlier and placement in PROFILERS and not is_cold:
         before = Trace(trace.kind, trace.earlier)
         setup.earlier = prepare(before, machines, "fifo", placement, settings=settings)
     return setup
@@ -117,7 +127,12 @@ def prepare(
 
 def describe_job(job: TraceJob) -> str:
     spec = job.spec
-    if spec.workers > 1 and spec.gpus == 1 and (spec.cpus, spec.mem_mib) == (1, None):
+    if (
+        spec.workers > 1
+        and spec.gpus == 1
+        and not spec.gpu_types
+        and (spec.cpus, spec.mem_mib) == (1, None)
+    ):
         return f"job {job.name} needs {wording.count(spec.workers, 'GPU')}"
     each = f" on each of {spec.workers} nodes" if spec.workers > 1 else " on one node"
     return f"job {job.name} needs {describe_request(spec)}{each}"
@@ -135,11 +150,12 @@ def _pooled(spec: JobSpec) -> JobSpec:
 
 def _node(machine: Machine, pooled: bool) -> NodeSpec:
     name, cpus = machine.name, max(machine.cpus, machine.gpus if pooled else 0)
+    cards = machine.cards or (("", machine.gpu_mem_mib),) * machine.gpus
     return NodeSpec(
         name,
         tuple(CpuSlot(core, core) for core in range(cpus)),
         machine.mem_mib,
-        tuple(GpuSlot(i, f"{name}/{i}", "", machine.gpu_mem_mib) for i in range(machine.gpus)),
+        tuple(GpuSlot(i, f"{name}/{i}", *card) for i, card in enumerate(cards)),
         dict(machine.labels),
         trust_all=True,
         caches=(machine.cache,) if machine.cache and not pooled else (),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class Machine(NamedTuple):
     gpu_mem_mib: int = GPU_MEM_MIB
     labels: tuple[tuple[str, str], ...] = ()
     cache: CacheDomain | None = None
+    #: Each GPU's type and memory, if they have types.
+    cards: tuple[tuple[str, int], ...] = ()
 
 
 class Appetite(NamedTuple):
@@ -74,6 +76,8 @@ class Work:
     #: The spec that the job would have if it let the scheduler choose its batch size.
     adaptive: JobSpec | None = None
     appetite: Appetite | None = None
+    #: In place of `step_time`, on the types of GPU on which it was measured.
+    by_gpu_type: Mapping[str, StepTimeOf] = field(default_factory=dict)
 
 
 class TraceJob(NamedTuple):
@@ -82,6 +86,15 @@ class TraceJob(NamedTuple):
     submitted_at: float
     spec: JobSpec
     work: Work
+
+
+class Rules(NamedTuple):
+    """How the trace's own simulator ran it."""
+
+    round_seconds: float = 0.0
+    adapts_batch: bool = False
+    #: Whether a job goes on at once if it keeps its type of GPU, and as many on each node.
+    has_free_moves: bool = False
 
 
 @dataclass
@@ -95,6 +108,7 @@ class Trace:
     earlier: list[TraceJob] = field(default_factory=list)
     #: What was left out or assumed, for the user to read.
     notes: list[str] = field(default_factory=list)
+    rules: Rules = field(default_factory=Rules)
 
 
 def set_preemptible(trace: Trace, share: float, seed: int = 0) -> None:

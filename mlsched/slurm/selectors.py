@@ -1,16 +1,17 @@
-"""Partitions, constraints, node lists and GPU types, as a job's selector of nodes."""
+"""Partitions, constraints and node lists, as a job's selector of nodes; and types of GPU."""
 
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mlsched.model.node import NodeSpec
+from mlsched.model.node import DECLARED, NodeSpec
 from mlsched.slurm import hostlist, values
 from mlsched.slurm.flags import ELSEWHERE
 from mlsched.slurm.options import Flags, Given, Options
 
 CLUSTER_NAME = "mlsched"
 Selector = list[tuple[str, ...]]
+NO_SUCH_NODE = "Requested node configuration is not available"
 _MOST_GROUPS = 64
 
 
@@ -66,8 +67,7 @@ def select(options: Options, nodes: Sequence[NodeSpec]) -> tuple[Selector, list[
         )
         there = f"the cluster has {', '.join(known[:20]) or 'none'}"
         remedy = f"; a node gets one with --label {label}" if label else ""
-        part = f"the type {lacking[0][0][4:]}" if kind == "gpu" else ""
-        unknown.append(Unknown(options[name], f"{problem}; {there}{remedy}", part))
+        unknown.append(Unknown(options[name], f"{problem}; {there}{remedy}"))
     selector += ((f"!node={name}",) for name in options.get("exclude", hostlist.expand) or ())
     return selector, unknown
 
@@ -80,10 +80,17 @@ def _wishes(options: Options) -> Iterator[tuple[str, Selector, str, str]]:
         yield "constraint", groups, "Invalid feature specification", "features=A,B"
     if nodes := options.get("nodelist", hostlist.expand):
         yield "nodelist", [tuple(f"node={n}" for n in nodes)], "Invalid node name specified", ""
+
+
+def gpu_type(options: Options, nodes: Sequence[NodeSpec]) -> tuple[str | None, list[Unknown]]:
+    """The type of GPU that is asked for. It is unknown only if no GPU here has a type."""
     for name in ("gres", "gpus", "gpus-per-node", "gpus-per-task"):
         if kind := values.gpus_of(options, name)[1]:
-            groups = [(f"gpu={word}",) for word in re.findall("[a-z0-9]+", kind.lower())]
-            yield name, groups, "Requested node configuration is not available", ""
+            if {each for node in nodes for each in node.gpu_types} != {DECLARED}:
+                return kind, []
+            problem = f"{NO_SUCH_NODE}; a node's declared GPUs get a type with --label gpu=TYPE"
+            return None, [Unknown(options[name], problem, f"the type {kind}")]
+    return None, []
 
 
 def _not_here(options: Options) -> Iterator[Unknown]:

@@ -69,7 +69,8 @@ def translate(
     """`mlsched submit` takes scripts that were written for other clusters, and so forgives more."""
     notes = list(flags.review("sbatch" if origin == "submit" else origin, options))
     selector, unknown = selectors.select(options, nodes)
-    for given, problem, part in unknown:
+    gpu_type, untyped = selectors.gpu_type(options, nodes)
+    for given, problem, part in (*unknown, *untyped):
         if origin != "submit":
             raise BadInput(f"{given.place}{given.text}: {problem}")
         notes.append(f"{given.place}ignored: {part or given.text}; {problem.rpartition('; ')[2]}")
@@ -77,6 +78,8 @@ def translate(
         each for each in options if not any(u.given == each and not u.part for u in unknown)
     )
     nodes = [node for node in nodes if node.matches(selector)]
+    if gpu_type:
+        nodes = [node.with_only([gpu_type]) for node in nodes]
     size = resources.choose(options, nodes)
     is_apart = origin != "submit" or not nodes or sum(map(size.fits, nodes)) >= size.nodes
     if size.nodes > 1 and not is_apart:
@@ -91,6 +94,7 @@ def translate(
         "workers": size.nodes if size.nodes > 1 else None,
         "cpus": size.cpus,
         "gpus": size.gpus,
+        "gpu_type": gpu_type if size.gpus else None,
         "mem": size.mem_mib,
         "name": options.get("job-name", _name) or _name(os.path.basename(program) or program),
         "time": options.get("time", values.seconds),

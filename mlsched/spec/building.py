@@ -67,7 +67,7 @@ def _implied(fields: Mapping[str, Any], options: Mapping[str, Any], now: float) 
     if not mode and (fields.get("stop", "never") != "never" or fields.get("under_load")):
         raise BadInput(f"is a higher or lower {metric} better? A stop rule needs --mode max or min")
     implied: dict[str, Any] = {"mode": mode or "min"}
-    if "gpu_mem" in options:
+    if options.keys() & {"gpu_mem", "gpu_type"}:
         implied["gpus"] = fields.get("gpus", 1)
     if (deadline := options.get("deadline")) is not None:
         implied["deadline_at"] = deadline_at(deadline, now)
@@ -87,6 +87,8 @@ def amend_spec(spec: JobSpec, options: Mapping[str, Any], now: float) -> JobSpec
         kept["gpus"] = spec.gpus
     if options.get("gpus") == 0 and "gpu_mem" not in options:
         fields["gpu_mem_mib"] = None
+    if options.get("gpus") == 0 and "gpu_type" not in options:
+        fields["gpu_types"] = ()
     if options.keys() & {"servers", "batch"} and not spec.worker_range:
         fields.setdefault("worker_range", (1, 1))
     if spec.script:

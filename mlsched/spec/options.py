@@ -11,7 +11,7 @@ from mlsched.registry import LAUNCHERS
 from mlsched.spec.arrays import parse_axes, parse_selection
 from mlsched.spec.graph import MAX_TASKS, parse_tasks
 
-REPEATED = ("env", "require", "after", "sweep", "mount")
+REPEATED = ("env", "require", "after", "sweep", "mount", "gpu_type")
 _SECRET = ("env", "webhook")
 #: A host, a path, a tag and a digest.
 _IMAGE = re.compile(
@@ -94,6 +94,16 @@ def _mounts(value: object) -> tuple[str, ...]:
     return paths
 
 
+def gpu_types(value: object) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    names = [name.strip() for each in given for name in values.text(2000)(each).split(",")]
+    if len(names) > 20 or not all(
+        len(name) <= 100 and re.search(r"[^\W_]", name) for name in names
+    ):
+        raise ValueError("expected up to 20 parts of GPUs' names, as in a100,h100")
+    return tuple(dict.fromkeys(names))
+
+
 _Span = int | str | tuple[int, int]
 _Duration = str | float | timedelta
 _Pairs = Mapping[str, object] | Sequence[str]
@@ -114,6 +124,13 @@ class JobOptions(TypedDict, total=False):
     gpu_mem: Annotated[
         str | int,
         Option(values.size_mib, "SIZE", "share GPUs, booking this much on each", "gpu_mem_mib"),
+    ]
+    gpu_type: Annotated[
+        str | Sequence[str],
+        Option(gpu_types, "A,B", "only GPUs of one of these types, as in a100,h100", "gpu_types"),
+    ]
+    mix_gpus: Annotated[
+        bool, Option(values.boolean, None, "its GPUs may be of several types at once")
     ]
     mem: Annotated[str | int, Option(values.size_mib, "SIZE", "memory limit", "mem_mib")]
     time: Annotated[

@@ -92,6 +92,12 @@ def validate(spec: JobSpec) -> None:
         raise BadInput("a service is one task, and is not preemptible")
     if spec.gpu_mem_mib and not spec.gpus:
         raise BadInput("--gpu-mem books memory on a GPU, so it cannot go with --gpus 0")
+    if spec.gpu_types and not spec.gpus:
+        raise BadInput("--gpu-type chooses among GPUs, so it cannot go with --gpus 0")
+    if spec.mix_gpus and spec.is_elastic:
+        raise BadInput("a job with a range is sized for one type of GPU, so it cannot --mix-gpus")
+    if spec.on_gpu_type is not None:
+        raise BadInput("only the scheduler ties a job to one type of GPU; use --gpu-type")
     if spec.steps and spec.min_steps > spec.steps:
         raise BadInput(f"--min-steps {spec.min_steps} is more than --steps {spec.steps}")
     if spec.tree and "\0" in spec.tree.origin:

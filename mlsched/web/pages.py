@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from mlsched import registry
 from mlsched.api import arrays, output, views
 from mlsched.api.forecasts import forecast_text
-from mlsched.api.nodes import node_view, nodes_up
+from mlsched.api.nodes import gpu_types, node_view, nodes_up
 from mlsched.api.session import Session
 from mlsched.api.usage import usage_views
 from mlsched.api.why import term_sources, why_view
@@ -84,7 +84,8 @@ def nodes(request: PageRequest) -> Data:
                 for device in devices:
                     holders[task.allocation.node, kind, device].append(job.id)
     shown, paging = request.page_of(list(cluster.nodes.values()), NODES)
-    cards = [node_view(node, cluster.now) for node in shown]
+    kinds = gpu_types(cluster)
+    cards = [node_view(node, cluster, kinds) for node in shown]
     for card in cards:
         card["cores"] = [
             {"index": core, "percent": card["core_percent"].get(str(core))}

@@ -166,7 +166,7 @@ def test_only_requeue_allows_preemption(read, flag, allows):
         *(("-p debug", "n2"), ("-p main", "n1 n2"), ("-p debug,other", "n2"), ("-C ib", "n1")),
         *(("-C a100|h100", "n1 n2"), ("-C h100,nvlink", "n2"), ("-C a100&nvlink", "")),
         *(("-C a100&nvlink|h100", "n2"), ("-C ib&(v100|a100)", "n1"), ("-x n[1,9]", "n2")),
-        *(("--gres=gpu:CARD:1", "n1 n2"), ("-G a100:1", "n1"), ("-C gpu=a100", "n1")),
+        ("-C gpu=a100", "n1"),
     ],
 )
 def test_labels_are_partitions_and_features(read, directive, chosen):
@@ -175,7 +175,7 @@ def test_labels_are_partitions_and_features(read, directive, chosen):
 
 
 @pytest.mark.parametrize(
-    "directive", ["-p gpu", "-C v100", "-w n7", "--gpus=t4:1", "--gres=tmp:9", "-L x", "-M other"]
+    "directive", ["-p gpu", "-C v100", "-w n7", "--gres=tmp:9", "-L x", "-M other"]
 )
 def test_a_name_from_another_cluster_is_refused_by_sbatch_and_named_by_submit(read, directive):
     with pytest.raises(BadInput, match="line 2"):

@@ -25,6 +25,8 @@ NOT_RUN = [
     NotRun(DISTRIBUTED, "--launcher spark", SPARK),
     NotRun(SHARING, "mlsched install", "needs systemd; tests/machines runs it"),
     NotRun("docs/jobs/containers.md", "--image", DOCKER),
+    NotRun("docs/jobs/gpu-types.md", "--gpu-type", "needs cards; tests/live fakes them"),
+    NotRun(TRAINERS, "--workers 1:4", "needs the frameworks; tests/trainers has them"),
     NotRun(COMPOSE, "docker compose up", DOCKER),
     NotRun(COMPOSE, "docker compose exec", DOCKER),
     NotRun(POLICIES, "learning  =", "a formula"),
@@ -133,6 +135,7 @@ WALKS = [
             File(COMPOSE, "Client()", "a.py", use="python a.py", prints="^succeeded", heavy=True),
             Shell(SIMULATION, "history export", slow=("--workload mlfs",), prints="tiresias"),
             Given("test -s past.html"),
+            Shell(SIMULATION, "l40s", prints="MEAN JCT"),
         ],
     ),
     Walk(

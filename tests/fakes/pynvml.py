@@ -95,6 +95,12 @@ def nvmlDeviceGetName(handle):
     return _device(handle).get("name", "NVIDIA Fake")
 
 
+def nvmlDeviceGetCudaComputeCapability(handle):
+    if "capability" not in _device(handle):
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+    return tuple(_device(handle)["capability"])
+
+
 def nvmlDeviceGetPciInfo(handle):
     return real.nvmlPciInfo_t(busId=b"00000000:%02X:00.0" % _device(handle)["bus"])
 

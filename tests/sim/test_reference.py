@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from mlsched.model.spec import Shape
 from mlsched.sim.readers import read_trace
 from mlsched.sim.readers.application import Application
 from mlsched.sim.workloads import dl2
@@ -48,7 +49,7 @@ def test_tiresias_is_near_its_reference_on_pollux(workload):
 )
 def test_the_progress_model_gives_the_worked_values(name, shape, batch, split, figures):
     application = Application(DATA / "pollux/traces" / name)
-    assert application.split(batch, sum(shape)) == split
+    assert application.split(batch, shape) == split
     gain = application.gain(sum(shape) * split[0] * split[1], 0)
     found = (*application.pass_times(shape, split[1]), gain)
     assert found == pytest.approx(figures, rel=1e-4, abs=1e-6)
@@ -90,3 +91,64 @@ def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, rival, mos
 
 def test_optimus_is_no_more_than_5_percent_behind_its_reference():
     assert against_published("optimus", "optimus")[0] <= 1.05
+
+
+@pytest.mark.parametrize(
+    ("name", "profile", "shape", "local", "figures"),
+    [
+        ("bert", "dgx-ext", (8,), 48, (0.343981, 0.019626, 30.9741)),
+        ("cifar10", "rtx", (4,), 400, (0.147448, 0.012781, 1.5314)),
+        ("imagenet", "rtx", (8, 8), 200, (0.555269, 0.085786, 3.6230)),
+        ("deepspeech2", "aws", (4,) * 6, 20, (1.381883, 0.582283, 1.5836)),
+    ],
+)
+def test_sias_worked_values(name, profile, shape, local, figures):
+    application = Application(DATA / "sia/traces" / name, profile)
+    assert application.split(sum(shape) * local, shape) == (1, local)
+    found = (*application.pass_times(shape, local), application.gain(sum(shape) * local, 0))
+    assert found == pytest.approx(figures, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "alone"),
+    [
+        ("bert", (16_360, 7_998, 1_650)),
+        ("cifar10", (6_886, 3_372, 1_312)),
+        ("deepspeech2", (20_387, 12_427, 10_953)),
+        ("imagenet", (639_177, 320_716, 145_295)),
+        ("yolov3", (37_739, 73_404, 14_483)),
+    ],
+)
+def test_sias_times_alone_on_one_gpu(name, alone):
+    """With one start, and the best batch in each epoch. The reference does not give its grid."""
+    job = next(
+        j for j in read_trace(DATA / "sia/philly/workload-1.csv").jobs if j.spec.family == name
+    )
+    low, high = job.work.adaptive.batch_range
+    batches = [int(low * (high / low) ** (n / 6) + 1e-6) for n in range(7)]
+    found = [
+        job.work.startup_seconds
+        + sum(map(min, *(on_type(Shape(1, 0, batch), "n").epoch_seconds for batch in batches)))
+        for on_type in job.work.by_gpu_type.values()
+    ]
+    assert found == pytest.approx(alone, rel=0.035)
+
+
+def test_from_a_cold_start_auto_beats_sia_on_its_first_jobs():
+    trace = read_trace(DATA / "sia/philly/workload-1.csv")
+    theirs = {r["name"]: float(r["jct"]) for r in reference("sia", workload="philly/workload-1")}
+    trace.jobs = trace.jobs[:40]
+    early = [
+        job
+        for job in run(trace, None, "auto", is_cold=True).jobs
+        if job.finished_at < trace.jobs[-1].submitted_at
+    ]
+    assert len(early) > 20
+    assert sum(job.jct for job in early) < sum(theirs[job.name] for job in early)
+
+
+def test_gavels_jobs_are_slower_on_older_gpus():
+    trace = read_trace(DATA / "gavel/ed69ec.trace")
+    trace.jobs = [job for job in trace.jobs if not job.spec.gpu_types][:10]
+    plain, v100, k80 = (fmean(jcts(trace, f"10x1{end}", "fifo")) for end in ("", ":V100", ":k80"))
+    assert plain == v100 < k80 / 2

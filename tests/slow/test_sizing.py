@@ -1,4 +1,4 @@
-"""The targets for sizing, on all four of Pollux's workloads."""
+"""The targets for sizing, on the workloads of Pollux and Sia."""
 
 from statistics import fmean
 
@@ -25,9 +25,12 @@ def pollux_results(policy, **options):
     ]
 
 
-@pytest.mark.parametrize(("adapt_batch", "most"), [(False, 2950), (True, 2450)])
-def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, most):
-    results = pollux_results("auto", adapt_batch=adapt_batch)
+@pytest.mark.parametrize(
+    ("adapt_batch", "is_cold", "most"),
+    [(False, False, 2950), (True, False, 2250), (True, True, 2400)],
+)
+def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, is_cold, most):
+    results = pollux_results("auto", adapt_batch=adapt_batch, is_cold=is_cold)
     assert fmean(result["avg_jct"] for result in results) <= most
     tiresias = (47840.8, 58422.5, 22420.7, 65577.1)
     assert all(r["p99_jct"] <= p99 for r, p99 in zip(results, tiresias, strict=True))
@@ -36,3 +39,18 @@ def test_auto_sizes_polluxs_jobs_well_from_reports_alone(adapt_batch, most):
 def test_optimus_is_no_more_than_5_percent_behind_its_reference():
     expected = fmean(float(row["optimus"]) for row in reference("pollux"))
     assert fmean(result["avg_jct"] for result in pollux_results("optimus")) <= 1.05 * expected
+
+
+@pytest.mark.parametrize(
+    ("workload", "mean", "p99"), [("philly", 1949.8, 28_223), ("saturn", 2091.0, 27_164)]
+)
+def test_auto_matches_sia_from_a_cold_start(workload, mean, p99):
+    trace = read_trace(DATA / f"sia/{workload}/workload-1.csv")
+    result = run(trace, None, "auto", is_cold=True).summary()
+    assert result["avg_jct"] <= mean
+    assert result["p99_jct"] <= 1.2 * p99
+
+
+def test_a_job_that_gave_way_on_mixed_gpus_does_not_take_its_place_back():
+    result = run(read_trace(DATA / "sia/philly/workload-2.csv"), None, "auto", is_cold=True)
+    assert max(job.preemptions for job in result.jobs) < 50

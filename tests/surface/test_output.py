@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlsched.api.forecasts import hindsight_view
-from mlsched.api.nodes import node_view
+from mlsched.api.nodes import gpu_types, node_view
 from mlsched.api.session import Session
 from mlsched.api.views import job_view
 from mlsched.api.why import why_view
@@ -19,7 +19,7 @@ from mlsched.cache import cli
 from mlsched.cli.cluster import demo
 from mlsched.cli.main import main
 from mlsched.model.cache import CacheDomain, CachePoint, CacheProfile, CacheShare
-from mlsched.model.family import Family
+from mlsched.model.family import Family, Speed
 from mlsched.model.node import ForeignProcess, GpuReading, GpuSlot, Reading
 from mlsched.model.progress import Curve, Progress
 from mlsched.model.settings import Settings
@@ -82,7 +82,8 @@ class Witness:
 
 def richer(node):
     """With the hardware that this machine may lack."""
-    spec = replace(node.spec, gpus=(GpuSlot(0, "a", "T4"),), caches=(CacheDomain(0, 8, 8.0),))
+    cards = (GpuSlot(0, "a", "T4", capability="7.5"), GpuSlot(1, "b", "A100"))
+    spec = replace(node.spec, gpus=cards, caches=(CacheDomain(0, 8, 8.0),))
     gpu = GpuReading(percent=1, foreign=(ForeignProcess(1, "eve", "python", 1),))
     return replace(node, spec=spec, reading=Reading(gpus={"a": gpu}))
 
@@ -122,7 +123,8 @@ def see_rare_parts(witness, session, job_id):
     """A real job and node, given what only other hardware or a long run would bring."""
     job, cluster = session.load(job_id), session.overview()
     (node,) = map(richer, cluster.nodes.values())
-    witness.see("Node", node_view(node, cluster.now))
+    mixed = cluster._replace(nodes={node.spec.name: node})
+    witness.see("Node", node_view(node, mixed, gpu_types(mixed)))
     witness.see("Webhook", json.loads(webhooks._body(job_view(job, cluster))))
     demo._summarise([demo._result(session, job)], 1.0, as_json=True)
     witness.printed("Demo")
@@ -130,9 +132,10 @@ def see_rare_parts(witness, session, job_id):
     witness.see("Profile", cli._view("a", sweep, Family(profiles=(sweep,)), Settings(), 0))
 
     job.progress = Progress(Curve(flattened(49), last=0.5, best=0.5, step=49), step=49)
-    witness.see("Why", why_view(job, cluster, Family()))
+    job.spec = replace(job.spec, gpus=1)
+    witness.see("Why", why_view(job, mixed, Family(speeds=(Speed(1, 0, 1, None, 1, "T4", 1),))))
     witness.see("Hindsight", hindsight_view(job, Family(), cluster.now))
-    picture = CachedCluster(cluster._replace(nodes={node.spec.name: node}), [job])
+    picture = CachedCluster(mixed, [job])
     found = {}
     for family in text_string_to_metric_families(prometheus.exposition(session, picture).decode()):
         name = family.name + "_total" * (family.type == "counter")

@@ -10,7 +10,7 @@ import psutil
 from mlsched.model import ids, ports
 from mlsched.model.addresses import LOOPBACK, is_loopback, with_port
 from mlsched.model.assignment import Assignment
-from mlsched.runtime.startup import GROUP_VARIABLE
+from mlsched.runtime.startup import GROUP_VARIABLE, RANGE_VARIABLE
 
 
 def _route_to(host: str) -> str:
@@ -88,6 +88,8 @@ def gang_variables(
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
     if not (spec.script or spec.launcher or spec.graph or spec.servers):
         defaults[GROUP_VARIABLE] = str(spec.workers)
+        if spec.is_resizable:
+            defaults[RANGE_VARIABLE] = "{}:{}".format(*spec.worker_range)
     # A task sees only its own devices, so to every framework it is a node with one rank.
     return defaults, {
         **dict.fromkeys(("RANK", "NODE_RANK", "GROUP_RANK", "CROSS_RANK"), str(rank)),

@@ -5,8 +5,9 @@ from itertools import cycle, groupby, islice
 from typing import NamedTuple, TypeVar
 
 import psutil
+from msgspec.structs import replace
 
-from mlsched.model.node import CpuSlot, GpuSlot
+from mlsched.model.node import DECLARED, CpuSlot, GpuSlot
 
 from . import cgroups
 
@@ -54,14 +55,11 @@ def divide(
     oversubscribed |= bool(declared_gpus and share.nodes > len(gpus))
     if gpus:
         slots = list(islice(cycle(own_gpus or [gpus[share.position % len(gpus)]]), gpu_count))
-        gpu_slots = tuple(
-            GpuSlot(gpu.index, gpu.uuid, gpu.name, gpu.mem_mib // slots.count(gpu), gpu.numa)
-            for gpu in slots
-        )
+        gpu_slots = tuple(replace(gpu, mem_mib=gpu.mem_mib // slots.count(gpu)) for gpu in slots)
     else:
         first = share.position * gpu_count
         gpu_slots = tuple(
-            GpuSlot(n, f"declared-{n}", "declared") for n in range(first, first + gpu_count)
+            GpuSlot(n, f"declared-{n}", DECLARED) for n in range(first, first + gpu_count)
         )
     total = psutil.virtual_memory().total
     mem_mib = (min(total, cgroups.memory_limit_bytes() or total) >> 20) // share.nodes

@@ -141,7 +141,9 @@ class Nvml:
     def _add(self, index: int, card: Any, handle: Any, numa: int | None) -> None:
         uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
         name = _text(pynvml.nvmlDeviceGetName(handle))
-        self.gpus.append(GpuSlot(index, uuid, name, _memory(handle)[0], numa))
+        version = _optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(card))
+        capability = ".".join(map(str, version or ()))
+        self.gpus.append(GpuSlot(index, uuid, name, _memory(handle)[0], numa, capability))
         self._handles[uuid] = handle
         if (minor := _optional(lambda: pynvml.nvmlDeviceGetMinorNumber(card))) is not None:
             self.device_files[uuid] = Path(f"/dev/nvidia{minor}")

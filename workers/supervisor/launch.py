@@ -75,6 +75,7 @@ class Launch(NamedTuple):
     has_rule: bool = False
     #: Whether the scheduler needs to know if the job calls `should_stop`.
     is_preemptible: bool = False
+    is_resizable: bool = False
     #: Whether its driver allows the task to be suspended.
     may_suspend: bool = False
     #: Whether the job gets a pipe on which to announce its port and the cores that it wants.

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from .folder import write_control
 
+_READING = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+
 
 class Listeners:
     def __init__(self, control: str) -> None:
@@ -13,9 +15,8 @@ class Listeners:
 
     def pids(self) -> list[int] | None:
         """Return the pids that have called `should_stop`, or None if none of them is alive."""
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
         try:
-            descriptor = os.open(f"{self._control}/listening", flags)
+            descriptor = os.open(f"{self._control}/listening", _READING)
         except OSError:
             return None
         pids: list[int] = []
@@ -27,6 +28,18 @@ class Listeners:
         finally:
             os.close(descriptor)
         return None if pids else []  # an older mlsched in the job's environment leaves no pid
+
+    def worker_counts(self) -> list[int]:
+        """The numbers of workers to which a trainer's hook has limited the job, if it has."""
+        with suppress(OSError):
+            descriptor = os.open(f"{self._control}/workers", _READING)
+            try:
+                return [
+                    int(w) for w in os.read(descriptor, 8192).split() if w.isdigit() and len(w) < 7
+                ]
+            finally:
+                os.close(descriptor)
+        return []
 
     @property
     def are_present(self) -> bool:

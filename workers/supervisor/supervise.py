@@ -268,6 +268,7 @@ class _Supervisor:
         known = {
             "evidence": evidence,
             "passed": self._early.passed,
+            "worker_counts": launch.is_resizable and self._listeners.worker_counts(),
             "announcement": self._announcement,
             "suspension": self._suspension.answered,
             "suspension_problem": self._suspension.problem,

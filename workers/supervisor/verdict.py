@@ -8,15 +8,18 @@ from .ending import Ending
 from .isolation import Isolation
 from .launch import Launch
 
-_OUT_OF_MEMORY = re.compile(
-    rb"CUDA (?:error: )?out of memory|OutOfMemoryError|^[\w.]*MemoryError\b|can't allocate memory",
-    re.M,
-)
+_OUT_OF_MEMORY = re.compile(rb"OutOfMemoryError|^[\w.]*MemoryError\b|can't allocate memory", re.M)
 #: The last line of a rank's traceback.
 _RANK_OUT_OF_MEMORY = re.compile(
     rb"^(?:\[\w+\]: ?)*(?:[\w.]*MemoryError\b|[\w.]+Error: .*(?:out of|can't allocate) memory)",
     re.M,
 )
+#: What torch, CuPy, TensorFlow and JAX say when it is a GPU that has no memory left.
+_GPU_IS_FULL = re.compile(
+    rb"CUDA (?:error: )?out of memory|(?:torch|cupy)[\w.]*\.OutOfMemoryError|_STATUS_ALLOC_FAILED"
+    rb"|OOM when allocating .*GPU|RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
+)
+GPU_IS_FULL = "the program reported that it ran out of memory on a GPU"
 #: torchrun exits with 1 and a traceback of its own, whatever became of its ranks.
 _LAUNCHER_FAILED = b"ChildFailedError"
 _TRACEBACK = b"Traceback (most recent call last)"
@@ -72,9 +75,12 @@ def _failure(status: int, isolation: Isolation, last_output: bytes) -> Verdict:
     was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
     if (was_killed or (has_ranks and b"SIGKILL" in last_output)) and isolation.machine_killed():
         return "out_of_memory", "the machine ran out of memory, and the kernel killed the job"
-    if _OUT_OF_MEMORY.search(b"\n".join(last_output.splitlines()[-8:])) or (
-        has_ranks and _RANK_OUT_OF_MEMORY.search(last_output)
-    ):
+    last_lines = last_output.splitlines()[-8:]
+    of_ranks = filter(_RANK_OUT_OF_MEMORY.search, last_output.splitlines() if has_ranks else ())
+    ending = b"\n".join([*last_lines, *of_ranks])
+    if _GPU_IS_FULL.search(ending):
+        return "out_of_memory", GPU_IS_FULL
+    if _OUT_OF_MEMORY.search(ending) or (has_ranks and _RANK_OUT_OF_MEMORY.search(ending)):
         return "out_of_memory", "the program reported that it ran out of memory"
     if status < 0:
         return "exit_code", f"killed by signal {-status} ({signal.strsignal(-status)})"

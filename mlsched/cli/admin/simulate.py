@@ -62,7 +62,7 @@ def _read(parser: Parser) -> Namespace:
     add(
         "--cluster",
         metavar="NODESxGPUS|FILE",
-        help="the nodes to simulate (default: the trace's own; +2x4 adds to those)",
+        help="the nodes to simulate (default: the trace's own; +2x4:a100 adds to those)",
     )
     add(
         "--policy",
@@ -76,7 +76,7 @@ def _read(parser: Parser) -> Namespace:
     )
     add("--profiles", type=Path, metavar="DIR", help="a folder of measured speeds and curves")
     add("--model", type=Path, metavar="FILE", help="a file that `policy train` wrote")
-    add("--round", type=duration, default=0.0, metavar="SECONDS", help="schedule only this often")
+    add("--round", type=duration, metavar="SECONDS", help="schedule only this often")
     add(
         "--restart-cost",
         type=duration,
@@ -91,6 +91,7 @@ def _read(parser: Parser) -> Namespace:
         help="which jobs may give way, whatever the trace says",
     )
     add("--adapt-batch", action="store_true", help="let policies choose batch sizes")
+    add("--cold", action="store_true", help="let no job learn from another job's history")
     add("--load-control", action="store_true", help="apply the stop rules that the jobs chose")
     add(
         "--arrivals",
@@ -143,7 +144,7 @@ def _load(arguments: Namespace) -> Trace:
     if arguments.workload == "dl2":
         options = {name: value for name in _DL2_OPTIONS if (value := getattr(arguments, name))}
         return dl2.generate(arguments.jobs, arguments.seed, arguments.profiles, **options)
-    trace = read_trace(arguments.trace, arguments.profiles)
+    trace = read_trace(arguments.trace, arguments.profiles, arguments.cluster)
     trace.jobs = sorted(trace.jobs, key=lambda job: job.submitted_at)[: arguments.jobs]
     return trace
 
@@ -169,7 +170,9 @@ def simulate(parser: Parser) -> None:
             "--load-control changes nothing: these jobs replay their recorded lengths"
         )
     if arguments.adapt_batch and not any(job.work.adaptive for job in trace.jobs):
-        trace.notes.append("--adapt-batch changes nothing: only Pollux's jobs have noise scales")
+        trace.notes.append(
+            "--adapt-batch changes nothing: only Pollux's and Sia's jobs have noise scales"
+        )
     say(_describe(trace, machines))
     for note in trace.notes:
         say(note)
@@ -224,6 +227,7 @@ def _run(
         restart_seconds=arguments.restart_cost,
         load_control=arguments.load_control,
         adapt_batch=arguments.adapt_batch,
+        is_cold=arguments.cold,
         instance=arguments.learned.get(policy),
     )
     if setup.left_out:

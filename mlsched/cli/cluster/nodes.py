@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from mlsched.api import admin
-from mlsched.api.nodes import node_view, node_views
+from mlsched.api.nodes import gpu_types, node_view, node_views
 from mlsched.api.session import Session
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import UNANSWERED, print_json, print_table, say
@@ -29,7 +29,7 @@ def nodes(parser: Parser) -> None:
     )
     if gpus := [_gpu_row(view["name"], device) for view in views for device in view["devices"]]:
         print()
-        print_table(("NODE", "GPU", "NAME", "MEMORY", "BUSY", "NOTE"), gpus)
+        print_table(("NODE", "GPU", "NAME", "CAPABILITY", "WEIGHT", "MEMORY", "BUSY", "NOTE"), gpus)
 
 
 def drain(parser: Parser) -> None:
@@ -85,7 +85,9 @@ def _send(session: Session, arguments: Namespace, event: events.AdminEvent, effe
         cluster = session.overview()
         node = cluster.nodes.get(arguments.node)
         print_json(
-            node_view(node, cluster.now) if node else {"name": arguments.node, "state": "forgotten"}
+            node_view(node, cluster, gpu_types(cluster))
+            if node
+            else {"name": arguments.node, "state": "forgotten"}
         )
 
 
@@ -129,6 +131,8 @@ def _gpu_row(node: str, device: dict[str, Any]) -> list[object]:
         node,
         device["index"],
         device["name"],
+        device["capability"],
+        f"{device['weight']:g}",
         f"{size(device['used_mib'])}/{size(device['mem_mib'])}" if device["mem_mib"] else None,
         None if device["percent"] is None else f"{device['percent']}%",
         device["error"] or (foreign and f"in use outside the queue by {foreign}"),

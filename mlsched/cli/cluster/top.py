@@ -12,10 +12,11 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import Any
 
 from mlsched.api import arrays
 from mlsched.api.display import printable
-from mlsched.api.nodes import node_view, node_views
+from mlsched.api.nodes import gpu_types, node_view, node_views
 from mlsched.api.session import Session
 from mlsched.api.views import by_interest, job_view
 from mlsched.cli.jobs.table import HEADER, job_rows
@@ -23,7 +24,6 @@ from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import coloured, print_json, table_lines
 from mlsched.errors import Refused, Unreachable
 from mlsched.model import values, wording
-from mlsched.model.node import Node
 
 _LEVELS = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
 _ASCII_LEVELS = "_.:-=+*#"
@@ -81,7 +81,8 @@ class _Screen:
         nodes = list(cluster.nodes.values())
         shown = nodes[: max(1, height // 3 - 2)]
         header = ("NODE", "STATE", "CORES", "CORE USE", "GPUS", "GPU USE", "MEMORY")
-        lines += table_lines(header, (_node_row(node, cluster.now) for node in shown))
+        kinds = gpu_types(cluster)
+        lines += table_lines(header, (_node_row(node_view(node, cluster, kinds)) for node in shown))
         lines.append(f"and {len(nodes) - len(shown)} more" if len(nodes) > len(shown) else "")
         room = max(1, height - len(lines) - 1)
         rows = list(islice(job_rows(jobs, cluster), min(sys.maxsize, self.skipped + room)))
@@ -97,8 +98,7 @@ def _marks(percents: list[int]) -> str | None:
     return "".join(levels[max(0, min(7, sum(g) * 8 // (100 * len(g))))] for g in groups) or None
 
 
-def _node_row(node: Node, now: float) -> list[object]:
-    view = node_view(node, now)
+def _node_row(view: dict[str, Any]) -> list[object]:
     return [
         view["name"],
         view["state"],

@@ -83,6 +83,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
         best = "" if view["best"] is None else f", best {view['best']:.4g}"
         yield "metric", f"{latest} at step {view['value_step']:.15g}{best}"
     yield "stop rule", view["stop_withheld"] or _saving(view)
+    yield "GPU type", view["gpu_type"]
     yield "batch size", job.spec.batch
     yield from driver_rows(view)
     for rank, task in enumerate(view["tasks"]):

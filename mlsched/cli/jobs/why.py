@@ -53,6 +53,8 @@ def why(parser: Parser) -> None:
         print(*(f"  {printable(line)}" for line in forecast_text(job, ahead)), sep="\n")
     if size := view["size"]:
         print(_size(size))
+    if view["gpu_speeds"]:
+        print(printable(f"its speed: {', '.join(map(_speed_on, view['gpu_speeds']))}"))
     if view["model"]:
         print(
             f"{'decided by' if job.state is State.QUEUED else 'started by'} model {view['model']}"
@@ -80,3 +82,7 @@ def _size(size: dict[str, Any]) -> str:
         return f"{has}; its reports have not shown its speed yet"
     seen = ", ".join(f"{speedup:.1f}x with {n}" for n, speedup in size["speedups"].items())
     return f"{has}; its family's measured speed is {seen}"
+
+
+def _speed_on(each: dict[str, Any]) -> str:
+    return f"{each['speedup']:.1f}x on {each['gpu_type']}" + " (a guess)" * (not each["measured"])

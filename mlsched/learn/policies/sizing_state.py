@@ -66,15 +66,11 @@ class SizingState:
 
     def _after(self, job: int, step: int) -> int | None:
         """The cell to which a step leads, if it is legal."""
-        grid, path, after = self.tables[job], self.paths[job], 0
-        if (step == START) == bool(path):
+        grid, path = self.tables[job], self.paths[job]
+        if (step == START) == bool(path) or (
+            after := grid.after(path[-1], step) if path else 0
+        ) is None:
             return None
-        if path:
-            down, right = speed_table.STEPS[step]
-            row, column = path[-1] // grid.width + down, path[-1] % grid.width + right
-            if row == grid.height or column == grid.width:
-                return None
-            after = row * grid.width + column
         return after if self.pool.allows(self.size(job), grid.sizes[after]) else None
 
     def size(self, job: int, step: int | None = None) -> Size:

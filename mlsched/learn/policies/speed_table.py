@@ -72,14 +72,18 @@ class SpeedTable:
         low, high = spec.worker_range or (spec.workers, spec.workers)
         fewest, most = spec.server_range or (spec.servers, spec.servers)
         workers, servers = (
-            counts(low, min(high, most_workers)),
+            list(
+                filter(
+                    sizes.takes_workers, spec.worker_counts or counts(low, min(high, most_workers))
+                )
+            ),
             counts(fewest, min(most, most_tasks)),
         )
         self.height, self.width = len(workers), len(servers)
         trend = [sizes.best(w, s) for w in workers for s in servers]
         self._fitted = np.log([sizes.fitted_rate(size) for size in trend])
         tried = [sizes.best(*shape) for shape in sizes.tried]
-        self._tried = np.array([sizes.has_tried(size.shape) for size in trend])
+        self._tried = np.array([sizes.has_tried(size) for size in trend])
         shift, self._doubt = _correction(sizes, trend, tried)
         measured = np.log([size.rate for size in trend])
         self._level = np.where(self._tried, measured, self._fitted + shift)
@@ -93,6 +97,11 @@ class SpeedTable:
         #: The cost of each size in cores. GPUs are converted at the cluster's cores per GPU.
         self.gpus = np.array([s.gpus * most_cores / most_gpus for s in trend], dtype=np.float32)
         self.cores = np.array([size.cores for size in trend], dtype=np.float32)
+
+    def after(self, cell: int, step: int) -> int | None:
+        """The cell to which one of `STEPS` leads, unless that is off the grid."""
+        row, column = cell // self.width + STEPS[step][0], cell % self.width + STEPS[step][1]
+        return row * self.width + column if row < self.height and column < self.width else None
 
     def hoped(self, cell: int) -> Size:
         size = self.sizes[cell]

@@ -47,6 +47,8 @@ class Admission:
         for job_class, job in order.waiting(closed):
             if not floor.free_cores or view.is_full(floor):
                 return
+            if job.id in self._passed_over and job.spec.is_elastic:
+                return  # the pass may preempt for it, and a later job must not get that place
             if job.spec.is_elastic and is_between_sizes(job):
                 continue
             if job.spec.is_elastic and blocked and not is_safely_preemptible(job):

@@ -3,7 +3,7 @@
 Every job's smallest size comes before any job's extra, so elastic jobs shrink for waiting jobs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from mlsched.model.job import Allocation, Job, State
 from mlsched.model.plan import Plan, Start, Wait
@@ -13,6 +13,7 @@ from mlsched.scheduling.elastic.pool import Pool
 from mlsched.scheduling.elastic.sizes import PAUSED, Size, Sizes
 from mlsched.scheduling.elastic.trials import with_trials
 from mlsched.scheduling.passes.order import Order, by_priority
+from mlsched.scheduling.passes.reservation import has_node_for
 from mlsched.scheduling.resources import placing
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.placing import Placement
@@ -87,10 +88,7 @@ class _Resizing:
             self._future.release(key, node)
         for capacity in (self._present, self._future) if view.has_suspended else ():
             _hide_lent_gpus(view, capacity)
-        self._node = (
-            max((len(node_info.node.spec.gpus) for node_info in self._present), default=1),
-            max((len(node_info.node.spec.cpus) for node_info in self._present), default=1),
-        )
+        self._cores = max((len(node_info.node.spec.cpus) for node_info in self._present), default=1)
         self._admission = Admission(view, placement, reserves, left_alone)
         self._plan = Plan()
 
@@ -101,8 +99,18 @@ class _Resizing:
                 self._give(job, job.spec.least, found)
         return self._plan
 
-    def _sizes(self, job: Job) -> Sizes:
-        return Sizes(job, self._view, self._node)
+    def _sizes(self, job: Job, allocations: Iterable[Allocation]) -> Sizes:
+        """Of a job whose smallest size is booked on the same type of GPU as these allocations."""
+        view, present = self._view, self._present
+        if not job.spec.gpus or len(view.gpu_types) < 2:
+            return Sizes(job, view, self._cores)
+        later, home = self._shaped(job, None), view.gpu_type_of(allocations) or ""
+        reachable = [
+            name
+            for name in view.gpu_types
+            if name == home or has_node_for(later.on_gpu_type(name), present.with_gpu_type(name))
+        ]
+        return Sizes(job, view, self._cores, reachable, home)
 
     def _may_resize(self, job: Job) -> bool:
         attempt, view = job.attempts[-1], self._view
@@ -119,7 +127,11 @@ class _Resizing:
         return attempts[-1].run_seconds(self._view.now) >= rest
 
     def plan(self, share: Share, order: Order) -> Plan:
-        running = [self._sizes(job) for job in self._view.elastic() if job.state is State.RUNNING]
+        running = [
+            self._sizes(job, (task.allocation for task in job.attempts[-1].tasks))
+            for job in self._view.elastic()
+            if job.state is State.RUNNING
+        ]
         anyone_waits = any(not is_between_sizes(job) for job in self._view.first_of_each_class())
         movable = [
             sizes
@@ -130,7 +142,7 @@ class _Resizing:
         for sizes in movable:
             trim(sizes.job, floor)
         admitted = list(self._admission.admit(floor, order))
-        sized = movable + [self._sizes(job) for job, _ in admitted if job.spec.is_elastic]
+        sized = movable + [self._sizes(*each) for each in admitted if each[0].spec.is_elastic]
         pool = Pool(floor, (sizes.smallest for sizes in sized))
         chosen = with_trials(sized, share(sized, pool), pool, self._view.now) if sized else []
         targets = list(zip(sized, chosen, strict=True))
@@ -148,7 +160,7 @@ class _Resizing:
             self._pause(job)
         for sizes in running:
             job, current = sizes.job, sizes.current
-            batch = current and current.shape.batch
+            batch = current and sizes.for_now(current).batch
             if (
                 batch
                 and batch != job.spec.batch
@@ -167,7 +179,8 @@ class _Resizing:
             self._plan.preemptions.append(job.id)
 
     def _shaped(self, job: Job, size: Size | None) -> Job:
-        return self._view.after_saving(job, size.shape if size else job.spec.least)
+        later = self._view.after_saving(job, size.shape if size else job.spec.least)
+        return later.on_gpu_type(size.gpu_type) if size and size.gpus else later
 
     def _carry_out(
         self, targets: list[tuple[Sizes, Size]], first: list[tuple[Job, tuple[Allocation, ...]]]
@@ -190,16 +203,16 @@ class _Resizing:
             job = sizes.job
             if sizes.current is None or job.id in shrinking:
                 placing.unbook(job, kept.get(job.id, ()), future)
-                if not (found := self._place(sizes, size, 0.0)):
+                if not (found := self._place(sizes, size, 0.0) or self._place_smallest(sizes)):
                     raise _NoPlace(job)
                 if sizes.current and sizes.speedup(found[0]) < sizes.speedup(sizes.current):
-                    giving_up.append((job, found[0].shape, found[1]))
+                    giving_up.append((job, sizes.for_now(found[0]), found[1]))
                 else:
-                    self._give(job, found[0].shape, found[1])
+                    self._give(job, sizes.for_now(found[0]), found[1])
             elif size.restarts:
                 placing.vacate(job, future)
                 if found := self._place(sizes, size, sizes.speedup(sizes.current)):
-                    self._give(job, found[0].shape, found[1])
+                    self._give(job, sizes.for_now(found[0]), found[1])
                 else:
                     placing.reinstate(job, future)
         for job, shape, allocations in giving_up:
@@ -250,7 +263,8 @@ class _Resizing:
         nodes = [allocation.node for allocation in allocations]
         if job.state is State.RUNNING:
             held = sorted(task.allocation.node for task in job.attempts[-1].tasks)
-            if shape[:2] == job.spec.shape[:2] and sorted(nodes) == held:
+            is_same_type = (self._view.gpu_type_of(allocations) or "") == job.attempts[-1].gpu_type
+            if shape[:2] == job.spec.shape[:2] and sorted(nodes) == held and is_same_type:
                 raise _NoPlace(job)
             plan.resizes.append(job.id)
         elif job.job_class:
@@ -276,14 +290,22 @@ class _Resizing:
                 placing.unbook(sizes.job, found, self._future)
                 best, to_beat = (size, found), sizes.speedup(size)
                 break
-        for size in reversed([each for each in sizes.options if each.within(target)]):
+        for size in reversed([o for o in sizes.options if o.within(target)]):
             if sizes.speedup(size) <= to_beat:
                 break
             if found := placing.place(self._shaped(sizes.job, size), self._future, self._placement):
                 placing.unbook(sizes.job, found, self._future)
-                real = sizes.best(*size.shape[:2], len({allocation.node for allocation in found}))
+                nodes = len({allocation.node for allocation in found})
+                real = sizes.best(*size.shape[:2], nodes, size.gpu_type)
                 if sizes.speedup(real) > to_beat:
                     best, to_beat = (real, found), sizes.speedup(real)
         if best:
             placing.book(sizes.job, best[1], self._future)
         return best
+
+    def _place_smallest(self, sizes: Sizes) -> tuple[Size, tuple[Allocation, ...]] | None:
+        """Book its smallest size, on whichever type of GPU has room."""
+        if found := placing.place(self._shaped(sizes.job, None), self._future, self._placement):
+            gpu_type = self._view.gpu_type_of(found) if sizes.job.spec.gpus else None
+            return sizes.best(*sizes.job.spec.least[:2], gpu_type=gpu_type), found
+        return None

@@ -1,15 +1,17 @@
 """The sizes at which an elastic job could run, and what each is worth."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar, cast
 
-from mlsched.model.family import Speed
+from mlsched.model.family import Family
 from mlsched.model.job import Job
 from mlsched.model.spec import Shape
+from mlsched.scheduling.elastic import batches
 from mlsched.scheduling.predict import speed
 from mlsched.scheduling.predict.remaining import total_steps
+from mlsched.scheduling.resources.gpu_types import allowed
 from mlsched.scheduling.view import View
 
 #: What a restart is taken to cost until one has been measured.
@@ -22,8 +24,6 @@ UNKNOWN_SECONDS = 600.0
 HORIZON_SECONDS = 600.0
 #: A job may have this many times the most workers that its family was measured with, or one node.
 _REACH = 2
-#: Batch sizes go up by this ratio, and change only for this much more speed.
-_BATCH_STEP, _BATCH_GAIN = 2**0.5, 1.03
 _KNOWN = 100
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ class Size(NamedTuple):
     cores: int
     #: Work per second.
     rate: float
+    gpu_type: str = ""
     restarts: bool = True
     #: Whether to take this size even if the speed model expects no gain.
     firm: bool = False
@@ -44,16 +45,12 @@ class Size(NamedTuple):
         return self.gpus or self.cores
 
     def within(self, other: "Size") -> bool:
-        return self.gpus <= other.gpus and self.cores <= other.cores
+        is_alike = self.gpu_type == other.gpu_type or not self.gpus
+        return is_alike and self.gpus <= other.gpus and self.cores <= other.cores
 
 
 #: The size of a preemptible job that gets no resources in this pass.
 PAUSED = Size(Shape(0), 0, 0, 0, 0.0)
-
-
-@lru_cache(maxsize=256)
-def _model(speeds: tuple[Speed, ...]) -> speed.SpeedModel:
-    return speed.SpeedModel(speeds)
 
 
 @lru_cache(maxsize=256)
@@ -68,75 +65,103 @@ def needs(job: Job, shape: Shape) -> tuple[int, int]:
     return shape.workers * spec.gpus, (shape.workers + shape.servers) * (spec.cpus or 1)
 
 
+def restart_seconds(family: Family) -> float:
+    return _STOP_SECONDS + (family.restart_seconds or RESTART_SECONDS)
+
+
 class Sizes:
-    def __init__(self, job: Job, view: View, node: tuple[int, int] | None = None) -> None:
-        """`node` has the GPUs and the cores of the largest nodes."""
-        self.job, self._view = job, view
-        gpus, cores = node or (0, 0)
-        self._tasks_per_node = max(1, cores // (job.spec.cpus or 1))
-        family = view.family(job)
-        self._model = _model(family.speeds)
-        self.tried, self.most_tried = self._model.tried, self._model.most_workers
-        self._per_node = max(1, gpus // job.spec.gpus) if job.spec.gpus else self._tasks_per_node
+    def __init__(
+        self, job: Job, view: View, cores: int = 0, gpu_types: Sequence[str] = (), home: str = ""
+    ) -> None:
+        """`cores` are those of the largest node. Its smallest size is on `home`, of `gpu_types`."""
+        self.job, self._view, spec = job, view, job.spec
+        self._tasks_per_node = max(1, cores // (spec.cpus or 1))
+        self._family = view.family(job)
+        self._models = speed.models(self._family.speeds, spec, view.gpu_types)
+        kinds = allowed(spec, view.gpu_types) if spec.gpus and not gpu_types else []
+        self._types = list(gpu_types) or [kind.name for kind in kinds] or list(self._models)
+        self._home = home if home in self._types else self._types[0]
+        self._model = self._models[self._home]
+        self.tried = self._model.tried
+        self.most_tried = max(model.most_workers for model in self._models.values())
         #: What to settle for, from the last down, if a firm size does not fit.
         self.fallbacks: list[Size] = []
-        self.restart_seconds = _STOP_SECONDS + (family.restart_seconds or RESTART_SECONDS)
+        self.restart_seconds = restart_seconds(self._family)
+        self._noise_scale = batches.noise_to_come(job, self._model)
+        is_bound = self._family.starts_small and not spec.worker_counts and not self._has_run()
+        #: The only numbers of workers that it may have, if it has no free choice in its range.
+        self._counts = (spec.least.workers,) if is_bound else spec.worker_counts
 
-    def rate(self, shape: Shape, nodes: int) -> float:
-        return speed.gain(self.job, shape.batch) / self._model.iteration_seconds(shape, nodes)
+    def _has_run(self) -> bool:
+        return any(attempt.measured for attempt in self.job.attempts)
+
+    def takes_workers(self, count: int) -> bool:
+        return not self._counts or count in self._counts
+
+    def per_node(self, gpu_type: str) -> int:
+        """How many of its workers fit on a node."""
+        kind = self._view.gpu_types.get(gpu_type) if self.job.spec.gpus else None
+        return max(1, kind.per_node // self.job.spec.gpus) if kind else self._tasks_per_node
+
+    def _gain(self, shape: Shape) -> float:
+        return speed.gain(self.job, shape.batch, self._noise_scale)
 
     def fitted_rate(self, size: Size) -> float:
         """The rate that the fitted model predicts, ignoring any measurement at this size."""
-        return speed.gain(self.job, size.shape.batch) / self._model.fitted(size.shape, size.nodes)
+        return self._gain(size.shape) / self._models[size.gpu_type].fitted(size.shape, size.nodes)
 
-    def has_tried(self, shape: Shape) -> bool:
-        return shape[:2] in self.tried
+    def has_tried(self, size: Size) -> bool:
+        return size.shape[:2] in self._models[size.gpu_type].tried
 
-    def landmarks(self) -> Iterator[Size]:
-        """The sizes worth a trial: doubling workers, with as many, the most, or fewest servers."""
+    def landmarks(self, gpu_type: str) -> Iterator[Size]:
+        """Untried sizes worth a trial: doubling workers, with as many, most, or fewest servers."""
         spec = self.job.spec
         low, high = spec.worker_range or (spec.workers, spec.workers)
         fewest, most = spec.server_range or (spec.servers, spec.servers)
         counts = [min(high, low << n) for n in range(math.ceil(math.log2(high / low)) + 1)]
-        yield from (self.best(workers, min(most, max(fewest, workers))) for workers in counts)
-        yield from (self.best(w, servers) for servers in (most, fewest) for w in counts[::2])
+        shapes = [(workers, min(most, max(fewest, workers))) for workers in counts]
+        shapes += [(workers, servers) for servers in (most, fewest) for workers in counts[::2]]
+        for shape in shapes:
+            if self.takes_workers(shape[0]) and shape not in self._models[gpu_type].tried:
+                yield self.best(*shape, gpu_type=gpu_type)
 
-    def fewest_nodes(self, workers: int, servers: int) -> int:
+    def best(self, workers: int, servers: int, nodes: int = 0, gpu_type: str | None = None) -> Size:
+        """The size with these tasks, at the batch size that will make the most progress."""
+        spec, gpu_type = self.job.spec, self._home if gpu_type is None else gpu_type
         by_cores = math.ceil((workers + servers) / self._tasks_per_node) if servers else 1
-        return max(by_cores, math.ceil(workers / self._per_node))
+        nodes = nodes or max(by_cores, math.ceil(workers / self.per_node(gpu_type)))
+        model, batch = self._models[gpu_type], spec.batch
+        if spec.batch_range:
+            line = model.line(workers, servers, nodes)
+            batch = batches.ideal(spec.batch_range, self._noise_scale, line)
+        shape = Shape(workers, servers, batch)
+        rate = self._gain(shape) / model.iteration_seconds(shape, nodes)
+        return Size(shape, nodes, *needs(self.job, shape), rate, gpu_type)
 
-    def best(self, workers: int, servers: int, nodes: int = 0) -> Size:
-        """The size with these tasks, at the batch size that makes the most progress."""
-        nodes = nodes or self.fewest_nodes(workers, servers)
-        shapes = (Shape(workers, servers, batch) for batch in self._batches)
-        rate, shape = max((self.rate(shape, nodes), shape) for shape in shapes)
-        return Size(shape, nodes, *needs(self.job, shape), rate)
-
-    @cached_property
-    def _batches(self) -> list[int | None]:
-        spec = self.job.spec
-        if spec.batch_range is None:
-            return [spec.batch]
-        low, high = spec.batch_range
-        if self.job.progress.noise_scale is None:
-            return [low]
-        count = math.ceil(math.log(high / low, _BATCH_STEP))
-        return [min(high, round(low * _BATCH_STEP**step)) for step in range(count + 1)]
+    def for_now(self, size: Size) -> Shape:
+        """The size's shape, with the batch size that makes the most progress at present."""
+        model, shape = self._models[size.gpu_type], size.shape
+        batch = batches.for_now(self.job, model, shape, size.nodes, is_running=not size.restarts)
+        return shape._replace(batch=batch)
 
     @cached_property
     def current(self) -> Size | None:
-        """The running job's size, with a better batch size if any, since that needs no restart."""
+        """The running job's size. A batch size is tried for free, so there it may be hopeful."""
         if (attempt := self.job.attempt) is None or attempt.stop:
             return None
-        shape, nodes = self.job.spec.shape, len({task.allocation.node for task in attempt.tasks})
-        as_it_is = Size(shape, nodes, *needs(self.job, shape), self.rate(shape, nodes), False)
-        best = self.best(shape.workers, shape.servers, nodes)._replace(restarts=False)
-        return best if best.rate > _BATCH_GAIN * as_it_is.rate else as_it_is
+        nodes = len({task.allocation.node for task in attempt.tasks})
+        size = self.best(*self.job.spec.shape[:2], nodes)
+        rate = self._gain(size.shape) / self._model.hoped_seconds(size.shape, nodes)
+        return size._replace(rate=rate, restarts=False)
 
     @cached_property
     def smallest(self) -> Size:
-        least = self.job.spec.least
-        return self.best(least.workers, least.servers)
+        return self.best(*self.job.spec.least[:2])
+
+    @cached_property
+    def unit_rate(self) -> float:
+        """The rate of its smallest size on its slowest type of GPU, wherever it is now."""
+        return min(self.best(*self.job.spec.least[:2], 0, name).rate for name in self._types)
 
     @cached_property
     def options(self) -> list[Size]:
@@ -146,9 +171,8 @@ class Sizes:
     def shared(self, name: Hashable, make: Callable[["Sizes"], T]) -> T:
         """Cache `make(self)` for all jobs of the family that allow the same sizes."""
         spec = self.job.spec
-        noise_scale = self.job.progress.noise_scale if spec.batch_range else None
-        per_node = (self._per_node, self._tasks_per_node)
-        key = (name, spec.ranges, spec.least, spec.gpus, spec.cpus, per_node, noise_scale)
+        nodes = (self._tasks_per_node, *((name, self.per_node(name)) for name in self._types))
+        key = (name, spec.ranges, spec.least, self._counts, spec.cpus, nodes, self._noise_scale)
         if (known := _known(self._model)).get(key) is None:
             if len(known) > _KNOWN:
                 known.clear()
@@ -156,22 +180,31 @@ class Sizes:
         return cast(T, known[key])
 
     def _find_options(self) -> list[Size]:
-        spec, per_node = self.job.spec, self._per_node
+        found = []
+        for gpu_type in self._types:
+            own = [self.best(*self.job.spec.least[:2], 0, gpu_type)]
+            for workers in self._workers(self.per_node(gpu_type)):
+                for size in (self.best(workers, s, 0, gpu_type) for s in self._servers(workers)):
+                    if all(size.rate > 1.01 * other.rate for other in own if other.within(size)):
+                        own.append(size)
+            found += own
+        return sorted(found, key=lambda size: size.rate)
+
+    def _workers(self, per_node: int) -> Iterator[int]:
+        spec = self.job.spec
         workers, high = spec.worker_range or (spec.workers, spec.workers)
         high = min(high, max(per_node, _REACH * max(workers, self.most_tried)))
-        found = [self.smallest]
-        while workers <= high:
-            nodes = math.ceil(workers / per_node)
-            for size in (self.best(workers, servers) for servers in self._servers(workers)):
-                if all(size.rate > 1.01 * other.rate for other in found if other.within(size)):
-                    found.append(size)
-            if workers == high:
-                break
+        if self._counts:
+            yield from (count for count in self._counts if count <= max(high, *self._counts[:2]))
+            return
+        while workers < high:
+            yield workers
             # One by one, then by halves of a node, and then by ever more whole nodes.
-            stride = 1 if nodes == 1 and workers < per_node else max(1, per_node // 2)
-            stride = stride if workers < 2 * per_node else per_node * max(1, nodes // 4)
-            workers = min(high, (workers // stride + 1) * stride)
-        return sorted(found, key=lambda size: size.rate)
+            stride = 1 if workers < per_node else max(1, per_node // 2)
+            if workers >= 2 * per_node:
+                stride = per_node * max(1, math.ceil(workers / per_node) // 4)
+            workers = (workers // stride + 1) * stride
+        yield high
 
     def _servers(self, workers: int) -> list[int]:
         spec = self.job.spec
@@ -181,23 +214,21 @@ class Sizes:
 
     @cached_property
     def work(self) -> float:
-        """The job's remaining seconds at its smallest size."""
-        job, now = self.job, self._view.now
-        progress, total = job.progress, total_steps(job)
-        if total and progress.work_per_step and (left := total - (progress.step or 0)) >= 0:
-            return max(1.0, left * progress.work_per_step / self.smallest.rate)
-        ran = job.worker_seconds(now)
-        longer = sorted(
-            r.worker_seconds for r in self._view.family(job).runs if r.worker_seconds > ran
-        )
+        """The job's remaining seconds at its `unit_rate`."""
+        job, progress, total = self.job, self.job.progress, total_steps(self.job)
+        per_step = progress.work_per_step or (self.most_tried and self._family.work_per_step)
+        if total and per_step and (left := total - (progress.step or 0)) >= 0:
+            return max(1.0, left * per_step / self.unit_rate)
+        ran = job.worker_seconds(self._view.now)
+        longer = sorted(r.worker_seconds for r in self._family.runs if r.worker_seconds > ran)
         left = longer[len(longer) // 2] - ran if longer else max(UNKNOWN_SECONDS, ran)
         return max(1.0, left / job.spec.least.workers)
 
     def seconds_left(self, size: Size) -> float:
-        return self.work * self.smallest.rate / size.rate + size.restarts * self.restart_seconds
+        return self.work * self.unit_rate / size.rate + size.restarts * self.restart_seconds
 
     def speedup(self, size: Size) -> float:
-        """The speed relative to the smallest size, less the share of time that a restart costs."""
-        plain = size.rate / self.smallest.rate
-        ahead = min(self.work / plain, max(HORIZON_SECONDS, 10 * self.restart_seconds))
+        """The speed relative to its `unit_rate`, less the share of time that a restart costs."""
+        plain = size.rate / self.unit_rate
+        ahead = min(self.work / plain, max(HORIZON_SECONDS, 5 * self.restart_seconds))
         return plain * ahead / (ahead + size.restarts * self.restart_seconds)

@@ -37,11 +37,12 @@ def _is_settled(sizes: Sizes) -> bool:
 def _trial(sizes: Sizes, best: Size, pool: Pool, now: float) -> Size | None:
     job, current, seconds = sizes.job, sizes.current, sizes.seconds_left(best) / _PAYBACK
     if current and not _is_settled(sizes):
-        waits = not sizes.has_tried(current.shape) and job.attempts[-1].run_seconds(now) < seconds
+        waits = not sizes.has_tried(current) and job.attempts[-1].run_seconds(now) < seconds
         return current if waits and pool.allows(best, current) else None
     wasted = sum(not attempt.measured for attempt in job.attempts)
     if wasted >= _MOST_UNMEASURED or seconds < sizes.restart_seconds + _MEASURING_SECONDS:
         return None
-    found = (size for size in sizes.landmarks() if pool.allows(best, size))
-    trial = next((size for size in found if not sizes.has_tried(size.shape)), None)
+    found = (size for size in sizes.landmarks(best.gpu_type) if pool.allows(best, size))
+    # Without servers, the fit is sure enough of the sizes below the best.
+    trial = next((size for size in found if job.spec.server_range or not size.within(best)), None)
     return trial and trial._replace(firm=True, rate=2 * best.rate)  # as if it were faster

@@ -95,6 +95,8 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
         if job.spec.persistent and event.notes.announcement:
             scaling.handle_announcement(state, job, task, event.notes.announcement)
         early_stops.handle_notes(state, job, task, event.notes)
+        if job.spec.is_resizable and event.notes.worker_counts:
+            _limit_workers(state, job, event.notes.worker_counts)
     elif isinstance(event, events.Profiled):
         if task.allocation.trial:
             _end_trial(state, job, event, at)
@@ -109,6 +111,17 @@ def _task_event(state: ClusterState, event: events.TaskEvent, node: str, at: flo
             note_names(job, event)
     suspension.follow(state, job, at)
     return job if job.state.is_waiting else None
+
+
+def _limit_workers(state: ClusterState, job: Job, counts: tuple[int, ...]) -> None:
+    """Keep a job to the sizes at which it trains alike. At another, it waits to be stopped."""
+    spec = job.spec
+    allowed = (count for count in counts if spec.allows(spec.shape._replace(workers=count)))
+    job.spec = replace(spec, worker_counts=tuple(sorted({spec.least.workers, *allowed})))
+    if not (family := state.families.get(job.family, Family())).starts_small:
+        history.store(state, job.family, replace(family, starts_small=True))
+    if not (job.spec.takes_workers(spec.workers) or job.attempts[-1].stop):
+        transitions.request_stop(state, job, Reason.RESIZED)
 
 
 def _end_trial(state: ClusterState, job: Job, event: events.Profiled, at: float) -> None:
@@ -142,7 +155,8 @@ def _handle_reports(state: ClusterState, job: Job, samples: list[events.Sample],
     if state.budget.rankings:
         state.rankings.ask(job.id)
     family = state.families.get(job.family, Family())
-    if spec.worker_range and (learned := speed.observe(job, samples, family)) != family:
+    has_choices = spec.worker_range or (spec.gpus and len(state.gpu_types) > 1)
+    if has_choices and (learned := speed.observe(job, samples, family)) != family:
         history.store(state, job.family, learned)
     if not stoppable or not spec.has_rule:
         return

@@ -110,7 +110,9 @@ def resume_on_closed_nodes(state: ClusterState, now: float) -> None:
         nodes = [each.node for each in node_infos.values()]
         if job.held or all(state.takes_jobs(node, now) for node in nodes):
             continue
-        capacity = Capacity(each for each in node_infos.values() if state.is_up(each.node, now))
+        capacity = Capacity(
+            (one for one in node_infos.values() if state.is_up(one.node, now)), state.gpu_types
+        )
         (capacity := capacity.copy()).allowances = state.accounts.allowances(
             state.roster.quotas.items()
         )

@@ -1,6 +1,7 @@
 """The life of a job: every change of its state happens here."""
 
 import heapq
+from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -19,11 +20,12 @@ from mlsched.model.job import (
     Task,
 )
 from mlsched.model.plan import Start
-from mlsched.scheduling.lifecycle import dependencies, eviction, history, outcomes
+from mlsched.scheduling.lifecycle import dependencies, eviction, gpu_memory, history, outcomes
 from mlsched.scheduling.lifecycle.assignments import assign
 from mlsched.scheduling.lifecycle.outcomes import judge, nothing_ran
 from mlsched.scheduling.predict import halving
 from mlsched.scheduling.resources import accounts
+from mlsched.scheduling.resources.node_info import type_of
 from mlsched.scheduling.state import ClusterState
 
 _ENDS = {State.SUCCEEDED, State.FAILED, State.CANCELLED}
@@ -102,6 +104,7 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
     attempt.at_barrier = len(decision.allocations) > 1
     state.ports.update(ports.of(attempt.port, job.spec))
     attempt.ran_before, attempt.waited_before = job.run_seconds(now), job.waited_seconds(now)
+    weights, cards_mib = list[float](), list[int]()
     for index, allocation in enumerate(decision.allocations):
         node_info = state.node_infos[allocation.node]
         node = node_info.node.spec
@@ -118,9 +121,16 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
         attempt.tasks.append(task)
         attempt.cores += len(allocation.cpu_slots)
         attempt.memory_excess += accounts.memory_excess(allocation, node)
-        attempt.gpus += accounts.gpu_share(allocation, node_info)
+        if allocation.gpu_slots:
+            weight = accounts.gpu_weight(allocation, node, state.gpu_types)
+            weights += [weight / len(allocation.gpu_slots)]
+            attempt.gpus += weights[-1] * accounts.gpu_share(allocation, node_info)
+            cards_mib += [node.gpus[slot].mem_mib for slot in allocation.gpu_slots]
         node_info.book(task.key, allocation)
         state.touch_node(node_info)
+    if weights:
+        attempt.gpu_type = type_of(decision.allocations, state.node_infos) or ""
+        attempt.gpu_weight, attempt.card_mib = fmean(weights), min(cards_mib)
     job.attempts.append(attempt)
     state.activate(job)
     state.rankings.ask(job.id)
@@ -241,7 +251,11 @@ def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> 
         job.attempts.pop()
     if attempt.wanted_cores and attempt.run_seconds(at) >= outcomes.STEADY_SECONDS:
         job.retries_used = 0
-    if outcomes.uses_no_retry(job, reason):
+    if too_small := gpu_memory.note_end(state, job, attempt, reason):
+        job.exit_code = exit_code
+        finish(state, job, reason, at, f"{message}; {too_small}")
+        return
+    if outcomes.uses_no_retry(job, reason) or gpu_memory.was_moved_too_far(state, job, reason):
         job.losses += 1
     elif outcomes.may_run_again(job, reason):
         job.not_before = at + outcomes.delay_seconds(job, state.settings)

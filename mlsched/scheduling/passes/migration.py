@@ -106,6 +106,8 @@ def _with_task_moved(
 ) -> tuple[str, ...] | None:
     """Book the task on a node that is not overloaded, and return the nodes of all the tasks."""
     later, nodes = view.after_saving(job, job.spec.shape), _others(job, task)
+    if job.spec.gpus and not job.spec.mix_gpus:
+        later = later.on_gpu_type(job.attempts[-1].gpu_type)
     for node_info in placement.nodes(later, task, nodes, capacity):
         found = None if node_info.node.reading.contended else fit(later, node_info, task)
         if isinstance(found, Allocation):

@@ -40,10 +40,12 @@ def _has_waited(job: Job, view: View) -> bool:
     return job.waited_seconds(view.now) >= view.settings.least_wait_seconds
 
 
+def has_node_for(job: Job, nodes: Iterable[NodeInfo]) -> bool:
+    return not all(permanent_obstacle(job, node) for node in nodes)
+
+
 def could_run(job: Job, capacity: Capacity) -> bool:
-    return placing.within_quota(job, capacity) and not all(
-        permanent_obstacle(job, node) for node in capacity
-    )
+    return placing.within_quota(job, capacity) and has_node_for(job, capacity)
 
 
 def _size(job: Job) -> tuple[int, int, int]:

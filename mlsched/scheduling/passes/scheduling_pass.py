@@ -77,6 +77,8 @@ class SchedulingPass:
             if found := placing.place(job, self._capacity, placing.on_nodes(nodes)):
                 self._note_start(job, found, False)
                 self._served.add(job.id)
+        for job, gpu_type in view.moving():
+            self._finish_move(job.on_gpu_type(gpu_type), gpu_type)
         if self._is_exhaustive:
             # The end of their victims may have moved a reservation onto the place that was cleared.
             for job, _ in view.promised() if self._reserves else ():
@@ -95,6 +97,15 @@ class SchedulingPass:
             is_suspended = job_id in self._preemptions.suspended
             (self._plan.suspensions if is_suspended else self._plan.preemptions).append(job_id)
         return self._plan
+
+    def _finish_move(self, job: Job, gpu_type: str) -> None:
+        """Start the job on its new type, or keep its place there until the other has stopped."""
+        if self._start(job):
+            self._served.add(job.id)
+        elif claim := self._claim(job):
+            self._plan.waits.setdefault(job.job_class or "", claim)
+            self._plan.moves[job.id] = gpu_type
+            self._served.add(job.id)
 
     def _keep_promises(self, promised: list[tuple[Job, Promise]]) -> None:
         """Keep earlier passes' promises. One lapses if its job cannot start once it is due."""

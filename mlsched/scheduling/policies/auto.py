@@ -19,6 +19,7 @@ from mlsched.scheduling.elastic.resizing import Share, resize
 from mlsched.scheduling.elastic.sizes import Sizes
 from mlsched.scheduling.lifecycle import eviction
 from mlsched.scheduling.passes.fair_share import FairShare, fair_order
+from mlsched.scheduling.passes.gpu_moves import move_between_types
 from mlsched.scheduling.passes.migration import migrate
 from mlsched.scheduling.passes.reservation import RISK
 from mlsched.scheduling.passes.scheduling_pass import SchedulingPass
@@ -173,4 +174,4 @@ class Auto(BasePolicy):
         plan = SchedulingPass(
             view, placement, order=order, gives_way=gives_way, reserves=True, sized=sized
         ).run()
-        return migrate(view, plan, placement)
+        return move_between_types(view, migrate(view, plan, placement), placement)

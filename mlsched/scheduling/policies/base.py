@@ -8,6 +8,7 @@ from mlsched.model.job import Job, Priority
 from mlsched.model.plan import Plan
 from mlsched.model.settings import Settings
 from mlsched.registry import PLACEMENTS, POLICIES, known_name
+from mlsched.scheduling.placements.gpu_choice import GpuChoice
 from mlsched.scheduling.resources.placing import Placement
 from mlsched.scheduling.view import View
 
@@ -56,7 +57,9 @@ class BasePolicy(ABC):
 
     def placement(self, view: View) -> Placement:
         chosen = PLACEMENTS.get(view.settings.placement or "") or PLACEMENTS[self.default_placement]
-        return chosen(view)
+        if len(view.gpu_types) < 2:
+            return chosen(view)
+        return chosen(view)._replace(gpu_types=GpuChoice(view))
 
 
 def make_policy(name: str, weights: bytes = b"", source: str = "the model") -> BasePolicy:

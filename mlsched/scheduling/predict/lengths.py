@@ -112,6 +112,8 @@ class Lengths:
     def __init__(self, families: Mapping[str, Family], recall_seconds: float) -> None:
         #: Another burst counts half when it was submitted this much earlier or later.
         self.recall_seconds = recall_seconds
+        #: Whether a family also learns from other families' jobs. The simulator can forbid it.
+        self.is_pooled = True
         self._kinds: dict[_Key, _Kind] = {}
         self._groups = WeakValueDictionary[object, Counts]()
         self._bursts: dict[str, _Burst] = {}
@@ -127,7 +129,7 @@ class Lengths:
 
     def _kind(self, key: _Key) -> _Kind:
         if key not in self._kinds:
-            names = (key[1:], key[0].partition("/")[:2], key[0], key)
+            names = (key[1:], key[0].partition("/")[:2], key[0], key)[0 if self.is_pooled else 2 :]
             groups = [self._groups.get(name) or Counts() for name in names]
             self._groups.update(zip(names, groups, strict=True))
             self._kinds[key] = _Kind(key, groups)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from mlsched.model.job import Allocation, Job
 from mlsched.model.node import NodeSpec
 from mlsched.model.shares import Amount, FairShares, FairShareUsage, Quota, allowance
+from mlsched.scheduling.resources.gpu_types import GpuTypes
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 _NOTHING = Amount()
@@ -19,6 +20,14 @@ def gpu_share(allocation: Allocation, node_info: NodeInfo) -> float:
         return len(allocation.gpu_slots)
     sizes = (node_info.node.spec.gpus[slot].mem_mib for slot in allocation.gpu_slots)
     return sum(min(1.0, allocation.gpu_mem_mib / (size or 1)) for size in sizes)
+
+
+def gpu_weight(allocation: Allocation, node: NodeSpec, gpu_types: GpuTypes) -> float:
+    """The sum of the weights of the GPUs that an allocation touches."""
+    kinds = (
+        gpu_types.get(name) for s in allocation.gpu_slots for name in node.gpu_types[s : s + 1]
+    )
+    return sum(kind.weight for kind in kinds if kind)
 
 
 def memory_excess(allocation: Allocation, node: NodeSpec) -> int:
@@ -36,9 +45,10 @@ class Accounts:
         self._mean_life = half_life_seconds / math.log(2)
         self.held: dict[str, Amount] = {}
         #: For quotas, which count a shared GPU as a whole one.
-        self._gpus_touched: dict[str, int] = {}
+        self._gpus_touched: dict[str, float] = {}
         #: The cluster's GPUs and cores, and the users left waiting, as of the last pass.
         self.capacity = (0, 0)
+        self.mean_gpu_weight = 1.0
         self.waiting: Collection[str] = ()
         #: Shorter intervals are merged into the next, since each advance visits all users.
         self.min_interval_seconds = 0.0
@@ -47,7 +57,8 @@ class Accounts:
         """Add the job's latest attempt to its owner's allocation, or with -1 remove it."""
         user, counted = job.user, allocated(job).plus(Amount(cpus=job.attempts[-1].memory_excess))
         self.held[user] = self.held.get(user, _NOTHING).plus(counted, sign)
-        self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * job.spec.total_gpus
+        touched = job.spec.total_gpus * job.attempts[-1].gpu_weight
+        self._gpus_touched[user] = self._gpus_touched.get(user, 0) + sign * touched
         if not self.held[user].jobs:
             del self.held[user], self._gpus_touched[user]
 
@@ -62,7 +73,7 @@ class Accounts:
 
     def share(self, amount: Amount) -> float:
         """The dominant share: of the cluster's GPUs or of its cores, whichever is larger."""
-        gpus, cores = self.capacity
+        gpus, cores = self.capacity[0] * self.mean_gpu_weight, self.capacity[1]
         of_gpus, of_cores = gpus and amount.gpus / gpus, cores and amount.cpus / cores
         return of_gpus if of_gpus > of_cores else of_cores
 

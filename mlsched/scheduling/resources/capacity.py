@@ -6,14 +6,16 @@ bookings made in it do not change the original.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from mlsched.model import ids
 from mlsched.model.job import Allocation
 from mlsched.model.node import NodeSpec
 from mlsched.model.shares import Amount
-from mlsched.scheduling.resources.accounts import memory_excess
+from mlsched.scheduling.resources.accounts import gpu_weight, memory_excess
 from mlsched.scheduling.resources.fit import accepts, access_key
+from mlsched.scheduling.resources.gpu_types import GpuTypes, survey
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 #: Whether a node is overloaded, its idle GPUs, and its free cores.
@@ -40,13 +42,21 @@ class _Kinds:
         return list({(len(spec.cpus), spec.mem_mib): spec for spec in specs}.values())
 
     @cached_property
+    def with_gpu_type(self) -> Counter[str]:
+        """The nodes that have each type of GPU, as the bits of their indices."""
+        found = Counter[str]()
+        for index, one in enumerate(self._node_infos):
+            found.update(dict.fromkeys(one.node.spec.gpu_types, 1 << index))
+        return found
+
+    @cached_property
     def numbers(self) -> list[int]:
         numbers: dict[object, int] = {}
         kinds = (
             (
                 access_key(s, one.roster),
                 len(s.cpus),
-                len(s.gpus),
+                s.gpu_types,
                 s.slices,
                 s.mem_mib,
                 s.revision,
@@ -60,7 +70,9 @@ class _Kinds:
 
 class Capacity:
     __slots__ = (
+        "_among",
         "_group_of",
+        "_idle_of",
         "_index",
         "_kinds",
         "_members",
@@ -68,11 +80,14 @@ class Capacity:
         "_own",
         "allowances",
         "free_cores",
+        "gpu_types",
+        "idle_by_type",
         "idle_gpus",
         "total",
     )
 
-    def __init__(self, node_infos: Iterable[NodeInfo]) -> None:
+    def __init__(self, node_infos: Iterable[NodeInfo], gpu_types: GpuTypes | None = None) -> None:
+        """`gpu_types` are those of the whole cluster, if some of its nodes are left out here."""
         self._node_infos = sorted(node_infos, key=lambda node_info: node_info.name)
         self._index = {node_info.name: index for index, node_info in enumerate(self._node_infos)}
         self._group_of: list[Group] = [(False, 0, 0)] * len(self._node_infos)
@@ -87,6 +102,12 @@ class Capacity:
         specs = [node_info.node.spec for node_info in self._node_infos]
         #: The total GPUs and cores.
         self.total = (sum(len(s.gpus) for s in specs), sum(len(s.cpus) for s in specs))
+        self.gpu_types = survey(specs) if gpu_types is None else gpu_types
+        #: Only if there are several types: the idle GPUs of each, and their types on each node.
+        self.idle_by_type = dict.fromkeys(self.gpu_types, 0)
+        self._idle_of: dict[int, list[str]] = {}
+        #: The nodes that `nodes` may give, as bits.
+        self._among = -1
         for index in range(len(self._node_infos)):
             self._regroup(index)
 
@@ -108,7 +129,8 @@ class Capacity:
         other._group_of, other._members = self._group_of.copy(), self._members.copy()
         other.idle_gpus, other.free_cores = self.idle_gpus, self.free_cores
         other.total, other.allowances = self.total, self.allowances.copy()
-        other._kinds = self._kinds
+        other._kinds, other._among, other.gpu_types = self._kinds, self._among, self.gpu_types
+        other.idle_by_type, other._idle_of = self.idle_by_type.copy(), self._idle_of.copy()
         other._own, self._own = set(), set()
         return other
 
@@ -131,13 +153,28 @@ class Capacity:
         if left := self.allowances.get(user := ids.owner(job)):
             if not allocation.cpu_slots:  # a suspended task counts against no quota
                 return
-            excess = memory_excess(
-                allocation.resumes_as or allocation, self[allocation.node].node.spec
+            node = self[allocation.node].node.spec
+            cores = len(allocation.cpu_slots) + memory_excess(
+                allocation.resumes_as or allocation, node
             )
-            amount = Amount(
-                len(allocation.gpu_slots), len(allocation.cpu_slots) + excess, task == 0
-            )
+            amount = Amount(gpu_weight(allocation, node, self.gpu_types), cores, task == 0)
             self.allowances[user] = left.plus(amount, sign)
+
+    @property
+    def mean_gpu_weight(self) -> float:
+        kinds = self.gpu_types.values()
+        return (
+            sum(k.cards * k.weight for k in kinds) / sum(k.cards for k in kinds) if kinds else 1.0
+        )
+
+    @contextmanager
+    def narrowed_to(self, gpu_type: str | None) -> Iterator[None]:
+        """Meanwhile, `nodes` skips those without this type of GPU, which only saves time."""
+        self._among = -1 if gpu_type is None else self._kinds.with_gpu_type[gpu_type]
+        try:
+            yield
+        finally:
+            self._among = -1
 
     def cores_for_memory(self, mem_mib: int) -> int:
         """The fewest cores that this memory counts as, on any of the nodes."""
@@ -154,11 +191,16 @@ class Capacity:
     def nodes(self, groups: Iterable[Group]) -> Iterator[NodeInfo]:
         """The nodes of these groups, group by group and by name within each."""
         for group in groups:
-            members = self._members[group]
-            while members:
-                lowest = members & -members
-                members ^= lowest
-                yield self._node_infos[lowest.bit_length() - 1]
+            yield from self._listed(self._members[group] & self._among)
+
+    def with_gpu_type(self, name: str) -> Iterator[NodeInfo]:
+        return self._listed(self._kinds.with_gpu_type[name])
+
+    def _listed(self, members: int) -> Iterator[NodeInfo]:
+        while members:
+            lowest = members & -members
+            members ^= lowest
+            yield self._node_infos[lowest.bit_length() - 1]
 
     def emptiest(self) -> Iterator[NodeInfo]:
         """All nodes as they are now, from the most idle GPUs down, and then the most free cores."""
@@ -193,6 +235,13 @@ class Capacity:
         self._group_of[index] = new
         self.idle_gpus += gpus - old[1]
         self.free_cores += cores - old[2]
+        if len(self.gpu_types) > 1:
+            for name in self._idle_of.get(index, ()):
+                self.idle_by_type[name] -= 1
+            types = node_info.node.spec.gpu_types
+            self._idle_of[index] = [types[slot] for slot in node_info.idle_gpu_slots()]
+            for name in self._idle_of[index]:
+                self.idle_by_type[name] += 1
         if old[2] > 0 and (rest := members.pop(old) ^ 1 << index):
             members[old] = rest
         if cores > 0:

@@ -35,18 +35,40 @@ def access_key(node: NodeSpec, roster: Roster) -> tuple[object, ...]:
 def suitable_gpus(spec: JobSpec, node: NodeSpec) -> Sequence[int]:
     """The GPU slots that the job could use.
 
-    A process can use one MIG slice, and NCCL none. Beside whole cards, slices need `--gpu-mem`.
+    A process can use one MIG slice, and NCCL none. Beside whole cards, slices must be asked for.
     """
     gpus = node.gpus
     slices = node.slices
-    if not (slices or spec.gpu_mem_mib):
+    if not (slices or _minds_which_gpus(spec)):
         return range(len(gpus))
-    takes_slices = spec.gpus == spec.workers == 1 and (spec.gpu_mem_mib or slices == len(gpus))
+    asks_for_slices = spec.gpu_mem_mib or spec.gpu_types or slices == len(gpus)
+    takes_slices = spec.gpus == spec.workers == 1 and asks_for_slices
     return [
         slot
         for slot, gpu in enumerate(gpus)
-        if (takes_slices or not gpu.is_slice) and not 0 < gpu.mem_mib < (spec.gpu_mem_mib or 0)
+        if (takes_slices or not gpu.is_slice)
+        and not 0 < gpu.mem_mib < spec.card_mib
+        and _is_right_type(spec, node, slot)
     ]
+
+
+def _minds_which_gpus(spec: JobSpec) -> bool:
+    return bool(spec.gpu_mem_mib or spec.least_card_mib or spec.gpu_types) or (
+        spec.on_gpu_type is not None
+    )
+
+
+def _is_right_type(spec: JobSpec, node: NodeSpec, slot: int) -> bool:
+    is_tried = spec.on_gpu_type in (None, node.gpu_types[slot])
+    return is_tried and (not spec.gpu_types or node.is_gpu_type(slot, spec.gpu_types))
+
+
+def _alike(spec: JobSpec, node: NodeSpec, slots: Sequence[int]) -> Sequence[int]:
+    """The most of these slots that the job may use together."""
+    if spec.mix_gpus or not (node.has_mixed_gpus and slots):
+        return slots
+    commonest = Counter(node.gpu_types[slot] for slot in slots).most_common(1)[0][0]
+    return [slot for slot in slots if node.gpu_types[slot] == commonest]
 
 
 def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
@@ -59,10 +81,13 @@ def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
         labels = {"node": node.name, **node.labels}
         if any(labels.get(label) != value for label, value in spec.require.items()):
             return Obstacle.LABEL
+    is_typed = spec.gpus_of(task) and (spec.gpu_types or spec.on_gpu_type is not None)
+    if is_typed and not any(_is_right_type(spec, node, slot) for slot in range(len(node.gpus))):
+        return Obstacle.GPU_TYPE
     if (
         (spec.cpus or 1) > len(node.cpus)
         or (spec.mem_mib or 0) > node.mem_mib
-        or spec.gpus_of(task) > len(suitable_gpus(spec, node))
+        or spec.gpus_of(task) > len(_alike(spec, node, suitable_gpus(spec, node)))
     ):
         return Obstacle.TOO_SMALL
     return None
@@ -129,7 +154,7 @@ def fit(
     if spec.exclusive:
         if len(free) < len(node.cpus):
             return Obstacle.CPUS
-        usable = tuple(filter(node_info.gpu_usable, suitable_gpus(spec, node)))
+        usable = tuple(filter(node_info.gpu_usable, range(len(node.gpus))))
         cpu_slots, gpu_slots = tuple(free), gpu_slots if node.slices else usable
     elif node_info.uniform:
         cpu_slots = tuple(free[:wanted])
@@ -161,6 +186,7 @@ def _fit_again(
 
 
 def _choose_gpus(job: Job, node_info: NodeInfo) -> tuple[int, ...] | Obstacle:
+    """The caller has checked that the node has enough suitable ones."""
     spec = job.spec
     if node_info.uniform and not (
         spec.gpu_mem_mib or node_info.node.reading.gpus or node_info.node.gpu_health
@@ -175,6 +201,7 @@ def _choose_gpus(job: Job, node_info: NodeInfo) -> tuple[int, ...] | Obstacle:
     usable = [
         slot for slot in roomy if node_info.gpu_usable(slot) and not has_peer(job, node_info, slot)
     ]
+    usable = list(_alike(spec, node_info.node.spec, usable))
     if len(usable) < spec.gpus:
         if len(usable) + sum(not node_info.gpu_usable(s) for s in suitable) >= spec.gpus:
             return Obstacle.FOREIGN_GPU

@@ -1,5 +1,7 @@
 """What is booked on one node, device by device."""
 
+from collections.abc import Iterable, Mapping
+
 from mlsched.model.cache import CacheDomain, CacheShare
 from mlsched.model.job import Allocation
 from mlsched.model.members import Roster
@@ -171,5 +173,14 @@ class NodeInfo:
 def is_uniform(spec: NodeSpec) -> bool:
     one_thread_each = len({slot.core for slot in spec.cpus}) == len(spec.cpus)
     cpu_domains = {(slot.numa, slot.cache) for slot in spec.cpus}
-    gpu_domains = {gpu.numa for gpu in spec.gpus}
+    gpu_domains = {(gpu.numa, gpu.name, gpu.mem_mib) for gpu in spec.gpus}
     return one_thread_each and len(cpu_domains) <= 1 and len(gpu_domains) <= 1 and not spec.slices
+
+
+def type_of(allocations: Iterable[Allocation], node_infos: Mapping[str, NodeInfo]) -> str | None:
+    """The type of the first GPU in these allocations."""
+    for each in allocations:
+        types = node_infos[each.node].node.spec.gpu_types if each.node in node_infos else ()
+        if each.gpu_slots and 0 <= each.gpu_slots[0] < len(types):
+            return types[each.gpu_slots[0]]
+    return None

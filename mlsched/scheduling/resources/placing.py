@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from mlsched.model import ids
 from mlsched.model.job import Allocation, Job, State, Task
 from mlsched.model.plan import Obstacle
+from mlsched.model.shares import Amount
 from mlsched.model.spec import JobSpec
-from mlsched.scheduling.resources import suspended
+from mlsched.scheduling.resources import gpu_types, suspended
+from mlsched.scheduling.resources.accounts import gpu_weight
 from mlsched.scheduling.resources.capacity import Capacity, Group
 from mlsched.scheduling.resources.fit import fit
 from mlsched.scheduling.resources.node_info import NodeInfo
@@ -18,6 +20,10 @@ from mlsched.scheduling.resources.node_info import NodeInfo
 Admits = Callable[[Allocation], bool]
 #: With more nodes than this, those that lack GPUs or cores are explained by one example per kind.
 _JUDGED_SINGLY = 32
+
+
+def smallest_first(job: Job, capacity: Capacity) -> list[str]:
+    return [kind.name for kind in gpu_types.allowed(job.spec, capacity.gpu_types)]
 
 
 class Placement(NamedTuple):
@@ -29,6 +35,8 @@ class Placement(NamedTuple):
     order: Callable[[JobSpec], Sequence[int]] = lambda spec: range(spec.task_count)
     #: Replaces both for a placement that lays out all tasks at once. It behaves like `place`.
     whole: Callable[[Job, Capacity, Admits | None], tuple[Allocation, ...] | None] | None = None
+    #: The types of GPU to try, best first.
+    gpu_types: Callable[[Job, Capacity], Sequence[str]] = smallest_first
 
 
 def draft_key(job: Job, task: int) -> str:
@@ -73,19 +81,23 @@ def within_quota(job: Job, capacity: Capacity) -> bool:
         return True
     spec = job.spec
     memory = capacity.cores_for_memory(spec.mem_mib) * spec.task_count if spec.mem_mib else 0
-    return spec.amount._replace(cpus=max(spec.amount.cpus, memory)).within(left)
+    is_suspended = job.state is State.SUSPENDED
+    weight = (
+        job.attempts[-1].gpu_weight
+        if is_suspended
+        else gpu_types.least_weight(spec, capacity.gpu_types)
+    )
+    return Amount(spec.total_gpus * weight, max(spec.amount.cpus, memory), 1).within(left)
 
 
 def _only_within_quota(job: Job, capacity: Capacity, admits: Admits | None) -> Admits:
     """Wrap `admits` to check the quota per node, since memory counts as more cores on some."""
 
     def within(found: Allocation) -> bool:
-        worth = capacity[found.node].node.spec.cores_for_memory(found.mem_mib)
-        left = capacity.allowances[job.user]
-        is_whole_too_much = job.spec.exclusive and (
-            len(found.cpu_slots) > left.cpus or len(found.gpu_slots) > left.gpus
-        )
-        return worth <= left.cpus and not is_whole_too_much and (admits is None or admits(found))
+        node = capacity[found.node].node.spec
+        cores = max(node.cores_for_memory(found.mem_mib), job.spec.exclusive * len(found.cpu_slots))
+        amount = Amount(gpu_weight(found, node, capacity.gpu_types), cores)
+        return amount.within(capacity.allowances[job.user]) and (admits is None or admits(found))
 
     return within
 
@@ -100,6 +112,21 @@ def place(
         admits = _only_within_quota(job, capacity, admits)
     if job.state is State.SUSPENDED:
         return _place_again(job, capacity, admits)
+    spec = job.spec
+    if not spec.gpus or len(capacity.gpu_types) < 2:
+        return _lay_out(job, capacity, placement, admits)
+    tried = spec.on_gpu_type
+    for name in placement.gpu_types(job, capacity) if tried is None else [tried]:
+        if capacity.idle_by_type.get(name, 0) >= idle_gpus_needed(spec):
+            with capacity.narrowed_to(None if spec.servers else name):
+                if found := _lay_out(job.on_gpu_type(name), capacity, placement, admits):
+                    return found
+    return _lay_out(job, capacity, placement, admits) if spec.mix_gpus else None
+
+
+def _lay_out(
+    job: Job, capacity: Capacity, placement: Placement, admits: Admits | None
+) -> tuple[Allocation, ...] | None:
     if placement.whole:
         return placement.whole(job, capacity, admits)
     nodes: dict[int, str] = {}
@@ -186,7 +213,7 @@ def obstacles(
     """For a job that could not be placed: how many nodes each obstacle ruled out."""
     counts: Counter[Obstacle] = Counter()
     spec, node_infos = job.spec, list(capacity)
-    minds_which = job.storage or job.attempt or spec.gpu_mem_mib or "node" in spec.require
+    minds_which = job.storage or job.attempt or spec.card_mib or "node" in spec.require
     if len(node_infos) > _JUDGED_SINGLY and not (minds_which or spec.selector):
         short, node_infos = capacity.alike(spec.gpus, spec.cpus or 1)
         for example, count in short:

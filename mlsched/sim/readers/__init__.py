@@ -1,10 +1,21 @@
 """Traces and cluster files. The format is told from the columns."""
 
 from collections.abc import Callable, Mapping
+from os.path import isfile
 from pathlib import Path
 
 from mlsched.errors import BadInput
-from mlsched.sim.readers import alibaba, clusters, gavel, history, philly, pollux, slurm, tiresias
+from mlsched.sim.readers import (
+    alibaba,
+    clusters,
+    gavel,
+    history,
+    philly,
+    pollux,
+    sia,
+    slurm,
+    tiresias,
+)
 from mlsched.sim.readers.table import Table, fold, head, read_text
 from mlsched.sim.trace import Machine, Trace
 
@@ -21,14 +32,17 @@ _CLUSTER_FORMATS: dict[str, tuple[tuple[str, ...], Callable[[Table], list[Machin
     "history": (history.COLUMNS, lambda table: history.read(table, None).machines),
     "Tiresias": (clusters.UNIFORM_COLUMNS, clusters.read_uniform),
     "node list": (clusters.LIST_COLUMNS, clusters.read_list),
+    "Sia": (clusters.TYPED_COLUMNS, clusters.read_typed),
 }
 
 
-def read_trace(path: Path, profiles: Path | None = None) -> Trace:
+def read_trace(path: Path, profiles: Path | None = None, cluster: str | None = None) -> Trace:
+    """Only Sia's workloads depend on what `--cluster` was."""
     text = read_text(path)
     for columns, read in (*FORMATS.values(), (slurm.RAW_COLUMNS, slurm.read)):
         if table := Table.find(path, text, columns):
-            trace = read(table, profiles)
+            trace = _read_sia(table, profiles, cluster) if read is pollux.read else None
+            trace = trace or read(table, profiles)
             break
     else:
         if not (table := gavel.find(path, text)):
@@ -37,6 +51,12 @@ def read_trace(path: Path, profiles: Path | None = None) -> Trace:
     if not trace.jobs:
         raise BadInput("; ".join([f"{path}: it has no jobs to replay", *trace.notes]))
     return trace
+
+
+def _read_sia(table: Table, profiles: Path | None, cluster: str | None) -> Trace | None:
+    if not sia.has_types(folders := pollux.find_applications(table, profiles)):
+        return None
+    return sia.read(table, folders, Path(cluster) if cluster and isfile(cluster) else None)
 
 
 def read_machines(path: Path) -> list[Machine]:

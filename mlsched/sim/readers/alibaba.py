@@ -7,8 +7,13 @@ from mlsched.model import wording
 from mlsched.model.values import MAX_MIB
 from mlsched.sim.readers.table import Table
 from mlsched.sim.trace import GPU_MEM_MIB, MAX_CORES, MAX_GPUS, Trace, TraceJob, Work, gang, lasting
+from mlsched.spec.options import gpu_types
 
 COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "creation_time", "deletion_time")
+
+
+def _types(text: str) -> tuple[str, ...]:
+    return gpu_types(sorted(filter(str.strip, text.split("|"))))
 
 
 def read(table: Table, profiles: Path | None) -> Trace:
@@ -32,6 +37,7 @@ def read(table: Table, profiles: Path | None) -> Trace:
             gpus=gpus,
             mem_mib=row.whole("memory_mib", 0, MAX_MIB) or None,
             gpu_mem_mib=round(share * GPU_MEM_MIB) if gpus and 0 < share < 1 else None,
+            gpu_types=row.parse("gpu_spec", _types) if gpus and row.text("gpu_spec") else (),
         )
         trace.jobs.append(TraceJob(name, "trace", created, spec, Work(lasting(seconds))))
     if never_ran:

@@ -75,9 +75,14 @@ def _at(times: _Times, local: int) -> list[float]:
     return [figure * max(1, local / sizes[-1]) for figure in figures]
 
 
+def _rotation(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return min(shape[index:] + shape[:index] for index in range(len(shape)))
+
+
 class Application:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, profile: str = "", slowdown: float = 1.0) -> None:
+        """`profile` ends the names of the files of speeds, where there is a pair for each GPU."""
+        self._folder, self._profile, self._slowdown = folder, profile, slowdown
         self.runs = [_read_run(batch, path) for batch, path in sorted(_run_files(folder).items())]
         self.epochs = min(len(run.metric) for run in self.runs)
         rises = sum(run.metric[-1] - run.metric[0] for run in self.runs) >= 0
@@ -94,18 +99,29 @@ class Application:
             return [min(seen) / value if value > 0 else 1.0 for value in run.metric]
         return [value / (100 if max(seen) > 1 else 1) for value in run.metric]
 
+    def _file(self, name: str) -> Path:
+        return self._folder / (f"{name}-{self._profile}.csv" if self._profile else f"{name}.csv")
+
     @cached_property
     def _placed(self) -> dict[tuple[int, ...], _Times]:
         """The measured times, by the number of GPUs on each node."""
         measured: defaultdict[tuple[int, ...], _Times] = defaultdict(dict)
-        for row in Table.open(
-            path := self._folder / "placements.csv", ("placement", *_TIME_COLUMNS)
-        ):
+        for row in Table.open(path := self._file("placements"), ("placement", *_TIME_COLUMNS)):
             local, times = _times(row)
             measured[tuple(map(int, str(row.whole("placement", 1))))][local] = times
         if not measured:
             raise BadInput(f"{path}: it has no measurements")
         return dict(measured)
+
+    @cached_property
+    def _spread(self) -> list[tuple[int, int, int, tuple[float, float]]]:
+        """The measurements by nodes, GPUs and local batch alone."""
+        if not (path := self._file("scalability")).exists():
+            return []
+        return [
+            (row.whole("num_nodes", 1), row.whole("num_replicas", 1), *_times(row))
+            for row in Table.open(path, ("num_nodes", "num_replicas", *_TIME_COLUMNS))
+        ]
 
     @cached_property
     def _scaled(self) -> dict[int, dict[float, _Times]]:
@@ -114,22 +130,28 @@ class Application:
         for shape, by_size in self._placed.items():
             for local, times in by_size.items():
                 samples[len(shape), sum(shape), local].append(times)
-        if (path := self._folder / "scalability.csv").exists():
-            for row in Table.open(path, ("num_nodes", "num_replicas", *_TIME_COLUMNS)):
-                local, times = _times(row)
-                samples[row.whole("num_nodes", 1), row.whole("num_replicas", 1), local].append(
-                    times
-                )
+        for nodes, gpus, local, times in self._spread:
+            samples[nodes, gpus, local].append(times)
         scaled: dict[int, dict[float, _Times]] = {}
         for (nodes, gpus, local), found in samples.items():
             means = [fmean(column) for column in zip(*found, strict=True)]
             scaled.setdefault(nodes, {}).setdefault(gpus / nodes, {})[local] = means
         return scaled
 
-    @cached_property
-    def local_batch_limit(self) -> int:
-        measured = max(size for times in self._placed.values() for size in times)
-        return min(measured, _LOCAL_BATCH_LIMITS.get(self._folder.name.lower(), measured))
+    def local_batch_limit(self, shape: tuple[int, ...]) -> int:
+        """Pollux has one limit. Sia takes the largest that was measured on such GPUs."""
+        measured = max(max(times) for times in self._placed.values())
+        if not self._profile:
+            return min(measured, _LOCAL_BATCH_LIMITS.get(self._folder.name.lower(), measured))
+        if (times := self._placed.get(_rotation(shape))) is not None:
+            return max(times)
+        wider = [
+            (g, local) for n, g, local, _ in self._spread if n >= len(shape) and g >= sum(shape)
+        ]
+        as_many = [max(times) for each, times in self._placed.items() if sum(each) == sum(shape)]
+        as_many += [local for _, gpus, local, _ in self._spread if gpus == sum(shape)]
+        limit = max((local for _, local in wider), default=measured)
+        return min(limit, max(as_many, default=limit))
 
     @cached_property
     def least_local_batch(self) -> int:
@@ -137,8 +159,7 @@ class Application:
 
     def pass_times(self, shape: tuple[int, ...], local: int) -> list[float]:
         """The time of one pass including synchronisation, and of the synchronisation alone."""
-        rotation = min(shape[index:] + shape[:index] for index in range(len(shape)))
-        if rotation in self._placed:
+        if (rotation := _rotation(shape)) in self._placed:
             return _at(self._placed[rotation], local)
         counts = sorted(self._scaled)
 
@@ -149,10 +170,10 @@ class Application:
 
         return between(counts, len(shape), on_nodes)
 
-    def split(self, batch: int, gpus: int) -> tuple[int, int]:
+    def split(self, batch: int, shape: tuple[int, ...]) -> tuple[int, int]:
         """The passes in each step, and the samples on each GPU in a pass."""
-        share = math.ceil(batch / gpus)
-        passes = math.ceil(share / self.local_batch_limit)
+        share = math.ceil(batch / (gpus := sum(shape)))
+        passes = math.ceil(share / self.local_batch_limit(shape))
         if gpus == 1 and batch > self.runs[0].batch:
             passes = max(2, passes)  # the variance of the gradient needs two
         return passes, max(
@@ -182,9 +203,10 @@ class Application:
         if batch != asked_batch or len(nodes) > self.most_workers(batch):
             batch = max(batch, len(nodes) * self.least_local_batch)
         if (batch, shape) not in self._step_times:
-            passes, local = self.split(batch, len(nodes))
+            passes, local = self.split(batch, shape)
             step, sync = self.pass_times(shape, local)
-            seconds, real_batch = step + (passes - 1) * (step - sync), len(nodes) * local * passes
+            seconds = self._slowdown * (step + (passes - 1) * (step - sync))
+            real_batch = len(nodes) * local * passes
             ends = [min(run.progress[epoch] for run in self.runs) for epoch in range(self.epochs)]
             gradients = (self._gradient(real_batch, epoch) for epoch in range(self.epochs))
             self._step_times[batch, shape] = StepTime(

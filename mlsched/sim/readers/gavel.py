@@ -1,4 +1,4 @@
-"""Gavel's traces (Narayanan et al., OSDI 2020): steps of a job type, at its speed on V100s."""
+"""Gavel's traces (Narayanan et al., OSDI 2020): steps of a job type, at its speed on each GPU."""
 
 import json
 import re
@@ -19,6 +19,9 @@ SPEEDS_FILE = "simulation_throughputs.json"
 COLUMNS = ("job_type", "command", "steps_flag", "needs_data", "total_steps", "arrival_time", "gpus")
 #: A job reports its step this many times.
 REPORTS = 50
+
+#: The first is for a cluster whose GPUs have no types.
+_GPU_TYPES = ("v100", "p100", "k80")
 
 #: Steps per second, by job type and GPU count.
 _Speeds = dict[str, dict[int, float]]
@@ -43,13 +46,16 @@ def find(path: Path, text: str) -> Table | None:
     return None
 
 
-def _read_speeds(path: Path) -> tuple[_Speeds, _Speeds]:
-    """The speeds on one node, and those across several nodes."""
-    tables: tuple[_Speeds, _Speeds] = ({}, {})
+def _read_speeds(path: Path) -> dict[str, _Speeds]:
+    """By type of GPU. With `_unconsolidated` after it, those across several nodes."""
+    tables: dict[str, _Speeds] = {}
     try:
         content = json.loads(read_text(path))
-        for table, kind in zip(tables, ("v100", "v100_unconsolidated"), strict=True):
-            for key, partners in content[kind].items():
+        for kind in (name + ending for name in _GPU_TYPES for ending in ("", "_unconsolidated")):
+            table = tables.setdefault(kind, {})
+            for key, partners in (
+                content[kind] if "v100" in kind else content.get(kind, {})
+            ).items():
                 match = re.fullmatch(r"\('(.*)', (\d+)\)", key)
                 if match and 0 < (speed := float(partners["null"])) < 1e12:
                     table.setdefault(fold(match[1]), {})[max(1, int(match[2]))] = speed
@@ -83,7 +89,8 @@ def read(table: Table, profiles: Path | None) -> Trace:
     path = path / SPEEDS_FILE if path.is_dir() else path
     if not path.exists():
         raise BadInput(f"a Gavel trace needs {SPEEDS_FILE}; give its folder with --profiles")
-    together, apart = _read_speeds(path)
+    speeds = _read_speeds(path)
+    together = speeds[_GPU_TYPES[0]]
     trace, scaled = Trace("Gavel", []), 0
     for row in table:
         steps, gpus = row.whole("total_steps", 1), row.whole("gpus", 1, MAX_TASKS)
@@ -91,10 +98,24 @@ def read(table: Table, profiles: Path | None) -> Trace:
             raise row.fail(f"{path.name} has no job type {wording.excerpt(row.text('job_type'))}")
         most = max(together[kind])
         scaled += gpus > most
-        step_time = partial(_step_time, steps, together[kind], together[kind] | apart.get(kind, {}))
+        by_gpu_type = {
+            gpu: partial(
+                _step_time, steps, own, own | speeds[f"{gpu}_unconsolidated"].get(kind, {})
+            )
+            for gpu in _GPU_TYPES
+            if (own := speeds[gpu].get(kind))
+        }
+        cannot_run = any(speeds[gpu] and gpu not in by_gpu_type for gpu in _GPU_TYPES)
         name, span = str(len(trace.jobs)), (1, most) if gpus <= most > 1 else None
-        spec = gang(name, kind, gpus, steps=steps, worker_range=span)
-        work = Work(step_time, steps / REPORTS)
+        spec = gang(
+            name,
+            kind,
+            gpus,
+            steps=steps,
+            worker_range=span,
+            gpu_types=tuple(by_gpu_type) * cannot_run,
+        )
+        work = Work(by_gpu_type[_GPU_TYPES[0]], steps / REPORTS, by_gpu_type=by_gpu_type)
         trace.jobs.append(TraceJob(name, "trace", row.moment("arrival_time"), spec, work))
     if scaled:
         trace.notes.append(

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from mlsched.errors import BadInput
 from mlsched.model import ids, values
@@ -15,6 +17,7 @@ from mlsched.model.settings import parse_settings
 from mlsched.model.spec import Shape
 from mlsched.model.wording import CSV_GUARD
 from mlsched.scheduling.predict.speed import SPEEDS_KEPT, SpeedModel
+from mlsched.sim.gpu_types import faster
 from mlsched.sim.readers.table import Row, Table
 from mlsched.sim.trace import (
     MAX_CORES,
@@ -29,11 +32,14 @@ from mlsched.sim.trace import (
     lasting,
 )
 from mlsched.spec.graph import MAX_TASKS
+from mlsched.spec.options import gpu_types
 from mlsched.spec.validation import validate
 
 FORMAT = 1
 COLUMNS = ("record", "id", "submitted_at", "run_seconds", "cpus", "gpus")
 _SPEED_LIMITS = ((1, 0, 1, 1e-9), (MAX_TASKS, MAX_TASKS, MAX_TASKS, 1e12))
+_Size = Annotated[int, msgspec.Meta(ge=0, le=values.MAX_MIB)]
+_Ratio = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 T = TypeVar("T")
 
 
@@ -108,7 +114,18 @@ def _at_size(
     return StepTime((seconds * ratio / epochs,) * epochs)
 
 
+def _cards(text: str) -> tuple[tuple[str, int], ...]:
+    return msgspec.json.decode(text, type=tuple[tuple[str, _Size], ...])
+
+
+def _gpu_speeds(text: str) -> dict[str, float]:
+    return msgspec.json.decode(text, type=dict[str, _Ratio])
+
+
 def _machine(row: Row) -> Machine:
+    cards = _optional(row, "cards", row.parse, _cards) or ()
+    if cards and len(cards) != row.whole("gpus"):
+        raise row.fail(f"gpus is {row.whole('gpus')}, and cards lists {len(cards)}")
     return Machine(
         row.parse("id", str).removeprefix(CSV_GUARD),
         row.whole("gpus", 0, MAX_GPUS),
@@ -116,6 +133,7 @@ def _machine(row: Row) -> Machine:
         row.whole("mem_mib", 0, values.MAX_MIB),
         _optional(row, "gpu_mem_mib", row.whole, 0, values.MAX_MIB) or 0,
         tuple((_optional(row, "labels", row.parse, _pairs) or {}).items()),
+        cards=cards,
     )
 
 
@@ -129,6 +147,12 @@ def _job(row: Row) -> TraceJob:
         gpus=row.whole("gpus"),
         cpus=_optional(row, "cpus", row.whole),
         gpu_mem_mib=_optional(row, "gpu_mem_mib", row.whole),
+        gpu_types=_optional(
+            row, "gpu_types", row.parse, lambda _: gpu_types(_text(row, "gpu_types"))
+        )
+        or (),
+        mix_gpus=bool(_optional(row, "mix_gpus", row.parse, values.boolean)),
+        least_card_mib=_optional(row, "least_card_mib", row.whole) or 0,
         mem_mib=_optional(row, "mem_mib", row.whole),
         time_seconds=_optional(row, "time_seconds", row.seconds),
         require=_optional(row, "labels", row.parse, _pairs) or {},
@@ -157,6 +181,12 @@ def _job(row: Row) -> TraceJob:
         steps_per_epoch=last_step / epochs,
         training=curve,
         startup_seconds=_optional(row, "startup_seconds", row.seconds) or 0.0,
+        by_gpu_type={
+            gpu_type: partial(faster, step_time, times)
+            for gpu_type, times in (
+                _optional(row, "gpu_speeds", row.parse, _gpu_speeds) or {}
+            ).items()
+        },
     )
     user = ids.tidy_name(_text(row, "user").lower() or "trace")
     return TraceJob(name, user, row.moment("submitted_at"), spec, work)
