@@ -182,6 +182,13 @@ def read_control(name: str) -> str:
     return ""
 
 
+def limit_workers(counts: list[int]) -> None:
+    """For an elastic job: tell the scheduler that only these numbers of workers will do."""
+    with open(_control(".workers"), "w") as file:
+        print(*counts, file=file)
+    os.replace(_control(".workers"), _control("workers"))
+
+
 def announce(port: int = 0, cores: int = 0, details: dict[str, str] | None = None) -> None:
     """For a persistent job: tell the scheduler where it answers, and how many cores it wants."""
     with open(_control("announcements"), "a") as pipe:

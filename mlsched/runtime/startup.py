@@ -18,10 +18,16 @@ ALLOWS_VARIABLE = "MLSCHED_ALLOWS"
 SWITCH_VARIABLE = "MLSCHED_HOOKS"
 #: How many workers run this very command, and so have to train as one.
 GROUP_VARIABLE = "MLSCHED_GROUP_SIZE"
+#: The least and the most of them, as `MIN:MAX`, if the scheduler may change their number.
+RANGE_VARIABLE = "MLSCHED_GROUP_RANGE"
 #: For a job with a snapshot: the folder that was frozen, and its copy.
 ORIGIN_VARIABLE, TREE_VARIABLE = "MLSCHED_SNAPSHOT_OF", "MLSCHED_SNAPSHOT"
 #: By the module that a script imports, the hook for it. Lightning finds its own as an entry point.
-_HOOKS = {"transformers.trainer": "hooks.for_transformers", "keras": "hooks.for_keras"}
+_HOOKS = {
+    "transformers.trainer": "hooks.for_transformers",
+    "transformers.training_args": "hooks.elastic_transformers",
+    "keras": "hooks.for_keras",
+}
 #: An offset from SIGRTMIN. A supervisor sends that signal in place of SIGTERM for an early stop.
 QUIET_EXIT = 7
 

@@ -27,7 +27,7 @@ class Training:
         folder.mkdir(parents=True)
 
     def command(self, *arguments, launcher=()):
-        script = "plain.py" if self.framework == "plain" else f"with_{self.framework}.py"
+        script = "with_" * (self.framework not in ("plain", "sized")) + f"{self.framework}.py"
         return [PYTHON, *launcher, str(SCRIPTS / script), *arguments]
 
     def submit(self, cluster, *arguments, launcher=(), env=None, **options):

@@ -13,7 +13,7 @@ from typing import Any
 from ..startup import GROUP_VARIABLE, are_hooks_on
 from ..step_folders import job_folder, newest_first
 from ..threads import share_cores
-from . import lightning_data, safety
+from . import elastic_lightning, lightning_data, safety
 from .curves import Reporter, torch_rate
 from .frames import callers_local
 from .groups import Group
@@ -75,6 +75,7 @@ class Hook:
         self._has_own_handler = not self._is_explicit and has_own_handler()
         if self._is_explicit or "save" not in allowed() or not _group(trainer).can_confer:
             return
+        elastic_lightning.share_batches(trainer, _group(trainer), self._is_over)
         connector = trainer._checkpoint_connector
         restore = connector._restore_modules_and_callbacks
 
@@ -89,6 +90,10 @@ class Hook:
 
         connector._restore_modules_and_callbacks = restore_ours
 
+    def _is_over(self) -> bool:
+        """Whether an earlier attempt has finished this run."""
+        return bool(self._saved and self._saved.is_finished)
+
     @guarded
     def _choose(self, trainer: Any, module: Any, folder: Path, own: object) -> str | None:
         strategy = trainer.strategy
@@ -102,7 +107,7 @@ class Hook:
         description = (type(module).__name__, shapes, settings, limits)
         self._line = Line(folder, _group(trainer), description, own)
         self._saved = self._line.latest(is_sharded)
-        if self._saved and self._saved.is_finished:
+        if self._is_over():
             self._end_fit(trainer)
         return self._saved and str(self._saved.path / FILE)
 
@@ -196,7 +201,7 @@ class Hook:
 
     @guarded
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        if self._saved and self._saved.is_finished:
+        if self._is_over():
             _logged(trainer).update(self._restored.get("logged", {}))
         if self._minima:
             trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = self._minima
@@ -297,23 +302,27 @@ def _make(package: str) -> Any:
     return _class_for(package)()
 
 
-def _start_own_ranks() -> None:
+def _start_own_ranks(trainer: Any) -> None:
     """Let Lightning start the ranks of a worker that has several devices.
 
     It would take a worker's LOCAL_RANK to mean that a launcher has done that.
     """
     is_worker = os.environ.get("LOCAL_WORLD_SIZE") == "1" and GROUP_VARIABLE in os.environ
-    if is_worker and "TORCHELASTIC_RUN_ID" not in os.environ:
-        trainer = callers_local("self", lambda each: hasattr(each, "_accelerator_connector"))
-        if trainer.num_devices > 1:
-            for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
-                os.environ.pop(name, None)
+    if is_worker and "TORCHELASTIC_RUN_ID" not in os.environ and trainer.num_devices > 1:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
+            os.environ.pop(name, None)
 
 
 def _callbacks(package: str) -> list[Any]:
     try:
         if are_hooks_on() and safety.is_known(package.partition(".")[0], (2, 2), 2):
-            _start_own_ranks()
+            if GROUP_VARIABLE in os.environ:
+                trainer = callers_local(
+                    "self", lambda each: hasattr(each, "_accelerator_connector")
+                )
+                _start_own_ranks(trainer)
+                if not any(map(safety.is_ours, trainer.callbacks)):
+                    elastic_lightning.join_workers(trainer)
             return [_make(package)]
     except Exception as error:
         safety.stand_aside(f"cannot attach to {package} ({error!r})")

@@ -15,7 +15,7 @@ from transformers.trainer_callback import TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from ..step_folders import job_folder, newest_first
-from . import safety
+from . import elastic_transformers, safety
 from .curves import Reporter, torch_rate
 from .frames import callers_local
 from .groups import Group
@@ -25,8 +25,8 @@ from .safety import guarded
 
 _OUTPUT = "output.json"
 _REMEDY = "Start the script with torchrun, and without GPUs give it use_cpu=True."
-#: The arguments that a search might vary. Others differ by rank, or by attempt.
 _CONSTANT = ("constant", "constant_with_warmup")
+#: The arguments that a search might vary. Others differ by rank, or by attempt.
 _SETTINGS = (
     *("learning_rate", "weight_decay", "seed", "num_train_epochs", "max_steps", "warmup_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "label_smoothing_factor"),
@@ -237,7 +237,10 @@ def attach(module: ModuleType) -> None:
             args = (str(saved.path / f"checkpoint-{saved.step}"), *args[1:])
         elif saved:
             kwargs["resume_from_checkpoint"] = str(saved.path / f"checkpoint-{saved.step}")
-        hook.finish(self, output := original(self, *args, **kwargs))
+        split = elastic_transformers.settle(self, _group(self), bool(saved and saved.is_finished))
+        with elastic_transformers.sharing(self, split):
+            output = original(self, *args, **kwargs)
+        hook.finish(self, output)
         return output
 
     module.Trainer.train = train

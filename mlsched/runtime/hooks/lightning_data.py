@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import randomness
+from . import elastic, randomness
 from .groups import Group
 
 
@@ -53,9 +53,10 @@ def resume(trainer: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
 
     Returns the random state with which the epoch began.
     """
-    if len(states := saved.get("randomness", ())) != trainer.world_size:
+    states = saved.get("randomness", ())
+    if len(states) != trainer.world_size and not (states and elastic.worker_range()):
         return None  # with another number of ranks, each has another share of the data
-    at_epoch_start, at_save = states[trainer.global_rank]
+    at_epoch_start, at_save = states[trainer.global_rank % len(states)]
     loop, generators = trainer.fit_loop, _generators(trainer)
     fetcher, progress = loop._data_fetcher, loop.epoch_loop.batch_progress
     keeps_own_place = any(hasattr(each, "load_state_dict") for each in _loaders(trainer))
