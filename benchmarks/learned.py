@@ -48,7 +48,7 @@ CASES = {
         name + "-measured" * measured: case._replace(measured=measured)
         for name, case in {
             "testbed": Case("dl2", "13x2", 30, SIZERS, (IMITATION, "auto")),
-            "testbed-large": Case("dl2", "52x2", 120, ("drf",)),
+            "testbed-large": Case("dl2", "52x2", 120, SIZERS),
             "dl2": Case("dl2", "500x2", 200, SIZERS, (IMITATION, "auto", BOUND)),
         }.items()
         for measured in (False, True)

@@ -9,6 +9,7 @@ from mlsched.errors import BadInput
 from mlsched.learn import weights
 from mlsched.learn.policies.agent import Agent
 from mlsched.learn.policies.base import with_agent
+from mlsched.learn.policies.sizing_state import START
 from mlsched.model.job import State
 from mlsched.sim.workloads import dl2, mlfs
 from tests.policies.test_baselines import under
@@ -124,7 +125,17 @@ def test_mlfs_is_mlf_rl_with_load_control():
 
 @pytest.mark.parametrize(("preemptible", "expected"), [(True, [4, 0]), (False, [3, 1])])
 def test_dl2_pauses_a_long_job_for_a_short_one_only_if_it_may(preemptible, expected):
-    story = under("dl2", node_spec(cpus=4))
+    class ShortestTakesAll(Agent):
+        def choose(self, choice):
+            raise NotImplementedError
+
+        def allocate(self, state):
+            for job in sorted(range(len(state.jobs)), key=lambda job: state.jobs[job].work):
+                state.take(job, START)
+                while state.take(job, 0):
+                    pass
+
+    story = Scenario(node_spec(cpus=4), policy=with_agent("dl2", ShortestTakesAll()))
     long = story.submit(workers="1:4", steps=10**7, preemptible=preemptible)
     settle(story, long)
     short = story.submit(workers="1:4", steps=10**4)
