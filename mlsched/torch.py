@@ -115,8 +115,7 @@ class Loop:
         while at.progress < self.steps - 1e-6 and not should_end:
             batch = self._next_batch()
             small = yield from self._passes(batch)
-            loss, should_end, asked_batch = self._agree(len(batch), small)
-            gain = self._noise.gain(len(batch), self._base) if len(batch) > self._base else 1.0
+            loss, should_end, asked_batch, gain = self._agree(len(batch), small)
             self._update(gain)
             at.offset += len(batch)
             if at.offset == self._samples:
@@ -187,19 +186,20 @@ class Loop:
         gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
         return float(sum(gradient.float().pow(2).sum() for gradient in gradients))
 
-    def _agree(self, batch: int, small: tuple[float, int]) -> tuple[float, bool, int]:
+    def _agree(self, batch: int, small: tuple[float, int]) -> tuple[float, bool, int, float]:
         """Exchange once, so that all workers stop or change the batch size at the same step."""
         asked = int(read_control("batch") or self.batch_size) if self._adapts else self.batch_size
-        own = [float(sum(self._losses)), should_stop(), asked * (self.rank == 0), *small]
+        square = self._squared_norm() if small[1] or batch > self._base else 0.0
+        firsts = (asked, square) if self.rank == 0 else (0, 0)
+        own = [float(sum(self._losses)), should_stop(), *firsts, *small]
         totals = torch.tensor(own, dtype=torch.float64, device=self._device)
         if self.workers > 1:
             dist.all_reduce(totals)
-        loss, stops, asked_batch, squares, sizes = totals.tolist()
+        loss, stops, asked_batch, square, squares, sizes = totals.tolist()
+        gain = self._noise.gain(batch, self._base, square) if batch > self._base else 1.0
         if sizes:
-            self._noise.add(
-                squares / self.workers, sizes / self.workers, self._squared_norm(), batch
-            )
-        return loss, stops > 0, int(asked_batch)
+            self._noise.add(squares / self.workers, sizes / self.workers, square, batch)
+        return loss, stops > 0, int(asked_batch), gain
 
     def _update(self, gain: float) -> None:
         """Step the optimizer, with the learning rate scaled by the gain, as in AdaScale."""

@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from mlsched.runtime import checkpoints  # noqa: E402
+from mlsched.runtime.noise import NoiseScale  # noqa: E402
 from mlsched.torch import Loop  # noqa: E402
 
 DATA = torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
@@ -141,3 +142,16 @@ def test_a_rank_chooses_its_gpu_before_it_joins_the_others(monkeypatch):
     with pytest.raises(SystemExit, match="nccl"):
         Loop(model, optimizer, samples=8, batch_size=2, epochs=1)
     assert calls == [card]
+
+
+def test_a_gradient_that_grows_or_is_lost_in_noise_does_not_get_the_full_gain():
+    noise, draws = NoiseScale(), torch.Generator().manual_seed(0)
+    scales = []
+    for _ in range(400):  # a true noise scale of 200, measured with batches of 8 and 16
+        first, second = 0.1 + 1.414 * torch.randn(2, 100, generator=draws) / 8**0.5
+        squares = (float(each.pow(2).sum()) for each in (first, (first + second) / 2))
+        noise.add(next(squares), 8, next(squares), 16)
+        scales.append(noise.samples)
+    assert max(scales[20:]) < 2000
+    assert noise.gain(1024, 16, square_now=1.2) > 5
+    assert noise.gain(1024, 16, square_now=120) < 1.2
