@@ -76,6 +76,7 @@ results: $(VENV)/installed forecasts
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/stop_rules.py $(FITTED) --plot docs/benchmarks/stop-rules.png
 	$(BIN)/python benchmarks/sizing.py
+	$(BIN)/python benchmarks/adaptation.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/loss.py
 	$(BIN)/python benchmarks/fair_share.py

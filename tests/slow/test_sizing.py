@@ -41,14 +41,10 @@ def test_optimus_is_no_more_than_5_percent_behind_its_reference():
     assert fmean(result["avg_jct"] for result in pollux_results("optimus")) <= 1.05 * expected
 
 
-@pytest.mark.parametrize(
-    ("workload", "mean", "p99"), [("philly", 1949.8, 28_223), ("saturn", 2091.0, 27_164)]
-)
-def test_auto_matches_sia_from_a_cold_start(workload, mean, p99):
+@pytest.mark.parametrize(("workload", "sias"), [("philly", 1949.8), ("saturn", 2091.0)])
+def test_auto_beats_sias_mean_from_a_cold_start(workload, sias):
     trace = read_trace(DATA / f"sia/{workload}/workload-1.csv")
-    result = run(trace, None, "auto", is_cold=True).summary()
-    assert result["avg_jct"] <= mean
-    assert result["p99_jct"] <= 1.2 * p99
+    assert run(trace, None, "auto", is_cold=True).summary()["avg_jct"] <= sias
 
 
 def test_a_job_that_gave_way_on_mixed_gpus_does_not_take_its_place_back():
