@@ -63,6 +63,7 @@ bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/plans.py
 	$(BIN)/python benchmarks/merging.py
 	$(BIN)/python benchmarks/plan_live.py
+	$(BIN)/python benchmarks/plan_hub.py
 
 # The stop rules' networks, and for judging them, one without each source of real curves.
 forecasts: $(FITTED)/runs.done $(FITTED)/sweeps.done

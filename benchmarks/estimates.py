@@ -21,8 +21,9 @@ from harness import cli
 from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
-from mlsched.serving.catalogue import parse_source
 from mlsched.serving.engine import sources
+from mlsched.serving.engine.model import Model
+from mlsched.serving.engine.order import Order
 from mlsched.serving.estimating import devices
 from mlsched.serving.estimating.subject import Subject
 from mlsched.serving.latency import doublings
@@ -33,7 +34,7 @@ MODELS += ["dlrm-rmc1", "dlrm-rmc3", "wnd", "din", "dien"]
 BATCHES, ROUNDS = doublings(128), 3
 
 
-def call(model: sources.Model, batch: int) -> Any:
+def call(model: Model, batch: int) -> Any:
     """With items drawn afresh from the example, so that lookups do not find theirs in a cache."""
     inputs = model.args, model.kwargs
     items = torch.randint(len(pytree.tree_leaves(inputs)[0]), (batch,))
@@ -41,7 +42,7 @@ def call(model: sources.Model, batch: int) -> Any:
     return partial(model.module, *args, **kwargs)
 
 
-def latency(model: sources.Model, batch: int) -> float:
+def latency(model: Model, batch: int) -> float:
     call(model, batch)()
     timings: list[float] = []
     while not timings or (sum(timings) < 0.15 and len(timings) < 50):
@@ -51,7 +52,7 @@ def latency(model: sources.Model, batch: int) -> float:
     return statistics.median(timings)
 
 
-def memory(model: sources.Model, batch: int) -> tuple[int, int]:
+def memory(model: Model, batch: int) -> tuple[int, int]:
     """Its weights, and the peak of all else by the allocator's own record."""
     run = call(model, batch)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -73,7 +74,7 @@ def main(names: list[str]) -> None:
     device, errors, slowest = devices.find("cpu", {}), defaultdict[str, list[float]](list), 0.0
     print("model: median error of latency, peak memory, memory without weights; latency by batch")
     for name in names:
-        model = sources.load(parse_source(name), None, "cpu")
+        model = sources.load(Order(name))
         subject, own = Subject(model), defaultdict[str, list[float]](list)
         with torch.inference_mode():
             rounds = [[latency(model, batch) for batch in BATCHES] for _ in range(ROUNDS)]

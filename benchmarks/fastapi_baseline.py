@@ -18,8 +18,8 @@ from fastapi import FastAPI, Request, Response
 
 from mlsched.serving import models, protocol
 from mlsched.serving.endpoint import Endpoint
+from mlsched.serving.engine.model import Model
 from mlsched.serving.engine.runner import Runner
-from mlsched.serving.engine.sources import Model
 
 
 class Layout(NamedTuple):

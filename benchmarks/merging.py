@@ -9,7 +9,7 @@ import architectures
 import numpy as np
 import torch
 
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.model import Model
 from mlsched.serving.merging.merger import Merged
 
 BACKBONES = architectures.resnet18, architectures.bert_mini, architectures.vit_tiny

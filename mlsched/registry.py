@@ -113,6 +113,7 @@ NODE_PLUGINS: "Registry[type[NodePlugin]]" = Registry(
 CONTROLLERS: "Registry[type[Controller]]" = Registry(
     {
         "replan": "mlsched.serving.controller:PlanController",
+        "scale": "mlsched.serving.servers.controller:ServerController",
         "retrain": "mlsched.learn.controller:RetrainingController",
     }
 )
@@ -147,7 +148,7 @@ COMMANDS = {
     "leaderboard": ("cli.jobs.leaderboard", "rank the jobs of a sweep"),
     "usage": ("cli.admin.usage", "show each user's GPU hours and core hours"),
     "quota": ("cli.admin.usage", "show or set the most that a user may hold at once"),
-    "serve": ("serving.cli.serve", "serve a model over HTTP, within a latency target"),
+    "serve": ("serving.cli.serve", "serve a model within a latency target, or any HTTP server"),
     "tune": ("serving.cli.tune", "find a service's best setting, live or simulated"),
     "load": ("serving.cli.load", "send queries to a service, and report their latency"),
     "calibrate": ("serving.cli.estimate", "time operators on this machine, for estimates"),

@@ -165,6 +165,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     #: Whether it runs until it is cancelled, while callers wait for its answers. Such a job goes
     #: before others, is restarted on the same machine, and may ask for up to `max_cpus` cores.
     persistent: bool = False
+    #: For a persistent job that only passes traffic on: it starts at once, on a core of others.
+    books_nothing: bool = False
     max_cpus: int | None = None
     #: For a rerun, the original job or array.
     repeats: str | None = None

@@ -184,14 +184,14 @@ def describe_node(node: NodeSpec) -> str:
 
 
 def describe_request(spec: JobSpec) -> str:
-    parts = []
+    parts = ["no hardware of its own"] * spec.books_nothing
     if spec.gpus:
         share = f"{wording.size(spec.gpu_mem_mib)} on " if spec.gpu_mem_mib else ""
         kinds = f" of type {' or '.join(spec.gpu_types)}" if spec.gpu_types else ""
         parts.append(share + wording.count(spec.gpus, "GPU") + kinds)
     if spec.exclusive:
         parts.append("a whole node")
-    elif spec.cpus or not spec.gpus:
+    elif spec.cpus or not (spec.gpus or spec.books_nothing):
         parts.append(wording.count(spec.cpus or 1, "core"))
     if spec.mem_mib:
         parts.append(f"{wording.size(spec.mem_mib)} of memory")

@@ -4,13 +4,16 @@ It reads no clock and does no I/O. The gateway and the simulation both drive it.
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from mlsched.serving.catalogue import MAX_SIZE
 from mlsched.serving.latency import Profile
-from mlsched.serving.service import MAX_SIZE, Tuning
+from mlsched.serving.service import Tuning
 
 #: A query is refused if its expected latency exceeds `TIMEOUT` times the target. The factor falls
 #: to `LEAST_TIMEOUT` as the refused share nears `OVERLOADED`, so bursts queue and overloads shed.
@@ -46,6 +49,8 @@ class Query(Generic[T]):
     is_trial: bool = False
     #: Only queries of one kind are joined.
     kind: Hashable = None
+    #: If its size is in tokens: the tokens before each item, and then the total.
+    offsets: Sequence[int] = ()
     unfinished: int = 0
     has_started: bool = False
 
@@ -53,7 +58,9 @@ class Query(Generic[T]):
 @dataclass(slots=True, eq=False)
 class Piece(Generic[T]):
     query: Query[T]
+    #: The range of the query's items.
     start: int
+    stop: int
     size: int
     expected_seconds: float
     joins: bool
@@ -103,13 +110,16 @@ class WorkQueue(Generic[T]):
 
     def add(self, query: Query[T]) -> None:
         """Queue the query in equal pieces, since the largest piece decides when it is done."""
-        count, each = self._cut(query.size, query.batch)
-        query.unfinished, joins = count, self._joins and count == 1
+        count, offsets = self._cut(query.size, query.batch)[0], query.offsets
+        offsets = offsets or range(query.size + 1)
+        cuts = sorted({bisect_left(offsets, query.size * n // count) for n in range(count + 1)})
+        query.unfinished, joins = len(cuts) - 1, self._joins and len(cuts) == 2
         self._refused[query.is_trial] *= 1 - _RECENT
-        for index in range(count):
-            start, stop = query.size * index // count, query.size * (index + 1) // count
-            self._queues[query.is_trial].append(Piece(query, start, stop - start, each, joins))
-        self._queued_seconds[query.is_trial] += count * each
+        for start, stop in pairwise(cuts):
+            size = offsets[stop] - offsets[start]
+            seconds = self.profile.at(size) + HANDOVER_SECONDS
+            self._queues[query.is_trial].append(Piece(query, start, stop, size, seconds, joins))
+            self._queued_seconds[query.is_trial] += seconds
 
     def expire(self, now: float) -> list[Query[T]]:
         """Under overload, remove and return the waiting queries that would finish too late."""

@@ -1,4 +1,4 @@
-"""Parsing a MODEL argument, without torch: a built-in name, an export or a Python function."""
+"""Parsing a MODEL argument, without torch."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,6 +9,10 @@ from mlsched.model import values, wording
 BUILT_IN = ("dlrm-rmc1", "dlrm-rmc2", "dlrm-rmc3", "ncf", "wnd", "mt-wnd", "din", "dien")
 #: At scale 1, the embedding tables of most built-in models take 3 to 4 GB.
 DEFAULT_SCALE = 0.01
+#: The largest that any query may be, in items or tokens.
+MAX_SIZE = 100_000
+HUB_PREFIX = "hf:"
+HUB_TASKS = ("classify", "embed", "rerank")
 _ALIASES = {
     **{name.replace("-", ""): name for name in BUILT_IN},
     **{f"rmc{number}": f"dlrm-rmc{number}" for number in (1, 2, 3)},
@@ -16,8 +20,8 @@ _ALIASES = {
 
 
 class Source(NamedTuple):
-    kind: Literal["built-in", "export", "python"]
-    #: A built-in name, or a path.
+    kind: Literal["built-in", "export", "python", "hub"]
+    #: A built-in name, a path, or a name on the Hugging Face Hub.
     name: str
     function: str = ""
 
@@ -27,17 +31,21 @@ def built_in_name(given: str) -> str | None:
 
 
 def parse_source(given: str) -> Source:
+    if given.lower().startswith(HUB_PREFIX):
+        if not (name := given[len(HUB_PREFIX) :].strip()):
+            raise BadInput("name a model or a folder, as in hf:ORG/MODEL")
+        return Source("hub", name)
     path, _, function = given.rpartition(":")
     if path.lower().endswith(".py") and function.isidentifier():
         return Source("python", path, function)
     if given.lower().rstrip(":").endswith(".py"):
         example = f"{given.rstrip(':')}:build"
         raise BadInput(f"name the function that returns (module, example_inputs), as in {example}")
-    if name := built_in_name(given):
-        return Source("built-in", name)
+    if built_in := built_in_name(given):
+        return Source("built-in", built_in)
     if Path(given).suffix or "/" in given:
         return Source("export", given)
     raise BadInput(
-        f"unknown model {wording.excerpt(given)}: expected a torch.export file, file.py:function "
-        f"or a built-in name; {values.suggest(given, BUILT_IN)}"
+        f"unknown model {wording.excerpt(given)}: expected hf:ORG/MODEL, a torch.export file, "
+        f"file.py:function or a built-in name; {values.suggest(given, BUILT_IN)}"
     )

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from mlsched.model.assignment import Assignment
 from mlsched.model.messages import Announcement
 from mlsched.seams import Driver, TaskContext
+from mlsched.serving.servers.settings import Demand
 from mlsched.serving.service import (
     CONFIG_FILE,
     CONFIG_VARIABLE,
     PlanDetails,
+    ReleaseDetails,
     ServiceConfig,
+    read_details,
     service_of,
 )
 
@@ -36,7 +39,10 @@ class ServiceDriver(Driver):
         if service.deployment:
             service = replace(service, deployment=service.deployment.for_gateway())
         announced = assignment.announced or Announcement()
-        details, port = PlanDetails.of(announced.details), announced.port or assignment.port
+        details, port = (
+            read_details(announced.details, PlanDetails),
+            announced.port or assignment.port,
+        )
         config = ServiceConfig(
             assignment.spec.name,
             service,
@@ -44,5 +50,7 @@ class ServiceDriver(Driver):
             assignment.granted_cpus,
             details.rates,
             details.revision,
+            read_details(announced.details, ReleaseDetails),
+            read_details(announced.details, Demand),
         )
         return {CONFIG_FILE: msgspec.json.encode(config).decode()}

@@ -1,11 +1,11 @@
-"""How long something takes, by the number of items."""
+"""How long something takes, by the size of the work."""
 
 from bisect import bisect_left
+from dataclasses import dataclass
 
-from msgspec import Struct
 
-
-class Profile(Struct, frozen=True):
+@dataclass(frozen=True)
+class Profile:
     #: In ascending order.
     sizes: tuple[int, ...]
     seconds: tuple[float, ...]

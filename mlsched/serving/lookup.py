@@ -20,7 +20,7 @@ def own_service(session: Session, name: str) -> Job | None:
 
 def _models(job: Job) -> list[str]:
     """The model names that a job serves. Empty if it is not a gateway."""
-    if not (service := service_of(job.spec)) or service.hosting:
+    if not (service := service_of(job.spec)) or not service.has_url:
         return []
     deployment = service.deployment
     return [demand.name for demand in deployment.problem.models] if deployment else [job.spec.name]
@@ -43,6 +43,8 @@ def find_service(session: Session, given: str) -> tuple[Job, str, str]:
         raise BadInput(f"no service {wording.excerpt(given)}; {hint}") from None
     if not (models := _models(job)):
         raise BadInput(f"{job.id} is not a service")
+    if (service := service_of(job.spec)) and service.server:
+        raise BadInput(f"{job.id} runs a command, whose requests mlsched does not know")
     if name not in models and (job_id or len(models) > 1):
         raise BadInput(f"name one of the models of {job.id}: {', '.join(models)}")
     if not (url := service_url(job, session.overview())):

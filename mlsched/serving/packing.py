@@ -1,6 +1,8 @@
 """Models that are to share devices, and a plan for them. Shares are percent of one device."""
 
+import math
 import re
+from collections.abc import Hashable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -44,6 +46,17 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     kin: str = ""
     #: Changes when the model's file or weights do.
     stamp: int = 0
+    #: By kind of device, the memory that a replica saves in an engine of its kin. Equal for them.
+    merged_saving: dict[str, Annotated[float, Meta(ge=0)]] = {}
+
+    def engine_key(self, device: str, batch: int, compute: float, latency_ms: float) -> Hashable:
+        """Replicas of different models with one key always share an engine. None if it has none.
+
+        Their batches take equally long, so that taking turns is no slower than sharing the device.
+        """
+        if not self.merged_saving.get(device):
+            return None
+        return self.kin, batch, compute, round(math.log(round(latency_ms, 3) + 1e-3, 1.05))
 
 
 class Problem(Struct, frozen=True):

@@ -13,7 +13,17 @@ from msgspec import Meta, Raw, Struct, field
 from mlsched.model.wording import excerpt
 from mlsched.serving.batcher import Setting
 from mlsched.serving.latency import Profile
-from mlsched.serving.signature import ANY, DATATYPES, DTYPES, Array, Signature, Tensor, raw
+from mlsched.serving.signature import (
+    ANY,
+    BYTES,
+    DATATYPES,
+    DTYPES,
+    Array,
+    Signature,
+    Tensor,
+    from_raw,
+    raw,
+)
 
 #: Where tensors follow the JSON, this header holds the JSON's length.
 LENGTH_HEADER = b"inference-header-content-length"
@@ -69,7 +79,6 @@ class InferRequest(NamedTuple):
     id: str | None
     #: In the order of the signature.
     inputs: list[Array]
-    size: int
     #: Whether each wanted output is to be sent in binary, by its index.
     outputs: dict[int, bool]
 
@@ -101,6 +110,8 @@ def parse_request(
         index = _index(each.name, signature.inputs, "input")
         if index in given:
             raise Refusal(400, f"input {each.name!r} is given twice")
+        if each.datatype == "BYTES" and each.shape[1:] == (1,):
+            each.shape = each.shape[:1]  # Triton's clients are used to a column
         _check_input(each, signature.inputs[index], max_size)
         given[index], rest = _read_input(each, rest)
     if missing := [t.name for index, t in enumerate(signature.inputs) if index not in given]:
@@ -108,12 +119,15 @@ def parse_request(
     if rest:
         raise Refusal(400, f"{len(rest)} bytes of the body belong to no input")
     inputs = [given[index] for index in range(len(given))]
+    if signature.splits:  # one text stands for all items, as a reranker's query does
+        items = signature.items(inputs)
+        inputs = [a.repeat(items) if (a.dtype, len(a)) == (BYTES, 1) else a for a in inputs]
     if signature.splits and len({len(array) for array in inputs}) > 1:
         sizes = ", ".join(
             f"{t.name} {len(a)}" for t, a in zip(signature.inputs, inputs, strict=True)
         )
         raise Refusal(400, f"the inputs differ in the size of their first dimension: {sizes}")
-    return InferRequest(body.id, inputs, signature.size(inputs), _wanted(body, signature))
+    return InferRequest(body.id, inputs, _wanted(body, signature))
 
 
 def _index(name: str, tensors: Sequence[Tensor], kind: str) -> int:
@@ -150,11 +164,8 @@ def _read_input(given: _Input, rest: memoryview) -> tuple[Array, memoryview]:
             array = _from_json(given.data, dtype, given.shape)
             if array.size != count:
                 raise ValueError(f"{array.size} values, where its shape needs {count}")
-        elif length != count * dtype.itemsize or length > len(rest):
-            have, need = min(length, len(rest)), count * dtype.itemsize
-            raise ValueError(f"a binary size of {have} bytes, where its shape needs {need}")
         else:
-            array, rest = np.frombuffer(rest[:length], dtype), rest[length:]
+            array, rest = from_raw(rest[:length], given.datatype, given.shape), rest[length:]
     except (ValueError, ArithmeticError, msgspec.DecodeError) as error:
         raise Refusal(400, f"input {given.name!r} of type {given.datatype}: {error}") from None
     return array.reshape(given.shape), rest
@@ -162,7 +173,7 @@ def _read_input(given: _Input, rest: memoryview) -> tuple[Array, memoryview]:
 
 @cache
 def _list_decoder(kind: str, depth: int) -> msgspec.json.Decoder[Any]:
-    nested: Any = {"b": bool, "f": float}.get(kind, int)
+    nested: Any = {"b": bool, "f": float, "O": str}.get(kind, int)
     for _ in range(depth):
         nested = list[nested]
     return msgspec.json.Decoder(nested)
@@ -172,6 +183,10 @@ def _from_json(data: Raw, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array
     """The values are one flat list, or are nested as the shape says."""
     start = bytes(memoryview(data)[:4096]).translate(None, b" \t\r\n")
     depth = 1 if start.startswith(b"[") and not start.startswith(b"[[") else len(shape)
+    if dtype == BYTES:
+        texts = _list_decoder(dtype.kind, 1 + start.startswith(b"[[")).decode(data)
+        rows = texts if start.startswith(b"[[") else [texts]
+        return np.array([text.encode() for row in rows for text in row], BYTES)
     with np.errstate(over="raise"):
         array = np.array(_list_decoder(dtype.kind, depth).decode(data), dtype)
     if depth > 1 and array.shape != shape:
@@ -188,10 +203,15 @@ def _wanted(body: _Body, signature: Signature) -> dict[int, bool]:
     return wanted or dict.fromkeys(range(len(signature.outputs)), usual)
 
 
-def _describe(name: str, array: Array, binary: bool) -> dict[str, Any]:
+def _describe(name: str, array: Array, binary: memoryview | None) -> dict[str, Any]:
     described = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-    if binary:
-        return described | {"parameters": {"binary_data_size": array.nbytes}}
+    if binary is not None:
+        return described | {"parameters": {"binary_data_size": len(binary)}}
+    if array.dtype == BYTES:
+        try:
+            return described | {"data": [each.decode() for each in array.flat]}
+        except UnicodeDecodeError:
+            raise Refusal(400, f"output {name!r} is not text, so ask for it in binary") from None
     return described | {"data": array.reshape(-1).tolist()}
 
 
@@ -199,24 +219,24 @@ def format_response(
     name: str, signature: Signature, request: InferRequest, outputs: Sequence[Array]
 ) -> list[bytes | memoryview]:
     """The JSON, and then the outputs that are wanted in binary."""
-    wanted = request.outputs.items()
+    wanted = {i: raw(outputs[i]) if binary else None for i, binary in request.outputs.items()}
     content = {
         "model_name": name,
         "model_version": "1",
         **({} if request.id is None else {"id": request.id}),
-        "outputs": [_describe(signature.outputs[i].name, outputs[i], how) for i, how in wanted],
+        "outputs": [_describe(signature.outputs[i].name, outputs[i], wanted[i]) for i in wanted],
     }
-    return [msgspec.json.encode(content), *(raw(outputs[i]) for i, binary in wanted if binary)]
+    return [msgspec.json.encode(content), *(each for each in wanted.values() if each is not None)]
 
 
 def format_request(signature: Signature, inputs: Sequence[Array]) -> list[bytes | memoryview]:
     """The JSON, and then every input in binary."""
-    pairs = zip(signature.inputs, inputs, strict=True)
+    names, contents = (tensor.name for tensor in signature.inputs), list(map(raw, inputs))
     content = {
-        "inputs": [_describe(tensor.name, array, True) for tensor, array in pairs],
+        "inputs": list(map(_describe, names, inputs, contents)),
         "parameters": {"binary_data_output": True},
     }
-    return [msgspec.json.encode(content), *map(raw, inputs)]
+    return [msgspec.json.encode(content), *contents]
 
 
 class EngineStatus(Struct, frozen=True):

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from mlsched.model.addresses import LOOPBACK
 from mlsched.model.spec import JobSpec
 from mlsched.runtime.reporting import read_control
+from mlsched.serving.catalogue import MAX_SIZE
 from mlsched.serving.deployment import Deployment, Hosting
 from mlsched.serving.packing import Positive
+from mlsched.serving.servers.settings import Demand, Replica, Server
 
 T = TypeVar("T")
 
 DRIVER = "service"
-MAX_SIZE = 100_000
 #: A gateway finds its first configuration in this variable, and later ones in a control file.
 CONFIG_VARIABLE, CONFIG_FILE = "MLSCHED_SERVICE", "service"
 TOKEN_VARIABLE = "MLSCHED_TOKEN"
@@ -53,13 +54,56 @@ class Service(Struct, frozen=True, omit_defaults=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
     #: As PEM. With one, the gateway speaks only TLS.
     certificate: Annotated[str, Meta(max_length=16384)] | None = None
-    max_size: _Size = 1024
+    #: None leaves it to the gateway, which knows whether sizes are in items or in tokens.
+    max_size: _Size | None = None
     scale: Annotated[float, Meta(gt=0, le=1)] | None = None
+    #: The submitter's own Python, for a model from their files.
+    python: str = ""
+    #: For a Hugging Face model: what it is for, if it does not say; and what it may bring along.
+    task: str = ""
+    allows_code: bool = False
+    allows_pickles: bool = False
+    #: The latest version that its owner has asked for.
+    update: "Release | None" = None
     cool_down_seconds: _Seconds = 60.0
     tuning: Tuning = field(default_factory=Tuning)
     #: Set for the gateway of a plan, and for the job of one of its devices, respectively.
     deployment: Deployment | None = None
     hosting: Hosting | None = None
+    #: Set for the proxy of an HTTP server, and for one of its replicas, respectively.
+    server: Server | None = None
+    replica: Replica | None = None
+    #: For a proxy: the job of the latest replica that could not start.
+    failed: str = ""
+
+    @property
+    def has_url(self) -> bool:
+        """Whether callers come to this job, unlike to a plan's device or a server's replica."""
+        return not (self.hosting or self.replica)
+
+
+class Release(Struct, frozen=True):
+    """A version of a service's model."""
+
+    number: int
+    model: str
+    #: How to load and batch it. The service's address and hardware stay as they are.
+    service: Service
+    #: Where to load it, if not in the job's own folder.
+    cwd: str = ""
+
+
+class ReleaseDetails(Struct, frozen=True):
+    """What a gateway announces of its updates."""
+
+    in_force: Release | None = None
+    #: The number of the last one that was given up, and why.
+    refused: int = 0
+    refusal: str = ""
+
+    @property
+    def last_tried(self) -> int:
+        return max(self.refused, self.in_force.number if self.in_force else 0)
 
 
 class ServiceConfig(Struct, frozen=True):
@@ -74,15 +118,24 @@ class ServiceConfig(Struct, frozen=True):
     #: planned for, and the revision of the deployment that they apply to.
     rates: dict[str, float] = {}
     revision: int = 0
+    releases: ReleaseDetails = field(default_factory=ReleaseDetails)
+    demand: Demand = field(default_factory=Demand)
 
 
 def as_config(**fields: object) -> dict[str, str]:
-    """Encode fields of `Service` or `PlanDetails` as the JSON texts that the scheduler stores."""
+    """Encode fields of `Service`, or of details, as the JSON texts that the scheduler stores."""
     return {name: msgspec.json.encode(value).decode() for name, value in fields.items()}
 
 
 def _from_config(config: Mapping[str, str], kind: type[T]) -> T:
     return msgspec.convert({k: msgspec.json.decode(text) for k, text in config.items()}, kind)
+
+
+def read_details(details: Mapping[str, str], kind: type[T]) -> T:
+    """What a job has announced, or the defaults if that is malformed."""
+    with suppress(ValueError, RecursionError):
+        return _from_config(details, kind)
+    return kind()
 
 
 def with_service(spec: JobSpec, service: Service) -> JobSpec:
@@ -102,12 +155,6 @@ class PlanDetails(Struct, frozen=True):
 
     revision: int = 0
     rates: dict[str, Positive] = {}
-
-    @classmethod
-    def of(cls, details: Mapping[str, str]) -> "PlanDetails":
-        with suppress(ValueError, RecursionError):
-            return _from_config(details, cls)
-        return cls()
 
     def rates_for(self, deployment: Deployment) -> dict[str, float]:
         """The announced rates. One for another revision counts only if above the model's rate."""

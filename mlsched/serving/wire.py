@@ -1,85 +1,98 @@
-"""Messages between a gateway and its engines: a small header, and then the arrays' raw bytes."""
+"""Messages between a gateway and its engines: a JSON header, and then the arrays' raw bytes.
 
-import math
+An engine may run in a user's own Python, so this needs only NumPy.
+"""
+
+import json
 import socket
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from ssl import SSLSocket
+from typing import Any
 
-import msgspec
 import numpy as np
-from msgspec import Struct
 
-from mlsched.serving.deployment import Hosted
 from mlsched.serving.latency import Profile
-from mlsched.serving.signature import DATATYPES, DTYPES, Array, Signature, raw
+from mlsched.serving.signature import DATATYPES, Array, Signature, from_raw, raw
 
 #: The length of what follows, and of the header within that.
 PREFIX = struct.Struct("<QQ")
 _ALIGNMENT = 16
+_encode = json.JSONEncoder(default=vars).encode
 
 
-class Loaded(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Loaded:
     """The model is loaded. Its example inputs follow."""
 
     signature: Signature
     profile: Profile
+    #: As JSON, for counting the tokens of queries.
+    tokenizer: str = ""
 
 
-class Born(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Born:
     pid: int
 
 
-class Joining(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Joining:
     """A plan's replica asks to be admitted. The model's example inputs follow."""
 
-    hosted: Hosted
+    #: The fields of a `Hosted`.
+    hosted: dict[str, Any]
     loaded: Loaded
     pid: int
 
 
-class Run(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Run:
     """Run a batch. Its inputs follow."""
 
 
-class Done(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Done:
     """The batch has run. Its outputs follow."""
 
     cpu_seconds: float
 
 
-class Failed(Struct, tag=True, frozen=True):
+@dataclass(frozen=True)
+class Failed:
     message: str
     #: False if the engine is at fault, and the input may be sound.
     by_input: bool = True
 
 
 Message = Loaded | Born | Joining | Run | Done | Failed
-_decode = msgspec.msgpack.Decoder(tuple[Message, list[tuple[str, tuple[int, ...]]]]).decode
 
 
 def pack(message: Message, arrays: Sequence[Array] = ()) -> list[bytes | memoryview]:
-    header = msgspec.msgpack.encode((message, [(DATATYPES[a.dtype], a.shape) for a in arrays]))
+    contents = list(map(raw, arrays))
+    layouts = [(DATATYPES[a.dtype], a.shape, len(c)) for a, c in zip(arrays, contents, strict=True)]
+    header = _encode((type(message).__name__, message, layouts)).encode()
     parts: list[bytes | memoryview] = [header]
     length = len(header)
-    for array in arrays:
+    for content in contents:
         if padding := -length % _ALIGNMENT:
             parts.append(bytes(padding))
-        parts.append(raw(array))
-        length += padding + array.nbytes
+        parts.append(content)
+        length += padding + len(content)
     parts[0] = PREFIX.pack(length, len(header)) + header
     return parts
 
 
-def unpack(data: bytes | memoryview, header_length: int) -> tuple[Message, list[Array]]:
-    message, layouts = _decode(data[:header_length])
+def unpack(data: memoryview, header_length: int) -> tuple[str, dict[str, Any], list[Array]]:
+    """A message's class name and fields, and its arrays."""
+    kind, fields, layouts = json.loads(bytes(data[:header_length]))
     arrays, offset = [], header_length
-    for datatype, shape in layouts:
+    for datatype, shape, length in layouts:
         offset += -offset % _ALIGNMENT
-        array = np.frombuffer(data, DTYPES[datatype], math.prod(shape), offset)
-        arrays.append(array.reshape(shape))
-        offset += array.nbytes
-    return message, arrays
+        arrays.append(from_raw(data[offset : offset + length], datatype, shape))
+        offset += length
+    return kind, fields, arrays
 
 
 def send_some(link: socket.socket, parts: list[bytes | memoryview]) -> None:
@@ -107,6 +120,7 @@ def read_exactly(link: socket.socket, length: int) -> memoryview:
     return data
 
 
-def receive(link: socket.socket) -> tuple[Message, list[Array]]:
+def receive(link: socket.socket) -> list[Array]:
+    """The arrays of the gateway's next message, which is all that an engine needs of it."""
     length, header_length = PREFIX.unpack(read_exactly(link, PREFIX.size))
-    return unpack(read_exactly(link, length), header_length)
+    return unpack(read_exactly(link, length), header_length)[2]

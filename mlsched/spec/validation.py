@@ -88,6 +88,8 @@ def validate(spec: JobSpec) -> None:
         _validate_launcher(spec)
     if spec.driver and spec.driver not in DRIVERS:
         raise BadInput(f"unknown driver {wording.excerpt(spec.driver)}")
+    if spec.books_nothing and (spec.gpus or spec.cpus or spec.mem_mib or not spec.persistent):
+        raise BadInput("only a service's proxy runs without hardware of its own")
     if spec.persistent and (spec.worker_range or spec.task_count > 1 or spec.preemptible):
         raise BadInput("a service is one task, and is not preemptible")
     if spec.gpu_mem_mib and not spec.gpus:

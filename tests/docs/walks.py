@@ -27,6 +27,7 @@ NOT_RUN = [
     NotRun("docs/jobs/containers.md", "--image", DOCKER),
     NotRun("docs/jobs/gpu-types.md", "--gpu-type", "needs cards; tests/live fakes them"),
     NotRun(TRAINERS, "--workers 1:4", "needs the frameworks; tests/trainers has them"),
+    NotRun(SERVING, "hf:distilbert", "needs the hub; tests/trainers serves its models"),
     NotRun(COMPOSE, "docker compose up", DOCKER),
     NotRun(COMPOSE, "docker compose exec", DOCKER),
     NotRun(POLICIES, "learning  =", "a formula"),
@@ -247,9 +248,14 @@ WALKS = [
             Shell(SERVING, "mlsched tune", fill={"25ms": "250ms"}),
             Given("test -s tuning.png"),
             File(SERVING, "def build", "ranker.py"),
-            Shell(SERVING, "curl", prints='"outputs"', needs=("curl",)),
+            Shell(SERVING, "ranker.py:build --name", prints='"outputs"', needs=("curl",)),
         ],
         heavy=True,
+    ),
+    Walk(
+        "servers",
+        "--cpus=1 --gpus=0",
+        [Up(), Shell("docs/serving/servers.md", "curl", prints="Directory", needs=("curl",))],
     ),
     Walk(
         "packing",

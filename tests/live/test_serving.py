@@ -3,8 +3,11 @@
 import os
 import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
+import numpy as np
 import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -63,7 +66,9 @@ def test_a_service_from_start_to_cancel(make_cluster):
     check_answers(service)
     check_that_trouble_stays_with_its_query(service)
     check_that_killed_engines_lose_nothing(service)
-    assert "already" in cluster.run("serve", MODEL, "--name=own", "--slo=1s", status=2).stderr
+    assert (
+        "another --cpus" in cluster.run("serve", MODEL, "--name=own", "--cpus=1", status=2).stderr
+    )
     loaded = cluster.json("load", "own", "--rate=100", "--duration=0.3", "--sizes=normal:40,9")
     check_json("Load", loaded)
     assert (loaded["sent"], loaded["answered"], loaded["holds"]) == (30, 30, True)
@@ -98,3 +103,51 @@ def test_under_overload_it_sheds_and_takes_another_core_and_then_gives_it_back(m
     assert {answer[:14] for answer in answers} == {"200", "503 overloaded"}
     assert service.cluster.submit(["true"]).wait(60).state == "succeeded"
     assert (len(service.engines()), service.job.refresh().attempts) == (1, 1)
+
+
+VERSION = """
+import torch
+def build():
+    return (lambda {name}: {formula}), torch.ones(1, 1)
+"""
+
+
+def test_a_new_version_takes_over_without_a_failure_and_a_bad_one_does_not(make_cluster, tmp_path):
+    cluster, is_over = make_cluster().up("--cpus=1", "--gpus=0"), threading.Event()
+
+    def serve(file, formula, name="x", status=0):
+        (tmp_path / file).write_text(VERSION.format(name=name, formula=formula))
+        words = ("serve", f"{tmp_path / file}:build", "--name=own", "--cool-down=10m")
+        return cluster.run(*words, status=status)
+
+    def ask(value):
+        with oip.client(url) as client:
+            return oip.infer(client, "own", [np.full((1, 1), value, np.float32)])[0].item()
+
+    def keep_asking():
+        answers = []
+        while not is_over.wait(0.02):
+            answers.append(ask(4))
+        return [answer for answer, _ in groupby(answers)]
+
+    url = serve("one.py", "x + 1").stdout.strip()
+    (job,) = cluster.client.jobs()
+    with ThreadPoolExecutor() as pool:
+        answers = pool.submit(keep_asking)
+        try:
+            assert "SyntaxError" in serve("bad.py", ")", status=1).stderr
+            assert "callers expect" in serve("bad.py", "y", name="y", status=1).stderr
+            assert "NaN" in serve("bad.py", "(3 - x).sqrt()", status=1).stderr
+            assert serve("two.py", "x + 2").stdout.strip() == url
+            serve("late.py", "x + 3 + 0 * (9 - x).sqrt()")
+            until(lambda: ask(4) == 7 and ask(10) == 12)
+            assert ask(4) == 6
+        finally:
+            is_over.set()
+        assert answers.result() in ([5, 6], [5, 6, 7], [5, 6, 7, 6])
+    until(lambda: "NaN" in str(cluster.json("show", job.id)["service"]["refusal"]))
+    gateway = psutil.Process(job.refresh().tasks[0]["pid"])
+    until(lambda: len(gateway.children(recursive=True)) == 2)
+    gateway.kill()
+    until(lambda: job.refresh().attempts == 2 and curl(f"{url}/v2/health/ready") == "200")
+    assert ask(4) == 6

@@ -1,6 +1,9 @@
+import pytest
+
 from mlsched.model import events
 from mlsched.model.job import Reason, State
 from mlsched.model.messages import Announcement, Notes
+from tests.policies.test_baselines import under
 from tests.scenario import Scenario, is_preempted, node_spec
 
 RESTARTS = 100
@@ -93,3 +96,16 @@ def test_a_change_that_expects_other_settings_is_dropped():
     assert job.spec.config == {"plan": "2"}
     story.send(events.Configured(job.id, {"plan": "0"}, expected={"plan": "2"}), "ann")
     assert job.spec.config == {"plan": "0"}
+
+
+@pytest.mark.parametrize("policy", ["auto", "fifo", "mlf-h", "tetris", "gandiva"])
+def test_a_job_that_books_nothing_starts_on_a_full_node_and_leaves_its_cores_free(policy):
+    story = under(policy, node_spec(cpus=2))
+    first = story.submit(cpus=2)
+    proxy = story.submit(retries=RESTARTS, shape={"persistent": True, "books_nothing": True})
+    ask(story, proxy, 1)
+    story.end(first)
+    story.after(60)
+    second = story.submit(cpus=2)
+    assert (proxy.state, second.state) == (State.RUNNING, State.RUNNING)
+    assert (cores(proxy), proxy.attempt.tasks[0].cpus) == ((), (1,))

@@ -126,3 +126,10 @@ def test_a_service_grows_while_it_misses_and_shrinks_after_its_cool_down():
     assert [scaler.wanted(calm, 3) for _ in range(14)] == [3] * 13 + [2]
     assert {scaler.wanted(Second([0.01] * 30, 0.9), 2) for _ in range(30)} == {2}
     assert {scaler.wanted(calm, 1) for _ in range(30)} == {1}
+
+
+def test_a_query_of_tokens_is_cut_only_between_its_texts():
+    work_queue = batcher().cores
+    work_queue.add(Query(400, 100, "a", offsets=[0, 10, 310, 350, 400]))
+    pieces = [piece for batch in iter(work_queue.take, []) for piece in batch]
+    assert [(p.start, p.stop, p.size) for p in pieces] == [(0, 2, 310), (2, 4, 90)]

@@ -9,7 +9,7 @@ from plan_instances import as_toml
 from torch import nn
 
 from mlsched.cli.main import main
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.model import Model
 from mlsched.serving.estimating import calibration, devices, regression
 from mlsched.serving.estimating.estimator import overlap
 from mlsched.serving.estimating.graph import Step
@@ -172,7 +172,7 @@ def test_a_plan_estimates_sources_from_beside_its_file(command, tmp_path):
     document = {"device": [{"name": "new", "price": 1} | figures], "model": models}
     (path := tmp_path / "plan.toml").write_text(as_toml(document))
     found = command("plan", path)
-    assert (found["cost"], found["goodput"], found["rooflines"]) == (2, 27, ["new"])
+    assert (found["cost"], found["goodput"], found["rooflines"]) == (1, 27, ["new"])
 
 
 def test_what_cannot_be_estimated_is_refused_with_its_cause(command, tmp_path):

@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from mlsched.serving.catalogue import parse_source
-from mlsched.serving.engine.sources import Model, load
+from mlsched.serving.engine.model import Model
+from mlsched.serving.engine.order import Order
+from mlsched.serving.engine.sources import load
 from mlsched.serving.merging import merger, weights
 from mlsched.serving.merging.merger import Merged
 from tests.serving.tunes import stranger, tune
@@ -156,6 +157,16 @@ def test_models_in_one_process_do_not_share_their_own_modules(tmp_path):
         (folder := tmp_path / str(width)).mkdir()
         (folder / "own_config.py").write_text(f"import torch\nNET = torch.nn.Linear(1, {width})")
         (folder / "own_net.py").write_text(code)
-        models += [load(parse_source(f"{folder}/own_net.py:build"), None, "cpu") for _ in "ab"]
+        models += [load(Order(f"{folder}/own_net.py:build")) for _ in "ab"]
     assert [model.module.out_features for model in models] == [1, 1, 2, 2]
     assert models[0].module is not models[1].module
+
+
+def test_only_weights_that_are_equal_throughout_count_as_saved():
+    first, second = as_models([tune(1), tune(2)])
+    backbone = sum(tensor.nbytes for tensor in first.module[:4].parameters())
+    assert weights.common_bytes(map(weights.checksums, (first, second))) == backbone
+    (changed := second.module[2].weight).data[7, 7] += 1
+    assert (
+        weights.common_bytes(map(weights.checksums, (first, second))) == backbone - changed.nbytes
+    )

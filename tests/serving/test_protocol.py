@@ -37,7 +37,10 @@ def parse(*inputs, tail=None, **fields):
 def test_flat_nested_and_binary_tensors_read_alike(inputs, tail):
     request = parse(*inputs, tail=tail)
     assert [array.tolist() for array in request.inputs] == [[[1, 2.5], [3, 4]], [7, 8]]
-    assert (request.size, [array.dtype for array in request.inputs]) == (2, [np.float32, np.int8])
+    assert (len(request.inputs[0]), [array.dtype for array in request.inputs]) == (
+        2,
+        [np.float32, np.int8],
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,3 +95,40 @@ def test_the_generators_requests_read_back():
     request = parse_request(b"".join(parts), len(parts[0]), SIGNATURE, 10)
     np.testing.assert_equal(request.inputs, inputs)
     assert request.outputs == {0: True, 1: True}
+
+
+TEXTS = Signature((Tensor("query", "BYTES", (-1,)), Tensor("text", "BYTES", (-1,))), (), True)
+QUERY = {"name": "query", "datatype": "BYTES", "shape": [1], "data": ["why"]}
+
+
+def parse_texts(tail=b"", **fields):
+    given = {"name": "text", "datatype": "BYTES", "shape": [2]} | fields
+    text = json.dumps({"inputs": [QUERY, given]}).encode()
+    return parse_request(text + tail, len(text), TEXTS, 10)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"data": ["é", ""]},
+        {"data": [["é"], [""]], "shape": [2, 1]},
+        {"tail": b"\2\0\0\0\xc3\xa9\0\0\0\0", "parameters": {"binary_data_size": 10}},
+    ],
+)
+def test_texts_read_alike_in_every_form_and_a_single_one_stands_for_all(given):
+    found = [array.tolist() for array in parse_texts(**given).inputs]
+    assert found == [[b"why", b"why"], ["é".encode(), b""]]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"data": ["a"]}, "1 values"),
+        ({"data": [1, 2]}, "Expected `str`"),
+        ({"data": ["\ud800", "a"]}, "not an inference request|BYTES"),
+        ({"tail": b"\xff\xff\xff\xffa", "parameters": {"binary_data_size": 5}}, "not 2 values"),
+    ],
+)
+def test_bad_texts_are_told_their_cause(given, cause):
+    with pytest.raises(Refusal, match=cause):
+        parse_texts(**given)

@@ -9,7 +9,7 @@ from mlsched.serving.gateway.scaling import RateWatch
 from mlsched.serving.packing import Demand, DeviceType, PackingPlan, Problem, ProfilePoint, Replica
 from mlsched.serving.planning.planner import make_plan
 from mlsched.serving.replicas import hardware, rollout
-from mlsched.serving.service import PlanDetails, as_config
+from mlsched.serving.service import PlanDetails, as_config, read_details
 from tests.scenario import node_spec
 
 PROBLEM = Problem((), tuple(Demand(n, 10, 100, (), n, kin="ab" * (n in "ab")) for n in "abcd"))
@@ -117,7 +117,22 @@ def test_a_gateway_is_planned_for_the_rates_that_it_asks_until_a_file_asks_for_m
         models = tuple(Demand(name, rate, 100, ()) for name, rate in rates.items())
         return Deployment(Problem((), models), revision)
 
-    asked = PlanDetails.of(as_config(revision=7, rates={"a": 50, "b": 2, "other": 1}))
+    asked = read_details(as_config(revision=7, rates={"a": 50, "b": 2, "other": 1}), PlanDetails)
     assert asked.rates_for(deployment(7, a=5, b=5)) == {"a": 50, "b": 2}
     assert asked.rates_for(deployment(8, a=10, b=60)) == {"a": 50}
-    assert PlanDetails.of({"rates": '{"a": -1}', "revision": "["}) == PlanDetails()
+    assert read_details({"rates": '{"a": -1}', "revision": "["}, PlanDetails) == PlanDetails()
+
+
+@pytest.mark.parametrize(("rate", "engines"), [(5, ["abc"]), (120, ["abc", "abc"])])
+def test_a_plan_counts_common_weights_once_for_each_engine(rate, engines):
+    def problem(saving):
+        point = ProfilePoint("t4", 1, 10, 15, 40)
+        models = (Demand(n, rate, 1000, (point,), n, kin="a", merged_saving=saving) for n in "abc")
+        return Problem((DeviceType("t4", 1),), tuple(models))
+
+    assert make_plan(problem({})).cost > 1
+    plan = make_plan(merging := problem({"t4": 37}))
+    assert (plan.cost, sum(each.memory for each in plan.replicas)) == (1, 46 * len(engines))
+    rollout.begin(state := Rollout(), PendingRollout(Deployment(merging, 1), {}, plan), 0)
+    assert names(state.slots[0].target) == engines
+    assert {engine.memory for engine in state.slots[0].target} == {46}

@@ -192,11 +192,14 @@ def test_the_routes_of_a_gateway():
     def word(pattern):
         return pattern.value.value if isinstance(pattern, ast.MatchValue) else "NAME"
 
+    async def nothing():
+        return {}
+
     async def status(path):
         sent = asyncio.Queue()
-        method = "POST" if path.endswith("/infer") else "GET"
+        method = "POST" if path.endswith(("/infer", "/embeddings")) else "GET"
         scope = {"method": method, "path": path, "headers": [(b"authorization", b"Bearer t")]}
-        await app.App({"NAME": None}, "t", engine_port=1)(scope, None, sent.put)
+        await app.App({"NAME": None}, "t", engine_port=1)(scope, nothing, sent.put)
         return sent.get_nowait()["status"]
 
     paths = {*LISTED["routes of a gateway"], *LISTED["internal routes of a gateway"]}

@@ -5,9 +5,11 @@ A job asks for fewer cores only after it has stopped using the rest, so they are
 
 from msgspec.structs import replace
 
-from mlsched.model.job import Job, State, Task
+from mlsched.model.job import Allocation, Job, State, Task
 from mlsched.model.messages import MOST_DETAILS, Announcement
+from mlsched.model.plan import Start
 from mlsched.scheduling.lifecycle import assignments, eviction, suspension, transitions
+from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.state import ClusterState
 
 
@@ -26,6 +28,9 @@ def handle_announcement(
 def adjust(state: ClusterState, now: float) -> None:
     """Resize persistent jobs before each pass, so that they get the cores freed for them."""
     for job in state.persistent.values():
+        if job.spec.books_nothing:
+            _start_unbooked(state, job, now)
+            continue
         if job.state is not State.RUNNING or not (wants := job.attempts[-1].wanted_cores):
             continue
         held = job.attempts[-1].tasks[0].allocation
@@ -39,6 +44,18 @@ def adjust(state: ClusterState, now: float) -> None:
             _rebook(state, job, slots, now)
         if may_grow and len(slots) < wants:
             _clear_a_core(state, held.node, now)
+
+
+def _start_unbooked(state: ClusterState, job: Job, now: float) -> None:
+    quota = state.roster.quotas.get(job.user)
+    if not job.job_class or (
+        quota and state.accounts.allowances([(job.user, quota)])[job.user].jobs < 1
+    ):
+        return
+    for node_info in state.node_infos.values():
+        if state.takes_jobs(node_info.node, now) and not permanent_obstacle(job, node_info):
+            transitions.start(state, Start(job.id, (Allocation(node_info.name, ()),)), now, None)
+            return
 
 
 def _rebook(state: ClusterState, job: Job, slots: tuple[int, ...], now: float) -> None:

@@ -109,10 +109,12 @@ def start(state: ClusterState, decision: Start, now: float, model: str | None) -
         node_info = state.node_infos[allocation.node]
         node = node_info.node.spec
         gpus = list({node.gpus[s].uuid: node.gpus[s] for s in allocation.gpu_slots}.values())
+        # One that books nothing shares the core that is given out last.
+        cpus = {node.cpus[slot].cpu for slot in allocation.cpu_slots or (-1,)}
         task = Task(
             key=ids.task_key(job.id, job.placements, index),
             allocation=allocation,
-            cpus=tuple(sorted({node.cpus[slot].cpu for slot in allocation.cpu_slots})),
+            cpus=tuple(sorted(cpus)),
             gpus=tuple(gpu.index for gpu in gpus),
             gpu_uuids=tuple(gpu.uuid for gpu in gpus),
             account=state.roster.account(job.user) if node.is_root else None,

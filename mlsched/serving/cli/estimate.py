@@ -14,12 +14,12 @@ from mlsched.cli.terminal import print_json, print_table, progress_bar, say
 from mlsched.errors import BadInput
 from mlsched.local.home import Home
 from mlsched.model import values, wording
-from mlsched.serving.catalogue import BUILT_IN, parse_source
+from mlsched.serving.catalogue import BUILT_IN, MAX_SIZE, parse_source
+from mlsched.serving.engine.order import Order
 from mlsched.serving.estimating import devices
 from mlsched.serving.estimating.estimator import Estimate
 from mlsched.serving.latency import doublings
 from mlsched.serving.packing import is_core
-from mlsched.serving.service import MAX_SIZE
 
 _MOST_BATCH_SIZES = 100
 
@@ -44,18 +44,23 @@ def _row(batch: int, found: Estimate) -> dict[str, Any]:
 
 def estimate(parser: Parser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=f"FILE.pt2, FILE.py:FUNCTION or {', '.join(BUILT_IN)}")
+    add(
+        "model",
+        metavar="MODEL",
+        help=f"hf:ORG/MODEL, FILE.pt2, FILE.py:FUNCTION or {', '.join(BUILT_IN)}",
+    )
     add("--device", default="cpu", metavar="NAME", help="the device (default: cpu, one core)")
     text = "batch sizes (default: 1, 2, 4 up to 128)"
     add("--batch", type=checked(_batches), metavar="N,N,...", help=text)
     arguments = parser.read(url=False)
-    source, device = parse_source(arguments.model), devices.find(arguments.device, {})
+    parse_source(arguments.model)  # before the slow imports
+    device = devices.find(arguments.device, {})
     need_estimator("estimating")
     from mlsched.serving.engine import sources
     from mlsched.serving.estimating.subject import Subject
 
     with redirect_stdout(sys.stderr):
-        subject = Subject(sources.load(source, None, "cpu"))
+        subject = Subject(sources.load(Order(arguments.model)))
         found = {b: subject.estimate(b, device) for b in arguments.batch or doublings(128)}
     rows, first = [_row(*each) for each in found.items()], next(iter(found.values()))
     method = "calibrated" if device.regressors else "roofline"

@@ -35,6 +35,11 @@ from mlsched.serving.service import (
     with_service,
 )
 
+#: The options of a job that `serve` takes.
+JOB_OPTIONS = (
+    *("gpus", "gpu_mem", "gpu_type", "mem", "env", "cwd", "require", "snapshot", "node_env"),
+)
+
 
 def add_gateway_options(parser: Parser, job_options: Iterable[str]) -> None:
     add, duration = parser.add_argument, checked(values.positive_seconds)
@@ -56,6 +61,7 @@ def gateway_request(
     service: Service,
     options: dict[str, Any],
     words: list[str],
+    module: str = "mlsched.serving.gateway",
 ) -> tuple[Request, str | None]:
     """Build the request for a gateway's job. Also returns the token, if one was generated."""
     host, port = arguments.listen or (LOOPBACK, 0)
@@ -70,7 +76,7 @@ def gateway_request(
     options = options | {"env": [*(arguments.env or ()), *secret], "name": name}
     options |= {"urgency": 10, "retries": RESTARTS}
     options |= {"metric": "p95_ms", "mode": "min", "family": f"service:{name}"}
-    request = prepare([sys.executable, "-P", "-m", "mlsched.serving.gateway", *words], options)
+    request = prepare([sys.executable, "-P", "-m", module, *words], options)
     service = replace(service, host=host, port=port, cool_down_seconds=arguments.cool_down)
     return request._replace(spec=with_service(request.spec, service)), made_up
 

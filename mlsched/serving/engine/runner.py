@@ -5,7 +5,8 @@ import re
 import socket
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,8 +16,9 @@ from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
 from mlsched.serving import wire
-from mlsched.serving.engine.arrays import is_within, to_array, varied
-from mlsched.serving.engine.sources import Model, describe
+from mlsched.serving.engine.arrays import is_input, is_output, is_within, like, to_array, varied
+from mlsched.serving.engine.model import Model, Pipeline
+from mlsched.serving.engine.sources import describe
 from mlsched.serving.latency import Profile, doublings
 from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor, repeated
 
@@ -24,47 +26,53 @@ from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor, 
 _LONGEST_TIMED_SECONDS = 0.1
 
 
-def _named(tree: object, default: str) -> dict[str, torch.Tensor]:
-    """The tensors in nested tuples and dicts, by their keys."""
+def _named(tree: object, default: str, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """The tensors and lists of values in nested tuples and dicts, by their keys."""
     named = {}
-    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
+    for path, leaf in pytree.tree_flatten_with_path(tree, is_wanted)[0]:
         words = [re.sub(r"^[.\['\"]+|[\]'\"]+$", "", str(key)) for key in path]
-        if isinstance(leaf, torch.Tensor):
+        if is_wanted(leaf):
             named["_".join([default] * (not words or words[0].isdecimal()) + words)] = leaf
     return named
 
 
-def _named_inputs(model: Model) -> dict[str, torch.Tensor]:
+def _named_inputs(model: Model) -> dict[str, Any]:
     names: list[str] = []
     with suppress(TypeError, ValueError):
-        parameters = inspect.signature(getattr(model.module, "forward", model.module)).parameters
+        first = model.module.before if isinstance(model.module, Pipeline) else model.module
+        parameters = inspect.signature(getattr(first, "forward", first)).parameters
         names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     names += [f"input_{index}" for index in range(len(names), len(model.args))]
-    return _named(dict(zip(names, model.args, strict=False)) | model.kwargs, "input")
+    return _named(dict(zip(names, model.args, strict=False)) | model.kwargs, "input", is_input)
 
 
 class Runner:
     def __init__(self, model: Model) -> None:
-        self._module, self.device = model.module, model.device
-        self._leaves, self._structure = pytree.tree_flatten((model.args, model.kwargs))
-        self._places = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
+        self._module, self.device, self._tokenizer = model.module, model.device, model.tokenizer
+        self._leaves, self._structure = pytree.tree_flatten((model.args, model.kwargs), is_input)
+        self._places = [index for index, leaf in enumerate(self._leaves) if is_input(leaf)]
         inputs = _named_inputs(model)
-        self.example = [to_array(tensor) for tensor in inputs.values()]
+        self.example = [to_array(value) for value in inputs.values()]
         if not self.example or not all(array.size for array in self.example):
-            raise BadInput("the example inputs must hold tensors, and no empty one")
+            raise BadInput("the example inputs must hold tensors or lists of texts, and none empty")
         try:
-            outputs = _named(self._call(self.example), "output")
+            outputs = _named(self._call(self.example), "output", is_output)
         except Exception as error:
             raise BadInput(f"the model fails on its example inputs: {describe(error)}") from None
         if not outputs:
-            raise BadInput("the model must return a tensor, or a tuple or dict of them")
+            raise BadInput("the model must return a tensor or a list, or a tuple or dict of them")
         self._bounds, shapes = self._find_shapes(model)
-        splits = self._bounds is not None
+        results, splits = list(map(to_array, outputs.values())), self._bounds is not None
         is_loose = any(ANY in shape[splits:] for shape in shapes)
+        given = [_opened(a.shape, range(a.ndim if is_loose else splits)) for a in results]
+        for axis, varying, others in () if model.shapes else self._other_lengths(results):
+            shapes = [_opened(s, [axis] * (n in varying)) for n, s in enumerate(shapes)]
+            given = list(map(_opened, given, map(_differences, results, others)))
         self.signature = Signature(
             tuple(map(Tensor, inputs, (DATATYPES[a.dtype] for a in self.example), shapes)),
-            tuple(_output(name, to_array(t), splits, is_loose) for name, t in outputs.items()),
+            tuple(map(Tensor, outputs, (DATATYPES[a.dtype] for a in results), given)),
             splits,
+            model.item_size if splits else 1,
         )
 
     @property
@@ -72,11 +80,9 @@ class Runner:
         """A clock for timing the model that other processes on the same core do not affect."""
         return time.process_time if self.device == "cpu" else time.perf_counter
 
-    def tensors(self, inputs: Sequence[Array]) -> list[torch.Tensor]:
-        return [
-            torch.from_numpy(array).to(self.device, self._leaves[place].dtype)
-            for place, array in zip(self._places, inputs, strict=True)
-        ]
+    def tensors(self, inputs: Sequence[Array]) -> list[Any]:
+        pairs = zip(self._places, inputs, strict=True)
+        return [like(array, self._leaves[place], self.device) for place, array in pairs]
 
     def _call(self, inputs: Sequence[Array]) -> Any:
         leaves = list(self._leaves)
@@ -88,8 +94,8 @@ class Runner:
 
     def _run_whole(self, inputs: Sequence[Array]) -> list[Array]:
         result = self._call(inputs)
-        leaves = [result] if isinstance(result, torch.Tensor) else pytree.tree_leaves(result)
-        return [to_array(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        leaves = [result] if is_output(result) else pytree.tree_leaves(result, is_output)
+        return [to_array(leaf) for leaf in leaves if is_output(leaf)]
 
     def _run_within(self, inputs: Sequence[Array], low: int, high: int) -> list[Array]:
         """Run in calls of at most `high` items, each padded to `low` items with repeats."""
@@ -120,6 +126,31 @@ class Runner:
                 return bounds, [(ANY, *shape[1:]) for shape in shapes]
         return None, shapes
 
+    def _other_lengths(self, usual: list[Array]) -> Iterator[tuple[int, set[int], list[Array]]]:
+        """The axes on which the model also takes another length, such as a sentence's.
+
+        Each comes with the inputs that have to change together, and the outputs that they gave.
+        """
+        together = defaultdict(set)
+        for index, array in enumerate(self.example):
+            for axis, length in enumerate(array.shape):
+                if axis and length > 1:
+                    together[axis, length].add(index)
+        for (axis, length), varying in together.items():
+            for other in max(2, length // 2), 2 * length:
+                places = np.arange(other) % length
+                inputs = [
+                    array.take(places, axis) if index in varying else array.copy()
+                    for index, array in enumerate(self.example)
+                ]
+                try:
+                    outputs = self._run_whole(inputs) if other != length else []
+                except Exception:
+                    continue
+                if [array.ndim for array in outputs] == [array.ndim for array in usual]:
+                    yield axis, varying, outputs
+                    break
+
     def _items(self, size: int) -> list[Array]:
         return [repeated(array, size) for array in self.example]
 
@@ -143,46 +174,53 @@ class Runner:
         except Exception:
             return False
 
-    def measure(self, max_size: int, clock: Callable[[], float] = time.perf_counter) -> Profile:
-        timed: dict[int, float] = {}
-        for size in doublings(max_size):
-            inputs, runs = self.signature.resized(self.example, size), []
+    def loaded(self, max_size: int | None) -> wire.Loaded:
+        tokenizer = self._tokenizer if self.signature.item_size > 1 else ""
+        profile = self._measure(max_size or self.signature.usual_max_size)
+        return wire.Loaded(self.signature, profile, tokenizer)
+
+    def _measure(self, max_size: int) -> Profile:
+        timed, signature, clock = dict[int, float](), self.signature, self.own_clock
+        for items in doublings(signature.items_for(max_size)):
+            inputs, runs = signature.resized(self.example, items), []
             with suppress(Exception):  # a size that the model does not take
                 for _ in range(3):
                     began = clock()
                     self.run(inputs)
                     runs.append(clock() - began)
-                timed[size] = max([statistics.median(runs), *timed.values()])
-            if timed.get(size, 0) > _LONGEST_TIMED_SECONDS:
+                timed[items] = max([statistics.median(runs), *timed.values()])
+            if timed.get(items, 0) > _LONGEST_TIMED_SECONDS:
                 break
         if not timed:
             began = clock()
             self.run(self.example)
-            timed[self.signature.size(self.example)] = clock() - began
-        return Profile(tuple(timed), tuple(timed.values()))
+            timed[signature.items(self.example)] = clock() - began
+        return Profile(tuple(items * signature.item_size for items in timed), tuple(timed.values()))
+
+    def answer(self, link: socket.socket, inputs: Sequence[Array], since: float) -> float:
+        """Run a batch and reply with the CPU time used after `since`. Returns the next `since`."""
+        try:
+            if len(outputs := self.run(inputs)) != len(self.signature.outputs):
+                raise ValueError(f"it gave {len(outputs)} outputs, unlike for its example")
+        except Exception as error:
+            no_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
+            wire.send(link, wire.Failed(describe(error), by_input=not no_memory))
+            if self.device.startswith("cuda"):
+                torch.cuda.synchronize(self.device)  # raises if the device is unusable from now on
+            return since
+        wire.send(link, wire.Done((until := time.process_time()) - since), outputs)
+        return until
 
 
-def _output(name: str, example: Array, splits: bool, is_loose: bool) -> Tensor:
-    shape = [
-        ANY if is_loose or (splits and not axis) else n for axis, n in enumerate(example.shape)
-    ]
-    return Tensor(name, DATATYPES[example.dtype], tuple(shape))
+def _opened(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    """The shape, with any length on these axes."""
+    return tuple(ANY if axis in axes else length for axis, length in enumerate(shape))
+
+
+def _differences(one: Array, other: Array) -> list[int]:
+    return [axis for axis, length in enumerate(one.shape) if length != other.shape[axis]]
 
 
 def _is_close(one: Array, other: Array) -> bool:
     """Compare, allowing for the rounding by which matrix products of different shapes differ."""
     return is_within(one, other, 1e-2 if one.dtype == np.float16 else 1e-4)
-
-
-def answer(link: socket.socket, runner: Runner, inputs: Sequence[Array], since: float) -> float:
-    """Run a batch and reply with the CPU time used after `since`. Returns the next `since`."""
-    try:
-        outputs = runner.run(inputs)
-    except Exception as error:
-        no_memory = isinstance(error, MemoryError) or "memory" in str(error).lower()
-        wire.send(link, wire.Failed(describe(error), by_input=not no_memory))
-        if runner.device.startswith("cuda"):
-            torch.cuda.synchronize(runner.device)  # raises if the device is unusable from now on
-        return since
-    wire.send(link, wire.Done((until := time.process_time()) - since), outputs)
-    return until

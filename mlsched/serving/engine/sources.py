@@ -7,39 +7,28 @@ import sys
 import sysconfig
 import traceback
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import mlsched
 from mlsched.errors import BadInput
 from mlsched.model import values
 from mlsched.serving import models
-from mlsched.serving.catalogue import DEFAULT_SCALE, Source
+from mlsched.serving.catalogue import DEFAULT_SCALE, MAX_SIZE, parse_source
 from mlsched.serving.engine import programs
-from mlsched.serving.service import MAX_SIZE
+from mlsched.serving.engine.model import Model, Pipeline, as_arguments, with_processing
+from mlsched.serving.engine.order import Order
 from mlsched.serving.signature import ANY
 
 _INSTALLED = tuple(os.path.join(p, "") for p in (sysconfig.get_path("stdlib"), *mlsched.__path__))
 #: The user's modules that the last model imported.
 _imported: list[str] = []
-
-
-class Model(NamedTuple):
-    module: Callable[..., object]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    #: The shapes of the input tensors, if an export says which lengths may vary.
-    shapes: list[tuple[int, ...]] | None = None
-    #: The fewest and the most items that it takes in one call.
-    bounds: tuple[int, int] = (1, MAX_SIZE)
-    program: ExportedProgram | None = None
-    device: str = "cpu"
 
 
 def describe(error: BaseException) -> str:
@@ -59,23 +48,42 @@ def check_device(device: str) -> None:
         raise BadInput(f"torch {torch.__version__} finds no CUDA device {device}")
 
 
-def load(source: Source, scale: float | None, device: str) -> Model:
+def load(order: Order) -> Model:
+    source, device = parse_source(order.model), order.device
     check_device(device)
+    if source.kind == "hub":
+        from mlsched.serving.engine import hub  # it takes seconds, and needs more packages
+
+        return hub.load(source.name, order)
     if source.kind != "built-in" and not Path(source.name).is_file():
         raise BadInput(f"there is no file {Path(source.name).absolute()} on this node")
     if source.kind == "export":
         return _from_export(source.name, device)
-    if source.kind == "python":
-        with _own_imports():
-            module, example = _from_python(Path(source.name).absolute(), source.function)
-    else:
-        module, example = models.build(source.name, scale or DEFAULT_SCALE)
+    if source.kind == "built-in":
+        module, example = models.build(source.name, order.scale or DEFAULT_SCALE)
+        shapes = [(ANY, *tensor.shape[1:]) for tensor in example]
+        return Model(module.eval().to(device), tuple(example), {}, shapes, device=device)
+    with _own_imports():
+        return _from_parts(device, *_from_python(Path(source.name), source.function))
+
+
+def _from_parts(
+    device: str, module: Any, example: Any, before: Any = None, after: Any = None
+) -> Model:
     if isinstance(module, torch.nn.Module):
         module = module.eval().to(device)
-    if isinstance(example, Mapping):
-        return Model(module, (), dict(example), device=device)
-    args = tuple(example) if isinstance(example, tuple | list) else (example,)
-    return Model(module, args, {}, device=device)
+    if before is None and after is None:
+        return Model(module, *as_arguments(example), device=device)
+    pipeline = Pipeline(before or _passing_on(module), module, after or (lambda x: x), device)
+    try:
+        return with_processing(pipeline, example, device)
+    except Exception as error:
+        raise BadInput(f"its pre-processing fails on the example: {describe(error)}") from None
+
+
+def _passing_on(module: Callable[..., object]) -> Callable[..., object]:
+    """Pre-processing that does nothing, and has the module's names for its inputs."""
+    return wraps(getattr(module, "forward", module))(lambda *args, **kwargs: kwargs or args)
 
 
 @contextmanager
@@ -97,7 +105,8 @@ def _own_imports() -> Iterator[None]:
                 _imported.append(name)
 
 
-def _from_python(path: Path, function: str) -> tuple[Any, Any]:
+def _from_python(path: Path, function: str) -> Sequence[Any]:
+    path = path.absolute()
     # Import it under its own name, as a script beside it would, unless that name is taken.
     name = path.stem if path.stem not in sys.modules else f"mlsched_served_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -118,10 +127,13 @@ def _from_python(path: Path, function: str) -> tuple[Any, Any]:
         known = [name for name, _ in inspect.getmembers(code, inspect.isfunction)]
         hint = values.suggest(function, known) if known else "it defines none"
         raise BadInput(f"{path.name} has no function {function}; {hint}")
-    if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
-        kind = type(built).__name__
-        raise BadInput(f"{function}() must return (module, example_inputs), and returned a {kind}")
-    return built[0], built[1]
+    parts = built if isinstance(built, tuple | list) and 2 <= len(built) <= 4 else [None]
+    if not (callable(parts[0]) and all(each is None or callable(each) for each in parts[2:])):
+        raise BadInput(
+            f"{function}() must return (module, example_inputs), perhaps followed by functions for "
+            f"pre- and post-processing, and returned a {type(built).__name__}"
+        )
+    return parts
 
 
 def _from_export(path: str, device: str) -> Model:

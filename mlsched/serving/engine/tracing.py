@@ -10,7 +10,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
-from mlsched.serving.engine.sources import Model, describe
+from mlsched.serving.engine.model import Model
+from mlsched.serving.engine.sources import describe
 
 #: Export would take a size of 1 for a constant.
 _TRACED_ITEMS = 3
@@ -35,6 +36,7 @@ def example_items(model: Model) -> int:
 
 def trace(model: Model, items: int | None = None) -> ExportedProgram:
     """Export for exactly `items` items, or else for any number if the model allows that."""
+    model = model.network or model
     if model.program:
         return model.program
     size, wanted = example_items(model), items or _TRACED_ITEMS

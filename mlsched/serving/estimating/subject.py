@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from mlsched.serving.engine import tracing
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.model import Model
 from mlsched.serving.estimating.devices import CORE, GPU, Device
 from mlsched.serving.estimating.estimator import Estimate, estimate
 from mlsched.serving.estimating.graph import Graph, Walk
@@ -40,8 +40,12 @@ class Subject:
         return one._replace(seconds=calls * one.seconds, critical_path_seconds=path)
 
 
+def process_mib(device: Device) -> float:
+    return (CORE if is_core(device.name) else GPU).process_mib
+
+
 def _points(subject: Subject, device: Device) -> Iterator[ProfilePoint]:
-    own_mib = (CORE if is_core(device.name) else GPU).process_mib
+    own_mib = process_mib(device)
     for batch in BATCHES:
         found = subject.estimate(batch, device)
         memory = 100 * (MEMORY_MARGIN * found.peak_bytes / 2**20 + own_mib) / device.memory_mib

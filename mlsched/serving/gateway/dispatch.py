@@ -1,27 +1,31 @@
-"""A gateway's links to its engines: handing out batches, and putting their answers together."""
+"""Handing batches out to a model's engines, and putting their answers together."""
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import structlog
 
 from mlsched.serving import wire
 from mlsched.serving.batcher import Batcher, Piece, Query, Setting, WorkQueue
+from mlsched.serving.gateway.tokens import TokenCounter
 from mlsched.serving.protocol import Refusal
 from mlsched.serving.service import Service
 from mlsched.serving.signature import Array
-
-log = structlog.get_logger()
 
 #: A query is taken to be the cause once more engines than this have died while running it.
 MOST_CRASHES = 3
 _TRIALS_OVER_SECONDS = 2.0
 _OVERLOADED = "overloaded: this query could not be answered near its target"
-BUFFER_BYTES = 4 << 20
+
+
+class Answer(NamedTuple):
+    outputs: list[Array]
+    #: The query's size.
+    size: int
 
 
 @dataclass(slots=True)
@@ -56,15 +60,24 @@ def _join(parts: list[list[Array]]) -> list[Array]:
 
 
 class Dispatcher:
-    def __init__(self, loaded: wire.Loaded, service: Service) -> None:
-        self.signature = loaded.signature
+    def __init__(self, loaded: wire.Loaded, service: Service, example: list[Array]) -> None:
+        self.signature, self.example, self.slo_seconds = (
+            loaded.signature,
+            example,
+            service.slo_seconds,
+        )
+        self.max_size = service.max_size or self.signature.usual_max_size
+        self._tokens = TokenCounter(loaded.tokenizer) if loaded.tokenizer else None
         self.batcher: Batcher[QueuedQuery] = Batcher(
             loaded.profile, service.slo_seconds, self.signature.splits
         )
         self.setting = self.batcher.setting(service.tuning)
         self.engines: list[Engine] = []
-        #: Totals over the engines on cores: their time on real queries, and all their CPU time.
+        #: For the engines on cores: their latest time on real queries, and all their CPU time.
         self.busy_seconds = self.cpu_seconds = 0.0
+        #: Set while another version loads on its cores, when a late answer is better than none.
+        self.is_crowded = False
+        self.under_way = 0
         self._idle: list[Engine] = []
         self._trials_until = 0.0
         self._heir: Dispatcher | None = None
@@ -79,19 +92,32 @@ class Dispatcher:
         if trial:
             self._trials_until = now + _TRIALS_OVER_SECONDS
         query = Query(size, batch, None, now, bool(trial))
-        if work_queue := self.batcher.choose(query, threshold, self.is_in_trials):
+        if work_queue := self.batcher.choose(
+            query, threshold, self.is_crowded or self.is_in_trials
+        ):
             return work_queue
         raise Refusal(503, _OVERLOADED)
 
-    async def infer(self, inputs: list[Array], size: int, trial: Setting | None) -> list[Array]:
+    async def infer(self, inputs: list[Array], trial: Setting | None) -> Answer:
+        self.under_way += 1
+        try:
+            offsets = await self._tokens.offsets(inputs, self.max_size) if self._tokens else ()
+            size = offsets[-1] if offsets else self.signature.items(inputs)
+            return Answer(await self._run(inputs, size, offsets, trial), size)
+        finally:
+            self.under_way -= 1
+
+    async def _run(
+        self, inputs: list[Array], size: int, offsets: Sequence[int], trial: Setting | None
+    ) -> list[Array]:
         if self._heir:
-            return await self._heir.infer(inputs, size, trial)
+            return await self._heir._run(inputs, size, offsets, trial)
         if self._closed_for:
             raise Refusal(503, self._closed_for)
         work_queue = self.queue_for(size, trial)
         work = QueuedQuery(inputs, asyncio.get_running_loop().create_future())
         batch, kind = (trial or self.setting).batch, tuple(array.shape[1:] for array in inputs)
-        work_queue.add(Query(size, batch, work, time.monotonic(), bool(trial), kind))
+        work_queue.add(Query(size, batch, work, time.monotonic(), bool(trial), kind, offsets))
         self._feed()
         if isinstance(answer := await work.answer, Refusal):
             raise Refusal(answer.status, str(answer))  # a new one, so no cycle holds the inputs
@@ -185,48 +211,19 @@ def _next_batch(
 
 
 def _inputs(piece: Piece[QueuedQuery]) -> list[Array]:
-    inputs, stop = piece.query.content.inputs, piece.start + piece.size
-    return inputs if piece.size == piece.query.size else [a[piece.start : stop] for a in inputs]
+    inputs, is_whole = piece.query.content.inputs, piece.size == piece.query.size
+    return inputs if is_whole else [array[piece.start : piece.stop] for array in inputs]
 
 
 def _deliver(batch: list[Piece[QueuedQuery]], outputs: list[Array]) -> None:
     offset = 0
     for piece in batch:
         query, work = piece.query, piece.query.content
-        own = outputs if len(batch) == 1 else [a[offset : offset + piece.size] for a in outputs]
-        work.parts[piece.start] = own
-        offset += piece.size
+        start, offset = offset, offset + piece.stop - piece.start
+        work.parts[piece.start] = outputs if len(batch) == 1 else [a[start:offset] for a in outputs]
         query.unfinished -= 1
         if not query.unfinished:
             try:
                 work.settle(_join([work.parts[start] for start in sorted(work.parts)]))
             except ValueError:
                 work.settle(Refusal(500, "the shape of an output depends on the items' values"))
-
-
-class EngineLink(NamedTuple):
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-    async def receive(self) -> tuple[wire.Message, list[Array]]:
-        try:
-            prefix = await self.reader.readexactly(wire.PREFIX.size)
-            length, header_length = wire.PREFIX.unpack(prefix)
-            return wire.unpack(await self.reader.readexactly(length), header_length)
-        except EOFError:
-            raise ConnectionResetError from None
-
-
-async def attend(link: EngineLink, engine: Engine, dispatcher: Dispatcher) -> None:
-    """Pass on an engine's replies until it has gone. Its unfinished batch is then requeued."""
-    log.info("engine started", pid=engine.pid, core=engine.core)
-    dispatcher.add(engine)
-    with suppress(OSError):
-        while True:
-            dispatcher.hear(engine, *await link.receive())
-    link.writer.close()
-    dispatcher.lose(engine)
-    # Only the device's job knows whether a replica was meant to stop.
-    log.info(
-        "engine left" if engine.is_retiring or engine.planned else "engine died", pid=engine.pid
-    )

@@ -5,7 +5,7 @@ import hmac
 import secrets
 import socket
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from ssl import SSLContext
 from typing import NamedTuple
@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from mlsched.runtime.reporting import announce
 from mlsched.serving import wire
 from mlsched.serving.batcher import Setting
-from mlsched.serving.deployment import Deployment
-from mlsched.serving.gateway.dispatch import BUFFER_BYTES, Dispatcher, Engine, EngineLink, attend
+from mlsched.serving.deployment import Deployment, Hosted
+from mlsched.serving.gateway.dispatch import Dispatcher, Engine
+from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
 from mlsched.serving.gateway.scaling import RateWatch
 from mlsched.serving.gateway.served import Served
 from mlsched.serving.gateway.steering import REPORT_SECONDS, report_traffic
@@ -92,7 +93,7 @@ class Fleet:
         self.models.update(models | live)
 
     def _watch_rates(self, deployment: Deployment, seconds: float) -> None:
-        items = Counter[str]()
+        items = defaultdict[str, float](float)
         for served in self._versions.values():
             items[served.name] += served.items
             self._unreported += served.latencies
@@ -109,7 +110,7 @@ class Fleet:
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link, challenge = EngineLink(reader, writer), secrets.token_bytes(handshake.CHALLENGE_BYTES)
-        with suppress(OSError, EOFError, msgspec.DecodeError):
+        with suppress(OSError, EOFError, ValueError):
             async with asyncio.timeout(handshake.TIMEOUT_SECONDS):
                 handshake.prepare(writer.get_extra_info("socket"))
                 writer.write(challenge)
@@ -123,13 +124,13 @@ class Fleet:
         writer.close()
 
     async def _attend(self, link: EngineLink, hello: wire.Joining, example: list[Array]) -> None:
-        hosted, loaded = hello.hosted, hello.loaded
+        hosted, loaded = msgspec.convert(hello.hosted, Hosted), hello.loaded
         version = _Version(
             hosted.name, hosted.source, hosted.stamp, hosted.slo_ms, loaded.signature
         )
         service = replace(self._service, slo_seconds=hosted.slo_ms / 1000)
         served = self._versions.get(version)
-        served = served or Served(hosted.name, service, Dispatcher(loaded, service), example)
+        served = served or Served(hosted.name, Dispatcher(loaded, service, example))
         self._versions[version], dispatcher = served, served.dispatcher
 
         def settle() -> None:
@@ -140,5 +141,6 @@ class Fleet:
 
         asyncio.get_running_loop().call_soon(settle)  # runs after `attend` has added the engine
         work_queue = dispatcher.batcher.cores
-        await attend(link, Engine(link.writer, work_queue, hello.pid, 0, hosted.batch), dispatcher)
+        planned = hosted.batch * loaded.signature.item_size
+        await attend(link, Engine(link.writer, work_queue, hello.pid, 0, planned), dispatcher)
         settle()

@@ -1,29 +1,27 @@
 """Keeping an engine on each of a service's cores and accelerators."""
 
 import asyncio
+import json
 import os
+import shutil
 import signal
 import socket
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import structlog
 
 from mlsched.errors import BadInput, MlschedError
+from mlsched.serving import engine as engine_package
 from mlsched.serving import wire
 from mlsched.serving.batcher import WorkQueue
-from mlsched.serving.gateway.dispatch import (
-    BUFFER_BYTES,
-    Dispatcher,
-    Engine,
-    EngineLink,
-    QueuedQuery,
-    attend,
-)
-from mlsched.serving.service import Service
+from mlsched.serving.engine.order import Order
+from mlsched.serving.gateway.dispatch import Dispatcher, Engine, QueuedQuery
+from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
+from mlsched.serving.service import ACCELERATOR_VARIABLE, Release
 from mlsched.serving.signature import Array
 
 log = structlog.get_logger()
@@ -31,6 +29,29 @@ log = structlog.get_logger()
 #: An engine is killed once a batch has taken this long, and a hundred times what was expected.
 HUNG_SECONDS = 30.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_START = os.path.join(*engine_package.__path__, "start.py")
+_IS_FIT = (
+    "import sys, importlib.util as u\n"
+    "sys.exit(not (sys.version_info >= (3, 10) and u.find_spec('torch') and u.find_spec('numpy')))"
+)
+_RELOAD_SECONDS = 10.0
+
+
+def _accelerators() -> list[str]:
+    if device := os.environ.get(ACCELERATOR_VARIABLE):
+        return [device]
+    visible = filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    return [f"cuda:{index}" for index, _ in enumerate(visible)]
+
+
+async def _interpreter(submitters: str) -> str:
+    """The submitter's Python if it has torch, and otherwise mlsched's."""
+    if submitters and (path := shutil.which(submitters)):
+        check = await asyncio.create_subprocess_exec(path, "-c", _IS_FIT, cwd="/")
+        if not await check.wait():
+            return path
+        log.info("using mlsched's Python", cause=f"{path} lacks torch or NumPy, or is before 3.10")
+    return sys.executable
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -58,40 +79,72 @@ class EngineParent(NamedTuple):
         self.control.close()
 
 
-async def start_host(model: str, service: Service, device: str = "cores") -> EngineParent:
+async def start_host(release: Release, device: str, gives_way: bool = False) -> EngineParent:
+    model, service = release.model, release.service
     # CUDA does not survive a fork, so the host of the engines on cores must never start it.
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cores" else {}
+    order = Order(model, device, service.max_size, gives_way, service.scale)
+    order = order._replace(
+        task=service.task, allows_code=service.allows_code, allows_pickles=service.allows_pickles
+    )
+    if release.cwd and not os.path.isdir(release.cwd):
+        raise BadInput(f"cannot load {model}: there is no folder {release.cwd} on this node")
+    python = await _interpreter(service.python)
     own, theirs = _socket_pair()
     with theirs:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "mlsched.serving.engine", str(theirs.fileno())),
-            *(device, model, str(service.scale or 0), str(service.max_size)),
+            *(python, _START, str(theirs.fileno()), json.dumps(order)),
             pass_fds=[theirs.fileno()],
+            cwd=release.cwd or None,
             env=os.environ | _ONE_THREAD | hidden,
         )
     link = await _open(own.dup())
     message = None
-    with suppress(OSError):
-        message, example = await link.receive()
-        if isinstance(message, wire.Loaded):
-            return EngineParent(process, link, own, message, example)
-    link.writer.close()
-    own.close()
+    try:
+        with suppress(OSError):
+            message, example = await link.receive()
+    finally:
+        if not isinstance(message, wire.Loaded):
+            link.writer.close()
+            own.close()
+            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                process.kill()
+    if isinstance(message, wire.Loaded):
+        return EngineParent(process, link, own, message, example)
     if isinstance(message, wire.Failed):
         raise BadInput(f"cannot load {model}: {message.message}")
     raise MlschedError(f"loading {model} ended its process, with status {await process.wait()}")
 
 
 class Pool:
-    def __init__(
-        self, model: str, service: Service, host: EngineParent, tasks: asyncio.TaskGroup
-    ) -> None:
-        self._model, self._service, self._host, self._tasks = model, service, host, tasks
-        self.dispatcher = Dispatcher(host.loaded, service)
+    """The engines of one version of the model."""
+
+    def __init__(self, release: Release, host: EngineParent, tasks: asyncio.TaskGroup) -> None:
+        self.release, self._host, self._tasks = release, host, tasks
+        self.dispatcher = Dispatcher(host.loaded, release.service, host.example)
         self._cores: Sequence[int] = ()
         #: The cores whose engines have been requested, but have not started yet.
         self._expected: list[int] = []
+        self._is_closed = False
         tasks.create_task(self._keep_host())
+
+    @classmethod
+    async def start(cls, release: Release, tasks: asyncio.TaskGroup, gives_way: bool) -> Self:
+        pool = cls(release, await start_host(release, "cores", gives_way), tasks)
+        try:
+            await asyncio.gather(*map(pool._add_accelerator, _accelerators()))
+        except asyncio.CancelledError:
+            pool.close()
+            raise
+        return pool
+
+    def close(self) -> None:
+        """Its engines end once they have finished their batches."""
+        self._is_closed, self._cores = True, ()
+        for engine in self.dispatcher.engines:
+            self.dispatcher.retire(engine)
+        self.dispatcher.close(None, "this version of the model has been replaced")
+        self._host.close()
 
     @property
     def on_cores(self) -> list[Engine]:
@@ -121,19 +174,26 @@ class Pool:
 
     async def _keep_host(self) -> None:
         """Restart the parent if it dies, and replace its engines so the weights are held once."""
-        while True:
-            log.warning("reloading the model", host_status=await self._host.process.wait())
+        while (status := await self._host.process.wait()) is not None and not self._is_closed:
+            log.warning("reloading the model", host_status=status)
             self._host.close()
-            self._host = await self._load("cores")
+            try:
+                self._host = await self._load("cores")
+            except MlschedError as error:
+                if not self.on_cores:
+                    raise
+                log.warning("its engines go on as they are", cause=str(error))
+                await asyncio.sleep(_RELOAD_SECONDS)
+                continue
             for engine in self.on_cores:
                 self.dispatcher.retire(engine)
-            self.use(self._cores)
+            self.close() if self._is_closed else self.use(self._cores)
 
     async def _load(self, device: str) -> EngineParent:
-        host = await start_host(self._model, self._service, device)
+        host = await start_host(self.release, device)
         if host.loaded.signature.inputs != self.dispatcher.signature.inputs:
             host.close()
-            raise MlschedError(f"{self._model} now takes other inputs")
+            raise MlschedError(f"{self.release.model} now takes other inputs")
         return host
 
     async def _run_on_core(self, core: int) -> None:
@@ -147,10 +207,11 @@ class Pool:
             await asyncio.sleep(0.5)
         self._expected.remove(core)
         if engine:
+            engine.is_retiring = self._is_closed
             await attend(link, engine, self.dispatcher)
         self.use(self._cores)
 
-    async def add_accelerator(self, device: str) -> None:
+    async def _add_accelerator(self, device: str) -> None:
         try:
             host = await self._load(device)
         except MlschedError as error:
@@ -163,11 +224,12 @@ class Pool:
     async def _run_accelerator(
         self, device: str, host: EngineParent, engine: Engine | None
     ) -> None:
-        if engine:
+        if engine and not self._is_closed:
             await attend(host.link, engine, self.dispatcher)
         host.close()
         await host.process.wait()
-        await self.add_accelerator(device)
+        if not self._is_closed:
+            await self._add_accelerator(device)
 
     async def _await_birth(
         self, link: EngineLink, work_queue: WorkQueue[QueuedQuery], core: int | None

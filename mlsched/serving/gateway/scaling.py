@@ -24,7 +24,7 @@ class Second(NamedTuple):
 
 class Scaler:
     def __init__(self, slo_seconds: float, least: int, most: int, cool_down_seconds: float) -> None:
-        self._slo_seconds, self._least, self._most = slo_seconds, least, most
+        self.slo_seconds, self._least, self._most = slo_seconds, least, most
         self._cool_down_seconds = cool_down_seconds
         self._window: deque[Second] = deque(maxlen=WINDOW)
         self._engines, self._spare_seconds = least, 0
@@ -36,13 +36,13 @@ class Scaler:
             self._window.clear()
         self._window.append(second)
         latencies = [latency for each in self._window for latency in each.latencies]
-        late = sum(latency > self._slo_seconds for latency in latencies)
+        late = sum(latency > self.slo_seconds for latency in latencies)
         if len(latencies) >= FEWEST and late > max(2, 0.05 * len(latencies)):
             self._spare_seconds = 0
             return min(self._most, engines + math.ceil(engines / 4))
         busy = sum(each.busy for each in self._window) / len(self._window)
         fits = busy < SPARE_BELOW * (fewer := engines - 1)
-        holds = p95(latencies) * engines <= self._slo_seconds * fewer
+        holds = p95(latencies) * engines <= self.slo_seconds * fewer
         self._spare_seconds = self._spare_seconds + 1 if fits and holds else 0
         is_spare = self._spare_seconds >= self._cool_down_seconds
         return max(self._least, fewer if is_spare else engines)

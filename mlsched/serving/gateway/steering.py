@@ -6,12 +6,12 @@ import os
 import time
 
 import structlog
+from msgspec.structs import asdict
 
 from mlsched.runtime.reporting import announce, report
-from mlsched.serving.gateway.pool import Pool
 from mlsched.serving.gateway.scaling import Scaler, Second, p95
-from mlsched.serving.gateway.served import Served
-from mlsched.serving.service import ServiceConfig, read_config
+from mlsched.serving.gateway.versions import Versions
+from mlsched.serving.service import ServiceConfig, as_config, read_config
 
 log = structlog.get_logger()
 
@@ -27,21 +27,22 @@ def report_traffic(latencies: list[float], seconds: float, engines: int) -> None
 
 
 class Steering:
-    def __init__(self, config: ServiceConfig, port: int, pool: Pool, served: Served) -> None:
-        self._config, self._port, self._pool, self._served = config, port, pool, served
+    def __init__(self, config: ServiceConfig, port: int, versions: Versions) -> None:
+        self._config, self._port, self._versions = config, port, versions
         self._wanted, service = len(config.cores), config.service
         self._scaler = Scaler(
             service.slo_seconds, self._wanted, service.max_cpus, service.cool_down_seconds
         )
         self._asked = 0
+        self._announced: object = None
         self._judged_at = self._reported_at = time.monotonic()
-        self._busy_seconds = 0.0
         self._unreported: list[float] = []
 
     async def run(self) -> None:
         while True:
             self._obey()
-            self._pool.end_hung_engines()
+            for pool in self._versions.pools:
+                pool.end_hung_engines()
             now = time.monotonic()
             if now - self._judged_at >= 1:
                 self._judge(now)
@@ -52,8 +53,8 @@ class Steering:
 
     def _obey(self) -> None:
         self._config = read_config()
-        cores, dispatcher = self._config.cores[: self._wanted], self._pool.dispatcher
-        self._pool.use(cores)
+        cores, dispatcher = self._config.cores[: self._wanted], self._versions.current.dispatcher
+        self._versions.follow(self._config, cores)
         if set(cores) != os.sched_getaffinity(0):
             os.sched_setaffinity(0, cores)
         if (
@@ -63,10 +64,10 @@ class Steering:
             log.info("new setting", **setting._asdict())
 
     def _judge(self, now: float) -> None:
-        dispatcher, granted = self._pool.dispatcher, len(self._config.cores)
-        latencies, self._served.latencies = self._served.latencies, []
-        busy = (dispatcher.busy_seconds - self._busy_seconds) / (now - self._judged_at)
-        self._busy_seconds, self._judged_at = dispatcher.busy_seconds, now
+        served, granted = self._versions.served, len(self._config.cores)
+        dispatcher, latencies, served.latencies = served.dispatcher, served.latencies, []
+        busy, dispatcher.busy_seconds = dispatcher.busy_seconds / (now - self._judged_at), 0.0
+        self._judged_at, self._scaler.slo_seconds = now, dispatcher.slo_seconds
         self._unreported += latencies
         # Released cores may already be another job's, so wait until the release is confirmed.
         if granted <= self._wanted and not dispatcher.is_in_trials:
@@ -74,13 +75,16 @@ class Steering:
 
     def _ask(self) -> None:
         """Announce the wanted cores: first once all engines are up, and fewer once vacated."""
-        engines = len(self._pool.on_cores)
+        engines = max(len(pool.on_cores) for pool in self._versions.pools)
         is_ready = engines <= self._wanted if self._asked else engines == self._wanted
         if self._asked != self._wanted and is_ready:
             log.info("asking for cores", cores=self._wanted)
-            announce(self._port, self._wanted)
             self._asked = self._wanted
+        if self._asked and (news := (self._asked, self._versions.details)) != self._announced:
+            announce(self._port, self._asked, as_config(**asdict(self._versions.details)))
+            self._announced = news
 
     def _report(self, now: float) -> None:
-        report_traffic(self._unreported, now - self._reported_at, len(self._pool.on_cores))
+        engines = len(self._versions.current.on_cores)
+        report_traffic(self._unreported, now - self._reported_at, engines)
         self._unreported, self._reported_at = [], now

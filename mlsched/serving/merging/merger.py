@@ -1,16 +1,16 @@
 """Merging models as far as their outputs stay equal and it is measured to help."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
 
 import torch
 
 from mlsched.serving.engine import programs, tracing
 from mlsched.serving.engine.arrays import is_within, to_array, varied
+from mlsched.serving.engine.model import Model
 from mlsched.serving.engine.runner import Runner
-from mlsched.serving.engine.sources import Model, describe
+from mlsched.serving.engine.sources import describe
 from mlsched.serving.merging import weights
 from mlsched.serving.merging.alignment import NotJoinable, align
 from mlsched.serving.merging.joint import Joint
@@ -37,27 +37,26 @@ def is_equal(found: Batches, expected: Batches) -> bool:
 class Merged:
     """Models in one engine. `sizes` are the batch sizes at which joining them is timed."""
 
-    def __init__(self, models: Sequence[Model], sizes: Sequence[int]) -> None:
-        tensors = [weights.tensors_of(model) for model in models]
-        # A buffer that a call changes is state, which must not be shared.
-        versions = [[tensor._version for tensor in own] for own in tensors]
-        self.runners = [Runner(model) for model in models]
+    def __init__(self, loading: Iterable[Model], sizes: Sequence[int]) -> None:
+        """Each model is tied to the earlier ones before the next is taken from `loading`."""
+        self.runners, self.bytes_apart = list[Runner](), 0
+        models, tensors, steady = list[Model](), list[torch.Tensor](), list[list[torch.Tensor]]()
+        for model in loading:
+            versions = [(tensor, tensor._version) for tensor in weights.tensors_of(model)]
+            self.bytes_apart += programs.held_bytes(tensor for tensor, _ in versions)
+            self.runners.append(Runner(model))
+            models.append(model)
+            tensors += (tensor for tensor, _ in versions)
+            # A buffer that a call changes is state, which must not be shared.
+            steady.append([tensor for tensor, version in versions if tensor._version == version])
+            if len(models) > 1:
+                self._tie(steady)
         self.joint: Joint | None = None
-        self.bytes_apart = self.bytes_held = programs.held_bytes(chain(*tensors))
+        self.bytes_held = programs.held_bytes(tensors)
         #: The speed of joined batches relative to separate ones, if that was measured.
         self.speedup: float | None = None
         self.why_not_joined: str | None = None
         if len(models) > 1:
-            steady = [
-                [
-                    tensor
-                    for tensor, version in zip(*pair, strict=True)
-                    if tensor._version == version
-                ]
-                for pair in zip(tensors, versions, strict=True)
-            ]
-            self._tie(steady)
-            self.bytes_held = programs.held_bytes(chain(*tensors))
             try:
                 self._join(models, sizes)
             except Exception as error:  # whatever went wrong, each still runs by itself
@@ -100,6 +99,8 @@ class Merged:
     def _join(self, models: Sequence[Model], sizes: Sequence[int]) -> None:
         if self.bytes_held == self.bytes_apart:
             raise NotJoinable("they have no weights in common")
+        if any(model.network for model in models):
+            raise NotJoinable("one has its own pre-processing")
         if not all(runner.signature.splits for runner in self.runners):
             raise NotJoinable("in one, the items of a batch depend on each other")
         joint = Joint(align([tracing.trace(model) for model in models]))

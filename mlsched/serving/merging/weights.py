@@ -1,13 +1,16 @@
 """Finding the weights that models have in common."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+import operator
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from mlsched.serving.engine import programs
-from mlsched.serving.engine.sources import Model
+from mlsched.serving.engine.model import Model
 
 #: Weights that differ by no more than this count as equal, as in Usher.
 TOLERANCE = 1e-7
@@ -71,6 +74,23 @@ def kin(sketches: Mapping[str, Sketch]) -> dict[str, str]:
         )
         firsts[name] = next(alike, name)
     return firsts
+
+
+def checksums(model: Model) -> Counter[tuple[int, int]]:
+    """How many weights it has of each size in bytes and checksum. Buffers may be state."""
+    module = model.module
+    own = module.parameters() if isinstance(module, torch.nn.Module) else ()
+    contents = (
+        tensor.detach().reshape(-1).view(torch.uint8).numpy()
+        for tensor in own
+        if tensor.layout is torch.strided and tensor.numel()
+    )
+    return Counter((each.nbytes, zlib.crc32(each.data)) for each in contents)
+
+
+def common_bytes(models: Iterable[Counter[tuple[int, int]]]) -> int:
+    """The size of the weights that all these have, bit for bit."""
+    return sum(size for size, _ in reduce(operator.and_, models).elements())
 
 
 def twins(models: Sequence[Sequence[Tensor]]) -> list[tuple[Tensor, Tensor]]:

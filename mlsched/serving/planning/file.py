@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from mlsched.errors import BadInput
 from mlsched.model import values
 from mlsched.model.wording import excerpt
-from mlsched.serving.catalogue import parse_source
+from mlsched.serving.catalogue import MAX_SIZE, parse_source
 from mlsched.serving.packing import MOST_KINDS, Demand, DeviceType, ProfilePoint
-from mlsched.serving.service import MAX_SIZE
 from mlsched.spec.documents import read_document
 
 MAX_BYTES, MAX_MODELS, MAX_POINTS = 16 << 20, 5000, 1000

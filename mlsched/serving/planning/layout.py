@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.serving.packing import Problem
-from mlsched.serving.planning.options import ReplicaOption, options_on
+from mlsched.serving.planning.options import ReplicaOption, memory_beside, options_on
 
 MAX_DEVICES = 20_000
 #: What sums of shares and rates may be off by.
@@ -21,8 +21,11 @@ class PlannedDevice(NamedTuple):
     @property
     def free(self) -> tuple[float, float]:
         compute = memory = 100 + ROUNDING
-        for replica in self.replicas:
-            compute, memory = compute - replica.compute, memory - replica.memory
+        for place, replica in enumerate(self.replicas):
+            compute -= replica.compute
+            memory -= (
+                memory_beside(replica, self.replicas[:place]) if replica.saving else replica.memory
+            )
         return compute, memory
 
 

@@ -1,7 +1,7 @@
 """The ways in which a model can meet its target, and how much of its rate each carries."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlsched.serving.packing import Demand, DeviceType, ProfilePoint
@@ -21,6 +21,9 @@ class ReplicaOption(NamedTuple):
     point: ProfilePoint
     wait_ms: float
     latency_ms: float
+    #: The memory that it does not need beside another model with the same `engine_key`.
+    saving: float = 0.0
+    engine_key: Hashable = None
 
     @property
     def size(self) -> float:
@@ -69,12 +72,24 @@ def options_on(
             if (slack := demand.slo_ms - wait - latency) >= -1e-9:
                 most = 1000 * point.batch / latency
                 rate = most * _usable_share(demand.rate, most, max(0, slack) / 1000)
-                found.append(
-                    ReplicaOption(compute, memory, rate, model, kind, point, wait, latency)
-                )
+                option = ReplicaOption(compute, memory, rate, model, kind, point, wait, latency)
+                saving = demand.merged_saving.get(point.device, 0.0)
+                if 0 < saving < memory < 100:
+                    key = demand.engine_key(point.device, point.batch, point.compute, latency)
+                    option = option._replace(saving=saving, engine_key=key)
+                found.append(option)
     kept: list[ReplicaOption] = []
     for option in sorted(found, key=lambda o: (o.compute, o.memory, -o.rate)):
         enough = min(option.rate, demand.rate)
         if not any(other.memory <= option.memory and other.rate >= enough for other in kept):
             kept.append(option)
     return kept
+
+
+def memory_beside(option: ReplicaOption, others: Sequence[ReplicaOption]) -> float:
+    """What a replica adds to a device. It joins an engine of its kin that lacks its model."""
+    if not option.saving:
+        return option.memory
+    models = [other.model for other in others if other.engine_key == option.engine_key]
+    engines = max(map(models.count, models), default=0)
+    return option.memory - option.saving * (models.count(option.model) < engines)

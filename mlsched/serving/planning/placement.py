@@ -8,7 +8,7 @@ import numpy as np
 
 from mlsched.serving.packing import MOST_ON_A_DEVICE
 from mlsched.serving.planning.layout import MAX_DEVICES, Choices, Layout, PlannedDevice
-from mlsched.serving.planning.options import ReplicaOption
+from mlsched.serving.planning.options import ReplicaOption, memory_beside
 
 
 def best_fit(choices: Choices, models: Iterable[int], memory_weight: float) -> Layout:
@@ -68,19 +68,21 @@ def fill(
         luck = [
             (o, worth)
             for o, worth in luck
-            if o.compute <= compute and o.memory <= memory and needs[o.model] > 0
+            if o.compute <= compute and o.memory - o.saving <= memory and needs[o.model] > 0
         ]
         best, highest = None, 0.0
         layout.effort += 1 + len(luck)
         for o, worth in luck:
-            size = math.hypot(o.compute / compute, o.memory / memory)
+            if (taken := memory_beside(o, replicas) if o.saving else o.memory) > memory:
+                continue
+            size = math.hypot(o.compute / compute, taken / memory)
             if (merit := worth * min(o.rate, needs[o.model]) / size) > highest:
                 best, highest = o, merit
         if best is None:
             break
         total += worths[best.model] * min(best.rate, needs[best.model])
         needs[best.model] -= best.rate
-        compute, memory = compute - best.compute, memory - best.memory
+        compute, memory = compute - best.compute, memory - memory_beside(best, replicas)
         replicas.append(best)
     if single and single[0] > total:
         return single[0], PlannedDevice(device.kind, (single[1],))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from mlsched.errors import BadInput
 from mlsched.serving.packing import Demand, PackingPlan, Problem, Replica, Shortfall
 from mlsched.serving.planning.layout import Choices, Layout, PlannedDevice
-from mlsched.serving.planning.options import fitting, wait_ms
+from mlsched.serving.planning.options import fitting, memory_beside, wait_ms
 from mlsched.serving.planning.placement import best_fit, fill
 from mlsched.serving.planning.search import search
 
@@ -75,12 +75,12 @@ def _as_plan(layout: Layout) -> PackingPlan:
                 counts[kind],
                 o.point.batch,
                 o.point.compute,
-                o.point.memory,
+                round(memory_beside(o, held[:place]), 9) if o.saving else o.point.memory,
                 round(o.wait_ms, 3),
                 round(o.latency_ms, 3),
                 round(o.rate, 3),
             )
-            for o in held
+            for place, o in enumerate(held)
         ]
         counts[kind] += 1
     unserved = [

@@ -19,7 +19,14 @@ from mlsched.serving.deployment import ROLLOUTS, Deployment, Hosting, PendingRol
 from mlsched.serving.packing import Problem, is_core
 from mlsched.serving.planning.planner import make_plan
 from mlsched.serving.replicas import hardware, rollout
-from mlsched.serving.service import PlanDetails, Service, as_config, service_of, with_service
+from mlsched.serving.service import (
+    PlanDetails,
+    Service,
+    as_config,
+    read_details,
+    service_of,
+    with_service,
+)
 from mlsched.serving.views import service_url
 
 log = structlog.get_logger()
@@ -55,7 +62,7 @@ class Deployer:
             home = self._cluster.nodes.get(attempt.tasks[0].allocation.node)
             self._nodes = hardware.beside(home, self._nodes) if home else []
         asked = service.deployment
-        self._asked_rates = PlanDetails.of(self._gateway.details).rates_for(asked)
+        self._asked_rates = read_details(self._gateway.details, PlanDetails).rates_for(asked)
         if asked.revision != state.revision and asked != state.basis:
             state.revision = asked.revision
             self._plan(asked, is_asked=True)
@@ -182,7 +189,7 @@ class Deployer:
         state, is_ready = self._state, True
         for slot in (slot for slot in state.slots if slot.target):
             job, revision = jobs[slot.number], self._hosting(slot).revision
-            said = PlanDetails.of(job.details).revision if job and job.attempt else 0
+            said = read_details(job.details, PlanDetails).revision if job and job.attempt else 0
             if job and (said == -revision or (job.state.finished and not slot.running)):
                 self._abandon(f"{self._cause(job)} (see `mlsched logs {job.id}`)")
                 return

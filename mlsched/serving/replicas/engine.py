@@ -17,11 +17,10 @@ import torch
 from mlsched.daemon import logs
 from mlsched.errors import BadInput, Unreachable
 from mlsched.serving import wire
-from mlsched.serving.catalogue import parse_source
 from mlsched.serving.deployment import EngineSpec
 from mlsched.serving.endpoint import Endpoint
 from mlsched.serving.engine import sources
-from mlsched.serving.engine.runner import answer
+from mlsched.serving.engine.order import Order
 from mlsched.serving.engine.sources import cause, describe
 from mlsched.serving.merging.merger import Merged
 from mlsched.serving.replicas import handshake
@@ -32,11 +31,12 @@ log = structlog.get_logger()
 
 def _load(spec: EngineSpec, device: str, memory_percent: float) -> Merged:
     sources.check_device(device)
-    if device != "cpu":
-        torch.cuda.set_per_process_memory_fraction(memory_percent / 100, device)
-    models = [sources.load(parse_source(each.source), None, device) for each in spec.models]
+    models = (sources.load(Order(each.source, device)) for each in spec.models)
     merged = Merged(models, [each.batch for each in spec.models])
-    if len(models) > 1:
+    if device != "cpu":  # only now, as the share counts common weights once
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(memory_percent / 100, device)
+    if len(spec.models) > 1:
         log.info(
             "merged",
             models=[each.name for each in spec.models],
@@ -53,9 +53,10 @@ def _enter(url: str, spec: EngineSpec, merged: Merged) -> list[socket.socket]:
     """Connect each model. All are timed first, as the gateway sends work once one is admitted."""
     hellos = []
     for hosted, runner in zip(spec.models, merged.runners, strict=True):
-        loaded = wire.Loaded(runner.signature, runner.measure(hosted.batch, runner.own_clock))
+        loaded = runner.loaded(hosted.batch * runner.signature.item_size)
         one = runner.signature.resized(runner.example, 1) if runner.signature.splits else None
-        hellos.append((wire.Joining(hosted, loaded, os.getpid()), one or runner.example))
+        hello = wire.Joining(msgspec.to_builtins(hosted), loaded, os.getpid())
+        hellos.append((hello, one or runner.example))
     gateway = Endpoint(url, certificate=read_config().service.certificate)
     return [handshake.enter(gateway, *hello) for hello in hellos]
 
@@ -64,7 +65,7 @@ def _serve(links: list[socket.socket], merged: Merged, hung_seconds: float) -> N
     """Answer batches forever. Those that are ready together run joined; none waits for others."""
     while True:
         ready = select.select(links, [], [])[0]
-        batches = {links.index(link): wire.receive(link)[1] for link in ready}
+        batches = {links.index(link): wire.receive(link) for link in ready}
         signal.alarm(math.ceil(hung_seconds))  # which ends this process
         began, joined = time.process_time(), None
         if merged.joint and len(batches) > 1:
@@ -75,7 +76,7 @@ def _serve(links: list[socket.socket], merged: Merged, hung_seconds: float) -> N
                 spent = (time.process_time() - began) / len(batches)
                 wire.send(links[model], wire.Done(spent), joined[model])
             else:
-                answer(links[model], merged.runners[model], inputs, time.process_time())
+                merged.runners[model].answer(links[model], inputs, time.process_time())
         signal.alarm(0)
 
 

@@ -1,6 +1,7 @@
 """Going from one plan to the next, with new replicas running before old ones stop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -65,14 +66,19 @@ def _can_take_turns(replicas: Sequence[Replica], demands: Mapping[str, Demand]) 
 def _engines(problem: Problem, replicas: Iterable[Replica]) -> tuple[EngineSpec, ...]:
     """Group replicas into engines. Kin share one, unless long batches would delay a model."""
     demands = {demand.name: demand for demand in problem.models}
+    planned, copies = defaultdict[Hashable, list[Replica]](list), Counter[Hashable]()
+    for place, r in enumerate(replicas):  # the plan's memory counts on these being together
+        key = demands[r.model].engine_key(r.device, r.batch, r.compute, r.latency_ms) or place
+        copies[key, r.model] += 1
+        planned[key, copies[key, r.model]].append(r)
     groups: list[list[Replica]] = []
-    for replica in replicas:
-        kin = demands[replica.model].kin
+    for together in planned.values():
+        kin = demands[together[0].model].kin
         alike = (group for group in groups if kin and demands[group[0].model].kin == kin)
-        if group := next((g for g in alike if _can_take_turns([*g, replica], demands)), None):
-            group.append(replica)
+        if group := next((g for g in alike if _can_take_turns([*g, *together], demands)), None):
+            group += together
         else:
-            groups.append([replica])
+            groups.append(together)
     specs: list[EngineSpec] = []
     for group in groups:
         pairs = ((demands[replica.model], replica.batch) for replica in group)

@@ -41,10 +41,11 @@ class Generator:
 
     def __init__(self, endpoint: Endpoint, signature: Signature, example: list[Array]) -> None:
         self._endpoint, self._signature = endpoint, signature
-        self._items, self._starts = example, signature.size(example)
+        self._items, self._starts = example, signature.items(example)
 
     def run(self, traffic: Traffic, trial: Setting | None = None) -> LoadResult:
-        if (needed := self._starts + max(traffic.sizes)) > self._signature.size(self._items):
+        counts = list(map(self._signature.items_for, traffic.sizes))
+        if (needed := self._starts + max(counts)) > self._signature.items(self._items):
             self._items = self._signature.resized(self._items, needed)
         url, name, token, _ = self._endpoint
         head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nhost: {urlsplit(url).netloc}\r\n".encode()
@@ -52,19 +53,19 @@ class Generator:
         head += b"%s: %d,%d\r\n" % (protocol.TRIAL_HEADER, *trial) if trial else b""
         starts = np.random.default_rng(0).integers(self._starts, size=len(traffic.sizes))
         with _Run(self._endpoint) as run:
-            for index, size in enumerate(traffic.sizes):
+            for index, items in enumerate(counts):
                 if traffic.arrivals is None:
                     run.work_until_under(traffic.at_once)
                 due = run.began + traffic.arrivals[index] if traffic.arrivals else time.monotonic()
-                parts = self._request(head, starts[index], size)
+                parts = self._request(head, starts[index], items)
                 run.work_until(due)
                 run.send(due, parts)
             run.work_until_under(1)
             return run.result()
 
-    def _request(self, head: bytes, start: int, size: int) -> list[bytes | memoryview]:
+    def _request(self, head: bytes, start: int, items: int) -> list[bytes | memoryview]:
         pairs = zip(self._signature.inputs, self._items, strict=True)
-        inputs = [a[start : start + size] if tensor.has_items else a for tensor, a in pairs]
+        inputs = [a[start : start + items] if tensor.has_items else a for tensor, a in pairs]
         text, *tensors = protocol.format_request(self._signature, inputs)
         lengths = protocol.LENGTH_HEADER, len(text), len(text) + sum(map(len, tensors))
         return [head + b"%s: %d\r\ncontent-length: %d\r\n\r\n" % lengths + text, *tensors]

@@ -31,7 +31,7 @@ class LiveService:
         self.status = self.read_status()
         content = self._get("example")
         header_length = wire.PREFIX.unpack_from(content)[1]
-        self.example = wire.unpack(content[wire.PREFIX.size :], header_length)[1]
+        self.example = wire.unpack(memoryview(content)[wire.PREFIX.size :], header_length)[2]
         self.generator = Generator(endpoint, self.status.signature, self.example)
 
     def _get(self, page: str) -> bytes:
@@ -60,7 +60,8 @@ class LiveService:
             sizes = parse_sizes(RECOMMENDATION, 1024)
             return sizes.clip(max=status.max_size), RECOMMENDATION
         if given is None:
-            size = min(status.signature.size(self.example), status.max_size)
+            items = status.signature.items(self.example)
+            size = min(items * status.signature.item_size, status.max_size)
             return np.array([size]), f"{size}, as in its example"
         return parse_sizes(given, status.max_size), given
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.serving.batcher import Batcher, Piece, Query, Setting, WorkQueue
+from mlsched.serving.catalogue import MAX_SIZE
 from mlsched.serving.latency import Profile
-from mlsched.serving.service import MAX_SIZE
 from mlsched.serving.tuning.search import Rig
 from mlsched.serving.tuning.sizes import Sizes
 from mlsched.serving.tuning.traffic import LoadResult, Traffic

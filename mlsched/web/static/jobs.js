@@ -150,7 +150,7 @@ export function services(data) {
     ["State", (job) => badge(job.state), "head"],
     ["Address", (job) => job.note, "text"],
     ["Planned models", (job) => job.models.join(", "), "text"],
-    ["Target p95", ofModel((each) => `${number(each.slo_seconds * 1000)} ms`), "number"],
+    ["Target p95", ofModel((each) => each.slo_seconds && `${number(each.slo_seconds * 1000)} ms`), "number"],
     ["Engines", ofModel((each) => `${each.engines} (${each.least} to ${each.most})`), "number"],
     ["Batch", ofModel((each) => number(each.batch_size)), "number"],
     ["", cancelButton],

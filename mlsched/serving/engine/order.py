@@ -1,0 +1,16 @@
+"""What a gateway asks an engine to load."""
+
+from typing import NamedTuple
+
+
+class Order(NamedTuple):
+    model: str
+    #: `cores` for the parent of the engines on cores, or else torch's name for an accelerator.
+    device: str = "cpu"
+    max_size: int | None = None
+    #: Whether another version is answering on the same cores meanwhile.
+    gives_way: bool = False
+    scale: float | None = None
+    task: str = ""
+    allows_code: bool = False
+    allows_pickles: bool = False
