@@ -8,7 +8,7 @@ FITTED := build/forecasts
 # Modules are compiled as they are first used, and only once: the tests start thousands of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trainers test-slurm record-slurm test-machines pytest lint docs bench forecasts results constraints
+.PHONY: demo test test-trainers test-slurm record-slurm test-machines pytest lint docs bench bench-serving forecasts results constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mlsched demo
@@ -40,6 +40,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	MYPYPATH=examples:benchmarks $(BIN)/mypy --explicit-package-bases examples/[a-z]*.py benchmarks/*.py
 	$(BIN)/mypy benchmarks/peers docs/generate.py
+	MYPYPATH=benchmarks $(BIN)/mypy benchmarks/serving_peers
 	$(BIN)/lint-imports
 
 # Rewrites the reference pages that come from declarations in the code.
@@ -64,6 +65,12 @@ bench: $(VENV)/installed $(TRAINERS)/installed
 	$(BIN)/python benchmarks/merging.py
 	$(BIN)/python benchmarks/plan_live.py
 	$(BIN)/python benchmarks/plan_hub.py
+
+# An hour. Some peers listen on every address or call home, so it runs in a network of its own.
+bench-serving: $(VENV)/installed .venv-peers/installed .venv-mlserver/installed
+	PYTHONPATH=benchmarks $(BIN)/python benchmarks/serving_peers/workloads.py
+	PYTHONPATH=benchmarks HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false \
+	  unshare -rn sh -c 'ip link set lo up && $(BIN)/python benchmarks/serving_peers/measure.py $(MODELS)'
 
 # The stop rules' networks, and for judging them, one without each source of real curves.
 forecasts: $(FITTED)/runs.done $(FITTED)/sweeps.done
@@ -99,6 +106,14 @@ $(TRAINERS)/installed: tests/trainers/requirements.txt
 $(CLIENTS)/installed: tests/slurm/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+# MLServer is apart because of its pins, and its workers fail under a later uvloop.
+.venv-peers/installed: PEERS = nvidia-pytriton==0.7.0 litserve==0.2.19 mosec==0.9.8 'ray[serve]==2.61.0'
+.venv-mlserver/installed: PEERS = mlserver==1.7.0 'uvloop<0.22'
+.venv-peers/installed .venv-mlserver/installed: benchmarks/serving_peers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $< $(PEERS)
 	touch $@
 
 # Records what is installed now. To move a pin, upgrade the package in the environment first.

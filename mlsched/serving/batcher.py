@@ -27,7 +27,7 @@ _RECENT = 1 / 16
 #: A batch of several queries takes at most this share of the target.
 JOINED_SHARE = 0.25
 #: Roughly what it takes to hand a batch to an engine and get it back.
-HANDOVER_SECONDS = 0.0002
+HANDOVER_SECONDS = 0.0005
 #: A threshold that no query reaches.
 NEVER = MAX_SIZE + 1
 T = TypeVar("T")
@@ -210,7 +210,13 @@ class Batcher(Generic[T]):
         item, and as the threshold the first size at which an accelerator is faster."""
         cores, threshold = self.cores.profile, NEVER
         costs = {size: (cores.at(size) + HANDOVER_SECONDS) / size for size in cores.sizes}
-        batch = min(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
+        fair, best = (
+            min(size for size, cost in costs.items() if cost <= excess * min(costs.values()))
+            for excess in (1.2, 1.07)
+        )
+        # The last few percent are not worth a batch that takes much of the target.
+        quick = (n for n in costs if n <= best and cores.at(n) <= JOINED_SHARE * self._slo_seconds)
+        batch = max([fair, *quick])
         if self.accelerators:
             other = self.accelerators.profile
             sooner = (size for size in other.sizes if other.at(size) < cores.at(size))

@@ -13,6 +13,8 @@ DEFAULT_SCALE = 0.01
 MAX_SIZE = 100_000
 HUB_PREFIX = "hf:"
 HUB_TASKS = ("classify", "embed", "rerank")
+#: What may run a network on cores. int8 changes its outputs.
+EAGER, EXACT_BACKENDS, INEXACT_BACKENDS = "eager", ("compiled", "onnx"), ("int8", "onnx-int8")
 _ALIASES = {
     **{name.replace("-", ""): name for name in BUILT_IN},
     **{f"rmc{number}": f"dlrm-rmc{number}" for number in (1, 2, 3)},

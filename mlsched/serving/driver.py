@@ -52,5 +52,6 @@ class ServiceDriver(Driver):
             details.revision,
             read_details(announced.details, ReleaseDetails),
             read_details(announced.details, Demand),
+            assignment.spec.mem_mib or 0,
         )
         return {CONFIG_FILE: msgspec.json.encode(config).decode()}

@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from mlsched.model.wording import excerpt
 from mlsched.serving.batcher import Setting
+from mlsched.serving.catalogue import EAGER
 from mlsched.serving.latency import Profile
 from mlsched.serving.signature import (
     ANY,
@@ -24,6 +25,7 @@ from mlsched.serving.signature import (
     from_raw,
     raw,
 )
+from mlsched.serving.wire import Contender
 
 #: Where tensors follow the JSON, this header holds the JSON's length.
 LENGTH_HEADER = b"inference-header-content-length"
@@ -257,6 +259,11 @@ class Status(Struct, frozen=True):
     sizes: list[int]
     gateway_cpu_seconds: float
     engine_cpu_seconds: float
+    contenders: tuple[Contender, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        return self.contenders[0].backend if self.contenders else EAGER
 
     @property
     def cores(self) -> int:

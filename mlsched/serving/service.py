@@ -63,6 +63,13 @@ class Service(Struct, frozen=True, omit_defaults=True):
     task: str = ""
     allows_code: bool = False
     allows_pickles: bool = False
+    #: The fastest of these and eager torch runs it on cores. None leaves them to the gateway.
+    backends: tuple[str, ...] | None = None
+    #: Whether its owner wants no other backend than eager torch.
+    is_eager: bool = False
+    #: The size of query to time them on, and by how much int8 may change the outputs.
+    usual_size: Annotated[int, Meta(ge=0, le=MAX_SIZE)] = 0
+    tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.0
     #: The latest version that its owner has asked for.
     update: "Release | None" = None
     cool_down_seconds: _Seconds = 60.0
@@ -91,6 +98,8 @@ class Release(Struct, frozen=True):
     service: Service
     #: Where to load it, if not in the job's own folder.
     cwd: str = ""
+    #: Set if only its backend is new, so that it has to answer as the last version does.
+    must_agree: bool = False
 
 
 class ReleaseDetails(Struct, frozen=True):
@@ -120,6 +129,7 @@ class ServiceConfig(Struct, frozen=True):
     revision: int = 0
     releases: ReleaseDetails = field(default_factory=ReleaseDetails)
     demand: Demand = field(default_factory=Demand)
+    mem_mib: int = 0
 
 
 def as_config(**fields: object) -> dict[str, str]:

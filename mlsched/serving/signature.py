@@ -25,6 +25,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 #: In a shape, a length that may vary.
 ANY = -1
+#: By how much outputs may differ through the order of sums alone, as a share of the largest.
+ROUNDING = 1e-4
 _LENGTH = struct.Struct("<I")
 
 
@@ -95,3 +97,11 @@ def from_raw(data: memoryview, datatype: str, shape: Sequence[int]) -> Array:
     if (len(values), end) != (count, len(data)):
         raise ValueError(f"its {len(data)} bytes are not {count} values, each after its length")
     return np.array(values, BYTES).reshape(shape)
+
+
+def is_within(one: Array, other: Array, tolerance: float, least_scale: float = 0) -> bool:
+    """Compare floats within `tolerance` times the largest value of `one`; other types exactly."""
+    if one.shape != other.shape or one.dtype.kind != "f":
+        return np.array_equal(one, other)
+    scale = float(np.abs(one[np.isfinite(one)]).max(initial=least_scale))
+    return np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -23,6 +23,15 @@ _encode = json.JSONEncoder(default=vars).encode
 
 
 @dataclass(frozen=True)
+class Contender:
+    """A backend that was tried: its time for a query, or why it cannot be used."""
+
+    backend: str
+    seconds: float | None
+    cause: str = ""
+
+
+@dataclass(frozen=True)
 class Loaded:
     """The model is loaded. Its example inputs follow."""
 
@@ -30,6 +39,8 @@ class Loaded:
     profile: Profile
     #: As JSON, for counting the tokens of queries.
     tokenizer: str = ""
+    #: The one in use comes first. None were tried if it is empty.
+    contenders: tuple[Contender, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def test_a_batch_that_is_put_back_runs_first_and_one_by_one():
 
 def test_the_queue_is_bounded_by_the_target_and_tighter_under_overload():
     made = batcher()
-    assert fill(made) == 14
+    assert fill(made) == 13
     for _ in range(50):
         assert choose(made, 100) is None
     while batch := made.cores.take():
@@ -112,7 +112,7 @@ def test_large_queries_go_to_an_accelerator_while_it_runs_and_has_capacity():
     assert (setting, choose(made, 500, 100)) == ((100, 100), made.cores)
     device.engines = 1
     assert (choose(made, 99, 100), choose(made, 100, 100)) == (made.cores, device)
-    assert fill(made) == 14
+    assert fill(made) == 13
     for _ in range(30):
         device.add(Query(1000, 1, None))
     assert choose(made, 100, 100) is None
@@ -133,3 +133,7 @@ def test_a_query_of_tokens_is_cut_only_between_its_texts():
     work_queue.add(Query(400, 100, "a", offsets=[0, 10, 310, 350, 400]))
     pieces = [piece for batch in iter(work_queue.take, []) for piece in batch]
     assert [(p.start, p.stop, p.size) for p in pieces] == [(0, 2, 310), (2, 4, 90)]
+
+
+def test_the_default_batch_grows_for_a_small_gain_only_if_the_target_has_room():
+    assert [Batcher(CORE, slo, True).setting(Tuning()).batch for slo in (0.1, 5)] == [100, 1000]

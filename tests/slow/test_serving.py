@@ -81,3 +81,34 @@ def test_queries_are_answered_while_the_process_that_holds_the_weights_is_replac
     psutil.Process(engine).parent().kill()
     until(lambda: service.check(inputs(5)) and engine not in service.engines())
     service.check(inputs(5))
+
+
+WASTEFUL = """
+import time, torch
+
+class Wasteful(torch.nn.Linear):
+    def forward(self, x):
+        began = time.process_time()
+        while not torch.compiler.is_exporting() and time.process_time() < began + 0.005:
+            pass
+        return 1 * super().forward(x)
+
+def build():
+    return Wasteful(4, 2), (torch.rand(2, 4),)
+"""
+
+
+def test_tuning_moves_to_a_faster_backend_unless_its_answers_differ(cluster, tmp_path):
+    (path := tmp_path / "wasteful.py").write_text(WASTEFUL)
+    served = cluster.json("serve", f"{path}:build", "--slo=1s", "--max-size=2")
+    path.write_text(WASTEFUL.replace("return 1 *", "return 2 *"))
+    refused = cluster.run("tune", "wasteful", "--duration=0.1", "--json")
+    assert json.loads(refused.stdout)["backend"] == "eager"
+    assert "its outputs differ" in refused.stderr
+    path.write_text(WASTEFUL)
+    assert cluster.json("tune", "wasteful", "--duration=0.1")["backend"] == "onnx"
+    os.kill(cluster.json("show", served["id"])["tasks"][0]["pid"], signal.SIGKILL)
+    until(lambda: cluster.json("show", served["id"])["attempts"] == 2)
+    until(lambda: cluster.json("show", served["id"])["service"]["url"], 60)
+    again = cluster.json("tune", "wasteful", "--duration=0.1", "--dry-run")
+    assert again["backend"] == "onnx"

@@ -12,6 +12,8 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from mlsched.errors import BadInput
+from mlsched.serving.endpoint import Endpoint
+from mlsched.serving.tuning.live import LiveService
 from tests.serving import oip
 from tests.trainers.trainings import PYTHON
 
@@ -53,6 +55,8 @@ def test_an_embedder_answers_openais_client_and_nvidias(one_core):
     client = openai.OpenAI(base_url=f"{served['url']}/v1", api_key="none", max_retries=0)
     (name,) = (model.id for model in client.models.list())
     assert name == "all-MiniLM-L6-v2"
+    tried = LiveService(Endpoint(served["url"], name)).status.contenders
+    assert {each.backend for each in tried if each.seconds} == {"eager", "onnx"}
     for options in {}, {"encoding_format": "float"}:
         answer = client.embeddings.create(model=EMBEDDER, input=TEXTS, **options)
         np.testing.assert_allclose([each.embedding for each in answer.data], expected, atol=1e-5)

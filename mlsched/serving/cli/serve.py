@@ -16,7 +16,7 @@ from mlsched.serving.views import service_url
 
 _OF_A_MODEL = (
     *("slo", "max_size", "batch_size", "threshold", "scale"),
-    *("task", "trust_remote_code", "allow_pickle"),
+    *("task", "trust_remote_code", "allow_pickle", "eager"),
 )
 _OF_A_COMMAND = ("health", "replicas", "concurrency")
 
@@ -51,6 +51,7 @@ def _add_model_options(parser: Parser) -> None:
     add("--task", choices=HUB_TASKS, help="what an hf: model is for (default: what it says)")
     add("--trust-remote-code", action="store_true", help="run the code that an hf: model brings")
     add("--allow-pickle", action="store_true", help="load an hf: model that has no safetensors")
+    add("--eager", action="store_true", help="run it in eager torch, even if another way is faster")
 
 
 def _add_command_options(parser: Parser) -> None:

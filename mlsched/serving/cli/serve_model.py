@@ -2,30 +2,26 @@
 
 import os
 import shutil
-import time
 from argparse import Namespace
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from mlsched.api.backoff import Backoff
 from mlsched.api.request import Request
 from mlsched.api.session import Session
 from mlsched.cli.extras import need, need_serving
 from mlsched.cli.terminal import say
-from mlsched.errors import BadInput, MlschedError
+from mlsched.errors import BadInput
 from mlsched.model import ids
 from mlsched.model.job import Job
 from mlsched.serving.catalogue import HUB_PREFIX, Source, parse_source
 from mlsched.serving.cli.gateways import JOB_OPTIONS, await_answer, cancelling, gateway_request
+from mlsched.serving.cli.updates import in_force, update
 from mlsched.serving.lookup import own_service
 from mlsched.serving.service import (
     Release,
-    ReleaseDetails,
     Service,
     Tuning,
-    as_config,
-    read_details,
     service_of,
 )
 
@@ -64,6 +60,7 @@ def _loading(arguments: Namespace, source: Source, uses_node_env: bool) -> Servi
         task=arguments.task or "",
         allows_code=arguments.trust_remote_code,
         allows_pickles=arguments.allow_pickle,
+        is_eager=arguments.eager,
         tuning=Tuning(arguments.batch_size, arguments.threshold),
     )
 
@@ -121,32 +118,15 @@ def _check_updatable(arguments: Namespace, job: Job, service: Service, request: 
 def _update(
     session: Session, arguments: Namespace, job: Job, request: Request, loading: Service
 ) -> Job:
-    service, before = service_of(job.spec), read_details(job.details, ReleaseDetails)
+    service, old = service_of(job.spec), in_force(job).service
     assert service
     _check_updatable(arguments, job, service, request)
-    old = before.in_force.service if before.in_force else service
     loading = replace(
         loading,
         slo_seconds=arguments.slo or old.slo_seconds,
         max_size=arguments.max_size or old.max_size,
     )
-    number = 1 + max(before.last_tried, service.update.number if service.update else 0)
-    changes = as_config(update=Release(number, arguments.model, loading, request.spec.cwd))
-    if arguments.batch_size or arguments.threshold:
-        changes |= as_config(tuning=loading.tuning)
-    session.configure(job.id, changes)
+    also = {"tuning": loading.tuning} if arguments.batch_size or arguments.threshold else {}
     say(f"{job.id} is loading {arguments.model}, and answers with its old version meanwhile")
-    backoff, began = Backoff(), time.monotonic()
-    while (details := read_details(job.details, ReleaseDetails)).last_tried < number:
-        if job.state.finished:
-            raise MlschedError(f"{job.id} {job.state} before it had loaded the new version")
-        if arguments.timeout and time.monotonic() - began > arguments.timeout:
-            raise MlschedError(f"{job.id} has not loaded it in time, and goes on trying")
-        backoff.pause()
-        with backoff:
-            job = session.load(job.id)
-    if details.refused == number:
-        raise MlschedError(f"{job.id} keeps its old version: {details.refusal}")
-    if details.last_tried > number:
-        raise MlschedError(f"{job.id} has been given a later version meanwhile")
-    return job
+    release = Release(0, arguments.model, loading, request.spec.cwd)
+    return update(session, job, release, arguments.timeout, **also)

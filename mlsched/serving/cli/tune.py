@@ -1,9 +1,11 @@
-"""The `tune` command, which finds a service's best batch size and GPU threshold."""
+"""The `tune` command, which finds a service's best backend, batch size and GPU threshold."""
 
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mlsched.api.session import Session
 from mlsched.cli.files import Panel, check_plot, replacing, save_lines
@@ -14,6 +16,7 @@ from mlsched.local.waiting import wait_until
 from mlsched.model import values
 from mlsched.model.job import Job
 from mlsched.serving.batcher import NEVER, Setting
+from mlsched.serving.cli import tune_backend
 from mlsched.serving.cli.load import add_service_and_sizes, connect
 from mlsched.serving.service import Tuning, as_config, service_of
 from mlsched.serving.tuning.live import LiveService
@@ -31,6 +34,8 @@ def _read(parser: Parser) -> Namespace:
     add("--duration", type=seconds, default=6.0, help="how long to try each setting (default 6s)")
     add("--plot", type=Path, metavar="FILE.png|svg", help="draw throughput against each setting")
     add("--dry-run", action="store_true", help="leave the service's setting as it is")
+    text = "allow int8, if it changes outputs by at most this share of the largest"
+    add("--tolerance", type=checked(values.between(1e-6, 1)), metavar="SHARE", help=text)
     add("--simulate", action="store_true", help="measure its costs, and tune a simulation")
     add("--cpus", type=checked(values.whole(1, 1024)), metavar="N", help="cores to simulate")
     text = "a GPU to simulate, as a table of size and latency_ms"
@@ -38,6 +43,8 @@ def _read(parser: Parser) -> Namespace:
     arguments = parser.read()
     if (arguments.cpus or arguments.accelerator) and not arguments.simulate:
         raise BadInput("--cpus and --accelerator describe a simulated machine, so add --simulate")
+    if arguments.tolerance and (arguments.dry_run or arguments.simulate):
+        raise BadInput("--tolerance changes the service, which --dry-run and --simulate do not")
     if not 0.1 <= arguments.duration <= 3600:
         raise BadInput("--duration is the time for each setting, from 100ms to 1h")
     if arguments.plot:
@@ -72,13 +79,15 @@ def tune(parser: Parser) -> int:
         plot = arguments.plot and stack.enter_context(replacing(arguments.plot))
         target = _ms(service.status.slo_seconds)
         say(f"tuning {job.spec.name} for a p95 within {target}; sizes: {origin}")
+        if applies:
+            tune_backend.choose(session, job, service, int(np.median(sizes)), arguments.tolerance)
         if arguments.simulate:
             rig = _simulated(service, sizes, arguments)
         else:
             rig = service.rig(sizes, arguments.duration)
         search = Search(rig, _say)
         best = search.best(service.status.setting)
-        view = _view(rig, search, best, arguments.simulate)
+        view = _view(rig, search, best, arguments.simulate) | {"backend": service.status.backend}
         if applies and view["reachable"]:
             view["applied"] = _apply(session, job, service, best)
         if plot:
@@ -146,17 +155,17 @@ def _verdict(view: dict[str, Any]) -> str:
         return (
             f"the target of {target} cannot be met steadily: queries one at a time had a p95 of "
             f"{nearest}, but no longer run held it. Other work may be taking the cores. "
-            "Nothing was changed"
+            "The batch size stays"
         )
     if not view["reachable"]:
         return (
             f"the target of {target} cannot be met: no setting held it at any rate, and with "
-            f"queries one at a time the best p95 was {nearest}. Nothing was changed"
+            f"queries one at a time the best p95 was {nearest}. The batch size stays"
         )
     state = "simulated" if view["simulated"] else "applied" if view["applied"] else "not applied"
     return (
-        f"{_words(view)} ({state}) holds {target} at {view['rate']:.0f} queries a second, "
-        f"with a p95 of {_ms(view['p95_ms'] / 1000)}"
+        f"{_words(view)} ({state}) on {view['backend']} holds {target} at {view['rate']:.0f} "
+        f"queries a second, with a p95 of {_ms(view['p95_ms'] / 1000)}"
     )
 
 

@@ -55,11 +55,3 @@ def varied(array: Array) -> Array:
     elif array.dtype.kind != "b":
         array[1::2] = array[1::2] // 2 if array.any() else 1
     return array
-
-
-def is_within(one: Array, other: Array, tolerance: float, least_scale: float = 0) -> bool:
-    """Compare floats within `tolerance` times the largest value of `one`; other types exactly."""
-    if one.shape != other.shape or one.dtype.kind != "f":
-        return np.array_equal(one, other)
-    scale = float(np.abs(one[np.isfinite(one)]).max(initial=least_scale))
-    return np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True)

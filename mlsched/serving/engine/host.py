@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mlsched.serving import wire
@@ -49,13 +50,14 @@ def _fork_engines(link: socket.socket, runner: "Runner", niceness: int) -> None:
 
 def _host(link: socket.socket, order: Order) -> None:
     os.nice(NICENESS * order.gives_way)
-    from mlsched.serving.engine import sources  # torch takes seconds to import, so only now
+    from mlsched.serving.engine import choice, sources  # torch takes seconds to import, so only now
     from mlsched.serving.engine.runner import Runner
 
     on_cores = order.device == "cores"
     try:
         runner = Runner(sources.load(order._replace(device="cpu") if on_cores else order))
-        loaded = runner.loaded(order.max_size)
+        contenders = choice.choose(runner, order)
+        loaded = replace(runner.loaded(order.max_size), contenders=contenders)
     except Exception as error:
         wire.send(link, wire.Failed(sources.cause(error)))
         return

@@ -22,21 +22,37 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _Features = dict[str, Any]
 
 
+class _Head(torch.nn.Module):
+    """Takes one tensor from all that a network gives."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+
+class _Logits(_Head):
+    def forward(self, features: _Features) -> Any:
+        return self.network(**features).logits
+
+
+class _Embeddings(_Head):
+    def forward(self, features: _Features) -> Any:
+        return self.network(dict(features))["sentence_embedding"][:, : self.network.truncate_dim]
+
+
 class _TextModel(torch.nn.Module):
     def __init__(
         self,
-        network: torch.nn.Module,
         tokenize: Callable[..., _Features],
-        call: Callable[[_Features], torch.Tensor],
+        network: torch.nn.Module,
         after: Callable[[torch.Tensor], object],
         device: str,
     ) -> None:
         super().__init__()
-        self.network, self._device = network, device
-        self.tokenize, self.call, self.after = tokenize, call, after
+        self.tokenize, self.network, self.after, self._device = tokenize, network, after, device
 
     def forward(self, **texts: list[str]) -> object:
-        return self.after(by_length.run(self.call, self.tokenize(**texts), self._device))
+        return self.after(by_length.run(self.network, self.tokenize(**texts), self._device))
 
 
 def _labelled(config: Any) -> Callable[[torch.Tensor], object]:
@@ -102,7 +118,7 @@ class Loader(NamedTuple):
         example = {name: [text] for name, text in texts.items()}
         features = module.tokenize(**example)
         tensors = {name: v.to(self.device) for name, v in features.items() if torch.is_tensor(v)}
-        network = Model(module.call, (features | tensors,), {}, device=self.device)
+        network = Model(module.network, (features | tensors,), {}, device=self.device)
         model = Model(module, (), example, device=self.device, network=network)
         if not hasattr(tokenizer, "backend_tokenizer"):
             return model
@@ -133,7 +149,7 @@ class Loader(NamedTuple):
             )
 
         after = _scored(config) if reranks else _labelled(config)
-        module = _TextModel(network, tokenize, lambda x: network(**x).logits, after, self.device)
+        module = _TextModel(tokenize, _Logits(network), after, self.device)
         texts = {"query": _QUESTION} if reranks else {}
         return self._text_model(module, tokenizer, most, **texts, text=_SENTENCE)
 
@@ -148,9 +164,8 @@ class Loader(NamedTuple):
         ).eval()
         prompt = network.prompts.get(network.default_prompt_name or "")
         module = _TextModel(
-            network,
             lambda text: dict(network.preprocess(text, prompt=prompt)),
-            lambda x: network(dict(x))["sentence_embedding"][:, : network.truncate_dim],
+            _Embeddings(network),
             lambda vectors: {"embedding": vectors},
             self.device,
         )

@@ -1,5 +1,6 @@
 """What a gateway asks an engine to load."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -14,3 +15,9 @@ class Order(NamedTuple):
     task: str = ""
     allows_code: bool = False
     allows_pickles: bool = False
+    #: Those to try beside eager torch, on queries of the usual size, or else the example's.
+    backends: Sequence[str] = ()
+    usual_size: int = 0
+    tolerance: float = 0.0
+    #: The memory that they may take.
+    spare_bytes: int = 0

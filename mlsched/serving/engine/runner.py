@@ -16,11 +16,21 @@ from torch.utils import _pytree as pytree
 
 from mlsched.errors import BadInput
 from mlsched.serving import wire
-from mlsched.serving.engine.arrays import is_input, is_output, is_within, like, to_array, varied
+from mlsched.serving.engine.arrays import is_input, is_output, like, to_array, varied
 from mlsched.serving.engine.model import Model, Pipeline
 from mlsched.serving.engine.sources import describe
 from mlsched.serving.latency import Profile, doublings
-from mlsched.serving.signature import ANY, DATATYPES, Array, Signature, Tensor, repeated
+from mlsched.serving.signature import (
+    ANY,
+    BYTES,
+    DATATYPES,
+    ROUNDING,
+    Array,
+    Signature,
+    Tensor,
+    is_within,
+    repeated,
+)
 
 #: Larger sizes are not timed once one takes this long.
 _LONGEST_TIMED_SECONDS = 0.1
@@ -49,6 +59,7 @@ def _named_inputs(model: Model) -> dict[str, Any]:
 class Runner:
     def __init__(self, model: Model) -> None:
         self._module, self.device, self._tokenizer = model.module, model.device, model.tokenizer
+        self._has_processing = model.network is not None
         self._leaves, self._structure = pytree.tree_flatten((model.args, model.kwargs), is_input)
         self._places = [index for index, leaf in enumerate(self._leaves) if is_input(leaf)]
         inputs = _named_inputs(model)
@@ -79,6 +90,25 @@ class Runner:
     def own_clock(self) -> Callable[[], float]:
         """A clock for timing the model that other processes on the same core do not affect."""
         return time.process_time if self.device == "cpu" else time.perf_counter
+
+    @property
+    def network(self) -> Callable[..., object]:
+        """The part of the model that takes and gives tensors."""
+        return self._module.network if self._has_processing else self._module  # type: ignore[attr-defined]
+
+    def use(self, network: Callable[..., object]) -> None:
+        if self._has_processing:
+            vars(self._module)["network"] = network  # torch would let only a module replace one
+        else:
+            self._module = network
+
+    def probes(self) -> Iterator[list[Array]]:
+        """Queries of several sizes and lengths, made from the example."""
+        for items, stretch in (1, 1), (3, 1), (8, 1), (2, 0.6), (5, 1.3), (1, 2.1), (2, 7):
+            inputs = self.signature.resized([array.copy() for array in self.example], items)
+            pairs = zip(inputs, self.signature.inputs, strict=True)
+            stretched = [_stretched(array, tensor, stretch) for array, tensor in pairs]
+            yield stretched if items == 1 else list(map(varied, stretched))
 
     def tensors(self, inputs: Sequence[Array]) -> list[Any]:
         pairs = zip(self._places, inputs, strict=True)
@@ -217,10 +247,20 @@ def _opened(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(ANY if axis in axes else length for axis, length in enumerate(shape))
 
 
+def _stretched(array: Array, tensor: Tensor, factor: float) -> Array:
+    """With its texts, and each length that may vary, that many times as long."""
+    if array.dtype == BYTES and all(each.isascii() for each in array):
+        return np.array([(each * 8)[: int(factor * len(each))] for each in array], BYTES)
+    for axis, length in enumerate(array.shape):
+        if axis and tensor.shape[axis] == ANY:
+            array = array.take(np.arange(max(1, int(factor * length))) % length, axis)
+    return array
+
+
 def _differences(one: Array, other: Array) -> list[int]:
     return [axis for axis, length in enumerate(one.shape) if length != other.shape[axis]]
 
 
 def _is_close(one: Array, other: Array) -> bool:
     """Compare, allowing for the rounding by which matrix products of different shapes differ."""
-    return is_within(one, other, 1e-2 if one.dtype == np.float16 else 1e-4)
+    return is_within(one, other, 1e-2 if one.dtype == np.float16 else ROUNDING)

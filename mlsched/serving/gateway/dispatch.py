@@ -66,6 +66,7 @@ class Dispatcher:
             example,
             service.slo_seconds,
         )
+        self.contenders = loaded.contenders
         self.max_size = service.max_size or self.signature.usual_max_size
         self._tokens = TokenCounter(loaded.tokenizer) if loaded.tokenizer else None
         self.batcher: Batcher[QueuedQuery] = Batcher(

@@ -13,12 +13,15 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 import structlog
+from msgspec.structs import replace
 
 from mlsched.errors import BadInput, MlschedError
 from mlsched.serving import engine as engine_package
 from mlsched.serving import wire
 from mlsched.serving.batcher import WorkQueue
+from mlsched.serving.catalogue import EAGER, parse_source
 from mlsched.serving.engine.order import Order
+from mlsched.serving.gateway import memory
 from mlsched.serving.gateway.dispatch import Dispatcher, Engine, QueuedQuery
 from mlsched.serving.gateway.links import BUFFER_BYTES, EngineLink, attend
 from mlsched.serving.service import ACCELERATOR_VARIABLE, Release
@@ -29,6 +32,8 @@ log = structlog.get_logger()
 #: An engine is killed once a batch has taken this long, and a hundred times what was expected.
 HUNG_SECONDS = 30.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+#: Huge pages for torch's large tensors, so that lookups in a big table miss the TLB less often.
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 _START = os.path.join(*engine_package.__path__, "start.py")
 _IS_FIT = (
     "import sys, importlib.util as u\n"
@@ -79,6 +84,17 @@ class EngineParent(NamedTuple):
         self.control.close()
 
 
+def _backends(release: Release) -> tuple[str, ...]:
+    """Unasked, only the hub's standard networks leave eager torch. Other code may do more than
+    compute its outputs, which an exported graph would leave out."""
+    service = release.service
+    if service.is_eager or service.backends is not None:
+        return service.backends or ()
+    return (
+        ("onnx",) if parse_source(release.model).kind == "hub" and not service.allows_code else ()
+    )
+
+
 async def start_host(release: Release, device: str, gives_way: bool = False) -> EngineParent:
     model, service = release.model, release.service
     # CUDA does not survive a fork, so the host of the engines on cores must never start it.
@@ -87,6 +103,13 @@ async def start_host(release: Release, device: str, gives_way: bool = False) -> 
     order = order._replace(
         task=service.task, allows_code=service.allows_code, allows_pickles=service.allows_pickles
     )
+    if device == "cores" and (backends := _backends(release)):
+        order = order._replace(
+            backends=backends,
+            usual_size=service.usual_size,
+            tolerance=service.tolerance,
+            spare_bytes=await asyncio.to_thread(memory.spare_bytes),
+        )
     if release.cwd and not os.path.isdir(release.cwd):
         raise BadInput(f"cannot load {model}: there is no folder {release.cwd} on this node")
     python = await _interpreter(service.python)
@@ -96,7 +119,7 @@ async def start_host(release: Release, device: str, gives_way: bool = False) -> 
             *(python, _START, str(theirs.fileno()), json.dumps(order)),
             pass_fds=[theirs.fileno()],
             cwd=release.cwd or None,
-            env=os.environ | _ONE_THREAD | hidden,
+            env=_HUGE_PAGES | os.environ | _ONE_THREAD | hidden,
         )
     link = await _open(own.dup())
     message = None
@@ -121,6 +144,12 @@ class Pool:
 
     def __init__(self, release: Release, host: EngineParent, tasks: asyncio.TaskGroup) -> None:
         self.release, self._host, self._tasks = release, host, tasks
+        if contenders := host.loaded.contenders:  # a restart need not try the others again
+            log.info(
+                "backends", **{each.backend: each.seconds or each.cause for each in contenders}
+            )
+            chosen = tuple({contenders[0].backend} - {EAGER})
+            self.release = replace(release, service=replace(release.service, backends=chosen))
         self.dispatcher = Dispatcher(host.loaded, release.service, host.example)
         self._cores: Sequence[int] = ()
         #: The cores whose engines have been requested, but have not started yet.

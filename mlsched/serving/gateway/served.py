@@ -48,6 +48,7 @@ class Served:
             list(self._sizes),
             time.process_time(),
             dispatcher.cpu_seconds,
+            dispatcher.contenders,
         )
 
     def _count(self, seconds: float, size: int) -> None:

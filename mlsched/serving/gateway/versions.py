@@ -17,17 +17,18 @@ from msgspec.structs import replace
 from mlsched.errors import MlschedError
 from mlsched.serving.batcher import Setting
 from mlsched.serving.catalogue import parse_source
+from mlsched.serving.gateway import memory
 from mlsched.serving.gateway.dispatch import Answer
 from mlsched.serving.gateway.pool import Pool
 from mlsched.serving.gateway.served import Served
 from mlsched.serving.protocol import Refusal
 from mlsched.serving.service import Release, ReleaseDetails, ServiceConfig
-from mlsched.serving.signature import Array, Signature
+from mlsched.serving.signature import BYTES, ROUNDING, Array, Signature, is_within
 
 log = structlog.get_logger()
 
-#: How many recent queries are kept to try a new version on, and the largest size of one.
-_KEPT, _KEPT_SIZE = 8, 256
+#: How many recent queries are kept to try a new version on, and the most that one may hold.
+_KEPT, _KEPT_SIZE, _KEPT_BYTES = 32, 256, 1 << 20
 
 
 def _interface(signature: Signature) -> str:
@@ -53,6 +54,18 @@ def _fault(outcome: Answer | Refusal) -> str:
 
 def _is_sound(outcome: Answer | Refusal) -> bool:
     return isinstance(outcome, Answer) and not _fault(outcome)
+
+
+def _bytes(array: Array) -> int:
+    return sum(map(len, array.flat)) if array.dtype == BYTES else array.nbytes
+
+
+def _difference(old: Answer | Refusal, new: Answer | Refusal, tolerance: float) -> str:
+    """How an outcome fails to agree with the old version's."""
+    if isinstance(old, Refusal) or isinstance(new, Refusal):
+        return "it was too busy to compare them"
+    agrees = all(is_within(*pair, tolerance) for pair in zip(old.outputs, new.outputs, strict=True))
+    return "" if agrees else f"its outputs differ by more than {tolerance:g}"
 
 
 class Versions:
@@ -92,6 +105,8 @@ class Versions:
     async def _update(self, release: Release, cool_down_seconds: float) -> None:
         log.info("loading a new version", model=release.model)
         try:
+            if release.must_agree and await asyncio.to_thread(memory.is_too_tight_for_a_copy):
+                raise MlschedError("there is too little memory to load it a second time")
             self.pools.append(new := await Pool.start(release, self._tasks, gives_way=True))
             new.dispatcher.is_crowded = True
             new.use(self._cores)
@@ -101,7 +116,7 @@ class Versions:
             return
         self._previous, self._previous_until = self.current, time.monotonic() + cool_down_seconds
         self._switch_to(new)
-        self.details = replace(self.details, in_force=release)
+        self.details = replace(self.details, in_force=new.release)
         log.info("the new version answers", model=release.model)
 
     async def _try_out(self, new: Pool) -> None:
@@ -111,10 +126,14 @@ class Versions:
             raise MlschedError(f"it {after}, but callers expect one that {before}")
         if new.dispatcher.batcher.accelerators is None and old.dispatcher.batcher.accelerators:
             raise MlschedError("it cannot be loaded on the GPU beside the old version")
+        # Outputs are compared after their post-processing here, which can magnify rounding.
+        tolerance = max(10 * ROUNDING, *(pool.release.service.tolerance for pool in (old, new)))
         for inputs in [old.dispatcher.example, *self._recent]:
-            if (fault := _fault(await _outcome(new, inputs))) and _is_sound(
-                await _outcome(old, inputs)
-            ):
+            fault = _fault(outcome := await _outcome(new, inputs))
+            if not (fault or new.release.must_agree):
+                continue
+            usual = await _outcome(old, inputs)
+            if _is_sound(usual) and (fault := fault or _difference(usual, outcome, tolerance)):
                 raise MlschedError(f"on a query that the old version answers, {fault}")
 
     async def _infer(self, inputs: list[Array], trial: Setting | None) -> Answer:
@@ -128,7 +147,7 @@ class Versions:
             self._roll_back(new, old, f"on a query that the old version answers, {fault}")
         if isinstance(outcome, Refusal):
             raise Refusal(outcome.status, str(outcome))
-        if outcome.size <= _KEPT_SIZE and not trial:
+        if not trial and outcome.size <= _KEPT_SIZE and sum(map(_bytes, inputs)) <= _KEPT_BYTES:
             self._recent.append(inputs)
         return outcome
 

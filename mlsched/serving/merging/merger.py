@@ -7,14 +7,14 @@ from contextlib import suppress
 import torch
 
 from mlsched.serving.engine import programs, tracing
-from mlsched.serving.engine.arrays import is_within, to_array, varied
+from mlsched.serving.engine.arrays import to_array, varied
 from mlsched.serving.engine.model import Model
 from mlsched.serving.engine.runner import Runner
 from mlsched.serving.engine.sources import describe
 from mlsched.serving.merging import weights
 from mlsched.serving.merging.alignment import NotJoinable, align
 from mlsched.serving.merging.joint import Joint
-from mlsched.serving.signature import Array
+from mlsched.serving.signature import Array, is_within
 
 #: How far an output may differ. It is scaled by the output's largest value if that is above 1.
 TOLERANCE = 1e-5

@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -36,6 +37,21 @@ class _Connection:
     is_blocked: bool = False
 
 
+def send(
+    endpoint: Endpoint, traffic: Traffic, requests: Iterable[list[bytes | memoryview]]
+) -> LoadResult:
+    """Send whole HTTP requests, one for each query of the traffic."""
+    with _Run(endpoint) as run:
+        for index, parts in enumerate(requests):
+            if traffic.arrivals is None:
+                run.work_until_under(traffic.at_once)
+            due = run.began + traffic.arrivals[index] if traffic.arrivals else time.monotonic()
+            run.work_until(due)
+            run.send(due, parts)
+        run.work_until_under(1)
+        return run.result()
+
+
 class Generator:
     """A load generator. Its queries are slices of the model's example, sent in binary."""
 
@@ -52,16 +68,8 @@ class Generator:
         head += f"authorization: Bearer {token}\r\n".encode() if token else b""
         head += b"%s: %d,%d\r\n" % (protocol.TRIAL_HEADER, *trial) if trial else b""
         starts = np.random.default_rng(0).integers(self._starts, size=len(traffic.sizes))
-        with _Run(self._endpoint) as run:
-            for index, items in enumerate(counts):
-                if traffic.arrivals is None:
-                    run.work_until_under(traffic.at_once)
-                due = run.began + traffic.arrivals[index] if traffic.arrivals else time.monotonic()
-                parts = self._request(head, starts[index], items)
-                run.work_until(due)
-                run.send(due, parts)
-            run.work_until_under(1)
-            return run.result()
+        requests = (self._request(head, *each) for each in zip(starts, counts, strict=True))
+        return send(self._endpoint, traffic, requests)
 
     def _request(self, head: bytes, start: int, items: int) -> list[bytes | memoryview]:
         pairs = zip(self._signature.inputs, self._items, strict=True)

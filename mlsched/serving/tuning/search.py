@@ -100,7 +100,7 @@ class Search:
     def _run(self, queries: Traffic, setting: Setting) -> LoadResult:
         result = self._rig.run(queries, setting)
         if result.failed:
-            raise MlschedError(f"a trial query failed, so nothing was changed: {result.error}")
+            raise MlschedError(f"a trial query failed, so the batch size stays: {result.error}")
         return result
 
     def _run_at(self, setting: Setting, rate: float, seed: int, longer: int = 1) -> LoadResult:
