@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count, cycle
 from pathlib import Path
 from typing import TypeVar
@@ -50,19 +50,34 @@ def race(rivals: dict[K, Server], slo_seconds: float, runs: int, seconds: float)
             with rivals[key].awake():
                 result = rivals[key].run(traffic.poisson(stair.rate, seconds, _NUMBERS, seed))
             if result.failed:
-                print(f"    {key}: {result.failed} failed, with {result.error}")
+                print(f"    {key}: {result.failed} failed, which count as misses: {result.error}")
             stair.hear(result.missed(slo_seconds))
     return {key: stair.estimate for key, stair in stairs.items()}
+
+
+def started(
+    name: str, workload: Workload, given: Equipment, batch: int, stack: ExitStack
+) -> Server:
+    for _ in range(3):
+        with suppress(TimeoutError):  # Ray with HAProxy sometimes never finishes starting
+            return stack.enter_context(servers.peer(name, workload, given, batch))
+    return stack.enter_context(servers.peer(name, workload, given, batch))
 
 
 def tuned_peer(
     name: str, workload: Workload, given: Equipment, stack: ExitStack
 ) -> tuple[str, Server]:
-    """A recommender's queries are batches already."""
-    batches = BATCHES if workload.hub else (1,)
-    each = {n: stack.enter_context(servers.peer(name, workload, given, n)) for n in batches}
-    rates = race(each, workload.slo_seconds, 3, RUN_SECONDS / 2) if len(each) > 1 else {1: 0.0}
-    return f"{name} (batch {(best := max(rates, key=rates.__getitem__))})", each[best]
+    """One at a time, as some take fixed ports. A recommender's queries are batches already."""
+    rates: dict[int, float] = {}
+    for batch in BATCHES if workload.hub else ():
+        with ExitStack() as own:
+            server = started(name, workload, given, batch, own)
+            rates |= race({batch: server}, workload.slo_seconds, 3, RUN_SECONDS / 2)
+            if batch == BATCHES[-1] == max(rates, key=rates.__getitem__):
+                stack.enter_context(own.pop_all())
+                return f"{name} (batch {batch})", server
+    best = max(rates, key=rates.__getitem__, default=1)
+    return f"{name} (batch {best})", started(name, workload, given, best, stack)
 
 
 def _bare(workload: Workload, graph: str) -> float:
@@ -114,7 +129,8 @@ def _report(rates: dict[str, float], own: Server, workload: Workload) -> None:
 
 def compare(workload: Workload, given: Equipment) -> None:
     """mlsched has its default settings."""
-    print(f"  peers on {'ONNX Runtime' if given.graph else 'eager torch'}, {given.huge_pages=}")
+    backend = "ONNX Runtime" if given.graph else "eager torch"
+    print(f"  peers on {backend}{', with huge pages' * given.huge_pages}")
     with ExitStack() as stack:
         own = stack.enter_context(servers.mlsched(workload))
         peers = dict(tuned_peer(name, workload, given, stack) for name in servers.PEERS)

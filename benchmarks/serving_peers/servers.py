@@ -122,13 +122,14 @@ def peer(name: str, workload: Workload, equipment: Equipment, batch: int) -> Ite
             env=variables | {"PYTHONPATH": f"{HERE}:{ROOT}", "TMPDIR": folder},
             stdout=output,
             stderr=output,
+            start_new_session=True,
         ) as process,
     ):
         try:
-            wait_until(lambda: process.poll() is not None or _warm_up(server), 90)
+            wait_until(lambda: process.poll() is not None or _warm_up(server), 40)
             if not _warm_up(server):
                 cause = server.run(Traffic(None, [0])).error
-                raise RuntimeError(f"{name} does not answer: {cause}\n{log.read_text()[-3000:]}")
+                raise TimeoutError(f"{name} does not answer: {cause}\n{log.read_text()[-3000:]}")
             _signal(processes := _tree(process.pid), signal.SIGSTOP)
             yield server._replace(processes=processes)
         finally:

@@ -22,6 +22,7 @@ WAIT_MS = 2
 def torch_network(model: str, folder: str) -> Any:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     kinds = {
         "minilm": transformers.AutoModel,
         "distilbert": transformers.AutoModelForSequenceClassification,
@@ -32,6 +33,7 @@ def torch_network(model: str, folder: str) -> Any:
 
 def _network(model: str, folder: str, graph: str) -> Callable[[dict[str, Any]], Any]:
     if graph:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -56,12 +58,10 @@ def _likeliest(logits: Any) -> list[bytes]:
 
 
 def _texts(model: str, folder: str, graph: str) -> Work:
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
-    network, tokenizer = (
-        _network(model, folder, graph),
-        Tokenizer.from_file(f"{folder}/tokenizer.json"),
-    )
+    network = _network(model, folder, graph)
+    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
     tokenizer.enable_padding()
     tokenizer.enable_truncation(256)
 
