@@ -50,7 +50,7 @@ def run(url: str, settings: Settings, health_file: Path | None) -> None:
     hostname = f"scheduler@{socket.gethostname()}"
     daemon.spawn("events", lead)
     daemon.spawn("celery", lambda: run_worker(app, hostname, SCHEDULER_QUEUE, threads=1))
-    daemon.spawn("webhooks", Webhooks(url, settings.webhook_hosts, scheduler.webhooks_due).run)
+    daemon.spawn("webhooks", Webhooks(url, settings, scheduler.webhooks_due).run)
     daemon.spawn("beat", lambda: run_beat(app))
     daemon.run_until_stopped(scheduler.resign)
 
@@ -68,7 +68,8 @@ def _stand_by(store: LeaderStore, daemon: Daemon, settings: Settings) -> None:
                 # The policy in force may have been chosen or tuned, which a takeover keeps.
                 theirs = replace(stored_settings(store.connection), policy=settings.policy)
                 fields = ((key, field) for key, (field, _) in KEYS.items() if key not in CHOICES)
-                if other := [k for k, f in fields if getattr(theirs, f) != getattr(settings, f)]:
+                own = settings.public
+                if other := [k for k, f in fields if getattr(theirs, f) != getattr(own, f)]:
                     log.warning("these settings would change at a takeover", settings=other)
         except Unreachable as error:
             log.warning("Redis is away", error=str(error))

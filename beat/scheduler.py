@@ -242,7 +242,7 @@ class Scheduler:
         self._store.commit(changes, batch, self._outbox.take())
         self._persistent = {job.id: job.spec for job in cluster.state.persistent.values()}
         self.has_jobs = bool(cluster.state.jobs)
-        if changes.webhooks:
+        if changes.webhooks or changes.idle_notices:
             self.webhooks_due.set()
         self._announce(cluster, changes, batch)
 

@@ -1,34 +1,38 @@
-"""Calls the webhooks of ended jobs at least once, in threads apart from the event loop."""
+"""Tells of jobs that have ended or are idle, at least once, apart from the event loop."""
 
-import fnmatch
 import html
-import http.client
-import ipaddress
-import socket
+import json
+import re
+import subprocess
+import sys
 import threading
 import time
-import urllib.error
-import urllib.request
-from base64 import b64encode
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode
 
 import msgspec
-import psutil
 import structlog
 
 from mlsched.api.session import Session
 from mlsched.api.views import job_view
 from mlsched.errors import MlschedError, UnknownJob
+from mlsched.model import wording
+from mlsched.model.job import Job
+from mlsched.model.settings import Settings
+from mlsched.scheduling.lifecycle.idleness import timeout_seconds
+from mlsched.spec.notifications import address_in, is_http
 from mlsched.store import members, webhooks
+
+from . import webhook_sender
 
 log = structlog.get_logger()
 
 #: The waits before each further try.
 RETRY_SECONDS = (2, 10, 60, 300, 1800)
-_ANSWER_SECONDS = 10
+_SENDING_SECONDS = 60
+_DISCORD_CHARACTERS = 2000
 _AT_ONCE = 8
 _FIELDS = (
     *("id", "name", "user", "state", "reason", "message", "exit_code", "submitted_at"),
@@ -36,19 +40,9 @@ _FIELDS = (
 )
 
 
-class _Refused(Exception):
-    """Trying again would not help."""
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
-
-
 class Webhooks:
-    def __init__(self, url: str, hosts: str, wake: threading.Event) -> None:
-        self._url, self._wake = url, wake
-        self._hosts = hosts.lower().replace(",", " ").split()
+    def __init__(self, url: str, settings: Settings, wake: threading.Event) -> None:
+        self._url, self._settings, self._wake = url, settings, wake
         self._under_way: set[webhooks.WebhookCall] = set()
 
     @cached_property
@@ -86,93 +80,76 @@ class Webhooks:
     def _try(self, call: webhooks.WebhookCall) -> float | None:
         """Make the call. Return the wait before a retry, or None if there is to be none."""
         try:
-            view = job_view(self._session.load(call.job), self._session.overview())
+            job = self._session.load(call.job)
         except UnknownJob:
             return None
-        try:
-            self._post(
-                call.url, _body(view), members.is_admin(self._session.connection, view["user"])
-            )
-        except (_Refused, OSError, ValueError, http.client.HTTPException) as error:
-            is_last = isinstance(error, _Refused) or call.failures >= len(RETRY_SECONDS)
-            # Other messages may quote the URL, which is a secret.
-            cause = error if isinstance(error, _Refused | OSError) else type(error).__name__
-            log.warning("webhook failed", job=call.job, cause=str(cause), gave_up=is_last)
-            return None if is_last else RETRY_SECONDS[call.failures]
-        return None
+        view = job_view(job, self._session.overview())
+        if call.is_idle and not view["idle_seconds"]:
+            return None
+        text = _idle_text(job, view, self._settings) if call.is_idle else _end_text(view)
+        status, cause = _send(self._order(call, view, text))
+        if not status:
+            return None
+        is_last = status == webhook_sender.REFUSED or call.failures >= len(RETRY_SECONDS)
+        log.warning("webhook failed", job=call.job, cause=cause, gave_up=is_last)
+        return None if is_last else RETRY_SECONDS[call.failures]
 
-    def _post(self, url: str, body: bytes, is_admins: bool) -> None:
-        parts = urlsplit(url)
-        headers = {"Content-Type": "application/json", "User-Agent": "mlsched"}
-        if parts.scheme not in ("http", "https") or "%" in (host := parts.hostname or ""):
-            raise _Refused("it is no plain HTTP address")
-        pinned = _Pinned(vetted_addresses(host, self._hosts, is_admins))
-        login, _, place = parts.netloc.rpartition("@")
-        if login:
-            headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
-        request = urllib.request.Request(parts._replace(netloc=place).geturl(), body, headers)
-        try:
-            urllib.request.build_opener(_NoRedirects, pinned).open(
-                request, timeout=_ANSWER_SECONDS
-            ).close()
-        except urllib.error.HTTPError as error:
-            if error.code < 500 and error.code not in (408, 429):
-                raise _Refused(f"the answer was {error.code}") from None
-            raise
+    def _order(
+        self, call: webhooks.WebhookCall, view: dict[str, Any], text: str
+    ) -> webhook_sender.Order:
+        url, title = call.url, ""
+        hosts = self._settings.webhook_hosts.lower().replace(",", " ").split()
+        is_admins = members.is_admin(self._session.connection, view["user"])
+        if address := address_in(url):  # the server is the admin's choice
+            url, hosts, is_admins = _to(self._settings.mail_url or "", address), ["*"], True
+        if is_http(url):
+            text = _json_body(view, text, "idle" if call.is_idle else "end")
+        elif url.lower().startswith("mailto"):
+            title = f"mlsched: {view['id']} {'is idle' if call.is_idle else view['state']}"
+        else:
+            text = text.replace("@", "@\u200b")  # or a job's name could page a whole channel
+        return {"url": url, "body": text, "title": title, "hosts": hosts, "is_admins": is_admins}
 
 
-def _is_inside(address: str) -> bool:
-    """Whether the address is this machine's, or link-local like a cloud's metadata service."""
-    parsed = ipaddress.ip_address(address)
-    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
-    own = {e.address for entries in psutil.net_if_addrs().values() for e in entries}
-    return parsed.is_loopback or parsed.is_link_local or parsed.is_unspecified or str(parsed) in own
-
-
-def vetted_addresses(host: str, patterns: list[str], is_admins: bool) -> list[str]:
-    """The host's addresses, if allowed. Empty if it does not resolve, as a proxy may know it."""
-    if not any(fnmatch.fnmatchcase(host, p) for p in patterns):
-        raise _Refused("its host is not among webhook.hosts")
+def _send(order: webhook_sender.Order) -> tuple[int, str]:
+    """Returns the sender's exit status, and what it says went wrong."""
+    command = [sys.executable, "-P", "-m", webhook_sender.__name__]
     try:
-        found = [
-            str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        ]
-    except socket.gaierror:
-        return []
-    for address in () if is_admins or host in patterns else filter(_is_inside, found):
-        if not any(p != "*" and fnmatch.fnmatchcase(address, p) for p in patterns):
-            raise _Refused("its address is link-local or this machine's, and not in webhook.hosts")
-    return found
+        sent = subprocess.run(
+            command,
+            input=json.dumps(order),
+            capture_output=True,
+            text=True,
+            timeout=_SENDING_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return 1, str(error)
+    return sent.returncode, sent.stdout.strip()[-500:]
 
 
-class _Pinned(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-    """Connects only to the vetted addresses, since a second DNS lookup might give others."""
-
-    def __init__(self, addresses: list[str]) -> None:
-        super().__init__()
-        self._addresses = addresses
-
-    def _connect(self, place: tuple[str, int], *args: Any) -> socket.socket:
-        error = OSError("its name does not resolve")
-        for address in self._addresses:
-            try:
-                return socket.create_connection((address, place[1]), *args)
-            except OSError as failure:
-                error = failure
-        raise error
-
-    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
-        def pinned(*args: Any, **kwargs: Any) -> Any:
-            connection = http_class(*args, **kwargs)
-            connection._create_connection = self._connect
-            return connection
-
-        is_proxied = req.has_proxy() or vars(req).get("_tunnel_host")
-        return super().do_open(http_class if is_proxied else pinned, req, **options)
+def _to(mail_url: str, address: str) -> str:
+    server, _, query = mail_url.partition("?")
+    return f"{server}?{urlencode([*parse_qsl(query), ('to', address)], quote_via=quote)}"
 
 
-def _body(view: dict[str, Any]) -> bytes:
+def _end_text(view: dict[str, Any]) -> str:
     cause = view["message"] or (view["reason"] != view["state"] and view["reason"])
-    text = f"{view['id']} ({view['name']}) {view['state']}" + (f": {cause}" if cause else "")
-    text = html.escape(text, quote=False)  # chat services read `text` as markup
-    return msgspec.json.encode({name: view[name] for name in _FIELDS} | {"text": text})
+    return f"{view['id']} ({view['name']}) {view['state']}" + (f": {cause}" if cause else "")
+
+
+def _idle_text(job: Job, view: dict[str, Any], settings: Settings) -> str:
+    gpus = f" on {wording.count(job.spec.total_gpus, 'GPU')}" if job.spec.gpus else ""
+    length = wording.duration(view["idle_seconds"])
+    text = f"{job.id} ({job.spec.name}) has been idle{gpus} for {length}"
+    if not (timeout := timeout_seconds(job, settings)):
+        return f"{text}; if you are done with it, run: mlsched cancel {job.id}"
+    end = ", and otherwise ended" if job.spec.idle_timeout_seconds else ""
+    return f"{text}; at {wording.duration(timeout)} it is suspended if others wait{end}"
+
+
+def _json_body(view: dict[str, Any], text: str, event: str) -> str:
+    """Slack and Mattermost read `text` as markup, and Discord `content` as Markdown."""
+    content = re.sub(r"[\\*_~`|<>\[\]#]", r"\\\g<0>", text)[:_DISCORD_CHARACTERS]
+    words = {"text": html.escape(text, quote=False), "content": content}
+    more = {"event": event, "allowed_mentions": {"parse": []}}
+    return msgspec.json.encode({name: view[name] for name in _FIELDS} | words | more).decode()

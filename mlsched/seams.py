@@ -41,8 +41,6 @@ class Driver:
 
     #: Whether its tasks survive being frozen for hours.
     may_suspend = True
-    #: What runs a further client's command inside a task, given a token. Empty if nothing may.
-    attach_command: Sequence[str] = ()
 
     def command(self, task: TaskContext) -> list[str]:
         spec = task.spec

@@ -24,6 +24,7 @@ from .drivers.container import order_container
 from .drivers.environment import task_environment
 from .drivers.gang import port_is_free
 from .fork_server import ForkServer
+from .launchers.local import PROGRAM
 from .supervisor.folder import write_json
 from .supervisor.launch import Launch
 from .supervisor.signals import BY_FIRST_WORKER
@@ -162,7 +163,7 @@ class Launcher:
             node_socket=self._disk.job_socket,
             files=control_files,
             hosts=driver.hosts(task),
-            attach_command=driver.attach_command,
+            attach_command=(*PROGRAM, "attach"),
             warning=warning and _warning_order(*warning, task.rank),
             has_rule=spec.has_rule,
             is_preemptible=spec.preemptible,

@@ -1,6 +1,7 @@
 """Passing on what one task's supervisor has written: its start, output, reports and end."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -101,7 +102,17 @@ class TaskWatcher:
         booked = task.spec.gpu_mem_mib
         gpus, cpus = ((), ()) if self._notes.is_suspended else (task.gpu_uuids, task.cpus)
         container_pid = (self.started or {}).get("container_pid")
-        return Watched(task.key, gpus, supervisor, former, cpus, booked, before, container_pid)
+        traces = self._traces() if supervisor else None
+        return Watched(
+            task.key, gpus, supervisor, former, cpus, booked, before, container_pid, traces
+        )
+
+    def _traces(self) -> object:
+        """The sizes of the task's output, and the time at which its owner last typed."""
+        sizes = [log_files.size(self.folder.path, kind) for kind in TAIL_BYTES]
+        with suppress(OSError, KeyError):
+            return sizes, os.lstat((self.started or {})["control"]).st_mtime_ns
+        return sizes
 
     def pids(self) -> list[int]:
         return self.watched().pids()

@@ -60,6 +60,24 @@ class Job:
         return list(views.job_view(self._record, self._session.overview())["tasks"])
 
     @property
+    def value(self) -> float | None:
+        """The latest value of the job's metric; None if it has none, or that is not finite."""
+        return views.latest_value(self._record)
+
+    @property
+    def best(self) -> float | None:
+        """The best value of its metric so far. For an array, the best of its jobs."""
+        record = self._record
+        found = (each.progress.best for each in self._session.expand(record))
+        choose = max if record.spec.mode == "max" else min
+        return choose((best for best in found if best is not None), default=None)
+
+    @property
+    def progress(self) -> float | None:
+        """The share of its steps that it has done, from 0 to 1; None if the total is unknown."""
+        return views.share_done(self._record)
+
+    @property
     def parameters(self) -> dict[str, str]:
         """The parameter values of this job, if it is part of a sweep."""
         return dict(element.parameters) if (element := self._record.spec.element) else {}
@@ -94,9 +112,10 @@ class Job:
         *,
         urgency: int | None = None,
         deadline: str | float | timedelta | datetime | None = None,
+        time: str | float | timedelta | None = None,
     ) -> Self:
-        """Change an unfinished job. `deadline="none"` removes its deadline."""
-        return self._amend(updates.changes(urgency, deadline))
+        """Change an unfinished job. `"none"` removes its deadline or its time limit."""
+        return self._amend(updates.changes(urgency, deadline, time))
 
     def _amend(self, fields: Mapping[str, object]) -> Self:
         return self._take(updates.amend(self._session, [self.id], fields)[0])

@@ -76,6 +76,7 @@ def node_view(node: Node, cluster: Overview, kinds: GpuTypes) -> dict[str, Any]:
             {"id": c.id, "mib": c.mib, "ways": c.bookable, "bandwidth_gb_s": c.bandwidth / 1000}
             for c in spec.caches
         ],
+        "bookings": [asdict(booking) for booking in node.bookings],
         "owner": spec.owner,
         "labels": spec.labels,
         "oversubscribed": spec.oversubscribed,

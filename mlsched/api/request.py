@@ -51,7 +51,7 @@ def prepare(
 ) -> Request:
     """Check the options and build the spec. `fields` are spec fields that have no option.
 
-    A deadline is settled at submission, by the cluster's clock.
+    `--begin` and `--deadline` are settled at submission, by the cluster's clock.
     """
     cwd = working_folder(options := parse_options(given))
     if script_text is not None:  # after the checks of `--env`, whose limits it may pass

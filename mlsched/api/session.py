@@ -19,8 +19,9 @@ from mlsched.model.members import Role
 from mlsched.model.node import NodeState
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec
-from mlsched.model.submission import as_job
+from mlsched.model.submission import as_job, outputs_of
 from mlsched.scheduling.reasons import impossible
+from mlsched.spec.notifications import address_in
 from mlsched.store import listing, records, requests, tables
 from mlsched.store.connection import connect, server_seconds
 from mlsched.store.summaries import JobSummary
@@ -65,13 +66,13 @@ class Session:
     def submit(self, request: "Request") -> tuple[Job, bool]:
         """Return the job, and whether it is new. A key used before returns the earlier job."""
         from mlsched.api.request import with_blobs  # `status` need not load these
-        from mlsched.spec.building import deadline_at
+        from mlsched.spec.building import times_of
 
         key = request.spec.key
         if key and (number := requests.number_for_key(self.connection, self.user, key)):
             return self.load(number), False
-        if (deadline := request.options.get("deadline")) is not None:
-            spec = replace(request.spec, deadline_at=deadline_at(deadline, self.now()))
+        if request.options.keys() & {"begin", "deadline"}:
+            spec = replace(request.spec, **times_of(request.options, self.now()))
             request = request._replace(spec=spec)
         cluster = self.check_feasible(request.spec)
         if request.spec.after:
@@ -103,7 +104,7 @@ class Session:
         """Expand the ids in `after`, and drop ended jobs. BadInput if one can never be met."""
         jobs = {given: self._load_earlier(given) for given in spec.after}
         conditions = {jobs[given].id: condition for given, condition in spec.conditions.items()}
-        spec = replace(spec, conditions=conditions)
+        spec = replace(spec, conditions=conditions, earlier=outputs_of(jobs.values(), self.user))
         follows = tuple(dict.fromkeys(job.id for job in jobs.values()))
         # Pipelines for Slurm count on `sbatch` succeeding, however quickly an earlier job failed.
         if spec.after_any or (spec.script and spec.script.origin != "submit"):
@@ -143,6 +144,7 @@ class Session:
 
     def check_feasible(self, spec: JobSpec) -> Overview:
         """Raise BadInput if no node could run the job. Only a fresh overview can refuse it."""
+        self.check_webhook(spec)
         for max_age_seconds in (2.0, 0.0):
             cluster = self.overview(max_age_seconds)
             nodes = cluster.nodes.values()
@@ -152,6 +154,10 @@ class Session:
             if not (any_up and (problem := impossible(spec, *terms))):
                 return cluster
         raise BadInput(problem)
+
+    def check_webhook(self, spec: JobSpec) -> None:
+        if spec.webhook and address_in(spec.webhook) and not self.overview(2.0).settings.mail_url:
+            raise BadInput("the cluster sends no e-mail until an admin sets `mail.url`")
 
     def load(self, given_id: object) -> Job:
         """Read a job. For an array, return one record that stands for all its jobs."""
@@ -199,6 +205,17 @@ class Session:
     def summaries(self, everything: bool) -> list[Job | JobSummary]:
         """Like `jobs`, but quicker for a long queue, as unfinished jobs are read only in part."""
         return records.list_jobs(self.connection, self.user, everything)
+
+    def matching(self, everything: bool, is_wanted: Callable[[Job], bool]) -> list[Job]:
+        """Like `jobs`, but the limit on finished jobs counts only those that are wanted."""
+        since = 0.0 if everything else self.now() - records.RECENT_SECONDS
+        found = list(filter(is_wanted, self.select(since)))
+        ended = sorted((j for j in found if j.finished_at), key=lambda job: job.finished_at or 0)
+        old = {job.id for job in ([] if everything else ended[: -records.RECENT_JOBS])}
+        jobs = {job.id: job for job in found if job.id not in old}
+        for whole in records.load_jobs(self.connection, list(jobs)):  # `select` leaves these out
+            jobs[whole.id].progress, jobs[whole.id].priority = whole.progress, whole.priority
+        return sorted(jobs.values(), key=lambda job: job.serial)
 
     def unfinished_jobs(self) -> list[Job]:
         return records.unfinished_jobs(self.connection)

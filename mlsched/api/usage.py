@@ -1,6 +1,9 @@
 """What each user has used, holds and may hold."""
 
+from collections import defaultdict
 from typing import Any
+
+from msgspec.structs import asdict
 
 from mlsched.api.session import Session
 from mlsched.model.job import Job
@@ -12,12 +15,16 @@ from mlsched.store import use
 FIELDS = (
     *("user", "gpu_hours", "core_hours", "running", "queued", "gpus", "cpus", "lead_seconds"),
     *("quota_gpus", "quota_cpus", "quota_jobs", "saved_gpu_hours", "saved_core_hours"),
+    *("idle_gpu_hours", "gpu_use", "gpu_mem_use", "cpu_use", "mem_use"),
 )
+#: What the nodes measure the use of.
+METERED = ("gpu", "gpu_mem", "cpu", "mem")
 _HOURS = {
     "gpus": "gpu_hours",
     "cpus": "core_hours",
     "saved_gpus": "saved_gpu_hours",
     "saved_cpus": "saved_core_hours",
+    "idle_gpus": "idle_gpu_hours",
 }
 
 
@@ -33,9 +40,15 @@ def usage_views(
     seconds = [*use.read(session.connection).items(), *so_far.items()]
     users = {user for (_, user, _), _ in seconds} | {job.user for job in unfinished}
     views = {user: _blank(user, cluster) for user in sorted({*users, *cluster.roster.quotas})}
+    sums = defaultdict[tuple[str, str], float](float)
     for (day, user, kind), amount in seconds:
         if day >= since // DAY_SECONDS:
-            views[user][_HOURS[kind]] += amount / 3600
+            sums[user, kind] += amount
+    for user, view in views.items():
+        view |= {field: sums[user, kind] / 3600 for kind, field in _HOURS.items()}
+        for kind in METERED:
+            booked = sums[user, f"{kind}_booked"]
+            view[f"{kind}_use"] = round(sums[user, f"{kind}_used"] / booked, 3) if booked else None
     for job in unfinished:
         view, held = views[job.user], allocated(job) if job.holds_devices else Amount()
         view["queued"] += job.state.is_waiting
@@ -47,5 +60,5 @@ def usage_views(
 def _blank(user: str, cluster: Overview) -> dict[str, Any]:
     quota = cluster.roster.quotas.get(user, Quota())
     excess = round(cluster.fair_shares.users.get(user, FairShareUsage()).excess, 1)
-    blank = (user, 0.0, 0.0, 0, 0, 0, 0, excess, quota.gpus, quota.cpus, quota.jobs, 0.0, 0.0)
-    return dict(zip(FIELDS, blank, strict=True))
+    limits = {f"quota_{name}": limit for name, limit in asdict(quota).items()}
+    return dict.fromkeys(FIELDS, 0) | {"user": user, "lead_seconds": excess} | limits

@@ -5,8 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec.structs import asdict
-
 from mlsched.model import ids, wording
 from mlsched.model.job import Job, Reason, State, Task, Usage
 from mlsched.model.node import Node, NodeState
@@ -34,6 +32,8 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
         return "the scheduler is not running"
     if job.is_set_aside:
         return "set aside as doubtful, until the rest of its sweep has had a turn"
+    if job.is_dormant:
+        return f"suspended while idle, until its owner returns or runs `mlsched release {job.id}`"
     if job.held:
         return f"{'paused' if job.attempt else 'held'} until `mlsched release`"
     if job.spec.expands:
@@ -59,7 +59,10 @@ def waiting_for(job: Job, cluster: Overview) -> str | None:
 def _usage(task: Task, node: Node | None) -> dict[str, Any] | None:
     live = node.reading.tasks.get(task.key) if node else None
     usage: Usage | None = task.outcome.usage if task.outcome else live
-    return asdict(usage) | {"gpu_mem_mib": sum(usage.gpu_mem_mib.values())} if usage else None
+    if not usage:
+        return None
+    shown = {name: getattr(usage, name) for name in ("cpu_seconds", "cpu_percent", "mem_mib")}
+    return shown | {"gpu_mem_mib": sum(usage.gpu_mem_mib.values())}
 
 
 def _task(task: Task, cluster: Overview) -> dict[str, Any]:
@@ -128,7 +131,16 @@ def _first(*numbers: float | None) -> float | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _share_done(job: Job) -> float | None:
+def _idle_since(job: Job) -> float | None:
+    is_shown = job.state is State.RUNNING or job.is_dormant
+    return job.attempt.idle_since if job.attempt and is_shown else None
+
+
+def latest_value(job: Job) -> float | None:
+    return None if job.progress.shown.non_finite_run else job.progress.shown.last
+
+
+def share_done(job: Job) -> float | None:
     is_complete = job.state is State.SUCCEEDED and job.reason is None
     return 1.0 if is_complete else remaining.share_done(job)
 
@@ -163,6 +175,8 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "priority": job.priority.value,
         "urgency": spec.urgency,
         "deadline_at": spec.deadline_at,
+        "begin_at": spec.begin_at,
+        "time_seconds": spec.time_seconds,
         "held": job.held and not (job.state.finished or job.is_set_aside),
         "attempts": len(job.attempts),
         "submitted_at": job.submitted_at,
@@ -170,6 +184,7 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "finished_at": job.finished_at,
         "run_seconds": round(job.run_seconds(cluster.now), 3),
         "suspensions": job.suspensions,
+        "idle_seconds": round(cluster.now - since, 1) if (since := _idle_since(job)) else None,
         "waiting": waiting_for(job, cluster),
         "unreachable": any(node is None or node.state is not NodeState.UP for node in nodes),
         "command": spec.fill(spec.command),
@@ -182,11 +197,11 @@ def job_view(job: Job, cluster: Overview) -> dict[str, Any]:
         "gpu_type": (job.attempts[-1].gpu_type or None) if tasks else None,
         "metric": spec.metric,
         "step": job.progress.step,
-        "value": None if curve.non_finite_run else curve.last,
+        "value": latest_value(job),
         "value_name": None if curve.value is None else curve.name or spec.metric,
         "value_step": None if curve.value is None else _first(curve.step, job.progress.step),
         "best": job.progress.best,
-        "progress": _share_done(job),
+        "progress": share_done(job),
         "remaining_seconds": None if job.state.finished else remaining.seconds_at_own_speed(job),
         "stop_withheld": stop_withheld(job),
         "saved_seconds": job.saved_seconds,
@@ -239,6 +254,8 @@ def job_note(view: dict[str, Any]) -> str:
     for name in DRIVER_VIEWS:
         if view[name] and view["state"] == "running":
             return DRIVER_VIEWS[name].note(view[name])
+    if view["idle_seconds"] and view["state"] == "running":
+        return f"idle for {wording.duration(view['idle_seconds'])}"
     reason = view["reason"] != view["state"] and view["reason"]
     return str(view["waiting"] or reason or view["stop_withheld"] or "")
 

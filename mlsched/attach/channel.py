@@ -18,6 +18,8 @@ MAIN = "0" * 16
 GONE = b""
 #: The kinds of message to a command. Empty input is its end.
 COMMAND, INPUT, SIGNAL, SIZE = b"c", b"0", b"s", b"w"
+#: Says that the job's owner is at work, so that it does not count as idle.
+PRESENT = b"p"
 #: And those from it. `TAKEN` asks for one more chunk of input.
 OUTPUT, ERROR, TAKEN, EXIT = b"1", b"2", b"t", b"x"
 CHUNK_BYTES = 32 * 1024

@@ -9,7 +9,7 @@ from mlsched.model.cache import CacheProfile
 from mlsched.model.job import Job, Outcome, Site, State
 from mlsched.model.members import Member
 from mlsched.model.messages import Notes, Signal
-from mlsched.model.node import NodeSpec, Reading
+from mlsched.model.node import Booking, NodeSpec, Reading
 from mlsched.model.progress import Doubt
 from mlsched.model.shares import Quota
 from mlsched.model.spec import JobSpec
@@ -75,6 +75,8 @@ class Amended(_Event, frozen=True):
     held: bool | None = None
     #: Whether `held` applies to running jobs too, which are then suspended.
     pauses: bool = False
+    #: Whether the owner has returned to a job that may have been suspended for being idle.
+    wakes: bool = False
     urgency: Annotated[int, Meta(ge=1, le=10)] | None = None
     #: 0 takes the deadline away.
     deadline_at: Annotated[float, Meta(ge=0, lt=1e12)] | None = None
@@ -248,6 +250,15 @@ class NodeDrained(_Event, frozen=True):
     reason: str | None
 
 
+class NodesBooked(_Event, frozen=True):
+    booking: Booking
+    nodes: tuple[str, ...]
+
+
+class BookingCancelled(_Event, frozen=True):
+    id: str
+
+
 class NodeForgotten(_Event, frozen=True):
     node: str
 
@@ -281,7 +292,8 @@ UserRequest = JobChange | Configured | OutputRequested | FoldersRequested | Atta
 UserEvent = Submitted | SubmittedUnreadable | UserRequest
 TaskEvent = TaskReady | TaskStarted | TaskEnded | TaskNoted | Reported | Profiled
 NodeEvent = NodeJoined | NodeMeasured | NodeLeft | TaskEvent | Relayed | ReaderRequested
-AdminEvent = Paused | NodeDrained | NodeForgotten | MemberChanged | QuotaChanged | PolicyChosen
+NodeChange = NodeDrained | NodeForgotten | NodesBooked | BookingCancelled
+AdminEvent = Paused | NodeChange | MemberChanged | QuotaChanged | PolicyChosen
 Event = UserEvent | NodeEvent | AdminEvent | EnrolRequested | Revived
 #: These events neither free nor request resources, so they trigger no scheduling pass.
 CALM_EVENTS = (

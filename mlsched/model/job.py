@@ -50,6 +50,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     WRONG_GPU = "wrong_gpu"
     TIME_LIMIT = "time_limit"
+    IDLE = "idle"
     DIVERGED = "diverged"
     TARGET_UNREACHABLE = "target_unreachable"
     LAUNCH_FAILED = "launch_failed"
@@ -88,6 +89,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     mem_mib: int = 0
     #: By the UUID of the GPU.
     gpu_mem_mib: dict[str, int] = {}
+    #: How long it has done nothing.
+    idle_seconds: float = 0
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -121,6 +124,8 @@ class Site(Struct, frozen=True):
     suspends: bool = False
     #: Whether it takes signals, a new time limit and further clients.
     takes_requests: bool = False
+    #: Whether it runs the commands of `mlsched exec`.
+    takes_commands: bool = False
 
 
 class Task(Struct, omit_defaults=True):
@@ -202,6 +207,9 @@ class Attempt(Struct, omit_defaults=True):
     refusal: tuple[float, str] | None = None
     #: The latest signals that its owner has sent, by serial number.
     signals: dict[int, Signal] = {}
+    #: Since when it has done nothing, once that is long; and when its owner was last told so.
+    idle_since: float | None = None
+    idle_told_at: float | None = None
 
     @property
     def is_frozen(self) -> bool:
@@ -303,6 +311,8 @@ class Job(Struct, omit_defaults=True):
     rungs: int = 0
     #: Whether it is `held` by its sweep, and not by its owner, until the other jobs have run.
     is_set_aside: bool = False
+    #: Whether it is `held` for being idle, until its owner returns.
+    is_dormant: bool = False
     #: About how much longer it would have run, if a stop rule had not ended it.
     saved_seconds: float | None = None
     #: The cluster-wide numbers of the submission and of the job. They differ in an array.

@@ -222,6 +222,16 @@ class Booked(Struct, frozen=True):
     bandwidth: int = 0
 
 
+class Booking(Struct, frozen=True):
+    """A span of time in which a node takes only one user's jobs, or without a user none."""
+
+    id: str
+    start_at: float
+    end_at: float
+    user: str | None = None
+    reason: str = ""
+
+
 class Node(Struct):
     spec: NodeSpec
     state: NodeState
@@ -238,6 +248,11 @@ class Node(Struct):
     stale: dict[str, Allocation] = {}
     #: By UUID, for the GPUs that have had failures or faults.
     gpu_health: dict[str, GpuHealth] = {}
+    #: The earliest first.
+    bookings: tuple[Booking, ...] = ()
+
+    def next_booking_of_others(self, user: str, now: float) -> Booking | None:
+        return next((b for b in self.bookings if b.user != user and b.end_at > now), None)
 
     def quarantine(self, uuid: str) -> str | None:
         """Why the GPU is quarantined, or None."""

@@ -26,6 +26,8 @@ class Obstacle(StrEnum):
     #: The node has the devices, but not the cache, bandwidth or exclusive use that is wanted.
     CACHE = "cache"
     RESERVED = "reserved"
+    #: An admin has booked the node for others, and the job might not be gone by then.
+    BOOKED = "booked"
     OVERLOADED = "overloaded"
     #: The node fits some of the job's tasks, but the cluster does not fit them all.
     PARTIAL = "partial"
@@ -35,6 +37,7 @@ class Obstacle(StrEnum):
 _FIXED = {
     *(Obstacle.NODE_DOWN, Obstacle.LABEL, Obstacle.OWNER, Obstacle.TOO_SMALL, Obstacle.GPU_TYPE),
     *(Obstacle.CHECKPOINT_ELSEWHERE, Obstacle.SUSPENDED_ELSEWHERE, Obstacle.FOREIGN_GPU),
+    Obstacle.BOOKED,
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mlsched.errors import BadInput
 from mlsched.model import values, wording
@@ -36,6 +37,18 @@ def _gpu_weights(value: object) -> GpuWeights:
     return tuple((name, weight(each)) for name, each in values.pairs(given).items())
 
 
+def _mail_url(value: object) -> str:
+    if not re.fullmatch(r"mailtos?://[!-~]+", url := values.text(2000)(value)):
+        raise ValueError("expected a mailto:// or mailtos:// URL, without spaces")
+    return url
+
+
+def _domain(value: object) -> str:
+    if not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*", name := values.text(255)(value).lower()):
+        raise ValueError("expected a domain such as example.org")
+    return name
+
+
 class Settings(Struct, frozen=True):
     """`make docs` copies each comment into the manual. The brackets say who reads the setting."""
 
@@ -63,6 +76,10 @@ class Settings(Struct, frozen=True):
     preemptible: Annotated[bool, SettingKey("preemptible", values.boolean)] = False
     #: [scheduler] The default of `--grace`.
     grace_seconds: Annotated[float, SettingKey("grace", values.seconds)] = 30.0
+    #: [scheduler] How long a job does nothing before it is flagged as idle.
+    idle_after_seconds: Annotated[float, SettingKey("idle_after", values.positive_seconds)] = 900.0
+    #: [scheduler] The idle time after which a GPU job is suspended for waiting jobs. 0 means never.
+    idle_timeout_seconds: Annotated[float, SettingKey("idle_timeout", values.seconds)] = 0.0
     #: [scheduler] The silence after which a node is unreachable.
     node_timeout_seconds: Annotated[float, SettingKey("node_timeout", values.positive_seconds)] = (
         20.0
@@ -177,12 +194,21 @@ class Settings(Struct, frozen=True):
     web_port: Annotated[int, SettingKey("web.port", values.whole(1, 65535))] = 8470
     #: [scheduler] The hosts that webhooks may call, as in `*.example.org,10.0.0.5`.
     webhook_hosts: Annotated[str, SettingKey("webhook.hosts", values.text(4096))] = "*"
+    #: [scheduler] The server that sends e-mail, as in `mailtos://USER:PASSWORD@smtp.example.org`.
+    mail_url: Annotated[str | None, SettingKey("mail.url", _mail_url)] = None
+    #: [scheduler] Owners of idle jobs get an e-mail to their account's name at this domain.
+    mail_domain: Annotated[str | None, SettingKey("mail.domain", _domain)] = None
     #: [`up`] Your own certificate for `--listen`.
     tls_cert: Annotated[str | None, SettingKey("tls.cert", values.text(4096))] = None
     #: [`up`] That certificate's key.
     tls_key: Annotated[str | None, SettingKey("tls.key", values.text(4096))] = None
     #: [`up`] The path of the authority's file on clients, to put in the printed URLs.
     tls_ca: Annotated[str | None, SettingKey("tls.ca", values.text(4096))] = None
+
+    @property
+    def public(self) -> "Settings":
+        """The settings as every user may read them."""
+        return replace(self, mail_url=self.mail_url and "hidden")
 
     @property
     def least_wait_seconds(self) -> float:
@@ -209,5 +235,6 @@ def parse_settings(given: Mapping[str, object], source: str) -> dict[str, Any]:
         try:
             fields[field] = parse(value)
         except ValueError as error:
-            raise BadInput(f"{source}: {key} = {wording.excerpt(value)}: {error}") from None
+            shown = "" if key == "mail.url" else f" = {wording.excerpt(value)}"
+            raise BadInput(f"{source}: {key}{shown}: {error}") from None
     return fields

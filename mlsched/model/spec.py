@@ -18,6 +18,8 @@ DIFF_FILE = "mlsched-snapshot.diff"
 #: waits for the success of its counterpart in the other array.
 Condition = Literal["any", "failure", "start", "same_index"]
 MOST_COUNTERPARTS = 10
+#: With more jobs in `--after`, the variables that name their folders would be too long.
+MOST_EARLIER = 100
 
 
 class Snapshot(Struct, frozen=True):
@@ -29,6 +31,17 @@ class Snapshot(Struct, frozen=True):
     #: In a repository: its commit, and whether the tree differs from that.
     commit: str | None = None
     has_edits: bool = False
+
+
+class Outputs(Struct, frozen=True, omit_defaults=True):
+    """Where a job of `--after` leaves its files."""
+
+    #: The name of its folder in a node's storage. An array's has `*` for the index.
+    folder: str
+    #: Where it runs: with a snapshot, within that; or else a full path.
+    workdir: str
+    #: For a snapshot's outputs, the storage that has them, if the job has ended.
+    storage: str | None = None
 
 
 class Shape(NamedTuple):
@@ -99,6 +112,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     on_gpu_type: str | None = None
     mem_mib: int | None = None
     time_seconds: float | None = None
+    idle_timeout_seconds: float | None = None
     require: dict[str, str] = {}
     #: A node must have one of the `NodeSpec.tags` in each group. `!TAG` is the lack of one.
     selector: tuple[tuple[str, ...], ...] = ()
@@ -145,6 +159,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     after_any: bool = False
     #: The jobs of `after`, plus the dependencies that had already ended at submission.
     follows: tuple[str, ...] = ()
+    earlier: tuple[Outputs, ...] = ()
     hold: bool = False
     #: `expands` is set on an array's submission, and `element` on each job made from it.
     expands: arrays.Array | None = None

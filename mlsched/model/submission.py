@@ -1,12 +1,14 @@
 """Turning a submission into job records, and counting each user's submissions."""
 
+from collections.abc import Collection
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mlsched.model import arrays, events, ids
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.job import Job, State
-from mlsched.model.spec import JobSpec
+from mlsched.model.spec import MOST_EARLIER, JobSpec, Outputs
 
 Submission = events.Submitted | events.SubmittedUnreadable
 _GAPS_KEPT = 100
@@ -49,6 +51,19 @@ def expand(whole: Job, only: int | None = None) -> list[Job]:
         job.task_storage = {task: storage for task, storage in enumerate(found) if storage}
         job.storage, job.spec = job.task_storage.pop(0, None), replace(job.spec, storages={})
     return jobs
+
+
+def outputs_of(jobs: Collection[Job], user: str) -> tuple[Outputs, ...]:
+    """Where these jobs leave their files, for a job of `user` that comes after them."""
+    found = (
+        Outputs(
+            job.folder + ".*" * bool(job.spec.expands),
+            job.spec.tree.subfolder if job.spec.tree else job.spec.cwd,
+            job.storage if job.spec.tree and job.user == user and not job.spec.expands else None,
+        )
+        for job in (jobs if len(jobs) <= MOST_EARLIER else ())
+    )
+    return tuple(dict.fromkeys(found))
 
 
 def first_record(spec: JobSpec, array: arrays.Array) -> ArrayRecord:

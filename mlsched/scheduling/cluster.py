@@ -13,8 +13,10 @@ from mlsched.model.plan import Plan, Start, Wait
 from mlsched.model.settings import Settings
 from mlsched.scheduling.budget import BOUNDED, UNLIMITED, Budget
 from mlsched.scheduling.lifecycle import (
+    bookings,
     gangs,
     handlers,
+    idleness,
     node_health,
     scaling,
     suspension,
@@ -130,6 +132,8 @@ class Cluster:
             return
         state.budget, state.accounts.min_interval_seconds = budget, budget.accounting_seconds
         state.accounts.advance(now)
+        if state.booked:
+            bookings.review(state, now)
         if state.delayed:
             self._rank(transitions.release_delayed(state, now), now)
         if state.persistent:
@@ -233,10 +237,13 @@ class Cluster:
         return count
 
     def check_nodes(self, now: float) -> None:
-        """Mark silent nodes, requeue their restartable jobs, and time out gangs."""
+        """Mark silent nodes, requeue their restartable jobs, and act on other timeouts."""
         node_health.check(self.state, now, self.watching_since)
         gangs.check(self.state, now, self.watching_since)
+        bookings.review(self.state, now)
         suspension.rescue_stranded(self.state, now)
+        idleness.review(self.state, now)
+        self.state.changes.measured |= self.state.meter.take(now)
 
     def _checked_plan(self, now: float, budget: Budget) -> Plan:
         try:

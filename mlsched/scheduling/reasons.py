@@ -21,7 +21,7 @@ _OBSTACLES = {
     Obstacle.LABEL: "without the required label",
     Obstacle.TOO_SMALL: "too small for it",
     Obstacle.GPU_TYPE: "without its type of GPU",
-    Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint",
+    Obstacle.CHECKPOINT_ELSEWHERE: "without its checkpoint or its inputs",
     Obstacle.SUSPENDED_ELSEWHERE: "without its processes",
     Obstacle.GPUS: "with too few free GPUs",
     Obstacle.GPU_MEMORY: "with too little free GPU memory",
@@ -30,6 +30,7 @@ _OBSTACLES = {
     Obstacle.MEMORY: "with too little free memory",
     Obstacle.CACHE: "whose cache or memory bandwidth is booked",
     Obstacle.RESERVED: "reserved",
+    Obstacle.BOOKED: "booked by an admin, now or before its --time would be up",
     Obstacle.OVERLOADED: "overloaded",
     Obstacle.PARTIAL: "with room for only some of its tasks",
 }

@@ -25,6 +25,7 @@ from mlsched.scheduling.queue import LiveArray, Queue, RankingSchedule, Running
 from mlsched.scheduling.resources.accounts import Accounts, allocated
 from mlsched.scheduling.resources.capacity import Capacity
 from mlsched.scheduling.resources.gpu_types import GpuTypes, survey
+from mlsched.scheduling.resources.meter import Meter
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 
@@ -44,9 +45,13 @@ class Changes:
     charges: list[tuple[str, Amount, float, float]] = field(default_factory=list)
     #: And what stop rules have saved: whose, how much, when, and for how many seconds.
     savings: list[tuple[str, Amount, float, float]] = field(default_factory=list)
+    #: And what the meter has summed, by day, user and kind.
+    measured: dict[tuple[int, str, str], float] = field(default_factory=dict)
     fair_shares: FairShares | None = None
     #: The jobs whose webhooks are due. For an array, its last job stands in.
     webhooks: list[Job] = field(default_factory=list)
+    #: The jobs that have become idle, each with whom to tell.
+    idle_notices: list[tuple[str, str]] = field(default_factory=list)
     #: The new settings, if an admin has chosen another policy.
     settings: Settings | None = None
     #: With them, the name of the policy's model, and its file unless it is the one that ships.
@@ -103,6 +108,9 @@ class ClusterState:
         self.preemptible = Running()
         self.stopping: dict[str, Job] = {}
         self.suspended: dict[str, Job] = {}
+        #: The jobs that are flagged as idle.
+        self.idle = {j.id: j for j in oldest_first if j.attempt and j.attempt.idle_since}
+        self.meter = Meter()
         self.rankings = RankingSchedule()
         #: The budget of the latest pass.
         self.budget = UNLIMITED
@@ -118,6 +126,8 @@ class ClusterState:
         self.with_stale: set[str] = set()
         #: The drained nodes that still have tasks.
         self.draining: set[str] = set()
+        #: The nodes that have bookings.
+        self.booked: set[str] = set()
         self._capacity: Capacity | None = None
         self._gpu_types: GpuTypes | None = None
         #: When `_capacity` was built, and when time alone will make it outdated.
@@ -264,7 +274,7 @@ class ClusterState:
     def drop_node(self, name: str) -> None:
         del self.node_infos[name]
         self.changes.nodes[name] = self._capacity = self._gpu_types = None
-        for names in (self.contended, self.with_stale, self.draining):
+        for names in (self.contended, self.with_stale, self.draining, self.booked):
             names.discard(name)
 
     def _classify(self, node_info: NodeInfo) -> None:
@@ -273,6 +283,7 @@ class ClusterState:
         for names, belongs in (
             (self.contended, is_up and node.reading.contended),
             (self.with_stale, node.stale),
+            (self.booked, node.bookings),
             (self.draining, is_up and node.drained and node_info.allocations),
         ):
             (names.add if belongs else names.discard)(node_info.name)

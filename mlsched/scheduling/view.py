@@ -263,6 +263,10 @@ class View:
         return self._state.suspended.values()
 
     @property
+    def has_bookings(self) -> bool:
+        return bool(self._state.booked)
+
+    @property
     def has_suspended(self) -> bool:
         return bool(self._state.suspended)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mlsched.api.session import Session
-from mlsched.errors import BadInput, NotAllowed
+from mlsched.errors import NotAllowed
 from mlsched.model import ids
 from mlsched.model.job import Job, State
 
@@ -26,12 +26,3 @@ def targets(session: Session, jobs: Sequence[Job]) -> list[str]:
     # Queued ones first, or they would start in the place of the running ones.
     in_order = sorted(jobs, key=lambda job: job.state is not State.QUEUED)
     return list(dict.fromkeys(name(job) for job in in_order if not job.state.finished))
-
-
-def require_current(jobs: Sequence[Job]) -> None:
-    """A task that an earlier release started would pass over a signal or a new time limit."""
-    for job in (job for job in jobs if job.attempt):
-        if not all(task.site.takes_requests for task in job.attempts[-1].tasks if task.site):
-            raise BadInput(
-                f"job {job.slurm_id} began under an earlier mlsched, which cannot do this"
-            )

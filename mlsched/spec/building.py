@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from mlsched.errors import BadInput
 from mlsched.model import metrics
 from mlsched.model.spec import JobSpec, TaskSpec
-from mlsched.spec import mpirun
+from mlsched.spec import moments, mpirun
 from mlsched.spec.validation import FIELDS, parse_command, validate
 
 _SCRIPT = re.compile(r"\S+\.(py|sh|bash|r|jl|lua|ipynb)", re.IGNORECASE)
+#: Clocks differ, and typing takes a while.
+_JUST_PASSED_SECONDS = 300
 
 
 def _script(command: Sequence[str]) -> str:
@@ -24,15 +26,22 @@ def _script(command: Sequence[str]) -> str:
     return command[0][-200:]
 
 
-def _timestamp(moment: datetime) -> float:
-    # The first and last years of the calendar cannot be converted from local time.
-    return 0.0 if moment.year < 1971 else moment.replace(year=min(moment.year, 9996)).timestamp()
-
-
 def deadline_at(deadline: float | datetime, now: float) -> float:
-    if (at := _timestamp(deadline) if isinstance(deadline, datetime) else now + deadline) <= now:
+    if (at := moments.timestamp(deadline, now)) <= now:
         raise BadInput(f"--deadline {deadline}: that time has passed")
     return at
+
+
+def times_of(options: Mapping[str, Any], now: float) -> dict[str, float | None]:
+    """The spec fields for `--begin` and `--deadline`, if those are given."""
+    times: dict[str, float | None] = {}
+    if (deadline := options.get("deadline")) is not None:
+        times["deadline_at"] = deadline_at(deadline, now)
+    if (begin := options.get("begin")) is not None:
+        if (at := moments.timestamp(begin, now)) < now - _JUST_PASSED_SECONDS:
+            raise BadInput(f"--begin {begin}: that time has passed")
+        times["begin_at"] = at if at > now else None
+    return times
 
 
 def build_spec(
@@ -69,9 +78,7 @@ def _implied(fields: Mapping[str, Any], options: Mapping[str, Any], now: float) 
     implied: dict[str, Any] = {"mode": mode or "min"}
     if options.keys() & {"gpu_mem", "gpu_type"}:
         implied["gpus"] = fields.get("gpus", 1)
-    if (deadline := options.get("deadline")) is not None:
-        implied["deadline_at"] = deadline_at(deadline, now)
-    return implied
+    return implied | times_of(options, now)
 
 
 def amend_spec(spec: JobSpec, options: Mapping[str, Any], now: float) -> JobSpec:

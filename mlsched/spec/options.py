@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values, wording
 from mlsched.registry import LAUNCHERS
+from mlsched.spec import moments
 from mlsched.spec.arrays import parse_axes, parse_selection
 from mlsched.spec.graph import MAX_TASKS, parse_tasks
+from mlsched.spec.notifications import parse_target
 
 REPEATED = ("env", "require", "after", "sweep", "mount", "gpu_type")
 _SECRET = ("env", "webhook")
@@ -63,18 +65,6 @@ def _job_ids(value: object) -> tuple[str, ...]:
     if len(words) > 1000:
         raise ValueError("expected at most 1000 ids")
     return tuple(dict.fromkeys(values.text(100)(word.strip()) for word in words))
-
-
-def _webhook(value: object) -> str:
-    if not re.fullmatch(r"https?://[!-.0-~][!-~]*", url := values.text(2000)(value).strip(), re.I):
-        raise ValueError("expected an http:// or https:// URL, in ASCII and without spaces")
-    from urllib.parse import urlsplit  # slow to import
-
-    try:
-        _ = urlsplit(url).port
-    except ValueError:  # whose message may quote a password
-        raise ValueError("the URL's host or port is not valid") from None
-    return url
 
 
 def _image(value: object) -> str:
@@ -136,6 +126,19 @@ class JobOptions(TypedDict, total=False):
     time: Annotated[
         _Duration,
         Option(values.positive_seconds, "DURATION", "time limit of each attempt", "time_seconds"),
+    ]
+    idle_timeout: Annotated[
+        _Duration,
+        Option(
+            values.positive_seconds,
+            "DURATION",
+            "once it has been idle this long, suspend it for waiting jobs, or else end it",
+            "idle_timeout_seconds",
+        ),
+    ]
+    begin: Annotated[
+        _Duration | datetime,
+        Option(moments.upcoming, "WHEN", "not before then, as in 2h, 18:00 or 'tomorrow 9am'"),
     ]
     env: Annotated[_Pairs, Option(_environment, "K=V", "set a variable; may be repeated")]
     cwd: Annotated[
@@ -226,7 +229,9 @@ class JobOptions(TypedDict, total=False):
     sweep_seed: Annotated[
         int, Option(values.whole(0, 2**53), "N", "draw the same points as with this seed before")
     ]
-    webhook: Annotated[str, Option(_webhook, "URL", "POST a line of JSON here when it ends")]
+    webhook: Annotated[
+        str, Option(parse_target, "URL", "tell this URL, chat or e-mail address when it ends")
+    ]
     snapshot: Annotated[bool, Option(values.boolean, None, "freeze and ship the working tree")]
     node_env: Annotated[
         bool, Option(values.boolean, None, "use the node's environment in place of yours")
@@ -254,7 +259,7 @@ class JobOptions(TypedDict, total=False):
     urgency: Annotated[int, Option(values.whole(1, 10), "1..10", "how much it matters (default 5)")]
     deadline: Annotated[
         _Duration | datetime,
-        Option(values.moment, "WHEN", "wanted by then: a duration from now or an ISO time"),
+        Option(moments.deadline, "WHEN", "wanted by then: a duration from now, or a time"),
     ]
     steps: Annotated[int, Option(_steps, "TOTAL", "steps of a full run, for the time remaining")]
     metric: Annotated[str, Option(_metric, "NAME", "the value to watch (default loss)")]

@@ -108,7 +108,7 @@ class LeaderStore:
 
     def load(self, settings: Settings, machine: str, model: str | None) -> Records:
         """Read all the scheduler's records, and publish the settings in force."""
-        about = ("settings", msgspec.json.encode(settings), "version", mlsched.__version__)
+        about = ("settings", msgspec.json.encode(settings.public), "version", mlsched.__version__)
         more = ("machine", machine, "model", model or "", "policy_error", "")
         self._write([("HSET", keys.CLUSTER, *about, *more)], in_step=False)
         self.renew()
@@ -201,7 +201,9 @@ class LeaderStore:
             if array.finished_at is not None:
                 yield ("SREM", keys.cancels(ids.owner(name)), name)
         yield from use.add(use.total(changes.charges) | use.saved(changes.savings))
+        yield from use.add(changes.measured)
         yield from map(webhooks.enter, changes.webhooks)
+        yield from (webhooks.enter_idle(*notice) for notice in changes.idle_notices)
         if changes.fair_shares:
             yield _put(keys.CLUSTER, "standings", changes.fair_shares)
         for name, node in changes.nodes.items():
@@ -215,7 +217,7 @@ class LeaderStore:
         for name, family in changes.families.items():
             yield from curves.write_family(name, family)
         if settings := changes.settings:
-            yield _put(keys.CLUSTER, "settings", settings)
+            yield _put(keys.CLUSTER, "settings", settings.public)
             yield _put(keys.CLUSTER, "chosen_policy", [settings.policy, self._configured_policy])
             yield ("HSET", keys.CLUSTER, "model", changes.model or "")
             yield ("HINCRBY", keys.CLUSTER, "policy_choices", 1)
@@ -230,6 +232,8 @@ class LeaderStore:
                 return
             self._unfinished.add(job.id)
             yield ("HSET", keys.PRIVATE, job.id, private.encode(job.spec))
+            if job.spec.tree:  # so that its owner can fetch the code meanwhile
+                yield ("HSET", keys.finished_private(job.user), job.id, private.encode(job.spec))
             yield ("SADD", keys.UNFINISHED, job.id)
             yield ("ZREM", keys.FINISHED, job.id)  # if it is requeued after its end
         else:

@@ -43,7 +43,7 @@ def restore(spec: JobSpec, encoded: bytes | None) -> JobSpec:
 
 
 def whole_spec(connection: Connection, job: Job) -> JobSpec | None:
-    """A finished job's full spec, for its owner. None if only the public record is left."""
+    """A finished or a snapshot job's full spec, for its owner. None if it is not stored."""
     encoded = connection.call("HGET", keys.finished_private(job.user), job.id)
     return restore(job.spec, encoded) if encoded else None
 

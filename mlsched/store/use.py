@@ -7,7 +7,7 @@ from mlsched.model.shares import DAY_SECONDS, Amount, by_day
 from mlsched.store import keys
 from mlsched.store.connection import Command, Connection, as_dict
 
-#: By day, user and kind: `gpus`, `cpus`, `saved_gpus` or `saved_cpus`.
+#: By day, user and kind: `gpus`, `cpus`, `saved_gpus`, `saved_cpus`, or one of the meter's.
 Seconds = dict[tuple[int, str, str], float]
 
 

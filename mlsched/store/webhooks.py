@@ -13,11 +13,17 @@ class WebhookCall(msgspec.Struct, frozen=True):
     job: str
     url: str
     failures: int = 0
+    #: Unset for a job's end, so that a stored call is encoded as it was.
+    is_idle: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 def enter(job: Job) -> Command:
     call = WebhookCall(ids.array_of(job.id), job.spec.webhook or "")
     return ("ZADD", keys.WEBHOOKS, 0, msgspec.json.encode(call))
+
+
+def enter_idle(job_id: str, url: str) -> Command:
+    return ("ZADD", keys.WEBHOOKS, 0, msgspec.json.encode(WebhookCall(job_id, url, is_idle=True)))
 
 
 def upcoming(connection: Connection, count: int) -> list[tuple[float, WebhookCall]]:
@@ -35,6 +41,6 @@ def settle(connection: Connection, call: WebhookCall, again_in_seconds: float | 
     commands: list[Command] = [("ZREM", keys.WEBHOOKS, msgspec.json.encode(call))]
     if again_in_seconds is not None:
         due = server_seconds(connection.call("TIME")) + again_in_seconds
-        again = WebhookCall(call.job, call.url, call.failures + 1)
+        again = msgspec.structs.replace(call, failures=call.failures + 1)
         commands.append(("ZADD", keys.WEBHOOKS, due, msgspec.json.encode(again)))
     connection.atomically(commands)

@@ -7,7 +7,7 @@ import pytest
 
 from mlsched import BadInput
 from mlsched.api.snapshot import freeze
-from mlsched_workers.supervisor.snapshot import SnapshotArchive
+from mlsched.local.snapshot_archive import SnapshotArchive
 
 
 def make(root, files):

@@ -13,6 +13,7 @@ DISTRIBUTED, CLUSTER = "docs/jobs/distributed.md", "docs/cluster.md"
 SHARING, WATCHING = "docs/cluster/sharing.md", "docs/cluster/watching.md"
 COMPOSE, CACHES = "docs/cluster/compose.md", "docs/policies/caches.md"
 POLICIES, LEARNING = "docs/policies.md", "docs/policies/learning.md"
+INTERACTIVE = "docs/jobs/interactive.md"
 SIMULATION, SERVING, PACKING = "docs/simulation.md", "docs/serving.md", "docs/serving/packing.md"
 
 INSTALLS = "installs packages; tests/live/test_installed.py does that with the wheel"
@@ -30,6 +31,12 @@ NOT_RUN = [
     NotRun(SERVING, "hf:distilbert", "needs the hub; tests/trainers serves its models"),
     NotRun(COMPOSE, "docker compose up", DOCKER),
     NotRun(COMPOSE, "docker compose exec", DOCKER),
+    *(
+        NotRun(
+            INTERACTIVE, words, "stays in the foreground; tests/live/test_interactive.py runs it"
+        )
+        for words in ("mlsched exec 12", "Host *", "mlsched jupyter")
+    ),
     NotRun(POLICIES, "learning  =", "a formula"),
     *(
         NotRun("docs/architecture.md", name, "test_architecture.py runs it")
@@ -115,7 +122,7 @@ WALKS = [
         [
             Up(),
             Shell(JOBS, "--mem 32G", fill={"32G": "256M"}, prints="epoch 5"),
-            Shell(JOBS, "--pty"),
+            Shell(INTERACTIVE, "--pty"),
             File(JOBS, "[env]", "job.toml", use="mlsched run job.toml", prints="epoch 5"),
             Shell(SLURM, "slurm-commands", fill={"~/": "$PWD/"}, prints="Submitted batch job"),
             Shell(SLURM, "--urgency 8"),
@@ -215,6 +222,7 @@ WALKS = [
             ),
             Shell(SHARING, "user add", prints="rediss://ann:.*removed ann"),
             Shell(SHARING, "mlsched quota"),
+            Shell(CLUSTER, "mlsched book", prints="gpu1 .* maintenance +new driver"),
             Shell(CLUSTER, "mlsched backup", fill={"/new/home": "../new"}, prints="restored"),
             Given(CERTIFICATE, needs=("openssl", "curl")),
             Foreground(

@@ -119,7 +119,8 @@ def nvmlDeviceGetMemoryInfo(handle, version=None):
 def nvmlDeviceGetUtilizationRates(handle):
     if len(handle) > 1:
         raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
-    return real.c_nvmlUtilization_t(gpu=90 if _processes(handle, "compute") else 0)
+    busy = _device(handle).get("percent", 90)
+    return real.c_nvmlUtilization_t(gpu=busy if _processes(handle, "compute") else 0)
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

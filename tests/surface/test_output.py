@@ -38,6 +38,7 @@ from tests.surface.listing import LISTED, ROOT, check, check_all, check_json, fi
 
 #: These take a service or torch, so the tests that have one at hand call `check_json`.
 ELSEWHERE = (
+    "Jupyter",
     "Tuned",
     "Served",
     "Load",
@@ -102,7 +103,8 @@ def see_jobs(witness, folder):
     run("Point", "metrics", job)
     (folder / "past.log").write_text("step=1 loss=2")
     run("Replay", "replay", folder / "past.log")
-    run("Job", "submit", "--snapshot", f"--cwd={folder / 'code'}", "--", "true")
+    frozen = run("Job", "submit", "--snapshot", f"--cwd={folder / 'code'}", "--", "true")["id"]
+    run("Fetched", "fetch", frozen, folder / "fetched")
     array = run("Job", "submit", "--sweep=x=1,2", "--hold", "--", "echo", "{x}")["id"]
     run("Job", "update", array, "--urgency=6")
     run("Array", "show", array)
@@ -125,7 +127,7 @@ def see_rare_parts(witness, session, job_id):
     (node,) = map(richer, cluster.nodes.values())
     mixed = cluster._replace(nodes={node.spec.name: node})
     witness.see("Node", node_view(node, mixed, gpu_types(mixed)))
-    witness.see("Webhook", json.loads(webhooks._body(job_view(job, cluster))))
+    witness.see("Webhook", json.loads(webhooks._json_body(job_view(job, cluster), "", "end")))
     demo._summarise([demo._result(session, job)], 1.0, as_json=True)
     witness.printed("Demo")
     sweep = CacheProfile((CachePoint(1, 1, 1),))
@@ -151,6 +153,7 @@ def see_rare_parts(witness, session, job_id):
 def see_operations(witness, folder):
     run = witness.run
     node = run("Node", "nodes")[0]["name"]
+    run("BookingDetails", "book", node, "--begin=9d", "--until=1h")
     run("Node", "drain", node)
     run("Node", "resume", node)
     run("Info", "info")
@@ -171,7 +174,7 @@ def see_serving(witness, folder):
     witness.run("Proposal", "plan", folder / "plan.toml", status=1)
     rig = SimulatedServer(Costs(Profile((1,), (0.01,))), 0.1, 1).rig(parse_sizes("1", 1), 1)
     search = Search(rig := rig._replace(seconds=lambda rate: 50 / rate))
-    witness.see("Tuning", tune._view(rig, search, search.best(rig.static), simulated=True))
+    witness.see("Tuning", tune._view(rig, search, search.best(rig.static), True, "eager"))
 
 
 def test_json_fields_and_metrics(make_cluster, tmp_path, monkeypatch, capsys):
@@ -225,6 +228,7 @@ def test_the_variables_of_a_job(make_cluster, tmp_path):
     own = make_cluster().up("--cpus=1", "--gpus=1", "--set=retry_delay=0")
     plain = given(own, "--", "env")
     found = {"to a job": plain}
+    found["after other jobs"] = given(own, "--after=1", "--", "env") - plain
     found["in an array"] = given(own, "--array=0", "--", "env") - plain
     found["in a gang"] = (
         given(own, "--workers=1", "--batch=1:2", "--preemptible", "--", "env") - plain

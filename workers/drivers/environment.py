@@ -35,6 +35,16 @@ def _thread_variables(cores: int, own: Mapping[str, str]) -> dict[str, str]:
     return counts if chosen else counts | {THREADS_VARIABLE: str(cores)}
 
 
+def _earlier_variables(spec: JobSpec, storage: Path) -> dict[str, str]:
+    """Where the jobs of `--after` ran, and where they kept their checkpoints."""
+    workdirs = (storage / each.folder / "work" / each.workdir for each in spec.earlier)
+    checkpoints = (storage / each.folder / "checkpoints" for each in spec.earlier)
+    return {
+        "MLSCHED_AFTER_WORKDIR": os.pathsep.join(map(str, workdirs)),
+        "MLSCHED_AFTER_CHECKPOINT_DIR": os.pathsep.join(map(str, checkpoints)),
+    }
+
+
 def task_environment(
     driver: Driver,
     task: TaskContext,
@@ -70,6 +80,8 @@ def task_environment(
     if element := assignment.spec.element:
         variables["MLSCHED_ARRAY_ID"] = ids.array_of(ids.split_task_key(assignment.key)[0])
         variables["MLSCHED_ARRAY_INDEX"] = str(element.index)
+    if task.spec.earlier:
+        variables |= _earlier_variables(task.spec, Path(checkpoint_dir).parents[1])
     if allows := _allows(assignment.spec):
         variables[ALLOWS_VARIABLE] = allows
     return variables | {

@@ -24,8 +24,6 @@ _REPEATED = ("ntasks-per-node", "ntasks-per-gpu", "cpus-per-gpu", "gpus", "gpus-
 
 
 class ScriptDriver(Driver):
-    attach_command = (*PROGRAM, "attach")
-
     def command(self, task: TaskContext) -> list[str]:
         return [*PROGRAM, "slurm", *super().command(task)]
 

@@ -1,6 +1,7 @@
 """Measuring the machine and each task, with psutil and NVML."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from mlsched.model.node import GpuReading, GpuSlot, NodeSpec, Reading
 from ..supervisor import process_tree
 from . import contention
 from .attribution import Attribution, Holder, sees_host_pids
+from .idleness import BUSY_GPU_PERCENT, Activity, Idleness
 from .nvml import Nvml
 
 
@@ -31,6 +33,8 @@ class Watched(NamedTuple):
     cpu_seconds_before: float = 0.0
     #: The first process of its container, which need not descend from the supervisor.
     container_pid: int | None = None
+    #: As in `Activity`.
+    traces: object = None
 
     def pids(self) -> list[int]:
         if not self.supervisor:
@@ -56,6 +60,7 @@ class Monitor:
         self._before: dict[str, tuple[float, float]] = {}
         self._footprints: dict[str, process_tree.Footprint] = {}
         self._used_gpus: dict[str, list[GpuSlot]] = {}
+        self._idleness: dict[str, Idleness] = {}
 
     def measure(self, tasks: Sequence[Watched]) -> Reading:
         # The GPUs first: a process that they list is then either found below, or has ended.
@@ -85,7 +90,18 @@ class Monitor:
         self._footprints = {
             key: self._footprints.get(key) or process_tree.Footprint() for key in pids
         }
-        usage = {task.key: self._usage(task, pids[task.key], gpu_mem[task.key]) for task in tasks}
+        self._idleness = {key: each for key, each in self._idleness.items() if key in pids}
+        # A shared GPU may be busy with others' work. A task that uses it also uses a core.
+        holders_of = Counter(uuid for task in tasks for uuid in task.gpu_uuids)
+        busy_gpus = {
+            uuid
+            for uuid, gpu in gpus.items()
+            if (gpu.percent or 0) >= BUSY_GPU_PERCENT and holders_of[uuid] == 1
+        }
+        usage = {
+            task.key: self._usage(task, pids[task.key], gpu_mem[task.key], busy_gpus)
+            for task in tasks
+        }
         busy = {
             cpu: p for cpu, p in enumerate(psutil.cpu_percent(percpu=True)) if cpu in self._cpus
         }
@@ -142,8 +158,10 @@ class Monitor:
         """Whether the last measurement found a process of the task on a GPU."""
         return any(key in attribution.owners.values() for attribution in self._gpus.values())
 
-    def _usage(self, task: Watched, pids: list[int], gpu_mem: dict[str, int]) -> Usage:
-        seconds, resident = 0.0, 0
+    def _usage(
+        self, task: Watched, pids: list[int], gpu_mem: dict[str, int], busy_gpus: set[str]
+    ) -> Usage:
+        seconds, resident, io_bytes = 0.0, 0, 0
         for pid in filter(None, [task.supervisor, *pids]):
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
@@ -152,6 +170,8 @@ class Monitor:
                 if pid != task.supervisor:
                     seconds += times.user + times.system
                     resident += process.memory_info().rss
+                    with suppress(AttributeError):  # not every kernel counts it
+                        io_bytes += (io := process.io_counters()).read_chars + io.write_chars
         seconds = max(0.0, seconds - task.cpu_seconds_before)
         if len(pids) > 1:  # forked processes share most of their pages
             resident = self._footprints[task.key].read(pids, resident)
@@ -159,4 +179,9 @@ class Monitor:
         seconds_before, then = self._before.get(task.key, (seconds, now))
         self._before[task.key] = (seconds, now)
         percent = 100 * max(0.0, seconds - seconds_before) / max(now - then, 0.1)
-        return Usage(round(seconds, 2), round(percent, 1), resident >> 20, gpu_mem)
+        activity = Activity(
+            now, seconds, io_bytes, task.traces, not busy_gpus.isdisjoint(task.gpu_uuids)
+        )
+        idleness = self._idleness.setdefault(task.key, Idleness(activity))
+        idle_seconds = idleness.seconds(activity)
+        return Usage(round(seconds, 2), round(percent, 1), resident >> 20, gpu_mem, idle_seconds)

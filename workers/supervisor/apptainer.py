@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .account import Account
 from .engines import Engine, folders_to_mount, mount_flags, with_python_path
-from .launch import ContainerOrder, Launch, LaunchFailed
+from .launch import ContainerOrder, Entrance, Launch, LaunchFailed
 from .scratch import Scratch
 
 _FOR_IT = re.compile(r"HOME|APPTAINER_.*|(?i:\w+_proxy)")
@@ -14,7 +14,7 @@ _FOR_IT = re.compile(r"HOME|APPTAINER_.*|(?i:\w+_proxy)")
 
 class Apptainer:
     def __init__(self, launch: Launch, order: ContainerOrder) -> None:
-        self._order = order
+        self._order, self._control = order, launch.control_dir
         self._account = Account(*launch.account) if launch.account else None
         # It runs as the job's owner, who must get nothing of the node's own environment.
         own = {name: value for name, value in launch.env.items() if _FOR_IT.fullmatch(name)}
@@ -42,7 +42,10 @@ class Apptainer:
             flags += mount_flags(path, path)
         inside = with_python_path(launch.env, self._python_path)
         passed = {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}
-        return launch._replace(
-            command=[self._engine.program, *flags, self._order["image"], *launch.command],
-            env=self._engine.variables | passed,
-        )
+        self._prefix = [self._engine.program, *flags, self._order["image"]]
+        command = [*self._prefix, *launch.command]
+        return launch._replace(command=command, env=self._engine.variables | passed)
+
+    def entrance(self, key: str) -> Entrance:
+        """A further container of the same image, with the same folders and in the same cgroup."""
+        return Entrance(self._control, self._prefix, self._prefix)

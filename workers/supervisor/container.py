@@ -13,7 +13,7 @@ from .cgroup import MOST_PIDS
 from .engines import Engine, csv_fields, find_image, folders_to_mount, mount_flags, with_python_path
 from .folder import read_bytes
 from .isolation import Isolation, counter
-from .launch import ContainerOrder, Launch, LaunchFailed
+from .launch import ContainerOrder, Entrance, Launch, LaunchFailed
 from .scratch import Scratch
 
 #: Where root shows the engine the folders that it has opened with the owner's rights.
@@ -43,6 +43,7 @@ class Container(Isolation):
         super().__init__(launch.cpus, (launch.mem_mib or 0) << 20)
         self._order, self._name, self._folder = order, order["name"], folder
         self._account = Account(*launch.account) if launch.account else None
+        self._launch = launch
         self._engine: Engine | None = None
         self._memory_events, self._was_killed, self._client = "", False, 0
 
@@ -96,6 +97,12 @@ class Container(Isolation):
             limits={},
             may_mount=False,
         )
+
+    def entrance(self, key: str) -> Entrance:
+        assert self._engine
+        command, launch = [self._engine.program, "exec", "--interactive"], self._launch
+        plain, with_terminal = [*command, self._name], [*command, "--tty", self._name]
+        return Entrance(launch.control_dir, plain, with_terminal, (launch.node_socket, key))
 
     def _rights(self, engine: Engine) -> list[str]:
         uid, gid, groups = self._account or (os.geteuid(), os.getegid(), os.getgroups())

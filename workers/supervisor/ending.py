@@ -20,7 +20,7 @@ KILL_AFTER_SECONDS = 5.0
 #: The grace of processes that a job leaves behind when it ends by itself.
 LEFTOVER_SECONDS = 2.0
 #: Causes for which the job's work is worth saving first.
-_POLITE = ("preempted", "resized", "requeued", "target_unreachable", "time_limit")
+_POLITE = ("preempted", "resized", "requeued", "target_unreachable", "time_limit", "idle")
 
 
 class Ending:

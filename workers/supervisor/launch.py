@@ -18,6 +18,17 @@ class ContainerOrder(TypedDict):
     gpus: list[str]
 
 
+class Entrance(NamedTuple):
+    """How a client's further command gets into a task's container."""
+
+    control: str
+    #: What goes in front of the command, without a terminal and with one.
+    command: list[str]
+    with_terminal: list[str]
+    #: The node's socket and the task's key, if the engine's client runs with the node's rights.
+    node: tuple[str, str] | None = None
+
+
 class Launch(NamedTuple):
     command: list[str]
     env: dict[str, str]
@@ -67,7 +78,7 @@ class Launch(NamedTuple):
     files: Mapping[str, str] = {}
     #: Addresses by name, for the job's own /etc/hosts.
     hosts: Mapping[str, str] = {}
-    #: For a batch script: what a client's further command is run with, given a token.
+    #: What a client's further command is run with, given a token.
     attach_command: Sequence[str] = ()
     #: The signal that warns of the time limit, its target, and how many seconds earlier.
     warning: tuple[int, str, float] | None = None

@@ -10,6 +10,22 @@ from mlsched.attach import node_socket
 from .launch import Launch
 
 
+def _hand_over(node: str, key: str, connected: socket.socket) -> None:
+    passed = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [connected.fileno()]))]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, node_socket.short(node) as path:
+        line.sendmsg([key.encode()], passed, socket.MSG_DONTWAIT, path)
+
+
+def connect_as(node: str, key: str, greeting: bytes) -> node_socket.Frames:
+    """Make a connection in a task's name. This needs the rights of the node's own account."""
+    own, theirs = socket.socketpair()
+    with own, theirs:
+        _hand_over(node, key, theirs)
+        link = node_socket.Frames(own.dup())
+    link.send(greeting)
+    return link
+
+
 class NodeLink:
     def __init__(self, launch: Launch, key: str) -> None:
         """Call it while the control folder is still the supervisor's own."""
@@ -28,24 +44,10 @@ class NodeLink:
     def pass_on(self) -> None:
         """Hand over a waiting connection. If the node is away, the job tries again."""
         with suppress(OSError), self._listener.accept()[0] as connected:
-            self._hand_over(connected)
+            _hand_over(self._node, self._key, connected)
 
     def connect(self, greeting: bytes) -> node_socket.Frames:
-        """Make a connection for the supervisor itself."""
-        own, theirs = socket.socketpair()
-        with own, theirs:
-            self._hand_over(theirs)
-            link = node_socket.Frames(own.dup())
-        link.send(greeting)
-        return link
-
-    def _hand_over(self, connected: socket.socket) -> None:
-        passed = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [connected.fileno()]))]
-        with (
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
-            node_socket.short(self._node) as path,
-        ):
-            line.sendmsg([self._key.encode()], passed, socket.MSG_DONTWAIT, path)
+        return connect_as(self._node, self._key, greeting)
 
     def close(self) -> None:
         self._listener.close()

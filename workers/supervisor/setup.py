@@ -1,6 +1,7 @@
 """Setting a task up: its pipes, its control folder, its confinement, and then its command."""
 
 import fcntl
+import json
 import os
 import select
 import signal
@@ -15,7 +16,7 @@ from .feed import Feed
 from .fence import Fence
 from .folder import TaskFolder, open_pipe
 from .isolation import Isolation
-from .launch import Launch, LaunchFailed, NodeFault
+from .launch import Entrance, Launch, LaunchFailed, NodeFault
 from .node_link import NodeLink
 from .scratch import Scratch
 from .start import start
@@ -33,6 +34,7 @@ class Setup:
         self.isolation, self.scratch = Isolation(launch.cpus, 0), Scratch(launch)
         self.node: NodeLink | None = None
         self.feed: Feed | None = None
+        self._entrance: Entrance | None = None
         self._attached: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, workspace: Workspace, fence: Fence) -> subprocess.Popen[bytes] | None:
@@ -52,7 +54,9 @@ class Setup:
         if launch.hosts and launch.may_mount:
             scratch.name_hosts(f"{self._folder.path}/hosts")
         launch = self._launch = launch._replace(env=scratch.add_variables(launch.env))
-        launch = image.wrap(launch, scratch) if image else launch
+        if image:
+            launch = self._launch = image.wrap(launch, scratch)
+            self._entrance = image.entrance(self._folder.key)
         process = start(launch, source, self._output_sink, self.isolation, scratch, fence.locks)
         if sink and self.node:
             self.feed = Feed(sink, self.node, bool(launch.terminal))
@@ -60,8 +64,9 @@ class Setup:
 
     def attach(self, token: str) -> None:
         """Start the process that runs a further client's command, once for each token."""
-        if self._launch.attach_command and token not in self._attached:
-            command = [*self._launch.attach_command, token]
+        if token not in self._attached:
+            entrance = [json.dumps(self._entrance)] if self._entrance else []
+            command = [*self._launch.attach_command, token, *entrance]
             launch = self._launch._replace(command=command, terminal=None)
             with suppress(LaunchFailed, NodeFault, OSError):
                 self._attached[token] = start(

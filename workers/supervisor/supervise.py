@@ -151,12 +151,14 @@ class _Supervisor:
             "mem_enforcement": self._isolation.enforcement,
             "suspends": launch.may_suspend,
             "takes_requests": True,
+            "takes_commands": True,
         }
         self._started = {
             "at": at,
             "supervisor": os.getpid(),
             "birth": born,
             "container_pid": container_pid,
+            "control": launch.control_dir,
             "site": site,
             "cpu_seconds_before": self._cpu_seconds_before,
         }

@@ -28,7 +28,7 @@ class Workspace:
         launch = self._launch
         try:
             if launch.tree:
-                from .snapshot import SnapshotArchive
+                from mlsched.local.snapshot_archive import SnapshotArchive
 
                 snapshot = SnapshotArchive(
                     self._archive, launch.tree, int(launch.submitted_at) - 60
@@ -97,7 +97,7 @@ class Workspace:
             os.rmdir(self._folder)
         with suppress(OSError), acting_as(self._account):
             if self._launch.tree and os.listdir(self._folder) == ["work"]:
-                from .snapshot import DIFF_FILE
+                from mlsched.local.snapshot_archive import DIFF_FILE
 
                 return os.listdir(self._launch.tree) != [DIFF_FILE]
         return os.path.isdir(self._folder)

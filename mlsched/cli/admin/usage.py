@@ -2,12 +2,13 @@
 
 import time
 from datetime import UTC, datetime
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from mlsched.api import admin
 from mlsched.api.session import Session
-from mlsched.api.usage import FIELDS, usage_views
+from mlsched.api.usage import FIELDS, METERED, usage_views
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_csv, print_json, print_table, say
 from mlsched.model import ids, values, wording
@@ -63,11 +64,27 @@ def usage(parser: Parser) -> None:
                 for view in views
             ),
         )
+        _print_use(views)
         gpus, cores = (sum(v[f"saved_{kind}_hours"] for v in views) for kind in ("gpu", "core"))
         if cores:
             print(f"\nstop rules saved about {gpus:.3f} GPU hours and {cores:.3f} core hours")
     else:
         say("nobody has run a job yet")
+
+
+def _print_use(views: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            view["user"],
+            *(None if (use := view[f"{kind}_use"]) is None else f"{use:.0%}" for kind in METERED),
+            f"{view['idle_gpu_hours']:.3f}",
+        )
+        for view in views
+        if view["cpu_use"] is not None
+    ]
+    if rows:
+        print("\nused, of what was booked:")
+        print_table(("USER", "GPUS", "GPU MEMORY", "CORES", "MEMORY", "IDLE GPU HOURS"), rows)
 
 
 def _limit(value: object) -> int | str:

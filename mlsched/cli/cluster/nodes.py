@@ -7,7 +7,7 @@ from mlsched.api import admin
 from mlsched.api.nodes import gpu_types, node_view, node_views
 from mlsched.api.session import Session
 from mlsched.cli.parser import Parser, checked
-from mlsched.cli.terminal import UNANSWERED, print_json, print_table, say
+from mlsched.cli.terminal import UNANSWERED, clock, print_json, print_table, say
 from mlsched.errors import BadInput
 from mlsched.model import events, values, wording
 from mlsched.model.node import Node, NodeState
@@ -112,12 +112,18 @@ def _node_row(view: dict[str, Any]) -> list[object]:
                     view["reason"],
                     view["overloaded"] and f"overloaded: {', '.join(view['overloaded'])}",
                     booked["ways"] and f"{booked['ways']} of {ways} cache ways booked",
+                    *map(_describe_booking, view["bookings"][:1]),
                     view["owner"] and f"only for {view['owner']}",
                     " ".join(notes),
                 ],
             )
         ),
     ]
+
+
+def _describe_booking(booking: dict[str, Any]) -> str:
+    span = f"from {clock(booking['start_at'])} until {clock(booking['end_at'])}"
+    return f"booked for {booking['user'] or 'maintenance'} {span}"
 
 
 def _describe_foreign(process: dict[str, Any]) -> str:

@@ -77,6 +77,9 @@ class _Screen:
             "" if cluster.scheduler_running else "the scheduler is not running"
         )
         tally = arrays.tally(job for job in jobs if not job.state.finished) or "no unfinished jobs"
+        if idle := [j for j in jobs if j.holds_devices and j.attempts[-1].idle_since]:
+            gpus = sum(job.spec.total_gpus for job in idle)
+            tally += f"; {len(idle)} idle" + f", holding {wording.count(gpus, 'GPU')}" * bool(gpus)
         lines = [printable(f"mlsched  {time.strftime('%T')}  {tally}  {problem}".rstrip()), ""]
         nodes = list(cluster.nodes.values())
         shown = nodes[: max(1, height // 3 - 2)]

@@ -71,6 +71,8 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     values_given = (view["array"] or {}).get("parameters", {}).items()
     yield "values", " ".join(f"{name}={value}" for name, value in values_given)
     yield "asked for", describe_request(job.spec)
+    yield "time limit", job.spec.time_seconds and wording.duration(job.spec.time_seconds)
+    yield "not before", clock(job.spec.begin_at)
     yield from (("urgency", job.spec.urgency), ("deadline", clock(job.spec.deadline_at)))
     yield "priority", None if job.state.finished else job.priority.value
     earlier = ", ".join(str(each["reason"]) for each in view["history"][:-1][-10:])
@@ -78,6 +80,7 @@ def _details(job: Job, view: dict[str, Any]) -> Iterator[Row]:
     yield "suspensions", view["suspensions"] or None
     yield from ((name, clock(view[f"{name}_at"])) for name in ("submitted", "started", "finished"))
     yield "ran", wording.duration(view["run_seconds"]) if job.started_at else None
+    yield "idle for", view["idle_seconds"] and wording.duration(view["idle_seconds"])
     yield "progress", progress_text(view)
     if latest := value_text(view):
         best = "" if view["best"] is None else f", best {view['best']:.4g}"

@@ -1,6 +1,7 @@
 """`status`, `wait` and `cancel`."""
 
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 
 from mlsched.api.session import Session
 from mlsched.api.views import JobSummary, job_view, whole
@@ -25,12 +26,44 @@ def _print_jobs(session: Session, jobs: Sequence[Job | JobSummary], as_json: boo
         say(f"the policy failed: {cluster.policy_error}")
 
 
+def _states(value: object) -> list[str]:
+    return [values.choice(*State)(word) for word in str(value).split(",")]
+
+
+def _filter(arguments: Namespace) -> Callable[[Job], bool]:
+    from fnmatch import fnmatchcase
+
+    users = {user.strip() for given in arguments.user for user in given.split(",")}
+
+    def is_wanted(job: Job) -> bool:
+        name, patterns = job.spec.name, arguments.name
+        return (
+            (not arguments.state or job.state in arguments.state)
+            and (not users or job.user in users)
+            and (not patterns or any(name == each or fnmatchcase(name, each) for each in patterns))
+        )
+
+    return is_wanted
+
+
 def status(parser: Parser) -> None:
-    parser.add_argument("--all", action="store_true", help="list the whole history too")
+    add, states = parser.add_argument, checked(_states)
+    add("--all", action="store_true", help="list the whole history too")
+    add("--state", action="extend", type=states, metavar="A,B", help="only jobs in these states")
+    add("--user", action="append", default=[], metavar="A,B", help="only jobs of these users")
+    add("--name", action="append", help="only jobs of this name, in which * stands for anything")
     arguments = parser.read()
     session = Session(arguments.url)
-    jobs = session.jobs(arguments.all) if arguments.json else session.summaries(arguments.all)
-    _print_jobs(session, jobs, arguments.json)
+    if arguments.state or arguments.user or arguments.name:
+        jobs = session.matching(arguments.all, _filter(arguments))
+        if jobs or arguments.json:
+            _print_jobs(session, jobs, arguments.json)
+        else:
+            say("no job matches" + "; --all searches the whole history" * (not arguments.all))
+    elif arguments.json:
+        _print_jobs(session, session.jobs(arguments.all), True)
+    else:
+        _print_jobs(session, session.summaries(arguments.all), False)
 
 
 def wait(parser: Parser) -> int:

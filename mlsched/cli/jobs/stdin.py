@@ -10,15 +10,14 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from mlsched.api.attachment import Attachment, await_start, in_background
+from mlsched.api.commands import explaining
 from mlsched.api.session import Session
-from mlsched.api.views import waiting_for
 from mlsched.attach import stdio
 from mlsched.attach.channel import CHUNK_BYTES
 from mlsched.cli.terminal import say
 from mlsched.errors import MlschedError
 from mlsched.model.job import Job
 
-_EXPLAIN_AFTER_SECONDS = 2.0
 #: It fits any pipe.
 _PEEK_BYTES = 4096
 
@@ -40,14 +39,7 @@ def _discard_replies(attachment: Attachment) -> None:
 @contextmanager
 def terminal(session: Session, job_id: str) -> Iterator[None]:
     """Once the job runs, and until the block ends, every key goes to it, Ctrl-C too."""
-    explain_at = [time.monotonic() + _EXPLAIN_AFTER_SECONDS]
-
-    def explain(job: Job) -> None:
-        if explain_at and time.monotonic() > explain_at[0]:
-            say(f"{job_id} waits: {waiting_for(job, session.overview())}")
-            explain_at.clear()
-
-    if not (attempt := await_start(session, job_id, explain).attempt):
+    if not (attempt := await_start(session, job_id, explaining(session, say)).attempt):
         yield
         return
     with stdio.raw_terminal():

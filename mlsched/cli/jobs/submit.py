@@ -41,6 +41,9 @@ def submit_and_say(session: Session, request: Request) -> tuple[Job, bool]:
         array and array.limit and f"at most {array.limit} at once",
         spec.hold and "held",
         spec.time_seconds and f"at most {wording.duration(spec.time_seconds)}",
+        spec.begin_at and f"not before {clock(spec.begin_at)}",
+        spec.idle_timeout_seconds
+        and f"gives way after {wording.duration(spec.idle_timeout_seconds)} idle",
         spec.deadline_at and f"due {clock(spec.deadline_at)}",
         spec.urgency != 5 and f"urgency {spec.urgency}",
         spec.batch_range and "batches of {} to {}".format(*spec.batch_range),

@@ -40,10 +40,15 @@ def release(parser: Parser) -> int:
 def update(parser: Parser) -> int:
     parser.add_argument("--urgency", metavar="1..10", help="the new urgency; 10 is the highest")
     parser.add_argument(
-        "--deadline", metavar="WHEN", help="the new deadline: a duration, an ISO time, or `none`"
+        "--deadline", metavar="WHEN", help="the new deadline: a duration, a time, or `none`"
+    )
+    parser.add_argument(
+        "--time",
+        metavar="DURATION",
+        help="the new time limit; `+1h` extends it, and `none` lifts it",
     )
     arguments = _read(parser)
-    return _amend(arguments, updates.changes(arguments.urgency, arguments.deadline))
+    return _amend(arguments, updates.changes(arguments.urgency, arguments.deadline, arguments.time))
 
 
 def _read(parser: Parser) -> Namespace:
@@ -74,10 +79,12 @@ def _amend(arguments: Namespace, fields: Mapping[str, object]) -> int:
 def _outcome(session: Session, job: Job, is_about_holding: bool) -> str:
     jobs = [each for each in session.expand(job) if not each.state.finished] or [job]
     if not is_about_holding:
-        due = clock(jobs[0].spec.deadline_at)
-        return (
-            f"has urgency {jobs[0].spec.urgency}, and {f'is due {due}' if due else 'no deadline'}"
+        spec = jobs[0].spec
+        due = f"is due {clock(spec.deadline_at)}" if spec.deadline_at else "has no deadline"
+        limit = (
+            f"at most {wording.duration(spec.time_seconds)}" if spec.time_seconds else "any time"
         )
+        return f"has urgency {spec.urgency}, {due}, and may run for {limit}"
     if job.spec.expands:
         return f"has {wording.count(sum(each.held for each in jobs), 'job')} held: {job.message}"
     if job.held and job.state.is_waiting:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 
 from mlsched.model import ids
 from mlsched.model.job import Job, State
+from mlsched.model.node import NodeState
+from mlsched.scheduling.resources.fit import permanent_obstacle
 from mlsched.scheduling.state import ClusterState
 
 
@@ -24,8 +26,20 @@ def _waiting_for(state: ClusterState, earlier: str) -> Iterator[Job]:
     return (job for job in jobs if job and earlier in job.awaits)
 
 
+def follow_outputs(state: ClusterState, job: Job, storage: str | None) -> None:
+    """Tie a job to the storage that has an earlier snapshot's outputs, if it can run there."""
+    if not storage or job.storage or job.spec.task_count > 1:
+        return
+    there = (one for one in state.node_infos.values() if one.node.spec.storage == storage)
+    if any(one.node.state is NodeState.UP and not permanent_obstacle(job, one) for one in there):
+        job.storage = storage
+
+
 def _meet(state: ClusterState, job: Job, earlier: str) -> None:
     job.awaits = [] if job.spec.after_any else [each for each in job.awaits if each != earlier]
+    ended = state.changes.jobs.get(earlier)
+    if ended and ended.spec.tree and ended.state.finished and ended.user == job.user:
+        follow_outputs(state, job, ended.storage)
     state.touch_job(job)
     if not job.awaits:
         state.enqueue(job)

@@ -11,6 +11,7 @@ from mlsched.model.shares import Quota
 from mlsched.registry import PROFILERS
 from mlsched.scheduling.lifecycle import (
     assignments,
+    bookings,
     early_stops,
     gangs,
     history,
@@ -59,6 +60,10 @@ def apply(state: ClusterState, envelope: events.Envelope) -> list[Job]:
             node_health.handle_event(state, event, sender, at)
         case events.NodeDrained(node, reason):
             node_health.set_drained(state, node, reason)
+        case events.NodesBooked():
+            bookings.add(state, event)
+        case events.BookingCancelled(booking):
+            bookings.cancel(state, booking)
         case events.NodeForgotten(node):
             node_health.forget(state, node, at)
         case events.MemberChanged(name, None):

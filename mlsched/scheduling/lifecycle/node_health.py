@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mlsched.model import events, ids
 from mlsched.model.job import Allocation, Job, Outcome, Reason, State, Task
 from mlsched.model.node import Node, NodeSpec, NodeState
-from mlsched.scheduling.lifecycle import assignments, outcomes, quarantine, transitions
+from mlsched.scheduling.lifecycle import assignments, idleness, outcomes, quarantine, transitions
 from mlsched.scheduling.resources.node_info import NodeInfo, is_uniform
 from mlsched.scheduling.state import ClusterState
 
@@ -31,12 +31,16 @@ def handle_event(
         state.forget_capacity()
     if (node_info := state.node_infos.get(name)) is None:
         return
-    node_info.node.seen_at = at
+    seconds, node_info.node.seen_at = at - node_info.node.seen_at, at
     if isinstance(event, events.NodeLeft):
         node_info.node.state = NodeState.DOWN
     else:
         quarantine.note_reading(node_info.node, event.reading, at)
         node_info.node.state, node_info.node.reading = NodeState.UP, event.reading
+        for key, usage in event.reading.tasks.items():
+            if found := state.live_task(key, name):
+                state.meter.add(*found, usage, node_info.node, seconds)
+                idleness.note_usage(state, found[0], usage, at)
     state.touch_node(node_info)
 
 

@@ -50,7 +50,8 @@ def _order(state: ClusterState, job: Job, to: State) -> None:
 
 def _refuse(state: ClusterState, job: Job, problem: str, now: float) -> None:
     attempt = job.attempts[-1]
-    attempt.refusal, job.held, job.is_set_aside = (now, problem[:500]), False, False
+    attempt.refusal = (now, problem[:500])
+    job.held = job.is_set_aside = job.is_dormant = False
     for task in _live(job):
         if task.allocation.resumes_as:
             transitions.rebook(state, task, task.allocation.resumes_as)

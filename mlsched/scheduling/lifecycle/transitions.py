@@ -5,7 +5,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from mlsched.model import ids, ports
+from mlsched.model import ids, ports, wording
 from mlsched.model.arrays import ArrayRecord
 from mlsched.model.job import (
     EARLY_STOPS,
@@ -39,6 +39,7 @@ _TRANSITIONS = {
 _STATE_AFTER = {
     **dict.fromkeys((None, *EARLY_STOPS), State.SUCCEEDED),
     Reason.CANCELLED: State.CANCELLED,
+    Reason.IDLE: State.CANCELLED,
     Reason.PREEMPTED: State.QUEUED,
     Reason.RESIZED: State.QUEUED,
     Reason.REQUEUED: State.QUEUED,
@@ -243,8 +244,9 @@ def end_time(attempt: Attempt, outcome: Outcome, at: float) -> float:
 
 def _end_attempt(state: ClusterState, job: Job, attempt: Attempt, at: float) -> None:
     attempt.finished_at = at
-    if job.is_set_aside:
-        job.held = job.is_set_aside = False
+    if job.is_set_aside or job.is_dormant:
+        job.held = job.is_set_aside = job.is_dormant = False
+    state.idle.pop(job.id, None)
     if job.id in state.active:
         state.deactivate(job, at)
     state.ports.difference_update(ports.of(attempt.port, job.spec))
@@ -300,6 +302,9 @@ def _close(
         job.message = f"{job.spec.metric} was not going to reach {job.spec.target:g}"
     elif reason is Reason.TIME_LIMIT and message and not job.spec.is_attached:
         job.message = f"{message}; to go on: mlsched rerun {job.id} --resume --time DURATION"
+    elif reason is Reason.IDLE:
+        limit = wording.duration(job.spec.idle_timeout_seconds or 0)
+        job.message = f"it did nothing for its --idle-timeout of {limit}"
     elif reason is Reason.HALVED:
         job.message = f"{job.spec.metric} was very unlikely to become the best of its sweep"
     last = job.attempts[-1] if job.attempts else None

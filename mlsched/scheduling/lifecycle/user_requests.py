@@ -9,8 +9,15 @@ from mlsched.model import events, ids
 from mlsched.model.job import Job, Reason, State
 from mlsched.model.spec import MAX_SPEC_BYTES
 from mlsched.model.submission import Submission, as_job, expand, first_record
-from mlsched.scheduling.lifecycle import assignments, dependencies, suspension, transitions
+from mlsched.scheduling.lifecycle import (
+    assignments,
+    dependencies,
+    idleness,
+    suspension,
+    transitions,
+)
 from mlsched.scheduling.queue import LiveArray
+from mlsched.scheduling.resources.fit import booking_in_the_way
 from mlsched.scheduling.state import ClusterState
 from mlsched.spec.validation import validate
 
@@ -37,6 +44,8 @@ def take(state: ClusterState, event: Submission, user: str, at: float) -> list[J
         state.arrays[job.id] = LiveArray(record)
     for each in (jobs := expand(job)):
         each.awaits = dependencies.awaited(each, ends)
+        for outputs in each.spec.earlier:
+            dependencies.follow_outputs(state, each, outputs.storage)
         transitions.admit(state, each)
     transitions.release_dependants(state, {e: end for e, end in ends.items() if end.finished}, at)
     for earlier in job.spec.conditions:
@@ -133,14 +142,19 @@ def signal(state: ClusterState, event: events.SignalRequested, user: str) -> Non
 def amend(state: ClusterState, event: events.Amended, user: str, at: float) -> None:
     given = {name: getattr(event, name) for name in _AMENDED}
     fields = {name: value or None for name, value in given.items() if value is not None}
+    nodes = {name: state.node_infos[name].node for name in state.booked}
     for job in _own(state, event.job, user):
+        if "time_seconds" in fields and booking_in_the_way(job, fields["time_seconds"], nodes, at):
+            continue
         if fields:
             job.spec = replace(job.spec, **fields)
             state.queue.refile(job)
         if job.attempt and "time_seconds" in fields:
             assignments.assign(state, job, job.attempt.tasks)
+        if event.wakes or event.held is False:
+            idleness.owner_returned(state, job)
         if event.held is not None:
-            job.is_set_aside = False  # its owner has taken over
+            job.is_set_aside = job.is_dormant = False  # its owner has taken over
         is_concerned = job.state.is_waiting or event.pauses or job.held
         if event.held is not None and event.held != job.held and is_concerned:
             _hold(state, job, event.held, at)

@@ -259,8 +259,12 @@ class SchedulingPass:
         return self._preemptions.claim(job, admits=admits)
 
     def _shorter_may_fit(self, job: Job) -> bool:
-        limited = self._reservation is not None and job.spec.time_seconds is not None
-        return limited and placing.might_fit(job.spec, self._capacity)
+        is_time_short = self._reservation is not None or self._view.has_bookings
+        return (
+            is_time_short
+            and job.spec.time_seconds is not None
+            and placing.might_fit(job.spec, self._capacity)
+        )
 
     def _take_precedence(self, job: Job) -> None:
         """Give the first job that cannot start a reservation or, if strict, block the rest."""

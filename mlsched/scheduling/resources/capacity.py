@@ -36,6 +36,11 @@ class _Kinds:
         )
 
     @cached_property
+    def booked_for(self) -> list[str]:
+        """The users for whom some node is booked."""
+        return sorted({b.user for one in self._node_infos for b in one.node.bookings if b.user})
+
+    @cached_property
     def sizes(self) -> list[NodeSpec]:
         """One node for each different pair of cores and memory."""
         specs = (one.node.spec for one in self._node_infos)
@@ -60,6 +65,7 @@ class _Kinds:
                 s.slices,
                 s.mem_mib,
                 s.revision,
+                one.node.bookings,
                 *s.labels.items(),
             )
             for one in self._node_infos
@@ -212,7 +218,8 @@ class Capacity:
 
     def access(self, user: str) -> tuple[bool, ...]:
         """A key that is equal for users whom the same nodes admit. All true means every node."""
-        return tuple(accepts(one.node.spec, user, one.roster) for one in self._kinds.access_kinds)
+        admitted = (accepts(one.node.spec, user, one.roster) for one in self._kinds.access_kinds)
+        return (*admitted, *(user == other for other in self._kinds.booked_for))
 
     def alike(self, gpus: int, cores: int) -> tuple[list[tuple[NodeInfo, int]], list[NodeInfo]]:
         """The nodes that lack this much, as one example per kind with a count; and the rest."""

@@ -2,17 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mlsched.model import ids
 from mlsched.model.job import Allocation, Job, State
 from mlsched.model.members import Roster
-from mlsched.model.node import NODE_REVISION, CpuSlot, NodeSpec
+from mlsched.model.node import NODE_REVISION, Booking, CpuSlot, Node, NodeSpec
 from mlsched.model.plan import Obstacle
 from mlsched.model.spec import JobSpec
+from mlsched.scheduling.predict.remaining import limit_seconds
 from mlsched.scheduling.resources.node_info import NodeInfo
 
 _SUSPENDED = State.SUSPENDED
+#: A job without a time limit starts on a node only if no booking of others begins this soon.
+NOTICE_SECONDS = 86400.0
 
 
 def accepts(node: NodeSpec, user: str, roster: Roster) -> bool:
@@ -93,9 +96,35 @@ def mismatch(spec: JobSpec, node: NodeSpec, task: int = 0) -> Obstacle | None:
     return None
 
 
+def _meets_booking(job: Job, node_info: NodeInfo) -> bool:
+    """Whether the job might still be on the node when a booking of others begins."""
+    now, spec = node_info.now, job.spec
+    if not (booking := node_info.node.next_booking_of_others(job.user, now)):
+        return False
+    if spec.persistent or (spec.preemptible and spec.time_seconds is None):
+        return booking.start_at <= now
+    left = limit_seconds(job, now)
+    return booking.start_at <= now + (NOTICE_SECONDS if left is None else left)
+
+
+def booking_in_the_way(
+    job: Job, time_seconds: float | None, nodes: Mapping[str, Node], now: float
+) -> Booking | None:
+    """The booking of others that a running job would reach if its limit were raised to this."""
+    old, new = job.spec.time_seconds or math.inf, time_seconds or math.inf
+    if not job.attempt or new <= old:
+        return None
+    end_at = now + (NOTICE_SECONDS if new == math.inf else new - job.attempt.run_seconds(now))
+    own = filter(None, (nodes.get(task.allocation.node) for task in job.attempt.tasks))
+    bookings = filter(None, (node.next_booking_of_others(job.user, now) for node in own))
+    return next((booking for booking in bookings if booking.start_at < end_at), None)
+
+
 def permanent_obstacle(job: Job, node_info: NodeInfo, task: int = 0) -> Obstacle | None:
-    """Why no amount of waiting would let the job run on the node."""
+    """Why the job could not run on the node even if all other jobs ended."""
     node = node_info.node.spec
+    if node_info.node.bookings and _meets_booking(job, node_info):
+        return Obstacle.BOOKED
     if job.state is _SUSPENDED:
         is_here = any(each.key in node_info.allocations for each in job.attempts[-1].tasks)
         return None if is_here else Obstacle.SUSPENDED_ELSEWHERE

@@ -20,6 +20,7 @@ class NodeInfo:
         "allocations",
         "name",
         "node",
+        "now",
         "roster",
         "suspended",
         "uniform",
@@ -29,6 +30,8 @@ class NodeInfo:
         self.node = node
         self.name = node.spec.name
         self.roster = roster
+        #: The time of the latest pass, if the node has bookings.
+        self.now = 0.0
         self.allocations: dict[str, Allocation] = {}
         #: How many of the allocations are of suspended tasks.
         self.suspended = 0
@@ -44,7 +47,7 @@ class NodeInfo:
         other.node, other.name, other.roster = self.node, self.name, self.roster
         other.allocations, other.uniform = self.allocations.copy(), self.uniform
         other._cpus, other._gpus = self._cpus.copy(), self._gpus.copy()
-        other._mem_mib, other.suspended = self._mem_mib, self.suspended
+        other._mem_mib, other.suspended, other.now = self._mem_mib, self.suspended, self.now
         return other
 
     def book(self, key: str, allocation: Allocation) -> None:

@@ -87,7 +87,7 @@ def tune(parser: Parser) -> int:
             rig = service.rig(sizes, arguments.duration)
         search = Search(rig, _say)
         best = search.best(service.status.setting)
-        view = _view(rig, search, best, arguments.simulate) | {"backend": service.status.backend}
+        view = _view(rig, search, best, arguments.simulate, service.status.backend)
         if applies and view["reachable"]:
             view["applied"] = _apply(session, job, service, best)
         if plot:
@@ -119,9 +119,10 @@ def _say(setting: Setting, worth: Worth) -> None:
     say(f"  {_words(_fields(setting))}: {found}")
 
 
-def _view(rig: Rig, search: Search, best: Setting, simulated: bool) -> dict[str, Any]:
+def _view(rig: Rig, search: Search, best: Setting, simulated: bool, backend: str) -> dict[str, Any]:
     rate, result = search.confirm(best) or (0.0, None)
     return _fields(best) | {
+        "backend": backend,
         "reachable": result is not None,
         "rate": rate,
         "p95_ms": result and 1000 * result.percentile(95),

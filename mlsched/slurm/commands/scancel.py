@@ -4,6 +4,7 @@ import os
 import signal
 from typing import Literal
 
+from mlsched.api.updates import require_current
 from mlsched.errors import BadInput
 from mlsched.model import events
 from mlsched.model.messages import Signal
@@ -53,7 +54,7 @@ def run(arguments: list[str]) -> int:
     target: Literal["steps", "script", "all"]
     target = "all" if "full" in options else "script" if is_for_script else "steps"
     if names and number not in (None, signal.SIGKILL):
-        changes.require_current([row.job for row in chosen])
+        require_current([row.job for row in chosen])
         session.change(
             [events.SignalRequested(name, Signal(number or 0, target)) for name in names]
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mlsched.api.session import Session
+from mlsched.api.updates import require_current
 from mlsched.errors import BadInput, MlschedError, UnknownJob
 from mlsched.model import events, ids
 from mlsched.model.job import Job, State
@@ -122,7 +123,7 @@ def _requeue(session: Session, jobs: list[Job], hold: bool = False) -> None:
     if all(job.state is State.QUEUED for job in jobs):
         raise BadInput(f"Job is pending execution for job {jobs[0].slurm_id}")
     changes.require_own(session, jobs)
-    changes.require_current(jobs)
+    require_current(jobs)
     running = changes.targets(session, [job for job in jobs if job.attempt])
     finished: defaultdict[str, list[str]] = defaultdict(list)
     for job in (job for job in jobs if job.state.finished):
@@ -171,7 +172,7 @@ def _update_jobs(session: Session, jobs: list[Job], fields: dict[str, str]) -> N
         raise BadInput("of a job, TimeLimit and JobName can be changed; see `mlsched update` too")
     name, seconds = fields.get("jobname", fields.get("name")), None
     if limit := fields.get("timelimit"):
-        changes.require_current(jobs)
+        require_current(jobs)
         before = jobs[0].spec.time_seconds
         sign = {"+": 1, "-": -1}.get(limit[0], 0) if limit != "-1" else 0
         seconds = float(values.seconds(limit[abs(sign) :]) or 0)

@@ -2,18 +2,17 @@
 
 import json
 import os
-import queue
 import signal
-from contextlib import nullcontext
 from typing import Any
 
-from mlsched.api.attachment import Attachment, await_start, in_background
+from mlsched.api.attachment import Attachment, await_start, relay_stdio, wake
 from mlsched.api.session import Session
+from mlsched.api.updates import require_current
 from mlsched.attach import channel, stdio
 from mlsched.errors import BadInput
 from mlsched.model.environment import inheritable
 from mlsched.model.job import Job, Task
-from mlsched.slurm import allocating, changes, console, finding, flags, submitting
+from mlsched.slurm import allocating, console, finding, flags, submitting
 from mlsched.slurm.options import Given, Options
 
 #: The options that are the step's, in a job that was made to measure for it.
@@ -21,7 +20,6 @@ _OF_STEP = (
     *("label", "input", "output", "error", "open-mode", "unbuffered", "pty", "kill-on-bad-exit"),
     *("wait", "multi-prog", "cpu-bind", "export", "mpi"),
 )
-_PASSED_ON = (*allocating.ENDINGS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
 def run(arguments: list[str]) -> int:
@@ -54,11 +52,12 @@ def _spelled(given: Given) -> str:
 def _running(session: Session, job_id: str) -> Job:
     job, *others = finding.require(session, [job_id])
     session.require_own(job, "run a step in it")
-    if others or not (job.spec.script and job.attempt and job.holds_devices):
+    if others or not (job.spec.script and (job.holds_devices or job.is_dormant)):
         problem = "not one running job" if job.spec.script else "not a job of Slurm's commands"
         raise BadInput(f"Unable to confirm allocation for job {job_id}: it is {problem}")
-    changes.require_current([job])
-    return await_start(session, job.id, lambda _: None)
+    require_current([job])
+    wake(session, job)
+    return await_start(session, job.id, lambda _: None, is_awake=job.is_dormant)
 
 
 def _run_step(
@@ -74,28 +73,7 @@ def _run_step(
     order: dict[str, Any] = {"arguments": arguments, "variables": variables, "folder": folder}
     order["terminal"] = stdio.terminal_size() if has_terminal else None
     attachment.channel.send(channel.COMMAND, json.dumps(order).encode())
-    signals = queue.SimpleQueue[int]()
-
-    def pass_signals() -> None:
-        while True:
-            attachment.channel.send(channel.SIGNAL, b"%d" % signals.get())
-
-    for number in _PASSED_ON:
-        signal.signal(number, lambda number, _: signals.put(number))
-    with stdio.raw_terminal() if has_terminal else nullcontext():
-        in_background(pass_signals)
-        in_background(attachment.send_input, stdio.chunks(0))
-        if has_terminal:
-            in_background(attachment.follow_terminal)
-        try:
-            while (message := attachment.receive())[0] != channel.EXIT:
-                try:
-                    stdio.write_all(1 if message[0] == channel.OUTPUT else 2, message[1])
-                except OSError:  # the reader, such as `head`, has seen enough
-                    signals.put(signal.SIGTERM)
-        except EOFError:
-            return None
-    return status if (status := int(message[1])) >= 0 else 128 - status
+    return relay_stdio(attachment, has_terminal)
 
 
 def _verdict(session: Session, job: Job, status: int | None) -> int:

@@ -1,10 +1,14 @@
-"""Unpacking a submitter's working tree, and clearing it from around the job's outputs."""
+"""Unpacking a submitter's working tree, and clearing it from around the job's outputs.
+
+Supervisors use it, so it needs only the standard library.
+"""
 
 import os
 import shutil
 import stat
 import zipfile
 from contextlib import suppress
+from typing import BinaryIO
 
 #: How the tree differs from its commit. It is kept, as a record of what made the outputs.
 DIFF_FILE = "mlsched-snapshot.diff"
@@ -13,7 +17,7 @@ DIFF_FILE = "mlsched-snapshot.diff"
 class SnapshotArchive:
     """A snapshot's zip file. Unpacked files get one mtime, by which edits are detected."""
 
-    def __init__(self, archive: str, target: str, stamp: int) -> None:
+    def __init__(self, archive: str | BinaryIO, target: str, stamp: int) -> None:
         """This and `unpack` raise ValueError if the archive is damaged."""
         self._target, self._stamp = target, stamp
         try:
