@@ -6,6 +6,7 @@ import pytest
 from mlsched_workers.supervisor import log_files
 from mlsched_workers.supervisor.curves import marks, recorder, scanner
 from mlsched_workers.supervisor.curves.parser import LogParser
+from mlsched_workers.supervisor.curves.recorder import Recorder
 
 #: Lines as scripts and frameworks print them, and what each should give.
 LINES = [
@@ -273,3 +274,14 @@ def test_a_capped_log_keeps_its_start_and_its_end(tmp_path):
         b"000004999\n",
         50_000,
     )
+
+
+@pytest.mark.parametrize(("begins", "losses"), [(1, [4.1, 3.5]), (2, [3.5])])
+def test_a_bar_is_no_point_while_a_hook_has_yet_to_give_the_same_value(begins, losses):
+    lines = []
+    recorder = Recorder(lambda data: lines.extend(data.splitlines()), "loss", 0, False)
+    recorder.add_reports(b'{"_hook": 7, "_begins": %d, "step": 0}\n' % begins)
+    recorder.add_printed([{"loss": 4.1}])
+    recorder.flush(hold_seconds=0)
+    recorder.add_reports(b'{"_hook": 7, "step": 10, "loss": 3.5}\n')
+    assert [point["loss"] for point in map(json.loads, lines) if "loss" in point] == losses

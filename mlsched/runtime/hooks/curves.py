@@ -29,11 +29,17 @@ class Reporter:
         self._added_at = self._flushed_at = 0.0
 
     def begin(
-        self, step: int, total_steps: float | None, has_resumed: bool, is_rate_fixed: bool
+        self,
+        step: int,
+        total_steps: float | None,
+        has_resumed: bool,
+        is_rate_fixed: bool,
+        gives_all: bool = False,
     ) -> None:
+        """`gives_all` means that whatever the trainer prints will also be reported."""
         known = total_steps if total_steps and 0 < total_steps < float("inf") else None
         flags = {"_resumed": has_resumed or None, "_fixed_rate": is_rate_fixed or None}
-        self.add(step, {"_begins": 1, "_total": known, **flags})
+        self.add(step, {"_begins": 2 if gives_all else 1, "_total": known, **flags})
         self.flush()
 
     @property

@@ -87,7 +87,7 @@ class Hook(keras.callbacks.Callback):  # type: ignore[misc]
             rank == 0, lambda: getattr(model.optimizer, "learning_rate", None)
         )
         self._reporter.begin(
-            step, steps and epochs * steps, Line.has_resumed, self._is_rate_fixed()
+            step, steps and epochs * steps, Line.has_resumed, self._is_rate_fixed(), gives_all=True
         )
 
     def _is_rate_fixed(self) -> bool:

@@ -18,6 +18,8 @@ from .timeline import Timeline
 _MAX_NAMES = 200
 #: A script often prints a value just before it reports it. The report is the one to keep.
 _HOLD_SECONDS = 0.15
+#: The value of `marks.BEGINS` from a hook that will report all that its trainer prints.
+_GIVES_ALL = 2
 _OF_THE_RATE = (marks.RATE, marks.FIXED_RATE)
 _FROM_HOOKS = (marks.HOOK, marks.BEGINS, marks.RESUMED, marks.TOTAL, *_OF_THE_RATE)
 _OF_THE_RUN = (marks.DOUBT, marks.TOTAL)
@@ -41,7 +43,7 @@ class Recorder:
         self._printed_segment = 0.0
         #: Whether the steps are a hook's, or the script's own through `report`.
         self._hook_leads = self._script_leads = False
-        self._hook_pid = 0.0
+        self._hook_pid, self._hook_gives_all = 0.0, False
         #: The marks that every point of the current segment gets.
         self._notes: Values = {}
         #: The marks for the learning rate. A hook's come first, then `report`'s, then printed ones.
@@ -90,6 +92,7 @@ class Recorder:
             return {}
         if begins:
             self._hook_leads, self._notes = True, {}
+            self._hook_gives_all = begins == _GIVES_ALL
         if pid != self._hook_pid:  # an earlier training still runs beside the one that is followed
             self._notes[marks.DOUBT] = DoubtCode.SEVERAL_RUNS
             return {}
@@ -134,6 +137,8 @@ class Recorder:
         self._printed_rate = point.pop(marks.RATE, None)
         has_changed, self._printed_segment = segment != self._printed_segment, segment
         if self._hook_leads:  # a trainer prints much that is no point of its curve
+            if self._hook_gives_all and not self._hooked:  # a bar of its first epoch
+                return {}
             is_lacking = self._metric not in map(_quantity, self._hooked | self._reported)
             wanted = {n: v for n, v in point.items() if is_lacking and _quantity(n) == self._metric}
             return wanted and wanted | {"time": point["time"]}
