@@ -35,7 +35,7 @@ def request(browser, url, **options):
     page.goto(url)
     yield page
     page.close()
-    assert faults == []
+    assert faults == [], faults
 
 
 def fits(page):

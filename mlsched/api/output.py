@@ -27,7 +27,11 @@ class Note(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, connection: Connection, kind: OutputKind) -> None:
+    def __init__(
+        self, connection: Connection, kind: OutputKind, nodes_up: Container[str] | None = None
+    ) -> None:
+        """With `nodes_up`, it does not wait for any other node to answer."""
+        self._nodes_up = nodes_up
         self._connection = connection
         self._kind = kind
         self._offset = 0
@@ -52,6 +56,8 @@ class _Cursor:
             request = OutputRequested(task.allocation.node, task.key, self._kind, self._offset)
             cause = "past the log limit"
             try:
+                if self._nodes_up is not None and request.node not in self._nodes_up:
+                    raise output.OutputUnavailable(f"node {request.node} is not up")
                 start, data = output.fetch_chunk(self._connection, request)
             except output.OutputUnavailable as error:
                 start, data, cause = end, b"", f"only on the node's disk, and {error}"
@@ -142,14 +148,16 @@ def log_end(
     return render(data[-_LAST_BYTES:])
 
 
-def read_metrics(session: Session, job: Job, tell: Callable[[str], None]) -> list[dict[str, Any]]:
+def read_metrics(
+    session: Session, job: Job, tell: Callable[[str], None], nodes_up: Container[str] | None = None
+) -> list[dict[str, Any]]:
     if job.spec.expands:
         first = ids.element_id(job.id, job.spec.expands.indices[0])
         raise BadInput(f"{job.id} is an array; name one job, such as {first}, or see `leaderboard`")
     points = []
     for attempt in job.attempts:
         chunks, task = [], attempt.tasks[attempt.reporter or 0]
-        for item in _Cursor(session.connection, "metrics").advance(task):
+        for item in _Cursor(session.connection, "metrics", nodes_up).advance(task):
             if isinstance(item, Note):
                 tell(f"metrics of {job.id}: {item.text}")
             chunks.append(b"\n" if isinstance(item, Note) else item)

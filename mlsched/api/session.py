@@ -217,6 +217,15 @@ class Session:
             jobs[whole.id].progress, jobs[whole.id].priority = whole.progress, whole.priority
         return sorted(jobs.values(), key=lambda job: job.serial)
 
+    def cancels(self, users: Collection[str]) -> set[str]:
+        """The ids of these users' jobs and arrays that are being cancelled."""
+        return records.cancels(self.connection, users)
+
+    def array_names(self, array_ids: Collection[str]) -> dict[str, str]:
+        return {
+            i: each.name for i, each in records.array_records(self.connection, array_ids).items()
+        }
+
     def unfinished_jobs(self) -> list[Job]:
         return records.unfinished_jobs(self.connection)
 

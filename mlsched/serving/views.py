@@ -11,7 +11,7 @@ from mlsched.serving.servers.settings import Demand
 from mlsched.serving.service import Release, ReleaseDetails, read_details, service_of
 
 if TYPE_CHECKING:
-    from mlsched.web.pages import PageRequest
+    from mlsched.web.page_request import PageRequest
 
 
 def service_url(job: Job, cluster: Overview) -> str | None:

@@ -220,6 +220,11 @@ def with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Lis
     ]
 
 
+def cancels(connection: Connection, users: Iterable[str]) -> set[str]:
+    stored = connection.atomically([("SMEMBERS", keys.cancels(user)) for user in users])
+    return {raw_id.decode(errors="replace") for own in stored for raw_id in own}
+
+
 def unfinished_jobs(connection: Connection) -> list[Job]:
     """The unfinished jobs as the scheduler recorded them, without unread requests applied."""
     return load_jobs(connection, connection.call("SMEMBERS", keys.UNFINISHED))

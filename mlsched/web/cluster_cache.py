@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Container
 from functools import cached_property
 
 from mlsched.api.session import Session
@@ -18,10 +19,15 @@ _BUSY_SHARE = 0.2
 
 
 class CachedCluster:
-    def __init__(self, cluster: Overview, jobs: list[Job]) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Overview, jobs: list[Job], cancels: Container[str] = ()) -> None:
+        self.cluster, self._cancels = cluster, cancels
         self.jobs = by_interest(jobs)
         self.unfinished = [job for job in self.jobs if not job.state.finished]
+
+    def is_cancelling(self, job: Job) -> bool:
+        """Whether a cancel is stored that has yet to take effect."""
+        is_asked = job.id in self._cancels or ids.array_of(job.id) in self._cancels
+        return is_asked and (job.finished_at is None or job.spec.expands is not None)
 
     @cached_property
     def arrays(self) -> dict[str, list[Job]]:
@@ -56,4 +62,5 @@ class ClusterCache:
         session = self._session
         known = {job.id: job for job in earlier if job.finished_at is not None}
         jobs = session.jobs(True, FINISHED_JOBS, known)
-        return CachedCluster(session.overview(), jobs)
+        cancels = session.cancels({job.user for job in jobs if job.finished_at is None})
+        return CachedCluster(session.overview(), jobs, cancels)

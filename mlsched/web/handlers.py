@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,8 +14,10 @@ from mlsched.api.session import Session
 from mlsched.errors import BadInput, MlschedError, NotAllowed, UnknownJob, Unreachable
 from mlsched.web import prometheus
 from mlsched.web.cluster_cache import ClusterCache
-from mlsched.web.logins import Logins, NotLoggedIn, credential, is_own_account
-from mlsched.web.pages import PAGES, PageRequest
+from mlsched.web.curves import CurveCache
+from mlsched.web.logins import Logins, NotLoggedIn, credential, is_own_account, key_of
+from mlsched.web.page_request import PageRequest
+from mlsched.web.pages import PAGES
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -35,6 +37,7 @@ class Dashboard:
     cache: ClusterCache
     logins: Logins
     always_login: bool
+    curves: CurveCache = field(default_factory=CurveCache)
 
 
 class _Guarded(web.RequestHandler):
@@ -105,7 +108,7 @@ class _Handler(_Guarded):
 def _as_text(data: Any) -> Any:
     """Escape control and direction characters in all strings, as in the terminal."""
     if isinstance(data, dict):
-        return {key: _as_text(value) for key, value in data.items()}
+        return {key: value if key == "points" else _as_text(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return list(map(_as_text, data))
     return printable(data) if isinstance(data, str) else data
@@ -117,7 +120,8 @@ class Pages(_Handler):
 
         def read() -> object:
             session, cached = self.session(), self.site.cache.cached()
-            data, cluster = PAGES[name](PageRequest(session, cached, query)), cached.cluster
+            request = PageRequest(session, cached, self.site.curves, query)
+            data, cluster = PAGES[name](request), cached.cluster
             log = data.pop("log", None)
             about = {
                 "user": session.user,
@@ -146,10 +150,13 @@ class Actions(_Handler):
 
     def _login(self) -> object:
         given = self.fields()
-        return {"token": self.site.logins.log_in(given.get("name", ""), given.get("password", ""))}
+        token = self.site.logins.log_in(given.get("name", ""), given.get("password", ""))
+        return {"token": token, "key": key_of(token)}
 
     def _logout(self) -> object:
-        self.site.logins.log_out(credential(self.request, "bearer"))
+        self.site.logins.log_out(
+            self.fields().get("key") or key_of(credential(self.request, "bearer"))
+        )
         return {}
 
 

@@ -1,5 +1,6 @@
 """Dashboard logins. Each acts through its user's own credential, so Redis enforces their role."""
 
+import hashlib
 import secrets
 import threading
 import time
@@ -46,6 +47,11 @@ def is_own_account(request: HTTPServerRequest) -> bool:
     return False
 
 
+def key_of(token: str) -> str:
+    """What a login is kept under. Whoever knows it can end the login, but not use it."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
 class Logins:
     def __init__(self, url: str) -> None:
         self._url, self._lock = url, threading.Lock()
@@ -82,20 +88,21 @@ class Logins:
         """Check the credential, and return a token for later requests."""
         login, token = (time.monotonic(), self.check(name, password)), secrets.token_urlsafe(32)
         with self._lock:
-            self._logins[token] = login
+            self._logins[key_of(token)] = login
             oldest = next(iter(self._logins)) if len(self._logins) > _MOST_LOGINS else ""
         self.log_out(oldest)
         return token
 
-    def log_out(self, token: str) -> None:
+    def log_out(self, key: str) -> None:
         with self._lock:
-            if login := self._logins.pop(token, None):
+            if login := self._logins.pop(key, None):
                 login[1].close()
 
     def session(self, token: str) -> Session:
-        if (login := self._logins.get(token)) and time.monotonic() - login[0] < LOGIN_SECONDS:
+        login = self._logins.get(key := key_of(token))
+        if login and time.monotonic() - login[0] < LOGIN_SECONDS:
             with suppress(Refused):  # the user may have been removed since
                 login[1].now()
                 return login[1]
-        self.log_out(token)
+        self.log_out(key)
         raise NotLoggedIn("please log in")

@@ -49,7 +49,7 @@ def test_a_jobs_page_shows_its_text_as_text_and_follows_its_log(lab, browser):
         page.get_by_role("link", name=lab.job.id, exact=True).click()
         expect(page.locator(".log")).to_contain_text("<b>red</b> <img src=x onerror=alert(3)>www")
         assert page.locator(".log").text_content().endswith("w\n100%\n\ufffd\n")
-        expect(page.locator(".legend")).to_contain_text("lossval_lossforecast")
+        expect(page.locator(".u-legend")).to_contain_text("lossval_lossforecast")
         expect(page.locator(".terms")).to_contain_text("urgency 5 x gain")
         lab.gate.touch()
         expect(page.locator(".log")).to_contain_text("a later line")
@@ -67,9 +67,10 @@ def test_every_page_fits_the_screen(lab, browser, width, scheme, background):
         "queue": SHOWN,
         "nodes": lab.job.id,
         "timeline": "1 week",
-        "sweeps": "2 succeeded",
-        f"job?id={lab.sweep.id}": f"1.{lab.sweep.id}.1succeededb",
+        "sweeps": "2 complete",
+        f"job?id={lab.sweep.id}": f"1.{lab.sweep.id}.1completeb",
         f"job?id={lab.job.id}": SHOWN,
+        f"compare?ids={lab.job.id},{lab.sweep.id}": SHOWN,
         "services": "No services",
         "usage": "Lead",
     }

@@ -66,7 +66,10 @@ def test_every_command_is_there_with_its_arguments():
             code = line.partition("`:")[0] if line.startswith("- ") else line.partition(" the [")[2]
             shown |= set(re.findall(r"(?<=[` ])--?[a-z][\w-]*", code))
         plain = {
-            part for e in entries if not re.match("--no-(?!tls|pty)|.*=", e) for part in e.split("|")
+            part
+            for e in entries
+            if not re.match("--no-(?!tls|pty)|.*=", e)
+            for part in e.split("|")
         }
         assert shown == plain - {"--url", "--json"}, command
 

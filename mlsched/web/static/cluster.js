@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import {
-  address, badge, count, duration, empty, facts, link, meter, number, pager, size, table, tabs,
+  address, badge, clock, count, duration, empty, facts, link, meter, number, pager, size, table, tabs,
 } from "./parts.js";
 
 const NO_NODES = ["No node has joined. Start one with ", "mlsched node"];
@@ -17,6 +17,7 @@ function node(about) {
     about.reason,
     about.overloaded.length && `short of ${about.overloaded.join(", ")}`,
     about.oversubscribed && "oversubscribed",
+    ...about.bookings.map((each) => `booked for ${each.user ?? "maintenance"} from ${clock(each.start_at)} to ${clock(each.end_at)}`),
     about.owner && `only for ${about.owner}`,
     ...Object.entries(about.labels).map((pair) => pair.join("=")),
   ];
@@ -27,9 +28,28 @@ function node(about) {
     h("p.quiet", null, remarks.filter(Boolean).join("; ")),
     facts({
       Cores: [`${booked.cpus} of ${about.cpus} booked, ${Math.round(about.cpu_percent)}% busy`, h("div.cores", null, about.cores.map(core))],
+      "Held by": about.holders.length > 0 && about.holders.map(holder),
       Memory: [meter(about.mem_used_mib / about.mem_mib), `${size(about.mem_used_mib)} of ${size(about.mem_mib)} in use`],
       ...Object.fromEntries(about.devices.map((each) => [`GPU ${each.index}`, gpu(each)])),
     }),
+  );
+}
+
+// Such as "0–3, 8".
+function ranges(numbers) {
+  const starts = numbers.filter((each) => !numbers.includes(each - 1));
+  const ends = numbers.filter((each) => !numbers.includes(each + 1));
+  return starts.map((start, place) => (start === ends[place] ? start : `${start}–${ends[place]}`)).join(", ");
+}
+
+function holder({ id, name, cores, gpus, idle_seconds }) {
+  const held = Object.entries({ core: cores, GPU: gpus }).filter(([, numbers]) => numbers.length);
+  return h(
+    "div",
+    { "data-key": id },
+    link("job", id),
+    ` ${name}: ${held.map(([noun, numbers]) => `${noun}${numbers.length > 1 ? "s" : ""} ${ranges(numbers)}`).join("; ")} `,
+    idle_seconds && badge("idle", `idle for ${duration(idle_seconds)}`),
   );
 }
 
@@ -94,12 +114,17 @@ export function usage(data) {
       .map(([noun, most]) => `${noun}: ${most}`)
       .join(", ");
   const amount = (field) => (user) => number(+user[field].toFixed(3));
+  const share = (field) => (user) => user[field] != null && `${Math.round(100 * user[field])}%`;
   const columns = [
-    ["User", ({ user }) => h("a.id", { href: address("queue", { find: `${user}-` }) }, user), "head"],
+    ["User", ({ user }) => h("a.id", { href: address("queue", { user }) }, user), "head"],
     ["GPU-hours", amount("gpu_hours"), "number"],
     ["Core-hours", amount("core_hours"), "number"],
     ["GPU-hours saved", amount("saved_gpu_hours"), "number"],
     ["Core-hours saved", amount("saved_core_hours"), "number"],
+    ["GPU-hours idle", amount("idle_gpu_hours"), "number"],
+    ["GPU use", share("gpu_use"), "number"],
+    ["GPU memory use", share("gpu_mem_use"), "number"],
+    ["Memory use", share("mem_use"), "number"],
     ["Running", amount("running"), "number"],
     ["Queued", amount("queued"), "number"],
     ["GPUs", amount("gpus"), "number"],
@@ -111,6 +136,6 @@ export function usage(data) {
     h("div.controls", null, tabs("days", [[1, "today (UTC)"], [7, "7 days"], [30, "30 days"], [0, "ever"]], 30)),
     data.users.length ? table(columns, data.users) : empty("Nobody has run a job yet."),
     h("p.quiet", null, "Lead is what a user had beyond an equal share while others waited, in time of the whole cluster. The lowest goes first."),
-    h("p.quiet", null, "Saved hours are what jobs had left to run when a stop rule ended them."),
+    h("p.quiet", null, "Saved hours are what jobs had left to run when a stop rule ended them. Use is a share of what was booked."),
   ];
 }

@@ -1,12 +1,8 @@
 // Building and updating the page. Text only ever becomes text nodes and attribute values.
 
-const SVG = new Set(["svg", "g", "line", "path", "circle", "text", "title"]);
-
 export function h(tag, attributes, ...children) {
   const [name, ...classes] = tag.split(".");
-  const element = SVG.has(name)
-    ? document.createElementNS("http://www.w3.org/2000/svg", name)
-    : document.createElement(name);
+  const element = document.createElement(name);
   if (classes.length) element.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes ?? {})) {
     if (key === "style") {
@@ -19,17 +15,34 @@ export function h(tag, attributes, ...children) {
   return element;
 }
 
+const keyOf = (node) => node?.dataset?.key;
+
 // Changes only what differs, so that focus, selections and scroll positions survive a refresh.
+// An element with a `data-key` is never reused for another key, so focus cannot pass to another job.
 export function patch(shown, wanted) {
   const children = [...wanted.childNodes];
+  const keyed = new Map([...shown.children].filter(keyOf).map((each) => [keyOf(each), each]));
   children.forEach((child, place) => {
+    const match = keyed.get(keyOf(child));
+    keyed.delete(keyOf(child));
+    if (keyOf(child)) moveTo(shown, place, match ?? child);
     const old = shown.childNodes[place];
     if (!old) shown.append(child);
-    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
+    else if (old === child) return;
+    else if (old.nodeName !== child.nodeName || keyOf(old) !== keyOf(child)) old.replaceWith(child);
     else if (old.nodeType === Node.TEXT_NODE) patchText(old, child.data);
-    else if (!old.isEqualNode(child)) patchElement(old, child);
+    else if (!old.hasAttribute("data-frozen")) patchElement(old, child);
   });
   while (shown.childNodes.length > children.length) shown.lastChild.remove();
+}
+
+// An element loses focus when it is moved, so for the one that has it the others make way.
+function moveTo(parent, place, element) {
+  if (element.parentNode === parent && element.contains(document.activeElement)) {
+    while (parent.childNodes[place] !== element) parent.childNodes[place].remove();
+  } else if (parent.childNodes[place] !== element) {
+    parent.insertBefore(element, parent.childNodes[place] ?? null);
+  }
 }
 
 function patchText(old, text) {
@@ -38,6 +51,10 @@ function patchText(old, text) {
 }
 
 function patchElement(old, wanted) {
+  if (old.takeOver) {
+    old.setAttribute("aria-label", wanted.getAttribute("aria-label"));
+    return old.takeOver(wanted);
+  }
   for (const name of old.getAttributeNames()) {
     if (!wanted.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -46,5 +63,6 @@ function patchElement(old, wanted) {
     else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   if (old.nodeName === "INPUT" && old !== document.activeElement) old.value = wanted.value;
+  if (old.type === "checkbox") old.checked = wanted.checked;
   patch(old, wanted);
 }

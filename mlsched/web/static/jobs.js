@@ -3,26 +3,27 @@
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import {
-  address, badge, cancelButton, card, clock, count, duration, empty, facts, jobBadge, link, meter,
-  number, pager, route, shellWords, size, table, tabs,
+  address, cancelButton, card, clock, compareLink, count, duration, empty, facts, here, jobBadge,
+  latest, latestStep, link, meter, number, pager, route, shellWords, size, table, tabs, tick,
 } from "./parts.js";
 
 const STATES = ["running", "suspended", "queued", "succeeded", "failed", "cancelled"];
 const LOG_TABS = 16;
 
 export function queue(data) {
-  const { find } = route().query;
+  const { find, user } = route().query;
   const all = Object.values(data.counts).reduce((sum, amount) => sum + amount, 0);
   const choices = STATES.map((state) => [state, `${state} ${count(data.counts[state] ?? 0)}`]);
   const columns = [
+    ["", tick, "head"],
     ["Job", (job) => link("job", job.id), "head"],
     ["Name", (job) => job.name, "head text"],
-    ["State", jobBadge, "head"],
+    ["State", (job) => jobBadge(job), "head"],
     ["Asked for", (job) => job.asked, "short"],
     ["Priority", (job) => job.state === "queued" && job.priority.toFixed(2), "number"],
     ["Ran", (job) => job.started_at && duration(job.run_seconds), "number"],
-    ["Step", (job) => number(job.step), "number"],
-    ["Metric", (job) => latest(job), "number"],
+    ["Step", latestStep, "number"],
+    ["Metric", latest, "number"],
     ["Node", (job) => job.nodes.slice(0, 3).join(", ") + (job.nodes.length > 3 ? ", …" : ""), "short"],
     ["Note", (job) => job.note, "text"],
     ["", cancelButton],
@@ -34,43 +35,45 @@ export function queue(data) {
       tabs("state", [["", `all ${count(all)}`], ...choices]),
       h("input", { type: "search", name: "find", value: find ?? "", placeholder: "Find an id, user or name", "aria-label": "Find" }),
     ),
+    h("p.quiet", null, user && [`Only the jobs of ${user}. `, h("a", { href: here({ user: "" }) }, "Show everyone's")]),
+    compareLink(),
     data.total
       ? table(columns, data.jobs)
-      : empty(all || find ? "No job matches." : "No jobs yet. Queue one with ", !all && !find && "mlsched submit -- python train.py"),
+      : empty(all || find || user ? "No job matches." : "No jobs yet. Queue one with ", !all && !find && !user && "mlsched submit -- python train.py"),
     pager(data),
   ];
 }
 
-export function job(data, width) {
+export function job(data) {
   if (data.is_array) return location.replace(address("sweep", { id: data.array })) ?? [];
   const { why } = data;
-  const cause = why.waiting ?? data.message ?? data.note;
+  const cause = data.cancelling || data.idle_seconds ? data.note : (why.waiting ?? data.message ?? data.note);
   const start = why.expected_start && `; expected to start ${clock(why.expected_start)}`;
   return [
     h("div.title", null, h("h1", null, data.id, h("span.quiet", null, data.name)), jobBadge(data), cancelButton(data)),
-    h("p.cause", { hidden: !cause }, cause, start),
-    h("div.halves", null, curve(data, width), card("About", about(data))),
+    h("p.cause", { hidden: !cause }, cause, start, data.exception && h("code", null, data.exception)),
+    h("div.halves", null, curve(data), card("About", about(data))),
     h("div.halves", null, log(data), h("div", null, priority(data), attempts(data))),
   ];
 }
 
-// A value that has a name and no number was not finite.
-function latest({ value, value_name }) {
-  return value == null && value_name ? "NaN" : number(value);
+function lastValue({ name, value, step, broken }) {
+  const where = broken?.count > 1 ? `${count(broken.count)} times, from step ${number(broken.first)} to ${number(broken.last)}` : `at step ${number(broken?.first)}`;
+  return h("div", null, `${name} ${value == null ? "NaN" : +value.toPrecision(7)} at step ${number(step)}`, broken && h("span.warning", null, ` (NaN or infinite ${where})`));
 }
 
-function curve({ series, why, metric, value, value_name, value_step, best, forecast_text, saved_seconds }, width) {
-  const { forecast } = why;
-  const lines = (series ?? []).map((each, place) => ({ ...each, kind: place ? "second" : "first" }));
+function curve(data) {
+  const { series, metric, saved_seconds } = data;
   const nothing = series ? `It has not reported ${metric}.` : "Only its owner and admins see its curve.";
   return card(
     metric,
-    lines.some(({ points }) => points.length) ? chart(lines, width, forecast) : empty(nothing),
+    series?.length ? chart(series, data.why.forecast) : empty(nothing),
     facts({
-      Latest: value_name && `${latest({ value, value_name })} at step ${number(value_step)}`,
-      Best: number(best),
-      Forecast: forecast_text?.map((line) => h("div", null, line)),
+      Latest: data.latest?.length ? data.latest.map(lastValue) : data.value_name && `${latest(data)} at step ${latestStep(data)}`,
+      Best: number(data.best),
+      Forecast: data.forecast_text?.map((line) => h("div", null, line)),
       Saved: saved_seconds && `about ${duration(saved_seconds)}, by its stop rule`,
+      More: series?.length > 0 && h("a", { href: address("compare", { ids: data.id }) }, "Other values, and other jobs"),
     }),
   );
 }
@@ -92,6 +95,8 @@ function about(data) {
     ],
     "Asked for": data.asked,
     Urgency: data.urgency,
+    "Not before": clock(data.begin_at),
+    "Time limit": data.time_seconds && duration(data.time_seconds),
     Deadline: clock(data.deadline_at),
     Address: data.service?.url,
     Submitted: clock(data.submitted_at),
@@ -138,6 +143,7 @@ function log({ log, tasks, id }) {
     "Log",
     h("div", null, ranks.length > 1 && tabs("task", [["", "main"], ...ranks])),
     log ? h("pre.log", { tabindex: 0 }, log) : empty(log === null ? "Only its owner and admins see its log." : "No output yet."),
+    log && h("p.paused", null, "It stands still while you read. Scroll to its end to follow it."),
     log && h("p.quiet", null, "The last 64K. For all of it: ", h("code", null, `mlsched logs ${id}`)),
   );
 }
@@ -147,7 +153,7 @@ export function services(data) {
   const columns = [
     ["Job", (job) => link("job", job.id), "head"],
     ["Name", (job) => job.name, "head text"],
-    ["State", (job) => badge(job.state), "head"],
+    ["State", (job) => jobBadge(job), "head"],
     ["Address", (job) => job.note, "text"],
     ["Planned models", (job) => job.models.join(", "), "text"],
     ["Target p95", ofModel((each) => each.slo_seconds && `${number(each.slo_seconds * 1000)} ms`), "number"],

@@ -20,7 +20,7 @@ export function number(value) {
   if (value == null) return "";
   const size = Math.abs(value);
   if (Number.isInteger(value) && size < 1e12) return count(value);
-  return size < 1e-3 || size >= 1e6 ? (+value.toPrecision(3)).toExponential() : String(+value.toPrecision(4));
+  return size < 1e-3 || size >= 1e6 ? (+value.toPrecision(3)).toExponential() : String(+value.toPrecision(5));
 }
 
 export function duration(seconds) {
@@ -44,10 +44,28 @@ export const link = (page, id) => h("a.id", { href: address(page, { id }) }, id)
 
 export const badge = (state, label) => h("span.badge", { "data-state": state }, label ?? state);
 
-export const jobBadge = (job) => badge(job.state, job.held ? "held" : job.state);
+export function jobBadge(job, usual = job.state) {
+  if (job.cancelling) return badge("stopping", "cancelling");
+  if (job.idle_seconds && job.state === "running") return badge("idle");
+  return job.held ? badge(job.state, "held") : badge(usual);
+}
+
+// A value that has a name and no number was not finite.
+export const latest = ({ value, value_name }) => value_name && `${value_name} ${value == null ? "NaN" : number(value)}`;
+
+export const latestStep = (job) => number(job.value_name ? job.value_step : job.step);
+
+// The jobs that are ticked for a comparison.
+export const chosen = new Set();
+
+export const tick = ({ id }) =>
+  h("input", { type: "checkbox", value: id, checked: chosen.has(id), "aria-label": `Compare ${id}` });
+
+export const compareLink = () =>
+  h("p", null, chosen.size > 0 && h("a", { href: address("compare", { ids: [...chosen].join(" ") }) }, `Compare the ${chosen.size} ticked`));
 
 export const cancelButton = (job) =>
-  job.may_cancel && h("button", { "data-cancel": job.id, "aria-label": `Cancel ${job.id}` }, "Cancel");
+  job.may_cancel && h("button", { "data-cancel": job.id, "data-key": job.id, "aria-label": `Cancel ${job.id}` }, "Cancel");
 
 export const empty = (text, command) =>
   h("p.empty", null, text, command && h("code", null, command));
@@ -78,7 +96,7 @@ export function table(columns, rows) {
       "table",
       null,
       h("thead", null, h("tr", null, columns.map(([heading, , kind]) => h("th", { class: kind }, heading)))),
-      h("tbody", null, rows.map((row, place) => h("tr", null, cells(row, place)))),
+      h("tbody", null, rows.map((row, place) => h("tr", { "data-key": row.id ?? row.user }, cells(row, place)))),
     ),
   );
 }
@@ -103,9 +121,9 @@ export function pager({ page, pages, total }) {
 }
 
 // Links that set one name of the address. A choice is [value, label].
-export function tabs(name, choices, usual = "") {
-  const chosen = route().query[name] ?? usual;
+export function tabs(name, choices, usual = "", kept = {}) {
+  const active = route().query[name] ?? usual;
   const tab = ([value, label]) =>
-    h("a", { href: here({ [name]: value }), "aria-current": String(value) === String(chosen) }, label);
+    h("a", { href: here({ ...kept, [name]: value }), "aria-current": String(value) === String(active) }, label);
   return h("div.tabs", null, choices.map(tab));
 }
