@@ -81,10 +81,16 @@ class Daemon:
             with suppress(OSError):
                 self._health_file.touch()
 
+    def _await_end(self) -> int | None:
+        # The kernel may give a signal to another thread. Its handler runs only once this one wakes.
+        while True:
+            with suppress(queue.Empty):
+                return self._ends.get(timeout=1)
+
     def run_until_stopped(self, farewell: Callable[[], None]) -> NoReturn:
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: self._ends.put(0))
-        status = self._ends.get()
+        status = self._await_end()
         leaving = threading.Thread(target=_quietly, args=(farewell,), daemon=True)
         leaving.start()
         leaving.join(timeout=3)

@@ -49,6 +49,20 @@ def test_a_short_run_of_chaos_breaks_no_guarantee():
     assert len(result["faults"]) == 16
 
 
+def test_a_daemon_stops_whichever_of_its_threads_gets_the_signal(tmp_path):
+    """The kernel picks another than the main one just after a freeze, for instance."""
+    (script := tmp_path / "daemon.py").write_text(
+        "import signal, threading, time\n"
+        "from mlsched.daemon.process import Daemon\n"
+        "def receive():\n"
+        "    while signal.getsignal(15) == signal.SIG_DFL: time.sleep(0.1)\n"
+        "    signal.pthread_kill(threading.get_ident(), 15)\n"
+        "threading.Thread(target=receive).start()\n"
+        "Daemon(None).run_until_stopped(lambda: None)\n"
+    )
+    assert subprocess.run([sys.executable, script], timeout=30).returncode == 0
+
+
 def test_a_daemon_that_is_told_to_stop_while_it_starts_afresh_stops(tmp_path):
     (script := tmp_path / "daemon.py").write_text(
         "import os, sys\n"
