@@ -377,6 +377,4 @@ def _lost(watcher: TaskWatcher) -> dict[str, object]:
     else:
         reason, message = Reason.DECLINED, "a supervisor did not start"
     log.warning("task lost", task=watcher.assignment.key, cause=message)
-    with suppress(OSError):
-        os.unlink(watcher.folder.launch)
     return {"at": time.time(), "reason": reason, "message": message}

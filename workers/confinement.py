@@ -1,5 +1,6 @@
 """What a node can enforce, and what it therefore tells each supervisor."""
 
+import fnmatch
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,7 +33,8 @@ def attempt_gpus(task_key: str, assignments: Iterable[Assignment]) -> set[str]:
 def other_cards(own: Sequence[GpuSlot], device_files: Mapping[str, Path]) -> list[int] | None:
     """The device numbers of all cards but these. None if one of these has no known file."""
     files = {device_files.get(gpu.uuid) for gpu in own}
-    cards = {path: path.stat().st_rdev for path in Path("/dev").glob("nvidia[0-9]*")}
+    names = fnmatch.filter(os.listdir("/dev"), "nvidia[0-9]*")
+    cards = {path: path.stat().st_rdev for path in map(Path("/dev").joinpath, names)}
     if not files <= cards.keys():
         return None
     return sorted(set(cards.values()) - {cards[file] for file in files if file})

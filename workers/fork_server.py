@@ -1,5 +1,6 @@
 """The node's end of the fork server, which starts its supervisors."""
 
+import json
 import os
 import select
 import socket
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 from .hardware import cgroups
+from .supervisor.launch import Launch
 
 _HERE = Path(__file__).parent
 _CODE = (
@@ -60,5 +62,7 @@ class ForkServer:
             self._requests.close()
             self._start()
 
-    def send(self, folder: str, lock: int) -> None:
-        socket.send_fds(self._requests, [os.fsencode(folder)], [lock])
+    def send(self, folder: str, lock: int, launch: Launch) -> None:
+        with open(os.memfd_create("launch"), "wb", buffering=0) as file:
+            file.write(json.dumps(launch._asdict()).encode())
+            socket.send_fds(self._requests, [os.fsencode(folder)], [lock, file.fileno()])

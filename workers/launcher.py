@@ -25,7 +25,6 @@ from .drivers.environment import task_environment
 from .drivers.gang import port_is_free
 from .fork_server import ForkServer
 from .launchers.local import PROGRAM
-from .supervisor.folder import write_json
 from .supervisor.launch import Launch
 from .supervisor.signals import BY_FIRST_WORKER
 from .supervisor.workspace import set_aside
@@ -95,8 +94,9 @@ class Launcher:
             if assignment.spec.tree:
                 Path(folder.snapshot).write_bytes(files.snapshot or b"")
             self._fork_server.revive()
-            write_json(folder.launch, self._describe(assignment, files, attempt_gpus)._asdict())
-            self._fork_server.send(folder.path, lock)
+            self._fork_server.send(
+                folder.path, lock, self._describe(assignment, files, attempt_gpus)
+            )
         except ValueError as error:
             raise NotLaunched(Reason.LAUNCH_FAILED, f"on node {self._node.name}, {error}") from None
         except OSError as error:

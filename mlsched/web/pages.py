@@ -41,7 +41,7 @@ def nodes(request: PageRequest) -> Data:
         about: Data = {"id": each.id, "name": views.label(each)[:60]}
         for task in each.attempts[-1].tasks:
             if task.allocation.node in holders and task.allocation.cpu_slots and not task.outcome:
-                blank = about | {
+                blank: Data = about | {
                     "idle_seconds": since and cluster.now - since,
                     "cores": [],
                     "gpus": [],

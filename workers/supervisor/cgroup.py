@@ -9,6 +9,8 @@ from .folder import read_bytes
 from .isolation import Isolation, counter
 from .memory_nodes import MemoryNodes, numbers
 
+#: Version 2 allows no processes in a cgroup whose children have limits, so ours move here.
+DAEMONS = "mlsched-daemons"
 _V1_LIMITS = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
 #: A task may have half the machine's processes, so that one which forks without end leaves room.
 MOST_PIDS = min(int(read_bytes(f"/proc/sys/kernel/{n}")) for n in ("pid_max", "threads-max")) // 2
@@ -26,6 +28,12 @@ def _listed(items: Iterable[int]) -> str:
     return ",".join(map(str, sorted(set(items))))
 
 
+def _own_file(parent: str) -> str:
+    """In version 2, the list of the processes that make tasks' cgroups below this one."""
+    is_root = not os.path.exists(f"{parent}/cgroup.type")
+    return f"{parent}/cgroup.procs" if is_root else f"{parent}/{DAEMONS}/cgroup.procs"
+
+
 def kill(folders: Iterable[str]) -> None:
     """Kill everything in these cgroups at once, where the kernel can. No fork outruns that."""
     for folder in folders:
@@ -41,8 +49,6 @@ def remove(folders: Iterable[str]) -> None:
 
 
 class Cgroup(Isolation):
-    must_be_entered = True
-
     def __init__(
         self,
         cpus: list[int],
@@ -124,6 +130,11 @@ class Cgroup(Isolation):
         # Moving only this thread spares the kernel a lock that takes milliseconds.
         for folder in self._folders:
             _write(f"{folder}/{'cgroup.procs' if self._is_v2 else 'tasks'}", 0)
+
+    def leave(self) -> None:
+        for parent in map(os.path.dirname, self._folders):
+            _write(_own_file(parent) if self._is_v2 else f"{parent}/tasks", 0)
+        self.pin()  # a change of cpuset may undo that
 
     def _set_frozen(self, is_frozen: bool) -> bool:
         """Version 1's freezer is not used, as what it holds cannot be killed."""

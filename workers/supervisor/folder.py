@@ -23,8 +23,6 @@ class TaskFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.key = os.path.basename(path)
-        #: What to run. It holds the environment, and is removed once read.
-        self.launch = f"{path}/launch.json"
         self.snapshot = f"{path}/snapshot.zip"
         #: Created exactly once, and synced to disk before the command starts.
         self.claimed = f"{path}/claimed.json"

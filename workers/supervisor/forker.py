@@ -23,15 +23,21 @@ class _Request(NamedTuple):
     folder: bytes
     #: The task's lock. It stays open until the task ends, so the node knows that it is supervised.
     lock: int
+    #: A file in memory with what to run. It holds the environment, which no disk should.
+    launch: int
+
+
+def _send(line: socket.socket, request: _Request) -> None:
+    socket.send_fds(line, [request.folder], request[1:])
 
 
 def _receive(line: socket.socket) -> _Request | None:
-    folder, locks, _, _ = socket.recv_fds(line, 8192, 1)
-    return _Request(folder, locks[0]) if folder else None
+    folder, descriptors, _, _ = socket.recv_fds(line, 8192, 2)
+    return _Request(folder, *descriptors) if folder else None
 
 
 def serve() -> None:
-    """Each request on standard input is a task's folder, with the task's lock attached."""
+    """Each request on standard input is a task's folder, with its lock and its launch."""
     requests = socket.socket(fileno=os.dup(0))
     if "--greet" in sys.argv:
         requests.send(b"+")
@@ -46,6 +52,7 @@ def serve() -> None:
                 offers.close()
                 _become_supervisor(request, offering)
         os.close(request.lock)
+        os.close(request.launch)
 
 
 def _hand_over(request: _Request, offers: socket.socket) -> bool:
@@ -56,7 +63,7 @@ def _hand_over(request: _Request, offers: socket.socket) -> bool:
         except BlockingIOError:
             return False
         with socket.socket(fileno=descriptor) as line, suppress(OSError):
-            socket.send_fds(line, [request.folder], [request.lock])
+            _send(line, request)
             return True
 
 
@@ -79,7 +86,7 @@ def _become_supervisor(first: _Request, offering: socket.socket) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # The node's own stderr may be a pipe, whose reader would wait for this process.
         os.dup2(0, 2)
-        while request and supervise(folder := os.fsdecode(request.folder)):
+        while request and supervise(folder := os.fsdecode(request.folder), request.launch):
             _close_all_but(offering.fileno())
             request = _await_request(offering)
     except BaseException:

@@ -19,8 +19,8 @@ def counter(path: str, name: str) -> int:
 
 
 class Isolation:
-    #: Whether `enter` has anything to do, and whether the kernel enforces the memory limit.
-    must_be_entered = has_hard_limit = False
+    #: Whether the kernel enforces the memory limit.
+    has_hard_limit = False
     #: Whether it needs `exceeded` to be called several times a second.
     is_urgent = False
     #: The CPU time of the task's processes that are not the supervisor's descendants.
@@ -81,7 +81,10 @@ class Isolation:
         self._is_lifted = False
 
     def enter(self) -> None:
-        """Called in the job's first process, before its command is executed."""
+        """Called in the job's first process, or in the supervisor before it starts that."""
+
+    def leave(self) -> None:
+        """Undo `enter`, in the supervisor."""
 
     def follow(self, leader: int) -> int | None:
         """Called once the command runs. Returns its container's first process, if it has one."""

@@ -34,5 +34,13 @@ def enter_own_namespace() -> None:
     stop_propagation("/")
 
 
+def open_namespace() -> int:
+    return os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
+
+
+def return_to(namespace: int) -> None:
+    _check(_libc.setns(namespace, _NEW_NAMESPACE))
+
+
 def detach(path: str) -> None:
     _check(_libc.umount2(os.fsencode(path), _DETACH))

@@ -89,6 +89,8 @@ class Scratch:
         #: The folder that the task sees as /dev/shm.
         self.shm: str | None = None
         self._hosts_file: str | None = None
+        #: The mount namespace that `enter` has left.
+        self._before: int | None = None
 
     def _make(self, path: str, account: Account | None) -> str | None:
         with suppress(OSError), acting_as(account):
@@ -131,8 +133,9 @@ class Scratch:
         return kept | variables | {"TMPDIR": self.tmp}
 
     def enter(self) -> None:
-        """Called in the job's first process: put the attempt's folder in the place of /dev/shm."""
+        """Give this thread mounts of its own, in which /dev/shm is the attempt's folder."""
         if self.shm:
+            self._before = mounts.open_namespace()
             mounts.enter_own_namespace()
             for name in self._data():
                 with suppress(OSError):
@@ -141,6 +144,12 @@ class Scratch:
             if self._hosts_file:
                 with suppress(OSError):
                     mounts.bind(self._hosts_file, _HOSTS)
+
+    def leave(self) -> None:
+        if (before := self._before) is not None:
+            self._before = None
+            mounts.return_to(before)
+            os.close(before)
 
     def _data(self) -> list[str]:
         sizes = {}

@@ -70,7 +70,12 @@ class Setup:
             launch = self._launch._replace(command=command, terminal=None)
             with suppress(LaunchFailed, NodeFault, OSError):
                 self._attached[token] = start(
-                    launch, subprocess.DEVNULL, self._output_sink, self.isolation, self.scratch, ()
+                    launch,
+                    subprocess.DEVNULL,
+                    self._output_sink,
+                    self.isolation,
+                    self.scratch,
+                    is_first=False,
                 )
 
     def close(self) -> None:

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import subprocess
+from collections.abc import Callable
+from typing import Any
 
 from mlsched.attach.stdio import take_terminal
 
@@ -14,6 +16,7 @@ from .launch import Launch, LaunchFailed, NodeFault
 from .scratch import Scratch
 
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_CANNOT_ENTER = "cannot enter a job's cgroup, mounts or account"
 
 
 def start(
@@ -22,27 +25,36 @@ def start(
     output: int,
     isolation: Isolation,
     scratch: Scratch,
-    inherited: tuple[int, ...],
+    inherited: tuple[int, ...] = (),
+    *,
+    is_first: bool = True,
 ) -> subprocess.Popen[bytes]:
     account = Account(*launch.account) if launch.account else None
     limits = {
         getattr(resource, f"RLIMIT_{n.upper()}"): (s, h) for n, (s, h) in launch.limits.items()
     }
     limits = {kind: pair for kind, pair in limits.items() if pair != resource.getrlimit(kind)}
-    mounts_shm = launch.may_mount and scratch.shm
+    # Python code in the child needs a full fork, after which this process pays again for each page
+    # that it writes to. So it goes where the child is to be, and comes back, unless it could be
+    # killed there for memory or frozen with a job that runs already.
+    needs_fork = bool(launch.terminal or limits or isolation.has_hard_limit or not is_first)
+
+    def enter() -> None:
+        isolation.enter()
+        if launch.may_mount:
+            scratch.enter()
 
     def prepare() -> None:
         if launch.terminal:
             take_terminal()
-        isolation.enter()
-        if mounts_shm:
-            scratch.enter()
+        enter()
         if account:
             account.become()
         for kind, pair in limits.items():
             resource.setrlimit(kind, pair)
 
-    must_prepare = isolation.must_be_entered or account or launch.terminal or mounts_shm or limits
+    ids = dict(zip(("user", "group", "extra_groups"), account or (), strict=False))
+    options: dict[str, Any] = {"preexec_fn": prepare} if needs_fork else ids
 
     # Not Popen's `cwd`, which would be entered with root's rights.
     with acting_as(account):
@@ -51,6 +63,8 @@ def start(
         for descriptor in {source, output} - {subprocess.DEVNULL}:
             os.fchown(descriptor, account.uid, account.gid)
     try:
+        if not needs_fork:
+            _as_node_fault(enter)
         return subprocess.Popen(
             launch.command,
             env=launch.env,
@@ -60,7 +74,7 @@ def start(
             pass_fds=inherited,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
-            preexec_fn=prepare if must_prepare else None,
+            **options,
         )
     except OSError as error:
         if error.errno in _EXHAUSTED and error.filename is None:
@@ -68,11 +82,21 @@ def start(
         with acting_as(account):
             raise _diagnose(launch, error) from None
     except subprocess.SubprocessError:
-        raise NodeFault("cannot enter a job's cgroup, mounts or account") from None
+        raise NodeFault(_CANNOT_ENTER) from None
     except ValueError as error:
         raise LaunchFailed(f"cannot start the command: {error}") from None
     finally:
+        if not needs_fork:
+            isolation.leave()
+            scratch.leave()
         os.chdir("/")
+
+
+def _as_node_fault(enter: Callable[[], None]) -> None:
+    try:
+        enter()
+    except OSError as error:
+        raise NodeFault(f"{_CANNOT_ENTER}: {error.strerror}") from None
 
 
 def _enter(workdir: str) -> None:

@@ -26,7 +26,6 @@ from .folder import (
     TIME_LIMIT,
     TaskFolder,
     claim,
-    read_json,
     remove_control,
     send_line,
     write_control,
@@ -50,13 +49,11 @@ _SHORT_JOB_SECONDS = 0.02
 _INPUT_GONE = "the command that sent the job's input has gone"
 
 
-def supervise(path: str) -> bool:
+def supervise(path: str, launch_file: int) -> bool:
     """Run the task in this folder. Returns whether this process may take another task."""
     folder = TaskFolder(path)
-    fields = read_json(folder.launch) or {}
-    del fields["format"]
-    launch = Launch(**fields)
-    os.unlink(folder.launch)
+    launch = Launch(**json.loads(os.pread(launch_file, os.fstat(launch_file).st_size, 0)))
+    os.close(launch_file)
     terms = {
         "submitted_at": launch.submitted_at,
         "boot": process_tree.BOOT_ID,
@@ -128,15 +125,17 @@ class _Supervisor:
                 result |= {"reason": "launch_failed", "exit_code": error.exit_code}
         if process:
             self._process, self._isolation = process, self._setup.isolation
-            self._begin()
+            began, at = time.monotonic(), time.time()
+            os.sched_yield()  # the command may be waiting for this very core
+            self._begin(began, at)
             self._watch()
             result = self._result()
         self._setup.close()
         return result
 
-    def _begin(self) -> None:
+    def _begin(self, began: float, at: float) -> None:
         launch, pid = self._launch, self._process.pid
-        self._began, at, born = time.monotonic(), time.time(), process_tree.birth(pid)
+        self._began, born = began, process_tree.birth(pid)
         container_pid = self._isolation.follow(pid)
         self._listeners = listeners = Listeners(launch.control_dir)
         self._suspension = Suspension(self._isolation, listeners)
