@@ -14,7 +14,7 @@ from mlsched.daemon import logs
 from mlsched.daemon.celery_app import Outbox, make_app, run_worker
 from mlsched.daemon.process import Daemon, await_store
 from mlsched.errors import Unreachable
-from mlsched.local.roles import IDENTITY_VARIABLE
+from mlsched.local.locks import IDENTITY_VARIABLE
 from mlsched.model.settings import KEYS, Settings
 from mlsched.registry import CONTROLLERS
 from mlsched.scheduling.policies.tuning import CHOICES

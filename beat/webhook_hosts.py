@@ -4,8 +4,6 @@ import fnmatch
 import ipaddress
 import socket
 
-import psutil
-
 
 class Refused(Exception):
     """Trying again would not help."""
@@ -15,6 +13,8 @@ def _is_inside(address: str) -> bool:
     """Whether the address is this machine's, or link-local like a cloud's metadata service."""
     parsed = ipaddress.ip_address(address)
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
+    import psutil  # the scheduler loads this module too, and has no other use for it
+
     own = {e.address for entries in psutil.net_if_addrs().values() for e in entries}
     return parsed.is_loopback or parsed.is_link_local or parsed.is_unspecified or str(parsed) in own
 

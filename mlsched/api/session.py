@@ -24,7 +24,7 @@ from mlsched.scheduling.reasons import impossible
 from mlsched.spec.notifications import address_in
 from mlsched.store import listing, records, requests, tables
 from mlsched.store.connection import connect, server_seconds
-from mlsched.store.summaries import JobSummary
+from mlsched.store.summaries import Listing
 
 if TYPE_CHECKING:
     from mlsched.api.request import Request
@@ -202,7 +202,7 @@ class Session:
         connection, known = self.connection, known or {}
         return records.read_jobs(connection, self.user, everything, latest=latest, known=known)
 
-    def summaries(self, everything: bool) -> list[Job | JobSummary]:
+    def summaries(self, everything: bool) -> Listing:
         """Like `jobs`, but quicker for a long queue, as unfinished jobs are read only in part."""
         return records.list_jobs(self.connection, self.user, everything)
 

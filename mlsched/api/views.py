@@ -14,7 +14,7 @@ from mlsched.registry import DRIVER_VIEWS
 from mlsched.scheduling.predict import doubts, remaining
 from mlsched.scheduling.reasons import describe_wait
 from mlsched.store.summaries import JobSummary as JobSummary
-from mlsched.store.summaries import whole as whole
+from mlsched.store.summaries import Listing as Listing
 
 
 def wait_of(job: Job, cluster: Overview) -> Wait | None:

@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "_ARGCOMPLETE" in os.environ:
         import_module("mlsched.cli.completion").complete()
     _hide_password()
-    if sys.argv[1:2] in (["submit"], ["status"], ["wait"]):
+    if sys.argv[1:2] in (["submit"], ["status"], ["wait"], ["up"]):
         _start_quickly()
     atexit.register(gc.freeze)  # or the exit would look through everything for cycles
     return _run(sys.argv[1:])

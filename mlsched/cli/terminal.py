@@ -1,6 +1,5 @@
 """Printing. Results go to stdout and messages to stderr, with control characters escaped."""
 
-import csv
 import os
 import sys
 import time
@@ -39,6 +38,8 @@ def print_json(content: object) -> None:
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    import csv
+
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerows(map(csv_cell, row) for row in (header, *rows))
 

@@ -2,19 +2,16 @@
 
 import json
 import os
-import secrets
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.local.finding import home_folder, read_note
 from mlsched.model.settings import Settings
 
 
-@dataclass(frozen=True)
-class Home:
+class Home(NamedTuple):
     path: Path
 
     @classmethod
@@ -55,7 +52,7 @@ class Home:
     def secret(self, name: str) -> str:
         """A random password that is made on first use."""
         if (stored := self.read(name)) is None:
-            self.write(name, stored := {"password": secrets.token_hex(24)})
+            self.write(name, stored := {"password": os.urandom(24).hex()})
         return str(stored["password"])
 
     def remove(self, name: str) -> None:

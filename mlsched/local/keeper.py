@@ -10,17 +10,12 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import structlog
-
-from mlsched.daemon import logs
 from mlsched.errors import MlschedError
 from mlsched.local import redis_server
 from mlsched.local.home import Home
 from mlsched.local.locks import MANAGER_LOCK_VARIABLE
-from mlsched.local.process_manager import STOP_SIGNALS, ProcessManager
+from mlsched.local.process_manager import STOP_SIGNALS, ProcessManager, log
 from mlsched.local.up_options import UpOptions
-
-log = structlog.get_logger()
 
 
 def _socket_for(home: Home, restarting: bool) -> Path:
@@ -30,7 +25,6 @@ def _socket_for(home: Home, restarting: bool) -> Path:
 
 
 def main() -> int:
-    logs.configure("process-manager")
     home = Home.find()
     signals, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
@@ -47,7 +41,7 @@ def main() -> int:
             arguments = [sys.executable, *dict.fromkeys([*sys.orig_argv[1:], "--again"])]
             os.execve(sys.executable, arguments, {**os.environ, MANAGER_LOCK_VARIABLE: str(lock)})
     except (MlschedError, OSError) as error:
-        log.error(str(error))
+        log().error(str(error))
         return 1
     finally:
         home.remove("running")

@@ -9,6 +9,8 @@ from mlsched.errors import MlschedError
 
 #: Passes the descriptor of the process manager's lock to it, and on through a restart.
 MANAGER_LOCK_VARIABLE = "MLSCHED_KEEPER_LOCK"
+#: The leader identity, which all schedulers that one process manager starts have in common.
+IDENTITY_VARIABLE = "MLSCHED_LEADER_SEAT"
 
 
 def try_lock(path: Path) -> int | None:

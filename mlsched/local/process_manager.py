@@ -8,21 +8,29 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import structlog
-
-from mlsched.local import append_only, redis_server, tls
+from mlsched.local import append_only, redis_server
 from mlsched.local.children import Child, stop_all
 from mlsched.local.config import load_settings
 from mlsched.local.home import Home
-from mlsched.local.locks import wait_for_lock
-from mlsched.local.roles import IDENTITY_VARIABLE
+from mlsched.local.locks import IDENTITY_VARIABLE, wait_for_lock
 from mlsched.local.up_options import UpOptions
 
-log = structlog.get_logger()
-
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+@cache
+def log() -> Any:
+    """The logger. It is loaded for the first entry, since it doubles this process's size."""
+    import structlog
+
+    from mlsched.daemon import logs
+
+    logs.configure("process-manager")
+    return structlog.get_logger()
 
 
 def _free_port(preferred: int, claim: socket.socket) -> int:
@@ -73,11 +81,13 @@ class ProcessManager:
         # Redis inherits the lock, so that two never write one file, even if this process dies.
         lock = wait_for_lock(data / "lock", 20)
         if copy := append_only.drop_zero_tail(data):
-            log.warning("dropped zeros from the end of the append-only file", copy=str(copy))
+            log().warning("dropped zeros from the end of the append-only file", copy=str(copy))
         env = redis_server.server_environment()
         return Child("redis", "redis", command, data, env, self._home.logs / "redis.log", (lock,))
 
     def _tls_child(self, socket_path: str, listen: tuple[str, int]) -> Child:
+        from mlsched.local import tls  # with asyncio and OpenSSL, which most clusters can spare
+
         arguments = map(str, (tls.certificate(self._home), socket_path, *listen))
         command = [sys.executable, "-P", "-m", tls.__name__, *arguments]
         log_file = self._home.logs / "tls.log" if self._to_files else None
@@ -128,7 +138,7 @@ class ProcessManager:
         for child in self._children:
             child.trim_log()
             if (status := child.collect()) is not None:
-                log.warning("daemon died; starting it again", daemon=child.name, status=status)
+                log().warning("daemon died; starting it again", daemon=child.name, status=status)
                 changed = True
             elif child.process is None and time.monotonic() >= child.start_at:
                 child.start()

@@ -1,15 +1,14 @@
 """How the command line reaches the scheduler and node packages, which load only when needed."""
 
+import gc
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from mlsched.model.node import Finding
 from mlsched.model.settings import Settings
-
-#: The leader identity, which all schedulers that one process manager starts have in common.
-IDENTITY_VARIABLE = "MLSCHED_LEADER_SEAT"
 
 
 class NodeOptions(NamedTuple):
@@ -24,12 +23,21 @@ class NodeOptions(NamedTuple):
     replica: bool
 
 
+def _load(name: str) -> ModuleType:
+    """Import a daemon. All that this makes stays for good, so no collection need look at it."""
+    gc.disable()
+    module = import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def run_scheduler(url: str, settings: Settings, health_file: Path | None) -> None:
-    import_module("mlsched_beat.main").run(url, settings, health_file)
+    _load("mlsched_beat.main").run(url, settings, health_file)
 
 
 def run_node(url: str, settings: Settings, options: NodeOptions, health_file: Path | None) -> None:
-    import_module("mlsched_workers.main").run(url, settings, options, health_file)
+    _load("mlsched_workers.main").run(url, settings, options, health_file)
 
 
 def node_findings() -> Iterator[Finding]:

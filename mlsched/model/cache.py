@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from statistics import fmean, pstdev
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -79,6 +78,8 @@ def share_out(ways: int, booked: Sequence[int]) -> list[int]:
 
 def condense(samples: Sequence[CachePoint]) -> tuple[tuple[CachePoint, ...], float]:
     """Average samples into points whose speed never falls as cache grows. Also return the noise."""
+    from statistics import fmean, pstdev  # slow to load, and every command loads this module
+
     sizes = sorted({sample.mib for sample in samples}, reverse=True)
     groups = [[sample for sample in samples if sample.mib == mib] for mib in sizes]
     speeds = accumulate((fmean(s.speed for s in group) for group in groups), min)

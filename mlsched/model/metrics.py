@@ -26,7 +26,7 @@ _HIGHER_IS_BETTER = (
     r"[lu]as|pck|nmi|ari|silhouette|c_?index|concordance|fitness|sharpe)(\d*)($|[_@])"
 )
 _LOWER_IS_BETTER = (
-    r"loss|err|brier|(^|_)(r?msl?e|mae|s?mape|mase|nll|nloglik|ppl|perplexity|[wce]er|[fk]id|bp[bcd]|"
+    r"err|brier|(^|_)(r?msl?e|mae|s?mape|mase|nll|nloglik|ppl|perplexity|[wce]er|[fk]id|bp[bcd]|"
     r"cost|l[12]|b?ce|(cross_)?entropy|crossentropy|kld?|lpips|ece|crps|epe|[af]de|mpjpe|hd95|"
     r"dist(ance)?|regret|latency|(fid|kid|davies_bouldin)_score)($|_)"
 )
@@ -41,7 +41,7 @@ def _fold(name: str) -> str:
 def natural_mode(metric: str) -> Literal["min", "max"] | None:
     """Whether lower or higher is better, judged by the metric's name; None if unclear."""
     name = _fold(metric)
-    if re.search(_LOWER_IS_BETTER, name):
+    if "loss" in name or re.search(_LOWER_IS_BETTER, name):
         return "min"
     return "max" if re.search(_HIGHER_IS_BETTER, name) else None
 

@@ -1,15 +1,17 @@
 """Reading `--array` and `--sweep`, and turning them into the indices and values of jobs."""
 
 import math
-import random
 import re
 from collections.abc import Iterable, Mapping
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlsched.errors import BadInput
 from mlsched.model import arrays, values
 from mlsched.model.arrays import MAX_JOBS, NAME_PATTERN, Array
+
+if TYPE_CHECKING:
+    from random import Random
 
 Point = tuple[str, ...]
 
@@ -115,13 +117,15 @@ def build_array(options: Mapping[str, Any]) -> Array:
         if not selection.indices:
             raise BadInput("--array needs indices, as in 0-99%10, unless there is a --sweep")
         return Array(*selection)
+    from random import Random  # slow to load, and only a sweep needs it
+
     if samples := options.get("samples"):
-        points = _sample(axes, samples, random.Random(options.get("sweep_seed")))
+        points = _sample(axes, samples, Random(options.get("sweep_seed")))
     else:
         points = _grid(axes)
         if options.get("stop") == "halving":
             # In a grid's own order the jobs may get better and better, and then none is stopped.
-            random.Random(options.get("sweep_seed", 0)).shuffle(points)
+            Random(options.get("sweep_seed", 0)).shuffle(points)
     indices = selection.indices or tuple(range(len(points)))
     if indices[-1] >= len(points):
         raise BadInput(f"--array: the sweep's points have the indices 0 to {len(points) - 1}")
@@ -146,7 +150,7 @@ def _grid(axes: Axes) -> list[Point]:
     return list(product(*(map(str, axis) for axis in axes.values())))
 
 
-def _sample(axes: Axes, count: int, chance: random.Random) -> list[Point]:
+def _sample(axes: Axes, count: int, chance: "Random") -> list[Point]:
     points: dict[Point, None] = {}
     for _ in range(20 * count + 100):
         points[tuple(_draw(axis, chance) for axis in axes.values())] = None
@@ -155,7 +159,7 @@ def _sample(axes: Axes, count: int, chance: random.Random) -> list[Point]:
     raise BadInput(f"--samples {count}: the sweep has only {len(points)} different points")
 
 
-def _draw(axis: Point | Draw, chance: random.Random) -> str:
+def _draw(axis: Point | Draw, chance: "Random") -> str:
     if not isinstance(axis, Draw):
         return chance.choice(axis)
     if axis.kind == "int":

@@ -17,6 +17,8 @@ CLUSTER = "mlsched:public:cluster"
 LEASE = "mlsched:public:lease"
 JOBS = "mlsched:public:jobs"
 UNFINISHED = "mlsched:public:unfinished"
+#: The summary of each unfinished job. The first release kept none; see `summarised` in CLUSTER.
+SUMMARIES = "mlsched:public:summaries"
 FINISHED = "mlsched:public:finished"
 NODES = "mlsched:public:nodes"
 WAITS = "mlsched:public:waits"

@@ -20,6 +20,7 @@ from mlsched.store.connection import Command, Connection, as_dict, check_format,
 from mlsched.store.inbox import Batch
 from mlsched.store.node import NodeStore
 from mlsched.store.retention import Retention
+from mlsched.store.summaries import summarise
 
 LEASE_MS = 5000
 _SET_ASIDE_KEPT = 100
@@ -130,6 +131,9 @@ class LeaderStore:
         self._unfinished = {job.id for job in jobs}
         if jobs and not self.connection.call("EXISTS", keys.SLURM_IDS):
             self._write(list(_index_commands(jobs)), in_step=False)
+        if not self.connection.call("HEXISTS", keys.CLUSTER, "summarised"):
+            first = (_put(keys.SUMMARIES, job.id, summarise(job)) for job in jobs)
+            self._write([*first, ("HSET", keys.CLUSTER, "summarised", 1)], in_step=False)
         self._retention.reset(jobs, as_dict(counters))
         known = {
             name: msgspec.json.decode(raw, type=Family) for name, raw in as_dict(families).items()
@@ -227,6 +231,7 @@ class LeaderStore:
 
     def _job_commands(self, job: Job) -> Iterator[Command]:
         yield from curves.write(replace(job, spec=private.restore(job.spec, None)))
+        yield _put(keys.SUMMARIES, job.id, summarise(job) if job.finished_at is None else None)
         if job.finished_at is None:
             if job.id in self._unfinished:
                 return

@@ -16,7 +16,6 @@ from mlsched.store.connection import Command, Connection, check_format
 
 #: For each old format, a function that returns the commands to upgrade it to the next.
 STEPS: dict[int, Callable[[Connection], Iterable[Command]]] = {}
-_JOB = json.Decoder(Job)
 
 
 def upgrade(connection: Connection) -> None:
@@ -68,4 +67,4 @@ def _as_config(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def decode_job(raw: bytes) -> Job:
-    return _JOB.decode(upgrade_record(raw))
+    return json.decode(upgrade_record(raw), type=Job)

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.json import decode
 
@@ -20,15 +21,14 @@ from mlsched.model.settings import Settings
 from mlsched.model.shares import FairShares, Quota
 from mlsched.model.stats import SchedulerStats
 from mlsched.store import curves, keys, streams, summaries
-from mlsched.store.connection import Connection, as_dict, server_seconds
+from mlsched.store.connection import Command, Connection, as_dict, server_seconds
 from mlsched.store.migrations import decode_job
-from mlsched.store.summaries import JobSummary
+from mlsched.store.summaries import Listing
 
 RECENT_SECONDS = 86400
 RECENT_JOBS = 50
 #: Records are read in pages, since Redis serves nobody else during a read.
 PAGE = 500
-_Listed = TypeVar("_Listed", bound=Job | JobSummary)
 
 
 def overview(connection: Connection) -> Overview:
@@ -174,7 +174,9 @@ def read_jobs(
 
     `latest` limits the number of finished jobs, and those in `known` are not read again.
     """
-    pending, unfinished, finished, cancels = _index(connection, user, everything, latest)
+    pending, finished, cancels, unfinished = _index(
+        connection, user, everything, latest, ("SMEMBERS", keys.UNFINISHED)
+    )
     jobs = {job.id: job for job in pending}
     jobs.update((job_id, known[job_id]) for job_id in finished if job_id in known)
     unknown = [job_id for job_id in finished if job_id not in known]
@@ -182,47 +184,60 @@ def read_jobs(
     return sorted(with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
 
 
-def list_jobs(connection: Connection, user: str, everything: bool) -> list[Job | JobSummary]:
-    """Like `read_jobs`, but with a job summary in place of each unfinished job."""
-    pending, unfinished, finished, cancels = _index(connection, user, everything, None)
-    jobs: dict[str, Job | JobSummary] = {job.id: job for job in pending}
-    for page in _pages(connection, unfinished):
-        jobs |= {job.id: job for job in summaries.decode(page)}
-    jobs |= {job.id: job for job in load_jobs(connection, finished)}
-    return sorted(with_cancels(jobs.values(), cancels), key=lambda job: job.serial)
+def list_jobs(connection: Connection, user: str, everything: bool) -> Listing:
+    """Like `read_jobs`, but of most unfinished jobs only the summaries are read."""
+    more = ("HEXISTS", keys.CLUSTER, "summarised"), ("HGETALL", keys.SUMMARIES)
+    pending, finished, cancels, are_kept, stored = _index(connection, user, everything, None, *more)
+    if not are_kept:
+        return Listing.of(read_jobs(connection, user, everything))
+    listed, asked = summaries.decode(stored[1::2]), _texts(cancels)
+    cancelled = [each.id for each in listed if _is_among(each.id, asked)] if asked else []
+    jobs = with_cancels([*pending, *load_jobs(connection, finished + cancelled)], cancels)
+    known = {job.id: job for job in jobs}
+    listed = [each for each in listed if each.id not in known]
+    listed += map(summaries.summarise, known.values())
+
+    def load(job_ids: list[str]) -> list[Job]:
+        others = load_jobs(connection, [job_id for job_id in job_ids if job_id not in known])
+        return [*known.values(), *others]
+
+    return Listing(sorted(listed, key=attrgetter("serial")), load)
 
 
 def _index(
-    connection: Connection, user: str, everything: bool, latest: int | None
-) -> tuple[list[Job], list[bytes], list[str], list[bytes]]:
-    """The user's unread submissions, the ids of unfinished and of finished jobs, and cancels."""
+    connection: Connection, user: str, everything: bool, latest: int | None, *more: Command
+) -> list[Any]:
+    """At one moment: the user's unread submissions, finished jobs' ids, cancels, and `more`."""
     since = "-inf" if everything else server_seconds(connection.call("TIME")) - RECENT_SECONDS
     limit = latest or (-1 if everything else RECENT_JOBS)
-    unfinished, finished, entries, cancels = connection.atomically(
+    entries, finished, *rest = connection.atomically(
         [
-            ("SMEMBERS", keys.UNFINISHED),
-            ("ZRANGE", keys.FINISHED, "+inf", since, "BYSCORE", "REV", "LIMIT", 0, limit),
             ("XRANGE", keys.user_events(user), "-", "+"),
+            ("ZRANGE", keys.FINISHED, "+inf", since, "BYSCORE", "REV", "LIMIT", 0, limit),
             ("SMEMBERS", keys.cancels(user)),
+            *more,
         ]
     )
     unread = [job for array in pending(user, entries) for job in submission.expand(array)]
-    return unread, unfinished, list(map(bytes.decode, finished)), cancels
+    return [unread, list(map(bytes.decode, finished)), *rest]
 
 
-def with_cancels(jobs: Iterable[_Listed], cancels: Iterable[bytes]) -> list[_Listed | Job]:
-    asked = {raw_id.decode(errors="replace") for raw_id in cancels}
-    return [
-        _as_cancelled(summaries.whole(job))
-        if asked and (job.id in asked or ids.array_of(job.id) in asked)
-        else job
-        for job in jobs
-    ]
+def _texts(raw_ids: Iterable[bytes]) -> set[str]:
+    return {raw_id.decode(errors="replace") for raw_id in raw_ids}
+
+
+def _is_among(job_id: str, asked: set[str]) -> bool:
+    return job_id in asked or ids.array_of(job_id) in asked
+
+
+def with_cancels(jobs: Iterable[Job], cancels: Iterable[bytes]) -> list[Job]:
+    asked = _texts(cancels)
+    return [_as_cancelled(job) if asked and _is_among(job.id, asked) else job for job in jobs]
 
 
 def cancels(connection: Connection, users: Iterable[str]) -> set[str]:
     stored = connection.atomically([("SMEMBERS", keys.cancels(user)) for user in users])
-    return {raw_id.decode(errors="replace") for own in stored for raw_id in own}
+    return _texts(raw_id for own in stored for raw_id in own)
 
 
 def unfinished_jobs(connection: Connection) -> list[Job]:

@@ -1,53 +1,49 @@
-"""The few fields of a job's record that a list needs. They decode in a third of the time."""
+"""The few fields of a job that a list needs. They take a seventh of the bytes of its record."""
 
-from msgspec import Raw, Struct, field, json
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import Raw, Struct, json
 
 from mlsched.model.job import Job, State
-from mlsched.store.migrations import decode_job
 
 
-class _Element(Struct, gc=False):
-    index: int
-
-
-class _Spec(Struct, gc=False):
+class JobSummary(Struct, gc=False, array_like=True):
+    id: str
+    serial: tuple[float, int, int]
     name: str
-    element: _Element | None = None
+    state: State
+    priority: float
+    job_class: str | None
+    held: bool
+    has_run: bool
+    is_element: bool
+
+
+def summarise(job: Job) -> JobSummary:
+    facts = (job.held, bool(job.attempts), job.spec.element is not None)
+    return JobSummary(
+        job.id, job.serial, job.spec.name, job.state, job.priority.value, job.job_class, *facts
+    )
+
+
+def decode(stored: list[bytes]) -> list[JobSummary]:
+    return json.decode(b"[%b]" % b",".join(stored), type=list[JobSummary])
+
+
+class Listing(NamedTuple):
+    summaries: Sequence[JobSummary]
+    #: Reads the records of some of them, and leaves out any that has left the history since.
+    load: Callable[[list[str]], Iterable[Job]]
+
+    @classmethod
+    def of(cls, jobs: Iterable[Job]) -> "Listing":
+        by_id = {job.id: job for job in jobs}
+        return cls(list(map(summarise, by_id.values())), lambda ids: map(by_id.__getitem__, ids))
 
 
 class _Priority(Struct, gc=False, frozen=True):
     value: float = 0.0
-
-
-class JobSummary(Struct, gc=False):
-    """Its fields are named as those of `Job`."""
-
-    id: str
-    number: int
-    spec: _Spec
-    submitted_at: float
-    state: State
-    attempts: tuple[Raw, ...] = ()
-    priority: _Priority = _Priority()
-    job_class: str | None = field(default=None, name="lane")
-    held: bool = False
-    record: bytes = b""
-
-    @property
-    def serial(self) -> tuple[float, int, int]:
-        element = self.spec.element
-        return self.submitted_at, self.number, element.index if element else 0
-
-
-def decode(records: list[bytes]) -> list[JobSummary]:
-    summaries = json.decode(b"[%b]" % b",".join(records), type=list[JobSummary])
-    for summary, record in zip(summaries, records, strict=True):
-        summary.record = record
-    return summaries
-
-
-def whole(job: Job | JobSummary) -> Job:
-    return decode_job(job.record) if isinstance(job, JobSummary) else job
 
 
 class _Listed(Job, gc=False):

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from mlsched.api.session import Session
-from mlsched.api.views import JobSummary, job_view, whole
+from mlsched.api.views import Listing, job_view
 from mlsched.cli.jobs.table import HEADER, job_rows
 from mlsched.cli.parser import Parser, checked
 from mlsched.cli.terminal import print_json, print_table, say
@@ -12,12 +12,12 @@ from mlsched.model import values
 from mlsched.model.job import Job, State
 
 
-def _print_jobs(session: Session, jobs: Sequence[Job | JobSummary], as_json: bool) -> None:
+def _print_jobs(session: Session, jobs: Sequence[Job] | Listing, as_json: bool) -> None:
     cluster = session.overview()
-    if as_json:
-        print_json([job_view(whole(job), cluster) for job in jobs])
-    elif jobs:
-        print_table(HEADER, job_rows(jobs, cluster))
+    if as_json and not isinstance(jobs, Listing):
+        print_json([job_view(job, cluster) for job in jobs])
+    elif rows := list(job_rows(jobs, cluster)):
+        print_table(HEADER, rows)
     else:
         say("no jobs; queue one with: mlsched submit -- python train.py")
     if not cluster.scheduler_running:

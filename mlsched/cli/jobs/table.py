@@ -6,12 +6,12 @@ from typing import Any
 
 from mlsched.api.views import (
     JobSummary,
+    Listing,
     job_note,
     job_view,
     label,
     progress_text,
     value_text,
-    whole,
 )
 from mlsched.cli.terminal import cell, shorten
 from mlsched.model import ids, wording
@@ -23,36 +23,45 @@ HEADER = ("ID", "NAME", "STATE", "PRIORITY", "RAN", "PROGRESS", "STEP", "METRIC"
 _LISTED = 3
 
 
-def job_rows(jobs: Iterable[Job | JobSummary], cluster: Overview) -> Iterator[Sequence[str]]:
-    firsts = {wait.job for wait in cluster.waits.values()}
-    #: For each job class, the cells after the priority. In a long queue most rows share them.
-    rests: dict[str | None, tuple[str, ...]] = {}
+def job_rows(jobs: Iterable[Job] | Listing, cluster: Overview) -> Iterator[Sequence[str]]:
+    """In a long queue most rows differ only in their first cells, so few records are needed."""
+    listing = jobs if isinstance(jobs, Listing) else Listing.of(jobs)
+    #: The job of each row, and the adjacent jobs of an array that a shared row stands for.
+    shown: list[JobSummary] = []
+    shared: dict[str, list[JobSummary]] = {}
+    for fate, neighbours in groupby(listing.summaries, _fate):
+        if len(group := list(neighbours)) > _LISTED and fate:
+            shared[group[0].id], group = group, group[:1]
+        shown += group
+    waits, firsts = cluster.waits, {wait.job for wait in cluster.waits.values()}
+    plain = {
+        each.id: each.job_class
+        for each in shown
+        if each.state is State.QUEUED and each.job_class in waits
+        if not (each.has_run or each.is_element or each.id in firsts)
+    }
+    examples = dict(zip(plain.values(), plain, strict=True))
+    wanted = [each.id for each in shown if each.id not in plain] + list(examples.values())
+    records = {job.id: job for job in listing.load(wanted)}
+    rests: dict[str | None, list[str]] = {
+        job_class: _row(job_view(records[job_id], cluster), "")[4:]
+        for job_class, job_id in examples.items()
+        if job_id in records
+    }
+    for each in shown:
+        if each.id in plain and (rest := rests.get(each.job_class)):
+            yield (each.id, shorten(each.name, 30), "queued", f"{each.priority:.3f}", *rest)
+        elif job := records.get(each.id):
+            group = shared.get(job.id, [])
+            row = _row(job_view(job, cluster), job.spec.name if group else label(job))
+            if group:
+                row[0] = f"{ids.array_of(job.id)}.[{job.serial[2]}-{group[-1].serial[2]}]"
+                row[-1] = f"{len(group)} jobs; {row[-1]}".removesuffix("; ")
+            yield row
 
-    def rows_of(neighbours: Iterable[Job | JobSummary]) -> Iterator[Sequence[str]]:
-        for job in neighbours:
-            is_plain = job.job_class in cluster.waits and job.state == "queued"
-            if job.attempts or not is_plain or job.id in firsts:
-                yield _row(job_view(job := whole(job), cluster), label(job))
-                continue
-            if (rest := rests.get(job.job_class)) is None:
-                rest = rests[job.job_class] = tuple(_row(job_view(whole(job), cluster), "")[4:])
-            spec = job.spec
-            name = shorten(label(whole(job)), 40) if spec.element else shorten(spec.name, 30)
-            yield (job.id, name, "queued", f"{job.priority.value:.3f}", *rest)
 
-    for shared, neighbours in groupby(jobs, _fate):
-        if len(group := list(neighbours)) <= _LISTED or not shared:
-            yield from rows_of(group)
-            continue
-        first, last = whole(group[0]), group[-1]
-        row = _row(job_view(first, cluster), first.spec.name)
-        row[0] = f"{ids.array_of(first.id)}.[{first.serial[2]}-{last.serial[2]}]"
-        row[-1] = f"{len(group)} jobs; {row[-1]}".removesuffix("; ")
-        yield row
-
-
-def _fate(job: Job | JobSummary) -> object:
-    if job.attempts or not job.spec.element:
+def _fate(job: JobSummary) -> object:
+    if job.has_run or not job.is_element:
         return None
     return ids.array_of(job.id), job.state, job.held, job.job_class
 

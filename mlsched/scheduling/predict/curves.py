@@ -6,7 +6,7 @@ on the scale of the loss nor on how often it is reported, and single reports bar
 """
 
 import math
-from statistics import fmean, median
+from collections.abc import Sequence
 from typing import Literal
 
 from mlsched.model.progress import Curve, Progress
@@ -24,6 +24,15 @@ _LARGEST = 1e100
 _MOST_RANKS = 1024
 
 
+# Every command loads this module, and `statistics` would add a twentieth to its time.
+def mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def median(ordered: Sequence[float]) -> float:
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
 def pace(progress: Progress, mode: str) -> float | None:
     """1 for a loss that falls as fast as ever, 0 for a flat or rising one, None if unknown."""
     curve = progress.training
@@ -33,8 +42,8 @@ def pace(progress: Progress, mode: str) -> float | None:
         return None
     points = as_loss(curve, mode)
     width = len(points) // WINDOWS
-    first = fmean(points[: max(1, len(points) // _HEAD_PARTS)])
-    before, latest = fmean(points[-2 * width : -width]), fmean(points[-width:])
+    first = mean(points[: max(1, len(points) // _HEAD_PARTS)])
+    before, latest = mean(points[-2 * width : -width]), mean(points[-width:])
     error = noise(points[-max(2 * width, 5) :]) * math.sqrt(2 / width)
     total = max(first - latest, _SMALLEST_TOTAL * abs(first))
     full_pace = total / (len(points) / width - 0.5)
@@ -86,4 +95,4 @@ def noise(points: list[float]) -> float:
     ]
     # For Gaussian noise a third difference has 20 times the variance, and a median size of
     # 0.6745 of its own deviation.
-    return median(jerks) / (0.6745 * math.sqrt(20)) if jerks else 0.0
+    return median(sorted(jerks)) / (0.6745 * math.sqrt(20)) if jerks else 0.0

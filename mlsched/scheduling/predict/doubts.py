@@ -1,6 +1,5 @@
 """Detecting placeholder values, and curves on which no stop rule may act."""
 
-from statistics import fmean
 from typing import Literal
 
 from mlsched.model import metrics
@@ -66,7 +65,7 @@ def doubt(job: Job) -> Doubt | None:
 def _only_worsens(points: list[float]) -> bool:
     if len(points) < 5:
         return False
-    rise = fmean(points[-3:]) - fmean(points[:2])
+    rise = curves.mean(points[-3:]) - curves.mean(points[:2])
     return rise > max(
         0.1 * abs(points[0]), 3 * curves.noise(points), 10 * (points[0] - min(points))
     )

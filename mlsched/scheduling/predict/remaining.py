@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_right
 from functools import lru_cache
-from statistics import median
 
 from mlsched.model.family import Family, PastRun
 from mlsched.model.job import Job
+from mlsched.scheduling.predict.curves import median
 
 #: A family's usual length moves in steps of this ratio, so that its queued jobs keep their order.
 _STEP = 1.25
