@@ -98,7 +98,9 @@ class Scheduler:
         """One turn of the loop: a batch of events, a little periodic work, and the lease."""
         with self._deciding:
             began, inbox = time.perf_counter(), self._inbox
-            if (batch := inbox.read()).positions or self._cluster.is_cut_short:
+            batch = inbox.read()
+            self._cluster.state.lag_seconds = inbox.lag_seconds
+            if batch.positions or self._cluster.is_cut_short:
                 self._cluster = self._handle(self._cluster, batch)
                 if not batch.is_calm:
                     self._stats.note_decision(time.perf_counter() - began)

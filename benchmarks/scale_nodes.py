@@ -1,6 +1,7 @@
 """Stand-ins for nodes: they run nothing, and say to the store what a node with such tasks would.
 
 They leave out Celery, whose messages they discard unread, so a task starts at the next heartbeat.
+One process cannot beat for more than 2,000 nodes every two seconds, so more beat less often.
 """
 
 import heapq
@@ -105,11 +106,10 @@ class StandIn:
 
 
 def _keep_beating(url: str, specs: Sequence[NodeSpec], rate: "Synchronized[float]") -> None:
+    seconds = min(10.0, MONITOR_SECONDS * max(1.0, len(specs) * _THREADS / 2000))
     connection = Connection(url)
     nodes = [StandIn(connection, spec) for spec in specs]
-    due = sorted(
-        (time.monotonic() + random.uniform(0, MONITOR_SECONDS), i) for i in range(len(nodes))
-    )
+    due = sorted((time.monotonic() + random.uniform(0, seconds), i) for i in range(len(nodes)))
     while True:
         at, index = due[0]
         time.sleep(max(0.0, at - time.monotonic()))
@@ -117,7 +117,7 @@ def _keep_beating(url: str, specs: Sequence[NodeSpec], rate: "Synchronized[float
             nodes[index].beat(rate.value)
         except Unreachable:
             time.sleep(0.1)
-        heapq.heapreplace(due, (max(at + MONITOR_SECONDS, time.monotonic()), index))
+        heapq.heapreplace(due, (max(at + seconds, time.monotonic()), index))
 
 
 def run(url: str, specs: Sequence[NodeSpec], reports_per_task: "Synchronized[float]") -> None:

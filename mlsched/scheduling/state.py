@@ -28,6 +28,9 @@ from mlsched.scheduling.resources.gpu_types import GpuTypes, survey
 from mlsched.scheduling.resources.meter import Meter
 from mlsched.scheduling.resources.node_info import NodeInfo
 
+#: With more nodes than this, those that come up or fall silent within a second count together.
+_MANY_NODES = 500
+
 
 @dataclass
 class Changes:
@@ -121,7 +124,7 @@ class ClusterState:
         self.ports: set[int] = set()
         #: The jobs that depend on each unfinished job.
         self.dependants: dict[str, list[str]] = {}
-        #: The nodes that are overloaded, and those that hold stale tasks.
+        #: Of the nodes that are up, the overloaded ones, and those that hold stale tasks.
         self.contended: set[str] = set()
         self.with_stale: set[str] = set()
         #: The drained nodes that still have tasks.
@@ -130,8 +133,11 @@ class ClusterState:
         self.booked: set[str] = set()
         self._capacity: Capacity | None = None
         self._gpu_types: GpuTypes | None = None
-        #: When `_capacity` was built, and when time alone will make it outdated.
-        self._capacity_span = (0.0, 0.0)
+        #: When `_capacity` was built, when it is due again, and when one of its nodes falls silent.
+        self._built_at = self._rebuild_at = self._silent_at = 0.0
+        self._has_new_nodes = False
+        #: How far the scheduler is behind in reading what it is sent. No node is blamed for that.
+        self.lag_seconds = 0.0
         #: A heap of (time, id) for the jobs that wait to be retried.
         self.delayed: list[tuple[float, str]] = []
         self.paused_until = 0.0
@@ -260,12 +266,26 @@ class ClusterState:
         self._classify(node_info)
         if self._capacity is None:
             return
-        if self.takes_jobs(node_info.node, self._capacity_span[0]) != (
-            node_info.name in self._capacity
-        ):
-            self._capacity = None
-        elif node_info.name in self._capacity:
+        takes_jobs = self.takes_jobs(node_info.node, self._built_at)
+        if node_info.name not in self._capacity:
+            if takes_jobs:
+                self._rebuild_at = min(self._rebuild_at, self._built_at + self._settling_seconds)
+        elif takes_jobs:
             self._capacity.refresh(node_info.name)
+        else:
+            self._capacity = None
+
+    @property
+    def _settling_seconds(self) -> float:
+        """How long a change of the nodes may wait for others, since a rebuild visits them all."""
+        return float(len(self.node_infos) > _MANY_NODES)
+
+    def note_joined(self, name: str) -> None:
+        """A node has told of its hardware and access rules, which may be new."""
+        if self._capacity is not None and name not in self._capacity and self._settling_seconds:
+            self._has_new_nodes = True
+        else:
+            self.forget_capacity()
 
     def forget_capacity(self) -> None:
         """Drop the cached capacity after a change to a node's hardware or access rules."""
@@ -282,7 +302,7 @@ class ClusterState:
         is_up = node.state is NodeState.UP
         for names, belongs in (
             (self.contended, is_up and node.reading.contended),
-            (self.with_stale, node.stale),
+            (self.with_stale, is_up and node.stale),
             (self.booked, node.bookings),
             (self.draining, is_up and node.drained and node_info.allocations),
         ):
@@ -290,18 +310,25 @@ class ClusterState:
 
     def capacity(self, now: float) -> Capacity:
         """The nodes that take jobs. Book only in a copy."""
-        if self._capacity is None or now >= self._capacity_span[1]:
-            node_infos, timeout = self.node_infos.values(), self.settings.node_timeout_seconds
-            self._capacity = Capacity(
-                (one for one in node_infos if self.takes_jobs(one.node, now)), self.gpu_types
-            )
-            changes = [one.node.seen_at + timeout for one in self._capacity]
-            changes += (one.node.rests_until for one in node_infos if one.node.rests_until > now)
-            self._capacity_span = (now, min(changes, default=math.inf))
+        heard_until = now - self.lag_seconds
+        if self._capacity is None or now >= self._rebuild_at or heard_until >= self._silent_at:
+            if self._has_new_nodes:
+                self._gpu_types, self._has_new_nodes = None, False
+            soon, node_infos = now + self._settling_seconds, self.node_infos.values()
+            taking = [
+                one
+                for one in node_infos
+                if self.takes_jobs(one.node, now) and self.is_up(one.node, soon)
+            ]
+            self._capacity, self._built_at = Capacity(taking, self.gpu_types), now
+            rests = (one.node.rests_until for one in node_infos if one.node.rests_until > now)
+            self._rebuild_at = min(rests, default=math.inf)
+            last_seen = min((one.node.seen_at for one in taking), default=math.inf)
+            self._silent_at = last_seen + self.settings.node_timeout_seconds
         return self._capacity
 
     def is_up(self, node: Node, now: float) -> bool:
-        fresh = now - node.seen_at <= self.settings.node_timeout_seconds
+        fresh = now - self.lag_seconds - node.seen_at <= self.settings.node_timeout_seconds
         return fresh and node.state is NodeState.UP
 
     def takes_jobs(self, node: Node, now: float) -> bool:

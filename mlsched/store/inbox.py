@@ -6,13 +6,13 @@ notification that names its stream. One can be lost, so all streams are also pol
 
 import select
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from itertools import compress, islice
 
 from mlsched.model import events
 from mlsched.store import keys, streams
-from mlsched.store.connection import Connection
+from mlsched.store.connection import Connection, as_dict
 
 #: Per stream and read.
 BATCH = 200
@@ -22,6 +22,8 @@ _EVENT_STREAMS, _REPORT_STREAMS = 16, 4
 _GATHERING_SECONDS = 0.02
 #: While events keep coming, only one read in this many includes reports.
 _READS_FOR_ONE_OF_REPORTS = 8
+#: Once they have waited this long, every read takes this many, as nodes' readings are among them.
+_OVERDUE_SECONDS, _OVERDUE_STREAMS = 2.0, 16
 #: The poll for lost notifications checks this many streams, this often.
 _SILENT_STREAMS, _SILENT_SECONDS = 100, 1.0
 
@@ -46,6 +48,10 @@ def _order(envelope: events.Envelope) -> int:
     return {events.TaskStarted: 0, events.Reported: 1}.get(type(envelope.event), 2)
 
 
+def _waited_seconds(notified: OrderedDict[str, float]) -> float:
+    return time.monotonic() - next(iter(notified.values())) if notified else 0.0
+
+
 class Inbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -55,10 +61,13 @@ class Inbox:
         self._turns: deque[str] = deque()
         self._turn_at = self._reports_read_at = 0.0
         self._reads = 0
-        #: The streams that may have entries, in the order of their notifications.
-        self._events: dict[str, None] = {}
-        self._reports: dict[str, None] = {}
-        self._learn_streams()
+        #: The streams that may have entries, each with the time of its notification, oldest first.
+        self._events: OrderedDict[str, float] = OrderedDict()
+        self._reports: OrderedDict[str, float] = OrderedDict()
+        stored = [name.decode() for name in connection.call("SMEMBERS", keys.STREAMS)]
+        stored.sort(key=lambda name: keys.twin(name) is not None)  # users first, who are waiting
+        for name in (keys.ADMIN_EVENTS, keys.JOIN_EVENTS, *stored):
+            self._learn(name)
 
     def close(self) -> None:
         self._notifications.close()
@@ -76,6 +85,11 @@ class Inbox:
             self._notified(name.decode(errors="replace"))
         return bool(self._events)
 
+    @property
+    def lag_seconds(self) -> float:
+        """How long the oldest notification has waited for its stream to be read."""
+        return max(_waited_seconds(self._events), _waited_seconds(self._reports))
+
     def read(self) -> Batch:
         names = self._next_streams()
         batch = Batch()
@@ -87,17 +101,14 @@ class Inbox:
             batch.positions[name] = entries[-1][0]
             if len(entries) == BATCH:
                 self._notified(name)
-            has_news_of_streams = False
             for entry_id, fields in entries:
                 try:
                     if envelope := streams.decode(name, entry_id, fields):
                         batch.envelopes.append(envelope)
                     else:
-                        has_news_of_streams = True
+                        self._learn(as_dict(fields)["stream"].decode())
                 except ValueError as error:
                     batch.set_aside.append(f"{name} {entry_id.decode()}: {error}"[:500])
-            if has_news_of_streams:
-                self._learn_streams()
         batch.envelopes.sort(key=_order)
         return batch
 
@@ -105,7 +116,9 @@ class Inbox:
         self._reads += 1
         names = list(islice(self._events, _EVENT_STREAMS)) if self.has_events() else []
         has_turn = not names or not self._reads % _READS_FOR_ONE_OF_REPORTS
-        if has_turn and self._reports and self._reports_due_in() <= 0:
+        if _waited_seconds(self._reports) > _OVERDUE_SECONDS:
+            names += islice(self._reports, _OVERDUE_STREAMS)
+        elif has_turn and self._reports and self._reports_due_in() <= 0:
             names += islice(self._reports, _REPORT_STREAMS)
             self._reports_read_at = time.monotonic()
         if time.monotonic() >= self._turn_at:
@@ -129,14 +142,13 @@ class Inbox:
 
     def _notified(self, name: str) -> None:
         if name in self._known:
-            (self._reports if keys.holds_reports(name) else self._events)[name] = None
+            waiting = self._reports if keys.holds_reports(name) else self._events
+            waiting.setdefault(name, time.monotonic())
 
-    def _learn_streams(self) -> None:
-        stored = [name.decode() for name in self._connection.call("SMEMBERS", keys.STREAMS)]
-        stored = [name for name in stored if name not in self._known]
-        stored.sort(key=lambda name: keys.twin(name) is not None)  # users first, who are waiting
-        for name in (keys.ADMIN_EVENTS, keys.JOIN_EVENTS, *stored):
-            if name not in self._known:
-                self._known[name] = keys.twin(name)
-                self._turns.append(name)
-                self._notified(name)
+    def _learn(self, name: str) -> None:
+        """Start to read a stream, and with one of a node's the other."""
+        for each in filter(None, (name, keys.twin(name))):
+            if each not in self._known:
+                self._known[each] = keys.twin(each)
+                self._turns.append(each)
+                self._notified(each)

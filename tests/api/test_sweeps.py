@@ -74,7 +74,7 @@ def test_samples_are_distinct_in_range_and_repeatable():
         ({"stop": "halving", "steps": 9}, "--sweep or --array"),
         ({"stop": "halving", "array": "0-9"}, "--steps"),
         ({"array": "0-9999", "require": {"x": "y" * 9000}}, "limit of 32M"),
-        ({"webhook": "file:///etc/passwd"}, "^--webhook: expected an http"),
+        ({"webhook": "file:///etc/passwd"}, "^--webhook: expected an e-mail address, or an http"),
     ],
 )
 def test_bad_input_names_its_cause(options, message):

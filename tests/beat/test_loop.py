@@ -2,6 +2,7 @@
 
 import gc
 import subprocess
+import time
 from contextlib import closing, suppress
 
 import pytest
@@ -19,6 +20,7 @@ from mlsched.model.settings import Settings
 from mlsched.scheduling.lifecycle import user_requests
 from mlsched.store import keys, records
 from mlsched.store.connection import Connection
+from mlsched.store.inbox import Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
 from mlsched.store.node import NodeStore
 from mlsched_beat.scheduler import Scheduler
@@ -156,3 +158,15 @@ def test_beat_asks_for_the_pass_that_ends_a_pause(story):
         return job.refresh().state == "starting"
 
     assert until(has_started)
+
+
+def test_readings_that_wait_behind_a_flood_of_events_are_known_to_be_unread(story, monkeypatch):
+    with closing(Inbox(story.connection)) as inbox:
+        until(lambda: not inbox.read().positions and not inbox.lag_seconds)
+        story.node.publish([events.NodeMeasured(Reading())])
+        until(lambda: not inbox.has_events() and inbox.lag_seconds)
+        later = time.monotonic() + 60
+        monkeypatch.setattr(time, "monotonic", lambda: later)
+        assert inbox.lag_seconds >= 60
+        assert [type(each.event) for each in inbox.read().envelopes] == [events.NodeMeasured]
+        assert inbox.lag_seconds == 0

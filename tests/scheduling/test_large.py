@@ -6,11 +6,13 @@ import pytest
 
 from mlsched.model import events
 from mlsched.model.job import State
+from mlsched.model.node import Reading
 from mlsched.model.plan import Obstacle
 from mlsched.model.shares import Quota
 from mlsched.model.stats import ReportIntervals, intervals_for
-from mlsched.scheduling import cluster
+from mlsched.scheduling import cluster, state
 from mlsched.scheduling.passes import victims
+from mlsched.scheduling.resources.capacity import Capacity
 from tests.scenario import Scenario, is_preempted, node_spec
 
 
@@ -173,3 +175,46 @@ def test_nodes_speak_less_in_a_crowd_but_thrice_within_their_timeout():
     crowded = intervals_for(10_000, 100_000, 30)
     assert (crowded.shipping_seconds, crowded.tail_share) == (20, 0.01)
     assert ReportIntervals().reading_seconds < crowded.reading_seconds <= 10
+
+
+def test_a_scheduler_that_is_behind_blames_no_node_for_it():
+    story = Scenario(node_spec(cpus=2), node_timeout_seconds=30, requeue_after_seconds=60)
+    running = story.submit(retries=1)
+    story.state.lag_seconds = 90
+    story.after(100)
+    assert (running.state, story.submit().state) == (State.RUNNING, State.RUNNING)
+    story.state.lag_seconds = 0
+    story.after(0)
+    assert running.state is State.QUEUED
+
+
+def test_a_wave_of_nodes_that_come_and_go_costs_few_surveys_of_them_all(monkeypatch):
+    story = Scenario(node_spec(), node_timeout_seconds=30)
+    jobs = [story.submit() for _ in range(700)]
+    built = []
+    monkeypatch.setattr(state, "Capacity", lambda *a: built.append(1) or Capacity(*a))
+
+    def wave(act):
+        built.clear()
+        for node in nodes(1000)[2:]:
+            story.now += 0.002
+            act(node)
+            story.cluster.schedule(story.now, story.cluster.budget())
+        assert story.cluster.policy_error is None
+        return len(built)
+
+    def join(node):
+        story.cluster.handle(
+            events.Envelope(events.NodeJoined(node, Reading()), node.name, story.now)
+        )
+
+    assert wave(join) < 510  # up to 500 nodes, each counts at once
+    story.after(1)
+    assert all(job.attempts for job in jobs)
+    story.now += 27
+    assert 0 < wave(lambda node: story.state.capacity(story.now)) < 5
+    story.after(2)
+    assert len(story.state.capacity(story.now)) == 0
+    assert wave(lambda node: (join(node), story.state.capacity(story.now))) < 5
+    story.after(1)
+    assert len(story.state.capacity(story.now)) == 998

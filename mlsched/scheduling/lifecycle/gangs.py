@@ -30,7 +30,7 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
     timeout = state.settings.gang_timeout_seconds
     for job in list(state.gangs.values()):
         attempt = job.attempts[-1]
-        waited = now - max(attempt.placed_at, watching_since)
+        waited = now - state.lag_seconds - max(attempt.placed_at, watching_since)
         if attempt.at_barrier:
             if waited > timeout:
                 _roll_back(state, job, now)

@@ -26,9 +26,10 @@ def handle_event(
     if isinstance(event, events.NodeJoined) and event.spec.name == name:
         fresh = NodeInfo(Node(event.spec, NodeState.UP, at), state.roster)
         known = state.node_infos.setdefault(name, fresh)
+        if known is fresh or replace(known.node.spec, pid=event.spec.pid) != event.spec:
+            state.note_joined(name)
         _change_hardware(state, known, event.spec)
         known.node.rests_until = 0.0
-        state.forget_capacity()
     if (node_info := state.node_infos.get(name)) is None:
         return
     seconds, node_info.node.seen_at = at - node_info.node.seen_at, at
@@ -100,11 +101,12 @@ def set_drained(state: ClusterState, name: str, reason: str | None) -> None:
 
 
 def check(state: ClusterState, now: float, watching_since: float) -> None:
-    """Handle silent nodes. Time in which no scheduler was listening does not count as silence."""
+    """Handle silent nodes. Only time for which a scheduler has read everything counts."""
+    given_up: list[Job] = []
     for node_info in state.node_infos.values():
         if node_info.node.seen_at > now + state.settings.node_timeout_seconds:
             node_info.node.seen_at = now  # the clock has been set back
-        silence = now - max(node_info.node.seen_at, watching_since)
+        silence = now - state.lag_seconds - max(node_info.node.seen_at, watching_since)
         if silence <= state.settings.node_timeout_seconds:
             continue
         if node_info.node.state is NodeState.UP:
@@ -118,6 +120,10 @@ def check(state: ClusterState, now: float, watching_since: float) -> None:
                 )
                 if outcomes.may_run_again(job, Reason.NODE_LOST) and not is_awaited:
                     _give_up(state, node_info, job, task, now)
+                    given_up.append(job)
+    reachable = _reachable_storage(state) if given_up else set()
+    for job in given_up:
+        _unpin(state, job, reachable)
 
 
 def _tasks_on(state: ClusterState, node_info: NodeInfo) -> list[tuple[Job, Task]]:
@@ -133,7 +139,6 @@ def _give_up(state: ClusterState, node_info: NodeInfo, job: Job, task: Task, now
     assignment = assignments.assignment(state, job, job.attempts[-1], task)
     lost = Outcome(reason=Reason.NODE_LOST, message=f"node {node_info.name} stopped answering")
     transitions.task_ended(state, job, task, lost, now)
-    _unpin(state, job)
     node_info.node.stale[task.key] = task.allocation
     node_info.book(task.key, task.allocation)
     state.touch_node(node_info)
@@ -169,17 +174,19 @@ def forget(state: ClusterState, name: str, now: float) -> None:
     for key in node_info.node.stale:
         state.changes.assignments[name, key] = None
     state.drop_node(name)
+    reachable = _reachable_storage(state)
     for job in state.jobs.values():
         if node_info.node.spec.storage in (job.storage, *job.task_storage.values()):
-            _unpin(state, job)
+            _unpin(state, job, reachable)
 
 
-def _unpin(state: ClusterState, job: Job) -> None:
-    """Forget checkpoints that no node can reach, so the job restarts and does not wait for them."""
-    if not (job.storage or job.task_storage):
-        return
+def _reachable_storage(state: ClusterState) -> set[str]:
     nodes = (node_info.node for node_info in state.node_infos.values())
-    reachable = {node.spec.storage for node in nodes if node.state is NodeState.UP}
+    return {node.spec.storage for node in nodes if node.state is NodeState.UP}
+
+
+def _unpin(state: ClusterState, job: Job, reachable: set[str]) -> None:
+    """Forget checkpoints that no node can reach, so the job restarts and does not wait for them."""
     if not reachable.issuperset(filter(None, (job.storage, *job.task_storage.values()))):
         job.storage = job.storage if job.storage in reachable else None
         job.task_storage = {task: s for task, s in job.task_storage.items() if s in reachable}
