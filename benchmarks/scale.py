@@ -38,6 +38,8 @@ from mlsched.store.node import NodeStore
 
 #: Of each kind. With 10,000 running, that makes a job last 17 minutes on average.
 EVENTS_PER_SECOND = 10
+#: About as many as the stand-ins can make, beside the scheduler on two cores.
+MOST_REPORTS_PER_SECOND = 22_000
 _BLOBS = {"environment": Environment({f"VARIABLE_{i}": "x" * 50 for i in range(60)}, {}).encode()}
 
 
@@ -181,9 +183,13 @@ def large(node_count: int, seconds: float, policy: str) -> None:
             time.sleep(seconds / 3)
         print(f"{node_count} stand-in nodes")
         arrivals = scale_load.submissions(1, 1)
+        for command in ("submit", "--", "true"), ("status",):
+            began = time.monotonic()
+            cli(*command)
+            print(f"  `{command[0]}` takes {time.monotonic() - began:.2f} s")
         print("without reports:")
         watch(one, seconds, arrivals)
-        one.reports_per_task.value = 22 * node_count / one.counts()[0]
+        one.reports_per_task.value = min(22 * node_count, MOST_REPORTS_PER_SECOND) / one.counts()[0]
         time.sleep(seconds / 2)
         print("with reports:")
         began, before = time.monotonic(), one.steps()

@@ -21,7 +21,7 @@ class JobSession(Session):
         self.connection = self._node = NodeConnection(control, job_id)
         # What the names of blobs are keyed with, since there is no password.
         self.connection.url = os.urandom(16).hex()
-        self.user, self._overview = ids.owner(job_id), None
+        self.user, self._overviews = ids.owner(job_id), {}
 
     def may_act_for(self, user: str) -> bool:
         return user == self.user

@@ -16,7 +16,6 @@ from mlsched.model import events, ids, wording
 from mlsched.model.family import Family
 from mlsched.model.job import Job, State
 from mlsched.model.members import Role
-from mlsched.model.node import NodeState
 from mlsched.model.overview import Overview
 from mlsched.model.spec import JobSpec
 from mlsched.model.submission import as_job, outputs_of
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ANSWER_SECONDS = 10.0
+_SAMPLED_NODES = 32
 
 
 def _login_name() -> str:
@@ -45,7 +45,7 @@ class Session:
         self.connection = connect(find_url(url))
         # Redis's `default` user is the admin, who goes by their login name.
         self.user = ids.check_name(self.connection.username or _login_name(), "user")
-        self._overview: tuple[float, Overview] | None = None
+        self._overviews: dict[int, tuple[float, Overview]] = {}
 
     def close(self) -> None:
         self.connection.close()
@@ -58,10 +58,16 @@ class Session:
     def now(self) -> float:
         return server_seconds(self.connection.call("TIME"))
 
-    def overview(self, max_age_seconds: float = 0.0) -> Overview:
-        if self._overview is None or time.monotonic() - self._overview[0] >= max_age_seconds:
-            self._overview = (time.monotonic(), records.overview(self.connection))
-        return self._overview[1]
+    def overview(self, max_age_seconds: float = 0.0, sample: int = 0) -> Overview:
+        read_at, cluster = self._overviews.get(sample, (0.0, None))
+        if cluster is None or time.monotonic() - read_at >= max_age_seconds:
+            read_at, cluster = time.monotonic(), records.overview(self.connection, sample)
+            self._overviews[sample] = (read_at, cluster)
+        return cluster
+
+    def sample(self, max_age_seconds: float = 0.0) -> Overview:
+        """An overview with only some nodes, so that it costs the same in a cluster of any size."""
+        return self.overview(max_age_seconds, _SAMPLED_NODES)
 
     def submit(self, request: "Request") -> tuple[Job, bool]:
         """Return the job, and whether it is new. A key used before returns the earlier job."""
@@ -74,14 +80,14 @@ class Session:
         if request.options.keys() & {"begin", "deadline"}:
             spec = replace(request.spec, **times_of(request.options, self.now()))
             request = request._replace(spec=spec)
-        cluster = self.check_feasible(request.spec)
+        cluster = self.check_feasible(request.spec, may_sample=True)
         if request.spec.after:
             request = request._replace(spec=self.resolve_after(request.spec))
         return self.enqueue(*with_blobs(request, cluster, self.connection.url)), True
 
     def enqueue(self, spec: JobSpec, blobs: Mapping[str, bytes], owner: str = "") -> Job:
         """Store a job without the checks of `submit`. An admin may name another `owner`."""
-        limits = self.overview(max_age_seconds=60).settings
+        limits = self.sample(max_age_seconds=60).settings
         user = owner or self.user
         number, slurm_id = requests.submit(self.connection, user, spec, blobs, limits)
         return as_job(events.Submitted(number, spec, slurm_id), user, time.time())
@@ -142,21 +148,25 @@ class Session:
         """The unfinished jobs, and those that have ended since then, of the wanted owners."""
         return listing.select(self.connection, self.user, ended_since, is_wanted)
 
-    def check_feasible(self, spec: JobSpec) -> Overview:
+    def check_feasible(self, spec: JobSpec, may_sample: bool = False) -> Overview:
         """Raise BadInput if no node could run the job. Only a fresh overview can refuse it."""
         self.check_webhook(spec)
+        # What a GPU counts as in a quota depends on all nodes.
+        may_sample = may_sample and self.user not in (cluster := self.sample(2.0)).roster.quotas
+        if may_sample and cluster.any_node_up and not self._impossible(spec, cluster):
+            return cluster
         for max_age_seconds in (2.0, 0.0):
             cluster = self.overview(max_age_seconds)
-            nodes = cluster.nodes.values()
-            any_up = any(node.state is NodeState.UP for node in nodes)
-            specs = [node.spec for node in nodes]
-            terms = (self.user, specs, cluster.roster, cluster.settings.gpu_weights)
-            if not (any_up and (problem := impossible(spec, *terms))):
+            if not (cluster.any_node_up and (problem := self._impossible(spec, cluster))):
                 return cluster
         raise BadInput(problem)
 
+    def _impossible(self, spec: JobSpec, cluster: Overview) -> str | None:
+        specs = [node.spec for node in cluster.nodes.values()]
+        return impossible(spec, self.user, specs, cluster.roster, cluster.settings.gpu_weights)
+
     def check_webhook(self, spec: JobSpec) -> None:
-        if spec.webhook and address_in(spec.webhook) and not self.overview(2.0).settings.mail_url:
+        if spec.webhook and address_in(spec.webhook) and not self.sample(2.0).settings.mail_url:
             raise BadInput("the cluster sends no e-mail until an admin sets `mail.url`")
 
     def load(self, given_id: object) -> Job:

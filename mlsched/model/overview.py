@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mlsched.model.members import Roster
-from mlsched.model.node import Node
+from mlsched.model.node import Node, NodeState
 from mlsched.model.plan import Wait
 from mlsched.model.settings import Settings
 from mlsched.model.shares import FairShares
@@ -21,3 +21,7 @@ class Overview(NamedTuple):
     #: The name of the trained model that the policy runs.
     model: str | None = None
     fair_shares: FairShares = FairShares()
+
+    @property
+    def any_node_up(self) -> bool:
+        return any(node.state is NodeState.UP for node in self.nodes.values())

@@ -12,7 +12,7 @@ from mlsched.store import keys
 _SESSION = "+ping +hello +auth +select +time +multi +exec +discard +acl|whoami +role +wait"
 _ANYONE = "*"
 READER_PREFIX = "reader+"
-PUBLIC_READS = "hget hmget hgetall hexists smembers sismember zrange lrange exists"
+PUBLIC_READS = "hget hmget hgetall hrandfield hexists smembers sismember zrange lrange exists"
 
 
 def password_hash(password: str) -> str:

@@ -32,6 +32,8 @@ class OutputUnavailable(MlschedError):
 def append_tail(node: str, task: str, kind: OutputKind, piece: Piece, kept_bytes: int) -> Command:
     start, data = piece
     end = start + len(data)
+    if len(data) > kept_bytes:  # a crowded cluster ships rarely, and has little room for each task
+        data = data[data.rfind(b"\n", 0, len(data) - max(1, kept_bytes)) + 1 :]
     oldest = max(0, end - kept_bytes + 1)
     return ("XADD", keys.output(node, task, kind), "MINID", oldest, f"{end}-0", "data", data)
 

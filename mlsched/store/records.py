@@ -31,14 +31,16 @@ RECENT_JOBS = 50
 PAGE = 500
 
 
-def overview(connection: Connection) -> Overview:
+def overview(connection: Connection, sample: int = 0) -> Overview:
+    """With `sample`, it has no more than that many nodes and waits, chosen at random."""
+    table = ("HRANDFIELD", sample, "WITHVALUES") if sample else ("HGETALL",)
     now, lease, cluster, nodes, waits, members, quotas = connection.atomically(
         [
             ("TIME",),
             ("EXISTS", keys.LEASE),
             ("HGETALL", keys.CLUSTER),
-            ("HGETALL", keys.NODES),
-            ("HGETALL", keys.WAITS),
+            (table[0], keys.NODES, *table[1:]),
+            (table[0], keys.WAITS, *table[1:]),
             ("HGETALL", keys.MEMBERS),
             ("HGETALL", keys.QUOTAS),
         ]

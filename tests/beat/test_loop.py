@@ -9,23 +9,26 @@ import pytest
 from celery import Celery
 from msgspec.structs import replace
 
-from mlsched import Client, Unreachable
+from mlsched import BadInput, Client, Unreachable
 from mlsched.api import admin
+from mlsched.api.session import Session
+from mlsched.cli.jobs.table import job_rows
 from mlsched.daemon import celery_app
 from mlsched.local.redis_server import server_command
 from mlsched.model import events
 from mlsched.model.job import Outcome
 from mlsched.model.node import Reading
 from mlsched.model.settings import Settings
+from mlsched.model.stats import intervals_for
 from mlsched.scheduling.lifecycle import user_requests
-from mlsched.store import keys, records
+from mlsched.store import keys, output, records
 from mlsched.store.connection import Connection
 from mlsched.store.inbox import Inbox
 from mlsched.store.leader import LeaderStore, NotLeader
 from mlsched.store.node import NodeStore
 from mlsched_beat.scheduler import Scheduler
 from tests.cluster import until
-from tests.scenario import SITE, node_spec
+from tests.scenario import SITE, job_spec, node_spec
 
 
 class Story:
@@ -170,3 +173,47 @@ def test_readings_that_wait_behind_a_flood_of_events_are_known_to_be_unread(stor
         assert inbox.lag_seconds >= 60
         assert [type(each.event) for each in inbox.read().envelopes] == [events.NodeMeasured]
         assert inbox.lag_seconds == 0
+
+
+def test_submit_reads_only_some_nodes_unless_those_cannot_run_the_job(story):
+    for number in range(2, 100):
+        (node := NodeStore(story.connection, f"n{number}")).register()
+        node.publish([events.NodeJoined(node_spec(node.name, gpus=int(number == 7)), Reading())])
+    story.settle()
+    session = Session(story.connection.url)
+    assert len(session.check_feasible(job_spec(), may_sample=True).nodes) < 99
+    assert all(Client(session.url).submit(["true"], gpus=1) for _ in range(10))
+    with pytest.raises(BadInput, match="2 GPUs"):
+        story.client.submit(["true"], gpus=2)
+
+
+def test_a_queue_is_listed_alike_from_summaries_and_from_records(story):
+    for options in [{}] * 5 + [{"hold": True}, {"array": "0-9"}, {"array": "0-1"}, {"cpus": 2}, {}]:
+        last = story.submit(**options)
+    session = Session(story.connection.url)
+    story.client.submit(["true"], name="unread")
+    session.cancel(session.load(last.id))
+
+    def rows(jobs):
+        return [tuple(row) for row in job_rows(jobs, session.overview())]
+
+    expected = rows(session.jobs(False))
+    assert [row[2] for row in expected] == ["starting"] * 2 + ["queued"] * 8 + [
+        "cancelled",
+        "queued",
+    ]
+    assert rows(session.summaries(False)) == expected
+    story.connection.atomically([("DEL", keys.SUMMARIES), ("HDEL", keys.CLUSTER, "summarised")])
+    assert rows(session.summaries(False)) == expected  # as the first release stored them
+    story.new_scheduler()
+    assert story.connection.call("HLEN", keys.SUMMARIES) == 20
+    assert rows(session.summaries(False)) == expected
+
+
+def test_a_crowded_cluster_keeps_a_small_tail_of_whole_lines_however_much_is_shipped_at_once(story):
+    story.node.intervals = intervals_for(100_000, 1, 20)
+    lines = b"".join(b'{"step":%d}\n' % step for step in range(10_000))
+    story.node.publish([], "ann-1.1.0", {"metrics": (0, lines)})
+    ((start, kept),) = output.read_tail(story.connection, "n1", "ann-1.1.0", "metrics", 0)
+    assert (kept, kept[:1]) == (lines[start:], b"{")
+    assert 1000 < len(kept) < 1100

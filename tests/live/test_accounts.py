@@ -12,7 +12,7 @@ from mlsched.model.node import Reading
 from mlsched.store.connection import connect
 from mlsched.store.node import NodeStore
 from tests.cluster import curl, needs_root, reaches
-from tests.live.lab import ACCOUNTS
+from tests.live.lab import ACCOUNTS, SECRET
 from tests.scenario import node_spec
 
 
@@ -37,6 +37,12 @@ def test_a_root_node_runs_each_job_as_its_owners_account(lab):
         job = reaches(lab.submit(user, script, node_env=True), "succeeded")
         assert job.logs().split() == [account, str(entry.pw_gid), entry.pw_dir]
         assert os.stat(job.tasks[0]["checkpoint_dir"]).st_uid == entry.pw_uid
+
+
+@needs_root
+def test_exec_runs_as_the_jobs_account(lab):
+    done = lab.run("ann", "exec", lab.anns_job.id, "--", "sh", "-c", "id -un; echo $TOKEN")
+    assert done.stdout.split() == [ACCOUNTS["ann"], SECRET]
 
 
 @needs_root

@@ -7,7 +7,6 @@ from mlsched.cli.parser import Parser
 from mlsched.cli.terminal import clock, print_json, say
 from mlsched.model import metrics, wording
 from mlsched.model.job import Job
-from mlsched.model.node import NodeState
 from mlsched.registry import PROFILERS
 from mlsched.scheduling.reasons import describe_request
 
@@ -28,7 +27,7 @@ def submit_and_say(session: Session, request: Request) -> tuple[Job, bool]:
     if not is_new:
         say(f"{job.id} has this key already, and is {job.state}; nothing new was queued")
         return job, False
-    spec, cluster = job.spec, session.overview(max_age_seconds=10)
+    spec, cluster = job.spec, session.sample(max_age_seconds=10)
     rules = {
         "converged": f"stops when {spec.metric} has converged",
         "target": f"stops at {spec.metric} {'<=' if spec.mode == 'min' else '>='} {spec.target}",
@@ -65,7 +64,7 @@ def submit_and_say(session: Session, request: Request) -> tuple[Job, bool]:
         say("--target stops the job only together with --stop target or --under-load target")
     if spec.tolerance and cluster.settings.placement not in PROFILERS:
         say("--tolerance has no effect, as the cluster's placement is not sns")
-    if not any(node.state is NodeState.UP for node in cluster.nodes.values()):
+    if not (cluster.any_node_up or session.overview(max_age_seconds=10).any_node_up):
         say("no node is up yet; the job waits for one")
     if not cluster.scheduler_running:
         say("the scheduler is not running; the job is stored, and waits for it")
