@@ -3,13 +3,11 @@
 import codecs
 import re
 
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])"
-)
+_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]*[0-~])"
 #: tqdm draws an inner bar by going down some lines, and then up again.
-_NESTED_BAR = re.compile(r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NESTED_BAR = r"(\n{1,9})([^\n]{0,1000}?)((?:\x1b\[A)+)"
+_CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+_UNPRINTABLE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 #: A line longer than this is shown in parts, without waiting for its end.
 _MAX_HELD = 64 * 1024
 
@@ -18,11 +16,11 @@ def printable(text: str) -> str:
     """Return the text as one line, with every control character escaped."""
     if text.isprintable():
         return text
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return re.sub(_UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def _plain(text: str) -> str:
-    return _CONTROL.sub("", _ESCAPE.sub("", text))
+    return re.sub(_CONTROL, "", re.sub(_ESCAPE, "", text))
 
 
 def _last_frame(line: str) -> str:
@@ -45,8 +43,10 @@ class Display:
     def feed(self, data: bytes) -> str:
         text = self._held + self._decoder.decode(data)
         if "\x1b[A" in text:
-            text = _NESTED_BAR.sub(
-                lambda bar: "\n" * (len(bar[1]) - len(bar[3]) // 3) + f"\r{bar[2]}\r", text
+            text = re.sub(
+                _NESTED_BAR,
+                lambda bar: "\n" * (len(bar[1]) - len(bar[3]) // 3) + f"\r{bar[2]}\r",
+                text,
             )
         whole, newline, self._held = text.rpartition("\n")
         text = _plain(whole)

@@ -30,8 +30,8 @@ _LOWER_IS_BETTER = (
     r"cost|l[12]|b?ce|(cross_)?entropy|crossentropy|kld?|lpips|ece|crps|epe|[af]de|mpjpe|hd95|"
     r"dist(ance)?|regret|latency|(fid|kid|davies_bouldin)_score)($|_)"
 )
-_PROPORTION = re.compile(r"acc|auc|(^|_)(f_?1|m?iou|dice|m?ap|precision|recall|top_?\d+)($|[_@])")
-_LOSS = re.compile(r"loss|(^|_)(nll|ppl|perplexity)($|_)")
+_PROPORTION = r"acc|auc|(^|_)(f_?1|m?iou|dice|m?ap|precision|recall|top_?\d+)($|[_@])"
+_LOSS = r"loss|(^|_)(nll|ppl|perplexity)($|_)"
 
 
 def _fold(name: str) -> str:
@@ -48,13 +48,13 @@ def natural_mode(metric: str) -> Literal["min", "max"] | None:
 
 @lru_cache(maxsize=1024)
 def is_loss(metric: str) -> bool:
-    return bool(_LOSS.search(_fold(metric)))
+    return bool(re.search(_LOSS, _fold(metric)))
 
 
 @lru_cache(maxsize=1024)
 def is_proportion(metric: str) -> bool:
     """Whether the metric is a score that cannot exceed 1, or 100 as a percentage."""
-    return bool(_PROPORTION.search(_fold(metric)))
+    return bool(re.search(_PROPORTION, _fold(metric)))
 
 
 @lru_cache(maxsize=1024)

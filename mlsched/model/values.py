@@ -8,7 +8,7 @@ from datetime import date, datetime, timedelta
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MIB_PER_UNIT = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION_PART = re.compile(
+_DURATION_PART = (
     _NUMBER + r"\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w)\s*"
 )
 MAX_SECONDS = 10 * 365 * 86400
@@ -124,10 +124,10 @@ def seconds(value: object) -> float:
         parsed = float(word)
     elif clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", word):
         parsed = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
-    elif 0 < len(word) < 100 and not _DURATION_PART.sub("", word):
+    elif 0 < len(word) < 100 and not re.sub(_DURATION_PART, "", word):
         parsed = sum(
             float(amount) * _SECONDS_PER_UNIT[unit if unit == "ms" else unit[0]]
-            for amount, unit in _DURATION_PART.findall(word)
+            for amount, unit in re.findall(_DURATION_PART, word)
         )
     else:
         parsed = -1

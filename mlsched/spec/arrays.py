@@ -18,9 +18,9 @@ Point = tuple[str, ...]
 
 MAX_INDEX = 999_999
 MAX_NAMES = 30
-_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
-_DRAW = re.compile(r"(log|uniform|int):([^:]*):([^:]*)", re.IGNORECASE)
-_MISTYPED_DRAW = re.compile(r"(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}", re.I)
+_RANGE = r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?"
+_DRAW = r"(?i)(log|uniform|int):([^:]*):([^:]*)"
+_MISTYPED_DRAW = r"(?i)(log|uniform|int):[^,]*|[a-z_-]+(:-?[\d.][\d.e+-]*){2}"
 
 
 class Selection(NamedTuple):
@@ -47,7 +47,7 @@ def parse_selection(value: object) -> Selection:
     listed, percent, limit = "".join(values.text(100_000)(value).split()).partition("%")
     indices: dict[int, None] = {}
     for part in listed.split(",") if listed or not percent else ():
-        if not (match := _RANGE.fullmatch(part)) or int(match[2] or match[1]) < int(match[1]):
+        if not (match := re.fullmatch(_RANGE, part)) or int(match[2] or match[1]) < int(match[1]):
             raise ValueError("expected indices such as 0-99, 1,3,7 or 0-99:2, and perhaps %10")
         span = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
         indices.update(dict.fromkeys(span[: MAX_JOBS + 1]))
@@ -79,14 +79,14 @@ def parse_axes(value: object) -> Axes:
 
 
 def _axis(given: object) -> tuple[str, ...] | Draw:
-    if isinstance(given, str) and (draw := _DRAW.fullmatch(given.strip())):
+    if isinstance(given, str) and (draw := re.fullmatch(_DRAW, given.strip())):
         kind = draw[1].lower()
         parse = values.whole(-(10**15), 10**15) if kind == "int" else values.between(-1e300, 1e300)
         low, high = parse(draw[2]), parse(draw[3])
         if low > high or (kind == "log" and low <= 0):
             raise ValueError(f"expected {kind}:LOW:HIGH, rising{' and above 0' * (kind == 'log')}")
         return Draw(kind, low, high)
-    if isinstance(given, str) and _MISTYPED_DRAW.fullmatch(given.strip()):
+    if isinstance(given, str) and re.fullmatch(_MISTYPED_DRAW, given.strip()):
         raise ValueError("expected a range as uniform:LOW:HIGH, log:LOW:HIGH or int:LOW:HIGH")
     if isinstance(given, str):
         given = [word.strip() for word in given.split(",")]

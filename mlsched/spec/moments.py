@@ -8,10 +8,10 @@ from datetime import date, datetime, timedelta
 from mlsched.model import values
 
 _EXPECTED = "expected a duration such as 4h, or a time such as 18:00, 'tomorrow 9am' or 2030-01-31"
-_CLOCK = re.compile(r"\d:\d\d|\d ?[ap]\.?m\b")
-_WEEKDAY = re.compile(r"\b(?:next )?(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?")
+_CLOCK = r"\d:\d\d|\d ?[ap]\.?m\b"
+_WEEKDAY = r"\b(?:next )?(mon|tue|wed|thu|fri|sat|sun)[a-z]*,?"
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec")
+_MONTH = r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 
 
 def upcoming(value: object, now: datetime | None = None) -> float | datetime:
@@ -46,7 +46,7 @@ def deadline(value: object) -> float | datetime:
 def _spoken(text: str, now: datetime) -> datetime:
     text = re.sub(r"\bnoon\b", "12:00", re.sub(r"\bmidnight\b", "0:00", text))
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
-    if _MONTH.search(text) or re.search(r"\d{4}[/.-]\d", text):
+    if re.search(_MONTH, text) or re.search(r"\d{4}[/.-]\d", text):
         found = _parse(text, today)
         has_year = re.search(r"\d{4}", text)
         return (
@@ -56,12 +56,12 @@ def _spoken(text: str, now: datetime) -> datetime:
         )
     if word := re.search(r"\b(today|tonight|tomorrow)\b", text):
         day, period = today + timedelta(days=word[1] == "tomorrow"), 0
-    elif word := _WEEKDAY.search(text):
+    elif word := re.search(_WEEKDAY, text):
         day, period = today + timedelta(days=(_WEEKDAYS.index(word[1]) - now.weekday()) % 7), 7
     else:
         day, period = today, 1
     clock = text.replace(word[0], "").strip() if word else text
-    if not (_CLOCK.search(clock) or (word and word[1] != "tonight" and not clock)):
+    if not (re.search(_CLOCK, clock) or (word and word[1] != "tonight" and not clock)):
         raise ValueError(_EXPECTED)
     found = _parse(clock, day) if clock else day
     if found.date() != day.date():

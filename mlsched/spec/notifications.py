@@ -15,12 +15,12 @@ _PARAMETERS = (
     *("auth", "bcc", "botname", "cc", "channel", "from", "mode", "name", "pass", "priority"),
     *("reply", "smtp", "tags", "thread", "to", "token", "topic", "user", "verify"),
 )
-_ADDRESS = re.compile(r"(?:mailto:)?([\w.+-]{1,64}@[a-z0-9-]+(\.[a-z0-9-]+)*)", re.I | re.ASCII)
+_ADDRESS = r"(?ia)(?:mailto:)?([\w.+-]{1,64}@[a-z0-9-]+(\.[a-z0-9-]+)*)"
 
 
 def address_in(target: str) -> str | None:
     """The e-mail address, if the target is one."""
-    return found[1] if (found := _ADDRESS.fullmatch(target)) else None
+    return found[1] if (found := re.fullmatch(_ADDRESS, target)) else None
 
 
 def is_http(target: str) -> bool:

@@ -16,9 +16,9 @@ from mlsched.spec.notifications import parse_target
 REPEATED = ("env", "require", "after", "sweep", "mount", "gpu_type")
 _SECRET = ("env", "webhook")
 #: A host, a path, a tag and a digest.
-_IMAGE = re.compile(
-    r"(\w[\w.-]*(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]{0,254}(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
-    re.ASCII,
+_IMAGE = (
+    r"(?a)(\w[\w.-]*(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]{0,254}"
+    r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
 )
 
 
@@ -69,7 +69,7 @@ def _job_ids(value: object) -> tuple[str, ...]:
 
 def _image(value: object) -> str:
     name = values.text(4096)(value).strip().removeprefix("docker://")
-    if name.endswith(".sif") or (len(name) < 600 and _IMAGE.fullmatch(name)):
+    if name.endswith(".sif") or (len(name) < 600 and re.fullmatch(_IMAGE, name)):
         return name
     raise ValueError("expected an image's name, such as pytorch/pytorch:latest, or a .sif file")
 
