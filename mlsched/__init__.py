@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mlsched.api.client import Client
     from mlsched.api.job import Job
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BadInput",
     "Client",
