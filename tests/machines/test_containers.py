@@ -79,6 +79,19 @@ def test_it_is_adopted_after_a_restart_and_can_be_cancelled(machine, image):
     assert not machine.succeeds("pgrep -f 'slee[p] 987'")
 
 
+def test_exec_runs_in_its_container_as_its_owner(machine, image):
+    job = machine.submit(
+        "echo mine > $TMPDIR/a; echo began; sleep 986", f"{image} --env A=b", "ann"
+    )
+    eventually(lambda: machine.logs(job) == "began\n")
+    script = "ls /etc/in-image; id -u; pwd; nproc; echo $A; cat $TMPDIR/a -; exit 7"
+    done = machine.attempt(f"mlsched exec {job} -- sh -c '{script}'", "ann", text="typed")
+    machine.run(f"mlsched cancel {job}")
+    machine.reaches(job, "cancelled")
+    expected = ["/etc/in-image", "1000", "/home/ann", "1", "b", "mine", "typed"]
+    assert (done.returncode, done.stdout.split()) == (7, expected), done.stderr
+
+
 def test_it_does_not_outlive_a_killed_supervisor(machine, image):
     job = machine.submit("echo began; sleep 987", image, "ann")
     eventually(lambda: machine.logs(job) == "began\n")
