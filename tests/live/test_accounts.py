@@ -2,6 +2,8 @@
 
 import os
 import pwd
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -40,9 +42,16 @@ def test_a_root_node_runs_each_job_as_its_owners_account(lab):
 
 
 @needs_root
-def test_exec_runs_as_the_jobs_account(lab):
-    done = lab.run("ann", "exec", lab.anns_job.id, "--", "sh", "-c", "id -un; echo $TOKEN")
-    assert done.stdout.split() == [ACCOUNTS["ann"], SECRET]
+def test_exec_runs_as_the_jobs_account_or_says_that_this_cannot_read_mlsched(lab):
+    readable = ["sh", "-c", 'test -r "$0" && test -r "$1"', sys.executable, __file__]
+    is_readable = not subprocess.run(readable, user=ACCOUNTS["ann"], extra_groups=[]).returncode
+    command = ("exec", lab.anns_job.id, "--", "sh", "-c", "id -un; echo $TOKEN")
+    done = lab.run("ann", *command, status=0 if is_readable else 126)
+    if is_readable:
+        assert done.stdout.split() == [ACCOUNTS["ann"], SECRET]
+    else:
+        assert "install mlsched where every account can" in done.stderr
+    assert lab.anns_job.refresh().state == "running"
 
 
 @needs_root

@@ -92,6 +92,18 @@ def test_exec_runs_in_its_container_as_its_owner(machine, image):
     assert (done.returncode, done.stdout.split()) == (7, expected), done.stderr
 
 
+def test_exec_shares_the_cgroup_of_a_job_with_no_image_and_its_supervisor_does_not(machine):
+    job = machine.submit("cat /proc/self/cgroup /proc/$PPID/cgroup; sleep 985", "", "ann")
+    eventually(lambda: len(machine.logs(job).split()) == 2)
+    own, supervisors = machine.logs(job).split()
+    inside = machine.run(f"mlsched exec {job} -- sh -c 'id -un; cat /proc/self/cgroup'", "ann")
+    machine.run(f"mlsched cancel {job}")
+    machine.reaches(job, "cancelled")
+    assert inside.split() == ["ann", own]
+    assert job in own
+    assert job not in supervisors
+
+
 def test_it_does_not_outlive_a_killed_supervisor(machine, image):
     job = machine.submit("echo began; sleep 987", image, "ann")
     eventually(lambda: machine.logs(job) == "began\n")

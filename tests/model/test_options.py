@@ -54,7 +54,7 @@ def test_durations(given, seconds):
         ({"stop": "target"}, "needs --target"),
         ({"target": "nan"}, "finite"),
         ({"deadline": "2001-01-01"}, "has passed"),
-        ({"deadline": "2030-13-45"}, "ISO time"),
+        ({"deadline": "2030-13-45"}, "a time such as"),
         ({"deadline": "0001-01-01"}, "has passed"),
         ({"metric_regex": "loss=("}, "not a regular expression"),
         ({"metric_regex": "loss"}, "group around the value"),

@@ -2,9 +2,10 @@
 
 import signal
 
+from mlsched.local import snapshot_archive
 from mlsched.model import job, messages, metrics, progress, spec
 from mlsched.runtime import reporting, startup
-from mlsched_workers.supervisor import early_stop, snapshot
+from mlsched_workers.supervisor import early_stop
 from mlsched_workers.supervisor.curves import marks
 
 
@@ -20,4 +21,4 @@ def test_readers_know_the_marks_that_a_supervisor_stores():
 
 
 def test_a_supervisor_keeps_the_diff_that_a_client_adds():
-    assert snapshot.DIFF_FILE == spec.DIFF_FILE
+    assert snapshot_archive.DIFF_FILE == spec.DIFF_FILE

@@ -7,10 +7,13 @@ import select
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 
+from mlsched.attach import channel
 from mlsched.attach.stdio import InputSink
 
 from . import process_tree
+from .account import Account, acting_as
 from .enclosure import enclose
 from .feed import Feed
 from .fence import Fence
@@ -36,6 +39,8 @@ class Setup:
         self.feed: Feed | None = None
         self._entrance: Entrance | None = None
         self._attached: dict[str, subprocess.Popen[bytes]] = {}
+        #: The tokens of the clients that this process answers itself, in threads.
+        self.refused: set[str] = set()
 
     def start(self, workspace: Workspace, fence: Fence) -> subprocess.Popen[bytes] | None:
         """Start the command. None if it was called off. Raises LaunchFailed or NodeFault."""
@@ -64,19 +69,26 @@ class Setup:
 
     def attach(self, token: str) -> None:
         """Start the process that runs a further client's command, once for each token."""
-        if token not in self._attached:
-            entrance = [json.dumps(self._entrance)] if self._entrance else []
-            command = [*self._launch.attach_command, token, *entrance]
-            launch = self._launch._replace(command=command, terminal=None)
-            with suppress(LaunchFailed, NodeFault, OSError):
-                self._attached[token] = start(
-                    launch,
-                    subprocess.DEVNULL,
-                    self._output_sink,
-                    self.isolation,
-                    self.scratch,
-                    is_first=False,
-                )
+        if token in self._attached or token in self.refused:
+            return
+        entrance = [json.dumps(self._entrance)] if self._entrance else []
+        command = [*self._launch.attach_command, token, *entrance]
+        launch = self._launch._replace(command=command, terminal=None)
+        sink, isolation = self._output_sink, self.isolation
+        try:
+            _require_own_code(launch)
+            self._attached[token] = start(
+                launch, subprocess.DEVNULL, sink, isolation, self.scratch, is_first=False
+            )
+        except (LaunchFailed, NodeFault, OSError) as error:
+            self._refuse(token, f"mlsched: cannot start a command in the job: {error}\n")
+
+    def _refuse(self, token: str, message: str) -> None:
+        assert self.node
+        self.refused.add(token)
+        link = channel.through_node(partial(self.node.connect, token.encode()))
+        link.send(channel.ERROR, message.encode(errors="replace"))
+        link.send(channel.EXIT, b"126")
 
     def close(self) -> None:
         if self.node:
@@ -133,6 +145,17 @@ class Setup:
             source, sink = os.pipe()
             return source, InputSink(sink)
         return subprocess.DEVNULL, None
+
+
+def _require_own_code(launch: Launch) -> None:
+    python, *_, package = launch.attach_command[:-1]
+    with acting_as(Account(*launch.account) if launch.account else None):
+        for path in (python, package):
+            if not os.access(path, os.R_OK, effective_ids=True):
+                raise NodeFault(
+                    f"its account cannot read {path}; "
+                    "an admin must install mlsched where every account can"
+                )
 
 
 def read(descriptor: int) -> bytes:

@@ -66,7 +66,8 @@ def supervise(path: str, launch_file: int) -> bool:
     if not claim(folder, terms):
         return False
     workspace, fence = Workspace(launch, folder.snapshot), Fence(launch, folder.key)
-    result = _Supervisor(launch, folder, fence).run(workspace)
+    setup = Setup(launch, folder)
+    result = _Supervisor(launch, folder, fence, setup).run(workspace)
     fence.watch()
     result["saved_state"] = not fence.is_replaced and workspace.tidy()
     fence.leave()
@@ -84,13 +85,13 @@ def supervise(path: str, launch_file: int) -> bool:
     send_line(launch.wake_pipe, folder.key)
     with suppress(OSError):  # the node need not wait for the disk
         os.fsync(os.open(folder.result, os.O_RDONLY))
-    # A snapshot's archive is an open file, and a client's input has threads.
-    return not (launch.tree or fence.is_looking or launch.terminal or launch.takes_input)
+    has_threads = fence.is_looking or launch.terminal or launch.takes_input or setup.refused
+    return not (has_threads or launch.tree)  # a snapshot's archive is an open file
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch, folder: TaskFolder, fence: Fence) -> None:
-        self._launch, self._folder, self._fence = launch, folder, fence
+    def __init__(self, launch: Launch, folder: TaskFolder, fence: Fence, setup: Setup) -> None:
+        self._launch, self._folder, self._fence, self._setup = launch, folder, fence, setup
         self._log = LogWriter(folder.path, "log", launch.log_limit_bytes)
         metrics = LogWriter(folder.path, "metrics", _METRICS_LIMIT_BYTES)
         self._recorder = Recorder(
@@ -99,7 +100,6 @@ class _Supervisor:
         self._scanner = Scanner(
             LogParser(launch.metric, launch.metric_regex, launch.last_step), self._warn
         )
-        self._setup = Setup(launch, folder)
         #: When a preemption that the job was warned of is to be enforced.
         self._preempt_at: float | None = None
         self._last_output = b""
