@@ -129,7 +129,7 @@ class Chart extends HTMLElement {
       stroke: isForecast ? tone("violet") : colour(place),
       width: place < TONES.length ? 2 : 1,
       dash: isForecast === "trend" ? [4, 5] : undefined,
-      points: { show: (plot) => plot.data[place + 1].filter((value) => value != null).length < 60 },
+      points: { show: (plot) => plot.data[place + 1].filter((value) => value != null).length < Math.max(3, 120 / plot.series.length) },
       value: (plot, value, _, index) => {
         if (isForecast) return this.content.lines[place]?.text ?? "";
         return index == null || value === undefined ? "" : `${value ?? "NaN"} at step ${plot.data[0][index]}`;
