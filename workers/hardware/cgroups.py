@@ -13,9 +13,11 @@ from pathlib import Path
 
 from mlsched.local.systemd import has_systemd
 
-from ..supervisor.cgroup import DAEMONS, Cgroup
+from ..supervisor.cgroup import Cgroup
 
 ROOT = Path("/sys/fs/cgroup")
+#: Version 2 allows no processes in a cgroup whose children have limits, so ours move here.
+_DAEMONS = "mlsched-daemons"
 _CONTROLLERS = ("cpuset", "memory", "pids")
 _SCOPE = {
     "Description": "mlsched jobs",
@@ -66,14 +68,14 @@ def _works(controller: str, parent: Path) -> bool:
 
 
 def _prepare_v2(own: Path) -> dict[str, Path]:
-    parent = own.parent if own.name == DAEMONS else own
+    parent = own.parent if own.name == _DAEMONS else own
     if has_systemd() and not _is_ours(parent, is_in_subgroup=own != parent):
         raise PermissionError("systemd has not delegated this cgroup")
     if (parent / "cgroup.type").exists():  # all but the machine's root have it
-        (parent / DAEMONS).mkdir(exist_ok=True)
+        (parent / _DAEMONS).mkdir(exist_ok=True)
         for pid in (parent / "cgroup.procs").read_text().split():
             with suppress(ProcessLookupError):
-                (parent / DAEMONS / "cgroup.procs").write_text(pid)
+                (parent / _DAEMONS / "cgroup.procs").write_text(pid)
     usable = ["freezer", "devices"]
     for name in _CONTROLLERS:
         with suppress(OSError):

@@ -9,8 +9,6 @@ from .folder import read_bytes
 from .isolation import Isolation, counter
 from .memory_nodes import MemoryNodes, numbers
 
-#: Version 2 allows no processes in a cgroup whose children have limits, so ours move here.
-DAEMONS = "mlsched-daemons"
 _V1_LIMITS = ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
 #: A task may have half the machine's processes, so that one which forks without end leaves room.
 MOST_PIDS = min(int(read_bytes(f"/proc/sys/kernel/{n}")) for n in ("pid_max", "threads-max")) // 2
@@ -26,12 +24,6 @@ def _write(path: str, value: object) -> None:
 
 def _listed(items: Iterable[int]) -> str:
     return ",".join(map(str, sorted(set(items))))
-
-
-def _own_file(parent: str) -> str:
-    """In version 2, the list of the processes that make tasks' cgroups below this one."""
-    is_root = not os.path.exists(f"{parent}/cgroup.type")
-    return f"{parent}/cgroup.procs" if is_root else f"{parent}/{DAEMONS}/cgroup.procs"
 
 
 def kill(folders: Iterable[str]) -> None:
@@ -65,6 +57,7 @@ class Cgroup(Isolation):
             for folder in self._folders:
                 os.makedirs(folder, exist_ok=True)
             self._is_v2 = os.path.exists(f"{self._folders[0]}/cgroup.controllers")
+            self.is_quick_to_leave = not self._is_v2
             self._configure(denied_devices)
         except OSError:
             self.close()
@@ -133,7 +126,7 @@ class Cgroup(Isolation):
 
     def leave(self) -> None:
         for parent in map(os.path.dirname, self._folders):
-            _write(_own_file(parent) if self._is_v2 else f"{parent}/tasks", 0)
+            _write(f"{parent}/tasks", 0)
         self.pin()  # a change of cpuset may undo that
 
     def _set_frozen(self, is_frozen: bool) -> bool:

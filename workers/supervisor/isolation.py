@@ -21,6 +21,8 @@ def counter(path: str, name: str) -> int:
 class Isolation:
     #: Whether the kernel enforces the memory limit.
     has_hard_limit = False
+    #: Whether `leave` may be used. In cgroup v2 each move takes milliseconds.
+    is_quick_to_leave = True
     #: Whether it needs `exceeded` to be called several times a second.
     is_urgent = False
     #: The CPU time of the task's processes that are not the supervisor's descendants.

@@ -37,7 +37,8 @@ def start(
     # Python code in the child needs a full fork, after which this process pays again for each page
     # that it writes to. So it goes where the child is to be, and comes back, unless it could be
     # killed there for memory or frozen with a job that runs already.
-    needs_fork = bool(launch.terminal or limits or isolation.has_hard_limit or not is_first)
+    may_visit = is_first and isolation.is_quick_to_leave and not isolation.has_hard_limit
+    needs_fork = bool(launch.terminal or limits or not may_visit)
 
     def enter() -> None:
         isolation.enter()
